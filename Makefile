@@ -1,0 +1,59 @@
+PYTHON ?= python3
+IMAGE ?= bertsmith
+TORCH_VERSION ?= 2.13.0
+# For the image: cpu, cu126 or cu130.
+TORCH_BUILD ?= cpu
+MODELS ?= sentence-transformers/all-MiniLM-L6-v2
+
+BIN := .venv/bin
+PIP := $(BIN)/pip --disable-pip-version-check
+
+.PHONY: demo install lint test test-packaging test-container test-gpu image docs pin
+
+demo: .venv/runtime
+	CUDA_VISIBLE_DEVICES= $(BIN)/bertsmith train local_test/ml/input/data/training --out out/demo
+
+install: .venv/dev
+
+# TORCH_INDEX picks another build than pip's default, which on Linux is CUDA 13.
+.venv/runtime: pyproject.toml container/requirements.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "bertsmith needs Python 3.11 or later: set PYTHON.")'
+	$(PYTHON) -m venv .venv
+	$(PIP) install -q --no-deps -r container/requirements.txt
+	$(PIP) install -q torch==$(TORCH_VERSION) $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX))
+	$(PIP) install -q --no-deps -e .
+	touch $@
+
+.venv/dev: .venv/runtime requirements-dev.txt
+	$(PIP) install -q --no-deps -r requirements-dev.txt
+	touch $@
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+test: lint
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+test-packaging: install
+	$(BIN)/pytest -m packaging
+
+# Needs `make install image` first, and then no network.
+test-container: install
+	BERTSMITH_IMAGE=$(IMAGE) $(BIN)/pytest -m container
+
+test-gpu: install
+	$(BIN)/pytest -m gpu
+
+image:
+	docker build --provenance=false --file container/Dockerfile --tag $(IMAGE) \
+		--build-arg TORCH_VERSION=$(TORCH_VERSION) --build-arg TORCH_BUILD=$(TORCH_BUILD) \
+		--build-arg MODELS="$(MODELS)" $(if $(BASE),--build-arg BASE=$(BASE)) .
+
+docs: install
+	$(BIN)/python -m bertsmith.settings.reference > docs/settings.md
+
+pin:
+	$(BIN)/python container/pin.py

@@ -1,0 +1,5 @@
+import sys
+
+from bertsmith.cli import main
+
+sys.exit(main())

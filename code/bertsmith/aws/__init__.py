@@ -1,0 +1,1 @@
+"""The only code that knows /opt/ml and the SageMaker toolkit."""

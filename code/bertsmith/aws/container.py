@@ -1,0 +1,75 @@
+"""A training job's /opt/ml. docs/sagemaker.md describes the tree."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from bertsmith.faults import UserError, first_line, names
+from bertsmith.layout import Inputs, Outputs
+
+TRAINING_CHANNELS = ("training", "train")
+
+
+def base_dir() -> Path:
+    return Path(os.environ.get("SAGEMAKER_BASE_DIR") or "/opt/ml")
+
+
+def job_inputs() -> Inputs:
+    base = base_dir()
+    if not (base / "input").is_dir():
+        raise UserError(f"There is no SageMaker job in {base}. Outside one: bertsmith train DATA --out DIR")
+    hosts, declared = _read_config(base)
+    if len(hosts) > 1:
+        raise UserError(f"The job has {len(hosts)} hosts, and this version trains on one. Set instance_count to 1.")
+    for name, channel in declared.items():
+        if channel.get("TrainingInputMode") == "Pipe":
+            raise UserError(f"The channel {name} is in Pipe mode. Set input_mode to File or FastFile.")
+
+    channels = {path.name: path for path in sorted((base / "input/data").glob("*")) if path.is_dir()}
+    training = next((name for name in TRAINING_CHANNELS if name in channels), None)
+    if training is None:
+        found = f"Its channels are {names(channels)}." if channels else "It has no channels."
+        raise UserError(f"The job has no channel named training. {found} Call fit({{'training': ...}}).")
+    return Inputs(
+        folder=channels.pop(training),
+        hyperparameters=base / "input/config/hyperparameters.json",
+        channels=channels,
+        baked_models=(base / "code/pretrained_models",),
+    )
+
+
+def job_outputs() -> Outputs:
+    return Outputs(model=base_dir() / "model", results=base_dir() / "output/data")
+
+
+def report_failure(message: str | None) -> None:
+    """Write the file whose start becomes the job's FailureReason. None removes an earlier run's."""
+    if not (base_dir() / "input").is_dir():
+        return
+    path = base_dir() / "output/failure"
+    try:
+        if message is None:
+            path.unlink(missing_ok=True)
+        else:
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(message + "\n", encoding="utf-8", errors="backslashreplace")
+    except OSError:
+        pass  # the log has the message too
+
+
+def _read_config(base: Path) -> tuple[list[str], dict[str, Any]]:
+    """The hosts and the channels. A hand-made tree may lack either file."""
+    config = base / "input/config"
+    has_hosts, has_channels = ((config / name).is_file() for name in ("resourceconfig.json", "inputdataconfig.json"))
+    if not (has_hosts or has_channels):
+        return [], {}
+    try:
+        # Only now: the import fixes the toolkit's paths, and without a job it would invent one under ~.
+        from sagemaker_training import environment
+
+        hosts = list(environment.read_resource_config()["hosts"]) if has_hosts else []
+        declared = environment.read_input_data_config() if has_channels else {}
+        return hosts, {name: dict(channel) for name, channel in declared.items()}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise UserError(f"Cannot read resourceconfig.json and inputdataconfig.json ({cause}).", str(config)) from None

@@ -1,0 +1,1 @@
+"""Files to rows, labels and tokens, and the plan of each update."""

@@ -1,0 +1,109 @@
+"""The token store: one Arrow file a split, written once and memory-mapped by every replica."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from bertsmith.data.rows import Rows
+from bertsmith.data.table import Indices, Mask
+
+BLOCK = 1024  # rows per record batch; fixed, so that a row's batch is one division away
+
+
+@dataclass(frozen=True)
+class Encoded:
+    token_ids: list[list[int]]
+    segment_ids: list[list[int]] | None  # None where all would be zero
+    full_lengths: list[int]  # before truncation
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Some rows' tokens, unpadded."""
+
+    token_ids: Sequence[Indices]
+    segment_ids: Sequence[Indices] | None
+
+
+def write_store(path: Path, rows: Rows, encode: Callable[[list[str]], Encoded]) -> None:
+    blocks = (_block(rows, start, encode) for start in range(0, len(rows), BLOCK))
+    first = next(blocks)
+    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, first.schema) as writer:
+        writer.write_batch(first)
+        for block in blocks:
+            writer.write_batch(block)
+
+
+def _block(rows: Rows, start: int, encode: Callable[[list[str]], Encoded]) -> pa.RecordBatch:
+    span = slice(start, start + BLOCK)
+    texts, targets = rows.texts[span].combine_chunks(), rows.targets[span]
+    encoded = encode(texts.to_pylist())
+    offsets = pa.array(targets.indptr, pa.int32())
+    columns = {
+        "file": pa.array([rows.places.files[index] for index in rows.places.file_index[span]]),
+        "row": pa.array(rows.places.numbers[span], pa.int64()),
+        "text": texts,
+        "token_ids": pa.array(encoded.token_ids, pa.list_(pa.int32())),
+        "full_length": pa.array(encoded.full_lengths, pa.int32()),
+        "labelled": pa.array(rows.labelled[span]),
+        "label_ids": pa.ListArray.from_arrays(offsets, pa.array(targets.indices, pa.int32())),
+        "label_values": pa.ListArray.from_arrays(offsets, pa.array(targets.data, pa.float32())),
+    }
+    if encoded.segment_ids is not None:
+        columns["segment_ids"] = pa.array(encoded.segment_ids, pa.list_(pa.int8()))
+    if rows.ids is not None:
+        columns["id"] = rows.ids[span].combine_chunks()
+    return pa.record_batch(columns)
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        self._table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+        self._lists = {
+            field.name: [(chunk.offsets.to_numpy(), chunk.values.to_numpy()) for chunk in column.chunks]
+            for field, column in zip(self._table.schema, self._table.columns, strict=True)
+            if pa.types.is_list(field.type)
+        }
+        self.lengths: Indices = pc.list_value_length(self._table["token_ids"]).to_numpy()
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def full_lengths(self) -> Indices:
+        return np.asarray(self._table["full_length"])
+
+    @property
+    def labelled(self) -> Mask:
+        return np.asarray(self._table["labelled"])
+
+    def tokens(self, rows: Indices) -> Tokens:
+        segment_ids = self._gather("segment_ids", rows) if "segment_ids" in self._lists else None
+        return Tokens(self._gather("token_ids", rows), segment_ids)
+
+    def targets(self, rows: Indices, width: int) -> NDArray[np.float32]:
+        dense = np.zeros((len(rows), width), np.float32)
+        entries = zip(self._gather("label_ids", rows), self._gather("label_values", rows), strict=True)
+        for target, (ids, values) in zip(dense, entries, strict=True):
+            target[ids] = values
+        return dense
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        """Each row's `file`, `row`, `text` and, if there is one, `id`."""
+        present = [name for name in ("file", "row", "id", "text") if name in self._table.column_names]
+        for block in self._table.select(present).to_batches():
+            yield from block.to_pylist()
+
+    def _gather(self, column: str, rows: Indices) -> list[NDArray[Any]]:
+        gathered = []
+        for row in rows.tolist():
+            block, index = divmod(row, BLOCK)
+            offsets, values = self._lists[column][block]
+            gathered.append(values[offsets[index] : offsets[index + 1]])
+        return gathered

@@ -1,0 +1,71 @@
+"""A file's cells as text, with the place that each row came from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from bertsmith.faults import SHOWN, Fault, listing
+
+Indices = NDArray[np.integer[Any]]
+Mask = NDArray[np.bool_]
+
+TEXT = pa.large_string()
+
+
+@dataclass(frozen=True)
+class Places:
+    files: tuple[str, ...]
+    file_index: Indices
+    numbers: Indices  # as a spreadsheet shows them
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def take(self, rows: Indices) -> "Places":
+        return Places(self.files, self.file_index[rows], self.numbers[rows])
+
+    def at(self, row: int) -> tuple[str, int]:
+        return self.files[self.file_index[row]], int(self.numbers[row])
+
+    def describe(self, rows: Indices) -> str:
+        """Such as "12 rows (2, 5, 9, 11, 14 and 7 more)"."""
+        places = [self.at(row) for row in rows[:SHOWN]]
+        shown = listing([f"{file} {number}" if len(self.files) > 1 else number for file, number in places])
+        if len(rows) == 1:
+            return f"1 row ({shown})"
+        more = f" and {len(rows) - SHOWN:,} more" if len(rows) > SHOWN else ""
+        return f"{len(rows):,} rows ({shown}{more})"
+
+    def fault(self, rows: Indices, cause: str, fix: str) -> Fault:
+        """One fault for all the rows that share it, placed at the first."""
+        return Fault(f"{cause} in {self.describe(rows)}. {fix}", *self.at(rows[0]))
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    header: tuple[str, ...]
+    cells: Mapping[str, pa.ChunkedArray]  # only the columns asked for, under the names they were asked by
+    places: Places
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def has(self, columns: Sequence[str]) -> bool:
+        return all(column in self.cells for column in columns)
+
+    def keep(self, mask: Mask) -> "Table":
+        if mask.all():
+            return self
+        cells = {name: column.filter(mask) for name, column in self.cells.items()}
+        return Table(self.name, self.header, cells, self.places.take(np.flatnonzero(mask)))
+
+
+def distinct(column: pa.ChunkedArray) -> tuple[list[str], Indices]:
+    """A column's different cells and each row's index among them, so that each is parsed only once."""
+    encoded = column.combine_chunks().dictionary_encode()
+    return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()

@@ -1,0 +1,125 @@
+"""What is wrong with a job, in words its owner can act on."""
+
+import difflib
+import signal
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+SHOWN = 5  # examples named in one message
+OUT_OF_MEMORY = ("out of memory", "can't allocate memory")  # on a GPU, and on a CPU
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A cause and its fix. `row` is the number that a spreadsheet shows."""
+
+    message: str
+    file: str | None = None
+    row: int | None = None
+
+    def __str__(self) -> str:
+        place = ", ".join(filter(None, [self.file, f"row {self.row}" if self.row else None]))
+        return f"{place}: {self.message}" if place else self.message
+
+
+class JobError(Exception):
+    """Ends the job with a message and an exit status, and no traceback."""
+
+    def __init__(self, message: str, status: int = 1) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class UserError(JobError):
+    """The settings or the data are at fault."""
+
+    def __init__(self, message: str, file: str | None = None, row: int | None = None) -> None:
+        self.fault = Fault(message, file, row)
+        super().__init__(f"Error: {self.fault}", status=2)
+
+
+class Stop(BaseException):
+    """SIGTERM. Like KeyboardInterrupt, it must pass through handlers of ordinary errors."""
+
+
+def stopped_by(number: signal.Signals) -> JobError:
+    return JobError(f"Stopped by {number.name}.", status=128 + number)
+
+
+def as_job_error(error: Exception) -> JobError:
+    """The cause first. A traceback follows only where the fault may be ours."""
+    if isinstance(error, JobError):
+        return error
+    if isinstance(error, MemoryError) or any(sign in str(error) for sign in OUT_OF_MEMORY):
+        return JobError(
+            "Error: Out of memory. Raise grad_accumulation_steps with global_batch_size set, which keeps the "
+            f"update the same, or lower max_seq_length. ({first_line(error)})"
+        )
+    if isinstance(error, OSError) and error.errno:
+        return JobError(f"Error: {error.strerror}" + (f": {error.filename}" if error.filename else "."))
+    trace = "".join(traceback.format_exception(error))
+    return JobError(f"Error: {type(error).__name__}: {first_line(error)}\n\n{trace}")
+
+
+@dataclass
+class Findings:
+    """Gathers faults, so that one run reports all of them. Notes say what was detected."""
+
+    errors: list[Fault] = field(default_factory=list)
+    warnings: list[Fault] = field(default_factory=list)
+    notes: list[Fault] = field(default_factory=list)
+
+    def error(self, message: str, file: str | None = None, row: int | None = None) -> None:
+        self.errors.append(Fault(message, file, row))
+
+    def warn(self, message: str, file: str | None = None, row: int | None = None) -> None:
+        self.warnings.append(Fault(message, file, row))
+
+    def note(self, message: str, file: str | None = None) -> None:
+        self.notes.append(Fault(message, file))
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Record a UserError, and go on after the block."""
+        try:
+            yield
+        except UserError as error:
+            self.errors.append(error.fault)
+
+
+def quote(value: object, limit: int = 60) -> str:
+    """Show a user's value on one line, with control characters escaped."""
+    text = str(value)
+    return repr(text if len(text) <= limit else text[: limit - 3] + "...")
+
+
+def listing(items: Sequence[object], limit: int = SHOWN) -> str:
+    shown = ", ".join(str(item) for item in items[:limit])
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
+
+
+def names(items: Iterable[object], limit: int = 12) -> str:
+    return listing([quote(item) for item in items], limit)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    by_folded = {candidate.casefold(): candidate for candidate in known}
+    matches = difflib.get_close_matches(name[:200].casefold(), by_folded, n=1, cutoff=cutoff)
+    return by_folded[matches[0]] if matches else None
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    match = nearest(name, known)
+    return "" if match is None else f" Did you mean {quote(match)}?"
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut down to fit inside one of our messages."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300].rstrip(". ") if lines else type(error).__name__

@@ -1,0 +1,75 @@
+"""Reading small JSON files, and writing folders so that nobody sees half of one."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from bertsmith.faults import UserError
+
+STAGING_PREFIX = ".bertsmith-staging-"
+
+
+def read_json_object(path: Path, **options: Any) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes(), **options)  # from bytes, json copes with a BOM and UTF-16
+    except OSError as error:
+        raise UserError(f"Cannot be read: {error.strerror}.", str(path)) from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"Not valid JSON: {error}. Correct the file.", str(path)) from None
+    if not isinstance(content, dict):
+        raise UserError('Must hold one JSON object, such as {"key": "value"}.', str(path))
+    return content
+
+
+def write_json(path: Path, content: object) -> None:
+    text = json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False)
+    path.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
+
+
+def require_writable(folder: Path) -> None:
+    """Find out before training, and leave nothing behind."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise UserError(f"Cannot write here: {error.strerror}. Choose another folder.", str(folder)) from None
+
+
+@contextmanager
+def publishing(folder: Path, marker: str, replaces: Iterable[str] = ()) -> Iterator[Path]:
+    """Yield a staging folder, whose entries move into `folder` if the block succeeds.
+
+    `folder` may be a mount point, so it cannot be swapped in one rename. Instead `marker` is the first
+    entry to leave and the last to arrive: where it exists, the rest is whole and from the same run.
+    `replaces` names what an earlier run may have written and this one may not. Other files stay.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    for leftover in folder.glob(f"{STAGING_PREFIX}*"):
+        shutil.rmtree(leftover, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=folder) as staging:
+        new, old = Path(staging, "new"), Path(staging, "old")
+        new.mkdir()
+        old.mkdir()
+        yield new
+        _settle(new)
+        arriving = sorted((entry.name for entry in new.iterdir()), key=lambda name: name == marker)
+        for name in (*reversed(arriving), *replaces):
+            if os.path.lexists(folder / name):
+                (folder / name).rename(old / name)
+        for name in arriving:
+            (new / name).rename(folder / name)
+
+
+def _settle(folder: Path) -> None:
+    """Flush every file to disk, and undo the owner-only mode that safetensors gives its own."""
+    mode = folder.stat().st_mode & 0o666
+    for path in folder.rglob("*"):
+        if path.is_file():
+            path.chmod(mode)
+            with path.open("rb") as file:
+                os.fsync(file.fileno())

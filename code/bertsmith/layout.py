@@ -1,0 +1,34 @@
+"""Where a job reads and writes. Nothing downstream knows whether that is SageMaker or a laptop."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from bertsmith.faults import UserError
+
+
+@dataclass(frozen=True)
+class Inputs:
+    folder: Path
+    train_file: Path | None = None  # the user gave one file, so its neighbours are not part of the job
+    hyperparameters: Path | None = None
+    channels: Mapping[str, Path] = field(default_factory=dict)  # those beside the training channel
+    baked_models: tuple[Path, ...] = ()
+
+
+@dataclass(frozen=True)
+class Outputs:
+    model: Path
+    results: Path
+
+
+def local_inputs(data: Path) -> Inputs:
+    if data.is_dir():
+        return Inputs(folder=data)
+    if data.is_file():
+        return Inputs(folder=data.parent, train_file=data)
+    raise UserError("No such file or folder. Give a training file, or a folder with train.csv.", str(data))
+
+
+def local_outputs(out: Path) -> Outputs:
+    return Outputs(model=out / "model", results=out / "results")

@@ -1,0 +1,1 @@
+"""Finding, loading, running and saving a transformers model."""

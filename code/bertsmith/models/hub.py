@@ -1,0 +1,76 @@
+"""Downloading from the Hugging Face Hub, and finding out quickly when that is impossible."""
+
+import threading
+from functools import cache
+from pathlib import Path
+
+from huggingface_hub import constants, get_session, snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
+
+from bertsmith.faults import UserError, first_line, quote
+
+PATIENCE_SECONDS = 5
+DESCRIPTION_FILES = ["*.json", "*vocab*.txt", "merges.txt", "*.model", "*.spm", "*.codes", "*.tokenizer"]
+WEIGHT_FILES = (["model.safetensors", "model-*.safetensors"], ["pytorch_model*.bin"])  # by preference
+
+HOW_TO_SUPPLY = (
+    "To supply a model without the hub: pass it as the `model` channel (model_uri in the SDK), put it under "
+    "finetuned/ in the data folder and set finetuned_model, set model_name to a folder, or bake it into the "
+    "image with `make image MODELS=...`."
+)
+
+
+def fetch_config(name: str) -> Path:
+    try:
+        cached = try_to_load_from_cache(name, "config.json")
+    except HFValidationError:
+        cached = None
+    return Path(cached) if isinstance(cached, str) else _snapshot(name, ["config.json"]) / "config.json"
+
+
+def fetch_description(name: str) -> Path:
+    """The folder with the config and the tokenizer."""
+    return _snapshot(name, DESCRIPTION_FILES)
+
+
+def fetch_weights(name: str) -> Path:
+    for patterns in WEIGHT_FILES:
+        folder = _snapshot(name, DESCRIPTION_FILES + patterns)
+        if any(any(folder.glob(pattern)) for pattern in patterns):
+            return folder
+    raise UserError(f"Found no PyTorch weights for the model {quote(name)}. {HOW_TO_SUPPLY}")
+
+
+def _snapshot(name: str, patterns: list[str]) -> Path:
+    try:
+        if _hub_answers():
+            return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        cached = try_to_load_from_cache(name, "config.json")
+    except Exception as error:  # the hub's client has an error type for each way of saying no
+        raise UserError(
+            f"The model {quote(name)} is no folder here, and the hub did not provide it ({first_line(error)}). "
+            f"Check model_name; a private model needs HF_TOKEN. {HOW_TO_SUPPLY}"
+        ) from None
+    if not isinstance(cached, str):
+        raise UserError(f"The model {quote(name)} is not here, and the hub cannot be reached. {HOW_TO_SUPPLY}")
+    return Path(cached).parent
+
+
+@cache
+def _hub_answers() -> bool:
+    """The client would retry for minutes, and no timeout covers a name lookup; hence the thread."""
+    if constants.HF_HUB_OFFLINE:
+        return False
+    answered = threading.Event()
+
+    def knock() -> None:
+        try:
+            get_session().head(constants.ENDPOINT, timeout=PATIENCE_SECONDS, follow_redirects=False)
+        except Exception:
+            return
+        answered.set()
+
+    thread = threading.Thread(target=knock, daemon=True)
+    thread.start()
+    thread.join(PATIENCE_SECONDS)
+    return answered.is_set()

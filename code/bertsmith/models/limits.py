@@ -1,0 +1,40 @@
+"""How many tokens a model can read. Its positions decide; tokenizers often state no limit, or a wrong one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from bertsmith.faults import UserError
+from bertsmith.settings.schema import DEFAULT_LENGTH
+
+POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
+
+# These number their positions from pad_token_id + 1, so RoBERTa's 514 hold 512 tokens.
+COUNT_FROM_PADDING = {
+    *("camembert", "data2vec-text", "esm", "ibert", "layoutlmv3", "lilt", "longformer", "luke", "markuplm"),
+    *("mpnet", "roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "xmod"),
+}
+
+
+def first_position(config: Mapping[str, Any]) -> int:
+    if config.get("model_type") not in COUNT_FROM_PADDING:
+        return 0
+    pad_id = config.get("pad_token_id")
+    return (pad_id if isinstance(pad_id, int) and config["model_type"] != "mpnet" else 1) + 1
+
+
+def position_limit(config: Mapping[str, Any]) -> int | None:
+    """None for a model with no table of positions, such as XLNet."""
+    config = config.get("text_config") or config
+    positions = next((config[key] for key in POSITION_KEYS if isinstance(config.get(key), int)), -1)
+    return positions - first_position(config) if positions > 0 else None
+
+
+def choose_length(asked: int | None, config: Mapping[str, Any], title: str) -> int:
+    limit = position_limit(config)
+    if asked and limit and asked > limit:
+        raise UserError(
+            f"max_seq_length is {asked}, but {title} can read at most {limit} tokens. Set max_seq_length to "
+            f"{limit} or less, and longer documents are cut (long_text is truncate); or choose a model for "
+            "long documents, such as answerdotai/ModernBERT-base."
+        )
+    return asked or min(DEFAULT_LENGTH, limit or DEFAULT_LENGTH)

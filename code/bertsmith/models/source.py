@@ -1,0 +1,162 @@
+"""Finding the model to start from, without loading it.
+
+The `model` channel comes first, then `finetuned_model`, then `model_name`. The last also supplies the
+config or tokenizer that a set of starting weights lacks.
+"""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bertsmith.faults import Findings, UserError, names, quote, suggestion
+from bertsmith.files import read_json_object
+from bertsmith.layout import Inputs
+from bertsmith.models import archive, hub
+from bertsmith.models.manifest import MANIFEST, read_manifest
+from bertsmith.settings.schema import Settings
+
+BAKED_VARIABLE = "BERTSMITH_BAKED_MODELS"
+WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
+TOKENIZER_PATTERNS = ("tokenizer*", "*vocab*", "*.model")
+
+Location = Path | str  # a folder, or a name on the hub
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    title: str
+    config: dict[str, Any]
+    checkpoint: Location
+    tokenizer: Location
+
+
+def find_model(settings: Settings, inputs: Inputs, scratch: Path, findings: Findings) -> ModelSource:
+    if channel := inputs.channels.get("model"):
+        if settings.finetuned_model:
+            findings.warn("finetuned_model is ignored, because the job has a model channel.")
+        return _from_path(channel, "the model channel", settings, inputs, scratch)
+    if name := settings.finetuned_model:
+        return _from_path(_finetuned_path(name, inputs), f"finetuned_model {quote(name)}", settings, inputs, scratch)
+    location = _named_location(settings.model_name, inputs, scratch)
+    if isinstance(location, Path):
+        _require_weights(location)
+    return ModelSource(settings.model_name, _read_config(location), location, location)
+
+
+def baked_name(name: str) -> str:
+    return name.replace("/", ":")
+
+
+def description_folder(location: Location) -> Path:
+    return location if isinstance(location, Path) else hub.fetch_description(location)
+
+
+def weights_folder(location: Location) -> Path:
+    return location if isinstance(location, Path) else hub.fetch_weights(location)
+
+
+def _finetuned_path(name: str, inputs: Inputs) -> Path:
+    finetuned = inputs.folder / "finetuned"
+    for path in (finetuned / name, inputs.folder / name, Path(name).expanduser()):
+        if os.path.exists(path):  # noqa: PTH110 - Path.exists raises on a name that is too long
+            return path
+    present = sorted(path.name for path in finetuned.glob("*"))
+    raise UserError(f"finetuned_model {quote(name)} is not in {finetuned}.{suggestion(name, present)}")
+
+
+def _named_location(name: str, inputs: Inputs, scratch: Path) -> Location:
+    baked = [*inputs.baked_models, *map(Path, filter(None, [os.environ.get(BAKED_VARIABLE)]))]
+    for path in (*(folder / baked_name(name) for folder in baked), inputs.folder / name, Path(name).expanduser()):
+        if os.path.exists(path):  # noqa: PTH110
+            unpacked = _unpacked(path, scratch / "named")
+            if folder := _checkpoint_folder(unpacked):
+                return folder
+            raise UserError(f"model_name {quote(name)} leads to {path}, which holds no config.json.")
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise UserError(f"model_name {quote(name)} is no folder here. Correct the path, or give a hub name.")
+    try:
+        hub.fetch_config(name)
+    except UserError as error:
+        present = [path.name.replace(":", "/") for folder in baked for path in sorted(folder.glob("*"))]
+        on_offer = f" Baked models: {names(present)}." if present else ""
+        raise UserError(error.fault.message + on_offer) from None
+    return name
+
+
+def _from_path(path: Path, title: str, settings: Settings, inputs: Inputs, scratch: Path) -> ModelSource:
+    path = _unpacked(path, scratch / "unpacked")
+    folder = _checkpoint_folder(path)
+    if folder is None:
+        weights = _lone_weights(path, title)
+        base = _named_location(settings.model_name, inputs, scratch)
+        folder = _pair_with_config(weights, _config_path(base), scratch / "paired")
+    else:
+        _require_weights(folder)
+        if any(any(folder.glob(pattern)) for pattern in TOKENIZER_PATTERNS):
+            return ModelSource(title, _read_config(folder), folder, folder)
+        base = _named_location(settings.model_name, inputs, scratch)
+    config, base_config = _read_config(folder), _read_config(base)
+    if any(config.get(key) != base_config.get(key) for key in ("model_type", "vocab_size")):
+        raise UserError(
+            f"There is no tokenizer in {title}, and that of model_name {quote(settings.model_name)} is for "
+            "another model. Add the tokenizer's files, or set model_name to the model it was trained from."
+        )
+    return ModelSource(f"{title}, on {settings.model_name}", config, folder, base)
+
+
+def _unpacked(path: Path, destination: Path) -> Path:
+    """`path` itself, unless it is an archive or a folder that holds one in place of a model."""
+    archives = [path] if path.is_file() else [] if _checkpoint_folder(path) else sorted(path.rglob("*"))
+    archives = [candidate for candidate in archives if archive.is_archive(candidate)]
+    if len(archives) > 1:
+        raise UserError(f"Holds several archives: {names(path.name for path in archives)}. Leave one.", str(path))
+    if not archives:
+        return path
+    archive.unpack(archives[0], destination)
+    return destination
+
+
+def _checkpoint_folder(path: Path) -> Path | None:
+    """The shallowest folder with a config.json; that is model_out/ in what bertsmith or fast-bert saved."""
+    if path.is_file():
+        return path.parent if path.name in WEIGHT_NAMES and (path.parent / "config.json").is_file() else None
+    for pattern in ("", "model_out/", "*/model_out/", "*/", "*/*/", "*/*/*/"):
+        folders = sorted(config.parent for config in path.glob(f"{pattern}config.json"))
+        if len(folders) > 1:
+            found = names(folder.relative_to(path) for folder in folders)
+            raise UserError(f"Holds several models: {found}. Name one of them.", str(path))
+        if folders:
+            if (folders[0].parent / MANIFEST).is_file():
+                read_manifest(folders[0].parent)
+            return folders[0]
+    return None
+
+
+def _require_weights(folder: Path) -> None:
+    if not any((folder / f"{name}{index}").is_file() for name in WEIGHT_NAMES for index in ("", ".index.json")):
+        raise UserError(f"Has a config.json but no weights. Add {' or '.join(WEIGHT_NAMES)}.", str(folder))
+
+
+def _lone_weights(path: Path, title: str) -> Path:
+    suffixes = (".safetensors", ".bin", ".pt", ".pth")
+    found = [path] if path.is_file() else [file for file in path.rglob("*") if file.suffix in suffixes]
+    if len(found) != 1:
+        raise UserError(f"Found no model in {title}. It needs config.json and the weights, loose or in a tar.gz.")
+    return found[0]
+
+
+def _pair_with_config(weights: Path, config: Path, folder: Path) -> Path:
+    """fast-bert's finetuned_model is a bare state dict. With a config beside it, it is a checkpoint."""
+    folder.mkdir(parents=True)
+    (folder / "config.json").symlink_to(config.resolve())
+    (folder / WEIGHT_NAMES[weights.suffix != ".safetensors"]).symlink_to(weights.resolve())
+    return folder
+
+
+def _config_path(location: Location) -> Path:
+    return location / "config.json" if isinstance(location, Path) else hub.fetch_config(location)
+
+
+def _read_config(location: Location) -> dict[str, Any]:
+    return read_json_object(_config_path(location))

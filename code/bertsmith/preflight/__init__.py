@@ -1,0 +1,1 @@
+"""All that `check` does and `train` starts with. Loads no weights."""

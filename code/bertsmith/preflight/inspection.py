@@ -1,0 +1,40 @@
+"""The quick checks: settings, files, labels and the model's config. No torch, and no transformers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from bertsmith.data.dataset import Dataset, read_dataset
+from bertsmith.faults import Findings, quote
+from bertsmith.layout import Inputs
+from bertsmith.models.limits import choose_length
+from bertsmith.models.source import ModelSource, find_model
+from bertsmith.preflight.label_checks import check_labels
+from bertsmith.settings.resolve import Resolved
+
+# With one of these at its default for want of a valid value, further faults would be false alarms.
+DATA_KEYS = {"train_file", "text_col", "label_col", "label_separator"}
+MODEL_KEYS = {"model_name", "finetuned_model"}
+
+
+@dataclass(frozen=True)
+class Inspection:
+    dataset: Dataset | None
+    model: ModelSource | None
+
+
+def inspect(resolved: Resolved, inputs: Inputs, scratch: Path, findings: Findings) -> Inspection:
+    settings, dataset, model = resolved.settings, None, None
+    if not resolved.faulty & DATA_KEYS and (dataset := read_dataset(settings, inputs, findings)):
+        check_labels(dataset, findings)
+    if not resolved.faulty & MODEL_KEYS:
+        with findings.collecting():
+            model = find_model(settings, inputs, scratch, findings)
+            _compare_model_type(settings.model_type, model, findings)
+            choose_length(settings.max_seq_length, model.config, model.title)
+    return Inspection(dataset, model)
+
+
+def _compare_model_type(stated: str | None, model: ModelSource, findings: Findings) -> None:
+    actual = str(model.config.get("model_type"))
+    if stated and stated.lower().replace("_", "-") != actual.replace("_", "-"):
+        findings.warn(f"model_type is {quote(stated)}, but {model.title} is {quote(actual)}. The checkpoint decides.")

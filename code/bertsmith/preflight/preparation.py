@@ -1,0 +1,65 @@
+"""The slower half of the checks, once the quick ones pass: hold out, tokenize and plan."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from bertsmith.data.dataset import Dataset
+from bertsmith.data.holdout import hold_out
+from bertsmith.data.plan import Plan, make_plan
+from bertsmith.data.rows import Rows
+from bertsmith.data.store import Store, write_store
+from bertsmith.faults import Findings, counted
+from bertsmith.models.limits import choose_length
+from bertsmith.models.source import ModelSource, description_folder
+from bertsmith.models.tokenizer import Encoder, load_config, load_tokenizer
+from bertsmith.settings.schema import Settings
+
+
+@dataclass(frozen=True)
+class Prepared:
+    stores: Mapping[str, Path]
+    tokenizer: Path
+    pad_id: int
+    max_length: int
+    tokens: int  # in one epoch
+    plan: Plan
+
+
+def prepare(
+    settings: Settings, dataset: Dataset, model: ModelSource, replicas: int, scratch: Path, findings: Findings
+) -> Prepared:
+    config = load_config(description_folder(model.checkpoint), model.title)
+    # Again, now that the config has its class's defaults.
+    max_length = choose_length(settings.max_seq_length, config.to_dict(), model.title)
+    tokenizer = load_tokenizer(description_folder(model.tokenizer), config, max_length, model.title)
+    tokenizer.save_pretrained(scratch / "tokenizer")
+
+    encoder, stores = Encoder(tokenizer), {}
+    for split, rows in _with_validation(dataset.splits, settings, findings).items():
+        if len(rows):
+            stores[split] = scratch / f"{split}.arrow"
+            write_store(stores[split], rows, encoder)
+
+    train = Store(stores["train"])
+    plan = make_plan(settings, len(train), replicas)
+    if plan.warmup_steps >= plan.steps:
+        comparison = "exceed" if plan.warmup_steps > plan.steps else "take up all"
+        findings.warn(
+            f"The {plan.warmup_steps} warm-up steps {comparison} the {counted(plan.steps, 'update')} of this run, "
+            f"so the learning rate only reaches {(plan.steps - 1) / plan.warmup_steps:.1%} of lr. "
+            "Lower warmup_steps, or leave it out for a tenth of the run."
+        )
+    return Prepared(stores, scratch / "tokenizer", tokenizer.pad_token_id, max_length, int(train.lengths.sum()), plan)
+
+
+def _with_validation(splits: Mapping[str, Rows], settings: Settings, findings: Findings) -> Mapping[str, Rows]:
+    if "val" in splits:
+        return splits
+    train = splits["train"]
+    held = hold_out(train, 1 - settings.train_size, settings.random_state)
+    if not held.any():
+        findings.warn("No rows are held out for validation, so the last epoch is saved, unscored. Set val_file.")
+        return splits
+    findings.note(f"There is no validation file, so {counted(int(held.sum()), 'row')} will be held out.", train.name)
+    return {**splits, "train": train.keep(~held), "val": train.keep(held)}

@@ -1,0 +1,91 @@
+"""The checks' outcome, for a person and as JSON."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+from bertsmith.data.dataset import Dataset
+from bertsmith.faults import Findings, counted, listing, quote
+from bertsmith.preflight.inspection import Inspection
+from bertsmith.preflight.preparation import Prepared
+from bertsmith.settings.resolve import Resolved
+
+LABELS_SHOWN = 12
+
+
+def settings_lines(resolved: Resolved) -> list[str]:
+    """Given values first, each with its origin; then the defaults, which need no line each."""
+    values = resolved.settings.model_dump(mode="json") | {"lr": resolved.settings.peak_lr}
+    shown = {key: json.dumps(value, ensure_ascii=False) for key, value in values.items() if value is not None}
+    given = [f"  {key} = {shown[key]} ({resolved.origins[key]})" for key in shown if key in resolved.origins]
+    defaults = [f"{key} = {shown[key]}" for key in shown if key not in {*resolved.origins, *resolved.faulty}]
+    rows = (", ".join(defaults[start : start + 4]) for start in range(0, len(defaults), 4))
+    return ["Settings:", *given, *(f"  {row} (default)" for row in rows)]
+
+
+def summary_lines(inspection: Inspection, prepared: Prepared | None, findings: Findings) -> list[str]:
+    lines = ["Data:"] if inspection.dataset or findings.notes else []
+    if dataset := inspection.dataset:
+        lines += [f"  {split}: {counted(len(rows), 'row')} from {rows.name}" for split, rows in dataset.splits.items()]
+        if counts := _label_counts(dataset).get("train"):
+            labels = [f"{quote(label)} {count:,}" for label, count in counts.items()]
+            lines.append(f"  {counted(len(labels), 'label')}: {listing(labels, LABELS_SHOWN)}")
+    lines += [f"  {note}" for note in findings.notes]
+    if prepared and inspection.model:
+        plan = prepared.plan
+        last = plan.rows - (plan.steps_per_epoch - 1) * plan.batch_size
+        ragged = f" (the last of each epoch has {last})" if last != plan.batch_size else ""
+        lines += [
+            "Plan:",
+            f"  {inspection.model.title}, reading up to {prepared.max_length} tokens of each text",
+            f"  {counted(plan.rows, 'training row')}, {counted(prepared.tokens, 'token')}",
+            f"  {counted(plan.steps, 'update')} of {counted(plan.batch_size, 'row')}{ragged} in "
+            f"{counted(plan.epochs, 'epoch')}, on {counted(plan.replicas, 'replica')}",
+        ]
+    return lines + [f"Warning: {warning}" for warning in findings.warnings]
+
+
+def error_text(findings: Findings) -> str:
+    """The first fault leads, since SageMaker shows only the start of the failure file."""
+    return "\n".join(f"Error: {error}" for error in findings.errors)
+
+
+def as_json(inspection: Inspection, prepared: Prepared | None, findings: Findings) -> dict[str, Any]:
+    dataset = inspection.dataset
+    return {
+        "ok": not findings.errors,
+        "multi_label": dataset and dataset.label_set.multi_label,
+        "labels": list(dataset.label_set.labels) if dataset else [],
+        "rows": {split: len(rows) for split, rows in dataset.splits.items()} if dataset else {},
+        "label_counts": _label_counts(dataset) if dataset else {},
+        "plan": prepared and _plan(prepared),
+        "errors": [asdict(fault) for fault in findings.errors],
+        "warnings": [asdict(fault) for fault in findings.warnings],
+        "notes": [asdict(fault) for fault in findings.notes],
+    }
+
+
+def _plan(prepared: Prepared) -> dict[str, int]:
+    plan = prepared.plan
+    return {
+        "rows": plan.rows,
+        "tokens": prepared.tokens,
+        "max_seq_length": prepared.max_length,
+        "global_batch_size": plan.batch_size,
+        "replicas": plan.replicas,
+        "epochs": plan.epochs,
+        "steps": plan.steps,
+        "warmup_steps": plan.warmup_steps,
+    }
+
+
+def _label_counts(dataset: Dataset) -> dict[str, dict[str, int]]:
+    label_set = dataset.label_set
+    return {
+        split: {
+            name: int(count)
+            for index, (name, count) in enumerate(zip(label_set.all_names, rows.label_counts, strict=True))
+            if count or index < len(label_set.labels)
+        }
+        for split, rows in dataset.splits.items()
+    }

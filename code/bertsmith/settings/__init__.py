@@ -1,0 +1,1 @@
+"""The schema of settings, and reading their values in every encoding."""

@@ -1,0 +1,106 @@
+"""Merging the sources of settings. Later wins: defaults, training_config.json, hyperparameters, flags."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pydantic import ValidationError
+
+from bertsmith.faults import Findings, nearest, quote
+from bertsmith.files import read_json_object
+from bertsmith.layout import Inputs
+from bertsmith.settings.schema import Settings
+from bertsmith.settings.values import is_null, unwrap
+
+KEYS = tuple(Settings.model_fields)
+PLATFORM_PREFIXES = ("sagemaker_", "_tuning_objective_metric")
+
+# Other trainers' names for our settings. To ignore one would train a quietly different model.
+OTHER_NAMES = {
+    "batch_size": "global_batch_size",
+    "gradient_accumulation_steps": "grad_accumulation_steps",
+    "learning_rate": "lr",
+    "lr_scheduler_type": "lr_schedule",
+    "max_length": "max_seq_length",
+    "model": "model_name",
+    "model_id": "model_name",
+    "model_name_or_path": "model_name",
+    "num_epochs": "epochs",
+    "num_train_epochs": "epochs",
+    "optimizer": "optimizer_type",
+    "per_device_train_batch_size": "train_batch_size",
+    "seed": "random_state",
+}
+
+# These ask for another kind of job, so they cannot be ignored either.
+UNSUPPORTED = {
+    *("mlm", "mlm_probability", "line_by_line", "block_size", "model_config_file", "tokenizer_name"),
+    *("text_pair_col", "numeric_cols", "categorical_cols", "checkpoint_steps"),
+    *("header", "encoding", "delimiter"),
+}
+
+
+@dataclass(frozen=True)
+class Resolved:
+    settings: Settings
+    origins: Mapping[str, str]  # of the keys that were given
+    faulty: frozenset[str]  # left at their defaults, so that the checks which do not need them can run
+
+
+def resolve(inputs: Inputs, flags: Mapping[str, object], findings: Findings) -> Resolved:
+    files = {
+        "training_config.json": None if inputs.train_file else inputs.folder / "config/training_config.json",
+        "hyperparameters": inputs.hyperparameters,
+    }
+    sources: dict[str, Mapping[str, object]] = {}
+    unreadable = False
+    for origin, path in files.items():
+        if path and path.exists():
+            with findings.collecting():
+                sources[origin] = read_json_object(path, parse_float=str)  # run_text 1.10 is not 1.1
+            unreadable |= origin not in sources
+    resolved = merge({**sources, "flag": flags}, findings)
+    return Resolved(resolved.settings, resolved.origins, frozenset(KEYS)) if unreadable else resolved
+
+
+def merge(sources: Mapping[str, Mapping[str, object]], findings: Findings) -> Resolved:
+    given: dict[str, object] = {}
+    origins: dict[str, str] = {}
+    faulty: set[str] = set()
+    for origin, source in sources.items():
+        for key, raw in source.items():
+            value = unwrap(raw)
+            if key not in KEYS:
+                faulty.update(_judge_unknown(key, value, origin, findings))
+            elif key == "lr_schedule" and is_null(value):
+                given[key], origins[key] = "none", origin  # fast-bert reads None as no schedule
+            elif is_null(value):
+                given.pop(key, None)
+                origins.pop(key, None)
+            else:
+                given[key], origins[key] = value, origin
+    try:
+        settings = Settings.model_validate(given)
+    except ValidationError as error:
+        reasons = {str(item["loc"][0]): item["msg"] for item in error.errors()}
+        for key, reason in reasons.items():
+            reason = reason.removeprefix("Value error, ").replace("Input should", "must")
+            findings.error(f"{key} is {quote(given.pop(key))} ({origins.pop(key)}), but {reason}.")
+        faulty.update(reasons)
+        settings = Settings.model_validate(given)
+    return Resolved(settings, origins, frozenset(faulty))
+
+
+def _judge_unknown(key: str, value: object, origin: str, findings: Findings) -> list[str]:
+    """Report the key, and return the setting that it was probably meant to be."""
+    if key.startswith(PLATFORM_PREFIXES) or (key in UNSUPPORTED and is_null(value)):
+        return []
+    if key in UNSUPPORTED:
+        findings.error(f"This version does not support the setting {key} ({origin}). Remove it.")
+        return []
+    plain = key.strip().lower().replace("-", "_")
+    meant = OTHER_NAMES.get(plain) or nearest(plain, KEYS, cutoff=0.8)
+    if meant is None:
+        findings.warn(f"Unknown setting {quote(key)} ({origin}) is ignored.")
+        return []
+    findings.error(f"Unknown setting {quote(key)} ({origin}). Did you mean {meant}?")
+    return [meant]

@@ -1,0 +1,121 @@
+"""Every setting, once. The flags and docs/settings.md are derived from this class."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from bertsmith.settings import values
+
+Switch = Annotated[bool, BeforeValidator(values.read_switch)]
+Integer = Annotated[int, BeforeValidator(values.read_integer)]
+Number = Annotated[float, BeforeValidator(values.read_number)]
+Text = Annotated[str, BeforeValidator(values.read_text)]
+Names = Annotated[tuple[str, ...], BeforeValidator(values.read_names)]
+Choice = BeforeValidator(values.read_choice)
+
+Schedule = Literal["none", "warmup_constant", "warmup_linear", "warmup_cosine", "warmup_cosine_hard_restarts"]
+
+DEFAULT_BATCH_SIZE = 32
+DEFAULT_EPOCHS = 3
+DEFAULT_LENGTH = 512
+DEFAULT_RATES = {"adamw": 1e-4, "lamb": 2e-3, "sgd": 1e-2}
+
+
+class Settings(BaseModel):
+    """None means "not given": the value then follows from the data, the model or the hardware."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=(), use_attribute_docstrings=True)
+
+    task: Annotated[Literal["classification"], Choice] = "classification"
+    """What to train."""
+
+    # Data
+    train_file: Text | None = None
+    """The training rows. Default: `train.csv`."""
+    val_file: Text | None = None
+    """The validation rows. Default: `val.csv` if it exists, else training rows are held out."""
+    test_file: Text | None = None
+    """Rows to score once, with the saved model. They need no labels."""
+    label_file: Text | None = None
+    """One label a line; fixes their set and order. Default: `labels.csv` if it exists."""
+    train_size: Number = Field(0.9, gt=0, le=1)
+    """The share kept for training when there is no validation file."""
+    text_col: Names = ("text",)
+    """The column of text, or a list of columns to join."""
+    label_col: Names = ("label",)
+    """The column of labels, or a list of 0/1 columns."""
+    id_col: Text | None = None
+    """A column to copy into the prediction files."""
+    multi_label: Switch | None = None
+    """Whether a row may have several labels. Default: true for several columns or bracketed lists."""
+    label_separator: Text | None = None
+    """What joins several labels in one cell. Default: detected."""
+
+    # Model
+    model_name: Text = "sentence-transformers/all-MiniLM-L6-v2"
+    """A hub name, a model baked into the image, or a folder."""
+    finetuned_model: Text | None = None
+    """Starting weights: a folder, archive or weights file under `finetuned/` in the data folder."""
+    max_seq_length: Integer | None = Field(None, ge=3)
+    """Tokens kept of each text. Default: 512, or the model's limit if that is lower."""
+    long_text: Annotated[Literal["truncate"], Choice] = "truncate"
+    """What happens to a text that is longer."""
+    dropout: Number | None = Field(None, ge=0, lt=1)
+    """Overrides every dropout rate of the model."""
+    head_init: Annotated[Literal["random"], Choice] = "random"
+    """How a new classification head starts."""
+
+    # Training
+    epochs: Integer | None = Field(None, ge=1)
+    """Passes over the training rows. Default: 3, or as many as `max_steps` needs."""
+    max_steps: Integer | None = Field(None, ge=1)
+    """Stop after this many updates."""
+    global_batch_size: Integer | None = Field(None, ge=1)
+    """Rows per update, on any hardware. Default: 32, unless `train_batch_size` is given."""
+    train_batch_size: Integer | None = Field(None, ge=1)
+    """The most rows in one forward pass of one replica. Without `global_batch_size`, an update takes
+    this x replicas x `grad_accumulation_steps` rows."""
+    grad_accumulation_steps: Integer = Field(1, ge=1)
+    """Forward passes that each replica divides its share of an update into."""
+    optimizer_type: Annotated[Literal["adamw", "lamb", "sgd"], Choice] = "adamw"
+    """The optimizer. The gradient norm is always clipped to 1."""
+    lr: Number | None = Field(None, gt=0)
+    """The peak learning rate. Default: 1e-4 for AdamW, 2e-3 for LAMB, 1e-2 for SGD."""
+    lr_schedule: Annotated[Schedule, Choice] = "warmup_linear"
+    """How the rate changes over the run."""
+    warmup_steps: Integer | None = Field(None, ge=0)
+    """Updates over which the rate rises from zero. Default: a tenth of the run."""
+    weight_decay: Number = Field(0.0, ge=0)
+    """Applies to matrices, not to biases or norms."""
+    early_stopping_patience: Integer | None = Field(None, ge=1)
+    """Stop after this many epochs in a row that do not beat the best."""
+    random_state: Integer = Field(42, ge=0, lt=2**53)
+    """Seeds the held-out rows, the order of rows, the new head and dropout."""
+    logging_steps: Integer = Field(50, ge=0)
+    """Updates between lines of training loss; 0 for none."""
+
+    # Hardware
+    processes: Integer | None = Field(None, ge=1, le=256)
+    """Replicas per host. Default: one per GPU, or one on a CPU."""
+    precision: Annotated[Literal["auto", "fp32", "fp16", "bf16"], Choice] = "auto"
+    """`auto` is bf16 on a GPU that has it, fp16 with loss scaling on an older one, and fp32 on a CPU."""
+    fp16: Switch | None = None
+    """On a GPU with `precision` auto: true means fp16 and false means fp32."""
+    fast_path: Switch = True
+    """False always runs the stock transformers forward pass."""
+
+    # Accepted for fast-bert's sake
+    run_text: Text | None = None
+    """A name for the run, stored with the model."""
+    model_type: Text | None = None
+    """Only compared with the checkpoint, which decides."""
+    do_lower_case: Switch | None = None
+    """No effect: the checkpoint's tokenizer decides."""
+    use_fast_tokenizer: Switch | None = None
+    """No effect."""
+    fp16_opt_level: Text | None = None
+    """No effect."""
+
+    @property
+    def peak_lr(self) -> float:
+        return self.lr or DEFAULT_RATES[self.optimizer_type]

@@ -1,0 +1,72 @@
+"""Single- and multi-label classification."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from bertsmith.data.label_file import write_label_file
+from bertsmith.data.label_set import LabelSet
+from bertsmith.data.store import Store
+from bertsmith.data.table import Indices
+from bertsmith.evaluation.metrics import Metrics, multi_label_metrics, single_label_metrics
+from bertsmith.evaluation.predictions import write_test_result, write_val_predictions
+from bertsmith.evaluation.scoring import Matrix, compute_logits, to_scores
+from bertsmith.faults import UserError
+from bertsmith.models.forward import Classifier
+from bertsmith.replica import Replica
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: Metrics  # empty if no row has a label
+    scores: Matrix
+
+    @property
+    def merit(self) -> tuple[float, float]:
+        """Macro F1 picks the best epoch, since accuracy hides rare labels. Loss breaks ties."""
+        return self.metrics.get("f1_macro") or 0.0, -(self.metrics.get("loss") or 0.0)
+
+
+@dataclass(frozen=True)
+class Classification:
+    label_set: LabelSet
+
+    def weight(self, rows: Indices) -> float:
+        """What the loss sum of these rows is divided by: their number, or that of their cells."""
+        return len(rows) * (len(self.label_set.labels) if self.label_set.multi_label else 1)
+
+    def loss_sum(self, model: nn.Module, store: Store, rows: Indices) -> Tensor:
+        logits = model(store.tokens(rows))
+        targets = torch.from_numpy(store.targets(rows, len(self.label_set.labels)))
+        targets = targets.to(logits.device, non_blocking=True)
+        if self.label_set.multi_label:
+            return functional.binary_cross_entropy_with_logits(logits, targets, reduction="sum")
+        return functional.cross_entropy(logits, targets, reduction="sum")
+
+    def evaluate(self, classifier: Classifier, store: Store, replica: Replica, most_rows: int) -> Evaluation:
+        logits = compute_logits(classifier, store, replica, most_rows)
+        if not np.isfinite(logits).all():
+            raise UserError("Training diverged: the model's scores are not finite. Lower lr.")
+        labelled = np.flatnonzero(store.labelled)
+        targets = store.targets(labelled, len(self.label_set.all_names))
+        measure = multi_label_metrics if self.label_set.multi_label else single_label_metrics
+        metrics = measure(logits[labelled], targets) if labelled.size else {}
+        return Evaluation(metrics, to_scores(logits, self.label_set.multi_label))
+
+    def describe(self) -> dict[str, Any]:
+        """The task's part of bertsmith.json and metrics.json."""
+        return {"labels": list(self.label_set.labels), "multi_label": self.label_set.multi_label}
+
+    def write_model_files(self, folder: Path) -> None:
+        write_label_file(folder / "labels.csv", self.label_set.labels)
+
+    def write_predictions(self, folder: Path, split: str, store: Store, evaluation: Evaluation) -> None:
+        if split == "val":
+            write_val_predictions(folder / "val_predictions.csv", store, evaluation.scores, self.label_set)
+        else:
+            write_test_result(folder / "test_result.csv", store, evaluation.scores, self.label_set)

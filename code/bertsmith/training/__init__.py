@@ -1,0 +1,1 @@
+"""Starting the replicas, and the loop that each of them runs."""

@@ -1,0 +1,68 @@
+"""Choosing the device, the number of replicas and the precision."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from bertsmith.faults import Findings, UserError, counted
+from bertsmith.settings.schema import Settings
+from bertsmith.training.job import Precision
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpus: int
+    gpu_name: str = ""
+    has_bf16: bool = False
+    unusable_gpu: str | None = None  # why a GPU that is present cannot be used
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device_type: Literal["cpu", "cuda"]
+    replicas: int
+    precision: Precision
+    description: str
+
+
+def survey() -> Machine:
+    if not torch.cuda.is_available():
+        if not any(Path("/dev").glob("nvidia[0-9]*")):
+            return Machine(gpus=0)
+        build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPUs only"
+        return Machine(gpus=0, unusable_gpu=f"this torch is built for {build}, and it finds no driver that suits it")
+    name, (major, minor) = torch.cuda.get_device_name(), torch.cuda.get_device_capability()
+    built_for = [int("".join(filter(str.isdigit, arch))) for arch in torch.cuda.get_arch_list() if "sm_" in arch]
+    if built_for and major * 10 + minor < min(built_for):
+        raise UserError(
+            f"This torch, built for CUDA {torch.version.cuda}, has no kernels for the {name}. "
+            "Use the CUDA 12.6 build: `make image TORCH_BUILD=cu126`."
+        )
+    # With emulation counted, a T4 or V100 would claim bf16 and run it slowly.
+    return Machine(torch.cuda.device_count(), name, torch.cuda.is_bf16_supported(including_emulation=False))
+
+
+def choose_hardware(settings: Settings, machine: Machine, findings: Findings) -> Hardware:
+    replicas = settings.processes or machine.gpus or 1
+    precision = _choose_precision(settings, machine)
+    if machine.unusable_gpu:
+        findings.warn(f"A GPU IS PRESENT BUT UNUSED: {machine.unusable_gpu}. Training runs on the CPU.")
+    if not machine.gpus:
+        if settings.fp16 and settings.precision == "auto":
+            findings.note("fp16 applies to GPUs; this CPU trains in fp32.")
+        return Hardware("cpu", replicas, precision, f"{counted(replicas, 'replica')} on the CPU, {precision}")
+    if replicas > machine.gpus:
+        findings.error(f"processes is {replicas}, but this host has {counted(machine.gpus, 'GPU')}. Lower it.")
+    if precision == "bf16" and not machine.has_bf16:
+        findings.error(f"precision is bf16, which the {machine.gpu_name} lacks. Use auto or fp16.")
+    return Hardware("cuda", replicas, precision, f"{replicas} x {machine.gpu_name}, {precision}")
+
+
+def _choose_precision(settings: Settings, machine: Machine) -> Precision:
+    if settings.precision != "auto":
+        return settings.precision
+    if not machine.gpus or settings.fp16 is False:
+        return "fp32"
+    return "bf16" if machine.has_bf16 and not settings.fp16 else "fp16"

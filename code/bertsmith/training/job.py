@@ -1,0 +1,28 @@
+"""All that a replica needs to know, as the launcher hands it over."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from bertsmith.data.label_set import LabelSet
+from bertsmith.layout import Outputs
+from bertsmith.preflight.preparation import Prepared
+from bertsmith.settings.schema import Settings
+
+Precision = Literal["fp32", "fp16", "bf16"]
+
+
+class Job(BaseModel):
+    model_config = ConfigDict(frozen=True, protected_namespaces=())
+
+    settings: Settings
+    label_set: LabelSet
+    prepared: Prepared
+    model_title: str
+    model_folder: Path
+    labels_metadata: Path | None
+    outputs: Outputs
+    device_type: Literal["cpu", "cuda"]
+    precision: Precision
+    progress_bar: bool

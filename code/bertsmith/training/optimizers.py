@@ -1,0 +1,55 @@
+"""AdamW, LAMB and SGD."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import SGD, AdamW, Optimizer
+
+from bertsmith.settings.schema import Settings
+
+
+def make_optimizer(model: nn.Module, settings: Settings) -> Optimizer:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [matrix for matrix in trained if matrix.ndim > 1], "weight_decay": settings.weight_decay},
+        {"params": [vector for vector in trained if vector.ndim <= 1], "weight_decay": 0.0},
+    ]
+    if settings.optimizer_type == "adamw":
+        return AdamW(groups, lr=settings.peak_lr, fused=True)
+    if settings.optimizer_type == "lamb":
+        return Lamb(groups, lr=settings.peak_lr)
+    return SGD(groups, lr=settings.peak_lr)
+
+
+class Lamb(Optimizer):
+    """LAMB (You et al., 2019): Adam's direction, with each tensor's step sized by that tensor's norm.
+
+    This is the variant that fast-bert's learning rates were tuned on: no bias correction, and the
+    norm capped at 10.
+    """
+
+    BETA1, BETA2, EPSILON, NORM_CAP = 0.9, 0.999, 1e-12, 10.0
+
+    def __init__(self, groups: Iterable[dict[str, Any]], lr: float) -> None:
+        super().__init__(groups, {"lr": lr, "weight_decay": 0.0})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weights in group["params"]:
+                if weights.grad is not None:
+                    self._update(weights, group["lr"], group["weight_decay"])
+
+    def _update(self, weights: Any, lr: float, weight_decay: float) -> None:
+        state = self.state[weights]
+        if not state:
+            state.update(mean=torch.zeros_like(weights), square=torch.zeros_like(weights))
+        state["mean"].lerp_(weights.grad, 1 - self.BETA1)
+        state["square"].lerp_(weights.grad.square(), 1 - self.BETA2)
+        direction = state["mean"] / state["square"].sqrt().add_(self.EPSILON)
+        direction.add_(weights, alpha=weight_decay)
+        size, length = weights.norm().clamp_(max=self.NORM_CAP), direction.norm()
+        trust = torch.where((size > 0) & (length > 0), size / length, 1.0)  # no `if`: it would wait for the GPU
+        weights.addcmul_(direction, trust, value=-lr)
