@@ -1,0 +1,37 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# Before any library reads them. Only the tests of the hub itself go online.
+os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", AWS_EC2_METADATA_DISABLED="true")
+os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # the fork server imports support.warm
+pytest.register_assert_rewrite("support")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    from support.tiny import save_model
+
+    return save_model(tmp_path_factory.mktemp("bert"))
+
+
+@pytest.fixture
+def data(tmp_path):
+    from support.data import write_folder
+
+    return write_folder(tmp_path / "data")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"

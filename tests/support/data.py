@@ -1,0 +1,73 @@
+"""Small tables for tests, and where the larger ones are."""
+
+import csv
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+SAMPLE = ROOT / "local_test/ml/input/data/training"
+MULTI_LABEL_SAMPLE = ROOT / "local_test/multi_label"
+
+CUES = {"billing": "invoice", "delivery": "parcel", "login": "password"}
+LABELS = list(CUES)
+FILLER = ["my", "the", "is", "not", "here", "please", "help", "again", "today", "wrong", "late", "why", "still"]
+WORDS = [*CUES.values(), *FILLER]
+
+
+def public_data(name):
+    path = ROOT.parent / "shared/data" / name
+    if not path.exists():
+        pytest.skip(f"the public data set {name} is not beside this checkout")
+    return path
+
+
+def messages(count, seed=0, multi_label=False, longest=30):
+    """(text, labels) pairs of very uneven length. One word gives each label away."""
+    rng, rows = random.Random(seed), []
+    for index in range(count):
+        labels = [LABELS[index % 3]]
+        if multi_label:
+            labels = [label for bit, label in enumerate(LABELS) if (index + 1) >> bit & 1]
+        words = [CUES[label] for label in labels] + rng.choices(FILLER, k=rng.choice([2, 3, 5, longest]))
+        rng.shuffle(words)
+        rows.append((" ".join(words), labels))
+    return rows
+
+
+def write_csv(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(rows)
+    return path
+
+
+def write_messages(path, rows, multi_label=False):
+    cells = [(text, json.dumps(labels) if multi_label else labels[0]) for text, labels in rows]
+    return write_csv(path, [("text", "label"), *cells])
+
+
+def write_folder(folder, train=30, val=9, multi_label=False):
+    write_messages(folder / "train.csv", messages(train, 0, multi_label), multi_label)
+    write_messages(folder / "val.csv", messages(val, 1, multi_label), multi_label)
+    return folder
+
+
+def write_job(base, hyperparameters, **config_files):
+    """An /opt/ml tree. Returns the training channel, still empty."""
+    (base / "input/config").mkdir(parents=True)
+    for name, content in {"hyperparameters": hyperparameters, **config_files}.items():
+        (base / f"input/config/{name}.json").write_text(json.dumps(content))
+    (base / "input/data/training").mkdir(parents=True)
+    return base / "input/data/training"
+
+
+def read_csv(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def read_json(path):
+    return json.loads(path.read_text(encoding="utf-8"))

@@ -1,0 +1,54 @@
+"""The data checks alone, in this process, for tests that need no model."""
+
+from dataclasses import dataclass
+
+from bertsmith.data.dataset import Dataset, read_dataset
+from bertsmith.faults import Findings
+from bertsmith.layout import local_inputs
+from bertsmith.preflight.label_checks import check_labels
+from bertsmith.settings.schema import Settings
+
+
+@dataclass(frozen=True)
+class Reading:
+    dataset: Dataset | None
+    findings: Findings
+
+    @property
+    def errors(self):
+        return "\n".join(map(str, self.findings.errors))
+
+    @property
+    def warnings(self):
+        return "\n".join(map(str, self.findings.warnings))
+
+    @property
+    def notes(self):
+        return "\n".join(map(str, self.findings.notes))
+
+    @property
+    def labels(self):
+        assert not self.errors
+        return list(self.dataset.label_set.labels)
+
+    def texts(self, split="train"):
+        assert not self.errors
+        return self.dataset.splits[split].texts.to_pylist()
+
+    def targets(self, split="train"):
+        """For each row, {label: value}."""
+        assert not self.errors
+        names = self.dataset.label_set.all_names
+        dense = self.dataset.splits[split].targets.toarray()
+        return [{name: float(value) for name, value in zip(names, row, strict=True) if value} for row in dense]
+
+    def classes(self, split="train"):
+        return ["+".join(target) for target in self.targets(split)]
+
+
+def read(data, **settings):
+    findings = Findings()
+    dataset = read_dataset(Settings(**settings), local_inputs(data), findings)
+    if dataset:
+        check_labels(dataset, findings)
+    return Reading(dataset, findings)

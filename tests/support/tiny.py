@@ -1,0 +1,67 @@
+"""Tiny models of each family, with random weights and real tokenizers. Nothing is downloaded."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+from support.data import WORDS
+
+FAMILIES = ["bert", "roberta", "xlm-roberta", "distilbert", "modernbert"]
+SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
+BERT_SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+ROBERTA_SPECIALS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+
+
+def numbered(tokens):
+    return {token: index for index, token in enumerate(tokens)}
+
+
+def make_tokenizer(family):
+    if family in ("roberta", "gpt2"):
+        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+        if family == "gpt2":
+            return transformers.GPT2Tokenizer(vocab=numbered(["<|endoftext|>", *alphabet]), merges=[])
+        return transformers.RobertaTokenizer(vocab=numbered(ROBERTA_SPECIALS + alphabet), merges=[])
+    if family == "xlm-roberta":
+        pieces = ROBERTA_SPECIALS + [f"\u2581{word}" for word in WORDS]
+        return transformers.XLMRobertaTokenizer(vocab=[(piece, -1.0) for piece in pieces])
+    if family == "xlnet":
+        pieces = ["<unk>", "<s>", "</s>", "<cls>", "<sep>", "<pad>", "<mask>", *(f"\u2581{word}" for word in WORDS)]
+        return transformers.XLNetTokenizer(vocab=[(piece, -1.0) for piece in pieces])
+    if family == "modernbert":
+        backend = Tokenizer(models.WordLevel(numbered(BERT_SPECIALS + WORDS), unk_token="[UNK]"))
+        backend.pre_tokenizer = pre_tokenizers.Whitespace()
+        backend.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+        specials = dict(zip(["pad_token", "unk_token", "cls_token", "sep_token"], BERT_SPECIALS, strict=False))
+        return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **specials)
+    kind = transformers.DistilBertTokenizer if family == "distilbert" else transformers.BertTokenizer
+    return kind(vocab=numbered(BERT_SPECIALS + WORDS))
+
+
+def make_config(family, **overrides):
+    tokenizer = make_tokenizer(family)
+    shape = {
+        "roberta": SIZES | {"max_position_embeddings": 514, "type_vocab_size": 1},
+        "xlm-roberta": SIZES | {"max_position_embeddings": 514, "type_vocab_size": 1},
+        "distilbert": {"dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48},
+        "modernbert": SIZES
+        | {"local_attention": 8, "bos_token_id": 2, "eos_token_id": 3, "cls_token_id": 2, "sep_token_id": 3},
+        "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "bos_token_id": 0, "eos_token_id": 0},
+        "xlnet": {"d_model": 32, "n_layer": 2, "n_head": 4, "d_inner": 48, "d_head": 8},
+    }.get(family, SIZES)
+    # Wider than the usual 0.02, at which so small a model gives every text nearly the same logits.
+    common = {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id, "initializer_range": 0.2}
+    return transformers.AutoConfig.for_model(family, **(common | shape | overrides))
+
+
+def save_model(folder, family="bert", labels=None, **overrides):
+    """An encoder, or with `labels` a classifier whose head training will keep."""
+    torch.manual_seed(0)
+    if labels:
+        config = make_config(family, id2label=dict(enumerate(labels)), **overrides)
+        model = transformers.AutoModelForSequenceClassification.from_config(config)
+    else:
+        model = transformers.AutoModel.from_config(make_config(family, **overrides))
+    model.save_pretrained(folder)
+    make_tokenizer(family).save_pretrained(folder)
+    return folder

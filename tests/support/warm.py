@@ -1,0 +1,9 @@
+"""Imported once by the fork server, so that each command it starts skips six seconds of imports."""
+
+import importlib
+
+from bertsmith.log import silence_libraries
+
+silence_libraries()
+for module in ("bertsmith.commands", "bertsmith.training.run", "transformers.models.bert.modeling_bert"):
+    importlib.import_module(module)

@@ -1,0 +1,152 @@
+"""Whole jobs under a SageMaker tree, and how they fail."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from support.data import MULTI_LABEL_SAMPLE, SAMPLE, public_data, read_json, write_csv, write_folder, write_job
+from support.running import COMMAND, check, run, run_cold
+from support.tiny import save_model
+
+HYPERPARAMETERS = {
+    **{"epochs": 6, "lr": 5e-3, "max_seq_length": 512, "train_batch_size": 8},
+    **{"lr_schedule": "warmup_cosine", "warmup_steps": 500, "optimizer_type": "lamb"},
+}
+TRAINING_CONFIG = {
+    **{"run_text": "imdb_reviews", "finetuned_model": None, "do_lower_case": "True", "label_file": "labels.csv"},
+    **{"train_file": "train_sample.csv", "val_file": "val_sample.csv", "text_col": "text", "label_col": '["label"]'},
+    **{"multi_label": "False", "grad_accumulation_steps": "1", "fp16_opt_level": "O1", "fp16": "False"},
+    **{"model_type": "roberta", "model_name": "roberta-base", "logging_steps": "300"},
+}
+
+
+def test_the_job_that_started_this_project_on_four_replicas(tmp_path):
+    channel = write_job(tmp_path, {key: str(value) for key, value in HYPERPARAMETERS.items()} | {"processes": "4"})
+    for path in public_data("fast-bert-samples/imdb_movie_reviews").iterdir():
+        shutil.copyfile(path, channel / path.name)
+    (channel / "config").mkdir()
+    (channel / "config/training_config.json").write_text(json.dumps(TRAINING_CONFIG))
+    save_model(tmp_path / "code/pretrained_models/roberta-base", "roberta", num_hidden_layers=1, num_attention_heads=1)
+
+    result = run("train", env={"SAGEMAKER_BASE_DIR": tmp_path}).ok()
+    assert "24 updates of 32 rows (the last of each epoch has 4) in 6 epochs, on 4 replicas" in result.stdout
+    assert "Warning: The 500 warm-up steps exceed the 24 updates" in result.stdout
+    assert len(result.values("val_accuracy")) == 6 + 1
+    assert result.stderr == ""
+    metrics = read_json(tmp_path / "output/data/metrics.json")
+    assert (metrics["labels"], metrics["multi_label"], metrics["steps"]) == (["0", "1"], False, 24)
+    assert (tmp_path / "model/bertsmith.json").is_file()
+
+
+@pytest.mark.parametrize(("sample", "multi_label"), [(SAMPLE, False), (MULTI_LABEL_SAMPLE, True)])
+def test_the_bundled_samples_pass_their_checks(sample, multi_label, bert):
+    report = check(sample, model_name=bert)
+    assert (report["ok"], report["multi_label"]) == (True, multi_label)
+    assert sum(report["rows"].values()) == (160 if multi_label else 300)
+
+
+def test_all_faults_come_at_once_without_importing_torch(tmp_path, bert):
+    settings = {"multi_label": "maybe", "epoch": "3", "max_seq_length": "513", "model_name": str(bert)}
+    channel = write_job(tmp_path, settings, resourceconfig={"current_host": "algo-1", "hosts": ["algo-1"]})
+    write_csv(channel / "train.csv", [("text", "label"), ("a", "spam"), ("b", "ham"), ("c", "spma")])
+    write_csv(channel / "val.csv", [("txt", "label"), ("a", "spam")])
+    (channel / "labels.csv").write_text("spam\nham\n")
+
+    traced = [sys.executable, "-X", "importtime", "-m", "bertsmith"]
+    result = run_cold("train", command=traced, env={"SAGEMAKER_BASE_DIR": tmp_path}).refused()
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "sagemaker_training" in imported
+    assert not imported & {"torch", "transformers", "sklearn"}
+    reason = (tmp_path / "output/failure").read_text()[:1024]
+    for phrase in ("multi_label is 'maybe'", "epochs?", "train.csv, row 4", "val.csv: No column 'text'", "513"):
+        assert phrase in reason
+    assert not (tmp_path / "model").exists()
+
+
+def test_check_reads_no_weights_and_reports_json(tmp_path, data):
+    model = save_model(tmp_path / "model")
+    (model / "model.safetensors").write_bytes(b"not weights")
+    report = json.loads(run_cold("check", data, "--json", model_name=model).ok().stdout)
+    assert report["rows"] == {"train": 30, "val": 9}
+    assert report["label_counts"]["train"] == {"billing": 10, "delivery": 10, "login": 10}
+    assert report["errors"] == []
+
+
+@pytest.mark.parametrize(
+    ("config", "phrase"),
+    [
+        ({"inputdataconfig": {"training": {"TrainingInputMode": "Pipe"}}}, "File or FastFile"),
+        ({"resourceconfig": {"current_host": "algo-1", "hosts": ["algo-1", "algo-2"]}}, "instance_count"),
+        ({"resourceconfig": {}}, "resourceconfig.json"),
+    ],
+)
+def test_a_job_that_cannot_run_says_why(tmp_path, config, phrase):
+    write_folder(write_job(tmp_path, {}, **config))
+    run("train", env={"SAGEMAKER_BASE_DIR": tmp_path}).refused(phrase)
+    assert phrase in (tmp_path / "output/failure").read_text()
+
+
+def test_outside_a_job_it_shows_the_local_command(tmp_path):
+    run("train", env={"SAGEMAKER_BASE_DIR": tmp_path}).refused("bertsmith train DATA --out DIR")
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_unwritable_output_is_refused_before_training(data, bert):
+    result = run("train", data, out=data / "train.csv/out", model_name=bert).refused("Cannot write here")
+    assert "Training with" not in result.stdout
+
+
+def test_a_diverging_run_fails_and_a_good_rerun_clears_the_failure(tmp_path, bert):
+    write_folder(write_job(tmp_path, {"model_name": str(bert), "optimizer_type": "sgd"}))
+    env = {"SAGEMAKER_BASE_DIR": tmp_path}
+    run("train", env=env, lr=1e30).refused("diverged", "Lower lr")
+    assert not (tmp_path / "model").exists()
+    run("train", env=env).ok()
+    assert not (tmp_path / "output/failure").exists()
+
+
+def test_a_workers_error_reaches_the_failure_file(tmp_path):
+    # Token types that the model has no row for fail only inside the forward pass.
+    model = save_model(tmp_path / "broken", type_vocab_size=0)
+    write_folder(write_job(tmp_path, {"model_name": str(model), "processes": "2"}))
+    assert run("train", env={"SAGEMAKER_BASE_DIR": tmp_path}).status == 1
+    reason = (tmp_path / "output/failure").read_text()
+    assert "index" in reason.splitlines()[0].lower()
+    assert "ChildFailedError" not in reason
+
+
+@contextmanager
+def job_in_training(base, model, processes):
+    settings = {"model_name": str(model), "processes": processes, "epochs": 100_000, "logging_steps": 1}
+    write_folder(write_job(base, settings), train=11)
+    env = os.environ | {"SAGEMAKER_BASE_DIR": str(base)}
+    with subprocess.Popen([*COMMAND, "train"], env=env, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert any(line.startswith("step=") for line in process.stdout)
+            yield process, psutil.Process(process.pid).children()
+        finally:
+            process.kill()
+
+
+def test_a_lost_replica_fails_the_job_with_the_cause(tmp_path, bert):
+    with job_in_training(tmp_path, bert, 2) as (process, workers):
+        next(worker for worker in workers if worker.environ().get("RANK") == "1").kill()
+        process.communicate(timeout=60)
+    assert process.returncode == 1
+    assert "Replica 1 was killed by SIGKILL" in (tmp_path / "output/failure").read_text()
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_sigterm_ends_the_job_and_its_workers(tmp_path, bert, processes):
+    with job_in_training(tmp_path, bert, processes) as (process, workers):
+        process.send_signal(signal.SIGTERM)
+        process.communicate(timeout=60)
+    assert process.returncode == 143
+    assert not any(worker.is_running() for worker in workers)

@@ -1,0 +1,158 @@
+import pytest
+
+from bertsmith.data.label_file import read_label_file, write_label_file
+from support.data import write_csv
+from support.reading import read
+
+
+@pytest.fixture
+def folder(tmp_path):
+    def write(cells, columns=("label",), listed=None, val=None):
+        for name, rows in {"train.csv": cells, "val.csv": val}.items():
+            if rows:
+                body = [[f"{name} text {n}", *([row] if isinstance(row, str) else row)] for n, row in enumerate(rows)]
+                write_csv(tmp_path / name, [["text", *columns], *body])
+        if listed:
+            (tmp_path / "labels.csv").write_text("\n".join(listed))
+        return tmp_path
+
+    return write
+
+
+def test_labels_are_text(folder):
+    cells = ["NA", "None", "007", "True", "nan", "a, b", "[SPAM]"]
+    reading = read(folder(cells))
+    assert reading.classes() == cells
+    assert "Single-label" in reading.notes
+
+
+def test_a_list_of_one_column_is_that_column(folder):
+    reading = read(folder(["1", "0"]), label_col='["label"]', multi_label="False")
+    assert (reading.labels, reading.classes()) == (["0", "1"], ["1", "0"])
+
+
+def test_the_label_file_fixes_the_set_and_order(folder):
+    reading = read(folder(["a", "b"], listed=["c", "b", "a"]))
+    assert (reading.labels, reading.classes()) == (["c", "b", "a"], ["a", "b"])
+    assert "No training row has 'c'" in reading.warnings
+
+
+def test_numbers_sort_as_numbers(folder):
+    assert read(folder(["10", "9", "x"])).labels == ["9", "10", "x"]
+
+
+@pytest.mark.parametrize("both", ['["a", "b"]', "['a', 'b']", "['a' 'b']", "[a, b]", "a|b", "a, b", "b;a"])
+def test_sets_in_one_column(folder, both):
+    assert read(folder([both, "a", "b"]), multi_label=True).classes() == ["a+b", "a", "b"]
+
+
+def test_a_given_separator(folder):
+    assert read(folder(["a,x b", "b"]), label_separator=" ").classes() == ["a,x+b", "b"]
+
+
+def test_a_listed_label_is_never_split(folder):
+    assert read(folder(["a, b", "c|d"], listed=["a, b", "c", "d"]), multi_label=True).classes() == ["a, b", "c+d"]
+
+
+def test_bracketed_lists_mean_multi_label_and_the_log_says_why(folder):
+    reading = read(folder(['["a", "b"]', "[]", '["b"]']))
+    assert reading.classes() == ["a+b", "", "b"]
+    assert "Multi-label, because the column 'label' holds bracketed lists" in reading.notes
+
+
+def test_a_list_is_never_one_class(folder):
+    reading = read(folder(['["a"]', '["a", "b"]', '["b"]']), multi_label=False)
+    assert "train.csv, row 3" in reading.errors and "multi_label" in reading.errors
+
+
+@pytest.mark.parametrize("multi_label", [None, True, False])
+@pytest.mark.parametrize("second", ["[1, 0, 1]", "[1, 1]"])
+def test_a_vector_without_names_is_refused_with_the_accepted_forms(folder, multi_label, second):
+    reading = read(folder(["[1, 0, 1]", second]), multi_label=multi_label)
+    assert "train.csv, row 2" in reading.errors and '["a", "b"]' in reading.errors
+
+
+def test_a_vector_follows_the_label_file(folder):
+    assert read(folder(["[1, 0, 1]", "[0, 1, 0]"], listed=["c", "a", "b"])).classes() == ["c+b", "a"]
+
+
+def test_multi_label_with_one_label_a_row_is_a_warning(folder):
+    reading = read(folder(["0", "1"], listed=["0", "1"]), multi_label=True)
+    assert reading.labels == ["0", "1"]
+    assert "No row has more than one label" in reading.warnings
+
+
+@pytest.mark.parametrize("listed", [None, ["toxic"]])
+def test_a_column_whose_name_is_the_only_label(folder, listed):
+    reading = read(folder(["1", "0"], ["toxic"], listed), label_col="toxic", multi_label=True)
+    assert (reading.labels, reading.classes()) == (["toxic"], ["toxic", ""])
+
+
+def test_one_column_of_fractions_is_a_soft_indicator(folder):
+    reading = read(folder(["0", "0.25", "0.75", "1"], ["rude"]), label_col="rude")
+    assert reading.targets() == [{}, {"rude": 0.25}, {"rude": 0.75}, {"rude": 1}]
+
+
+def test_indicator_columns(folder):
+    reading = read(folder([["1", "no"], ["TRUE", "0.25"], ["0.0", "Yes"]], ["a", "b"]), label_col=["a", "b"])
+    assert reading.targets() == [{"a": 1}, {"a": 1, "b": 0.25}, {"b": 1}]
+    assert "Multi-label, because label_col names 2 columns" in reading.notes
+
+
+def test_each_column_trains_the_label_of_its_own_name(folder):
+    reading = read(folder([["1", "0"], ["0", "1"]], ["a", "b"], listed=["b", "a"]), label_col=["a", "b"])
+    assert (reading.labels, reading.classes()) == (["b", "a"], ["a", "b"])
+
+
+def test_columns_and_label_file_must_agree(folder):
+    reading = read(folder([["1", "0"], ["0", "1"]], ["a", "spam"], listed=["a", "spams"]), label_col=["a", "spam"])
+    assert "Did you mean 'spams'?" in reading.errors
+
+
+def test_a_value_that_is_no_indicator(folder):
+    reading = read(folder([["1", "0"], ["0", "1"], ["2", "0"]], ["a", "b"]), label_col=["a", "b"])
+    assert "train.csv, row 4" in reading.errors and "'2'" in reading.errors
+
+
+def test_one_hot_columns_are_classes(folder):
+    rows = [["1", "0"], ["0", "1"]]
+    assert read(folder(rows, ["a", "b"]), label_col=["a", "b"], multi_label=False).classes() == ["a", "b"]
+    reading = read(
+        folder([*rows, ["1", "1"], ["0", "0"], ["0.5", "0.5"]], "ab"), label_col=["a", "b"], multi_label=False
+    )
+    assert "3 rows (4, 5, 6)" in reading.errors
+
+
+@pytest.mark.parametrize("listed", [None, ["spam", "ham"]])
+def test_one_class_is_refused(folder, listed):
+    reading = read(folder(["spam", "spam"], listed=listed, val=["ham"]))
+    assert "train.csv" in reading.errors and "'spam'" in reading.errors
+
+
+def test_a_label_outside_the_label_file(folder):
+    reading = read(folder(["refund", "delivery"], listed=["refund", "delivery"], val=["refund", "refnud"]))
+    assert "val.csv, row 3" in reading.errors and "Did you mean 'refund'?" in reading.errors
+
+
+def test_a_validation_label_that_training_lacks(folder):
+    reading = read(folder(["a", "b"], val=["a", "c"]))
+    assert (reading.labels, reading.classes("val")) == (["a", "b"], ["a", "c"])
+    assert "val.csv, row 3" in reading.warnings and "count as errors" in reading.warnings
+
+
+def test_empty_cells_are_left_out_and_listed(tmp_path):
+    path = write_csv(tmp_path / "t.csv", [["text", "label"], ["x", "a"], [" ", "c"], ["y", ""], ["z", "b"]])
+    reading = read(path)
+    assert (reading.texts(), reading.labels) == (["x", "z"], ["a", "b"])
+    assert [warning.row for warning in reading.findings.warnings[:2]] == [3, 4]
+
+
+def test_text_columns_are_joined(tmp_path):
+    path = write_csv(tmp_path / "t.csv", [["title", "body", "label"], ["a", "b", "x"], ["", "c", "y"]])
+    assert read(path, text_col=["title", "body"]).texts() == ["a\nb", "c"]
+
+
+def test_a_written_label_file_reads_back(tmp_path):
+    labels = ("a, b", '"quoted"', 'say "hi"', "007", "é")
+    write_label_file(tmp_path / "labels.csv", labels)
+    assert read_label_file(tmp_path / "labels.csv", "labels.csv").labels == labels

@@ -1,0 +1,86 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bertsmith.data.holdout import hold_out
+from bertsmith.data.plan import make_plan, micro_batches, share_out
+from bertsmith.settings.schema import Settings
+from support.data import write_csv
+from support.reading import read
+
+lengths = st.lists(st.integers(1, 512), min_size=1, max_size=80).map(np.array)
+
+
+@given(st.integers(1, 200), st.integers(1, 64), st.integers(1, 9), st.integers(1, 5), st.integers(0, 3))
+def test_an_epoch_has_each_row_once_whatever_the_hardware(rows, batch, replicas, accumulation, epoch):
+    alone = make_plan(Settings(global_batch_size=batch, epochs=4), rows, 1)
+    divided = make_plan(
+        Settings(global_batch_size=batch, epochs=4, grad_accumulation_steps=accumulation), rows, replicas
+    )
+    updates = [update.tolist() for update in divided.updates(epoch)]
+    assert updates == [update.tolist() for update in alone.updates(epoch)]
+    assert sorted(row for update in updates for row in update) == list(range(rows))
+    assert {len(update) for update in updates[:-1]} <= {batch}
+
+
+@given(lengths, st.integers(1, 9), st.integers(1, 16), st.sampled_from([0, 128, 4096]))
+def test_division_neither_repeats_nor_drops_a_row(lengths, replicas, most_rows, pass_cost):
+    shares = share_out(np.arange(len(lengths)), lengths, replicas)
+    batches = [batch for share in shares for batch in micro_batches(share, lengths, most_rows, pass_cost)]
+    assert sorted(np.concatenate(batches)) == list(range(len(lengths)))
+    assert max(map(len, shares)) == -(-len(lengths) // replicas)
+    for batch in batches:
+        assert 1 <= len(batch) <= most_rows
+        assert (np.diff(lengths[batch]) <= 0).all()
+        assert lengths[batch[0]] - lengths[batch[-1]] <= pass_cost
+
+
+def test_replicas_get_about_as_many_tokens_each():
+    lengths = np.random.default_rng(0).integers(10, 512, 64)
+    tokens = [lengths[share].sum() for share in share_out(np.arange(64), lengths, 4)]
+    assert max(tokens) / min(tokens) < 1.02
+
+
+def test_the_order_depends_on_seed_and_epoch():
+    firsts = {
+        tuple(make_plan(Settings(random_state=seed), 100, 1).updates(epoch)[0]) for seed in (1, 2) for epoch in (0, 1)
+    }
+    assert len(firsts) == 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "batch", "micro", "steps"),
+    [
+        ({"epochs": 3}, 32, 8, 12),
+        ({"train_batch_size": 8, "epochs": 6}, 32, 8, 24),
+        ({"train_batch_size": 8, "grad_accumulation_steps": 2, "epochs": 1}, 64, 8, 2),
+        ({"global_batch_size": 50, "train_batch_size": 4, "epochs": 1}, 50, 4, 2),
+        ({"grad_accumulation_steps": 4, "max_steps": 50}, 32, 2, 50),
+        ({"epochs": 2, "max_steps": 50}, 32, 8, 8),
+        ({"epochs": 2, "max_steps": 5}, 32, 8, 5),
+    ],
+)
+def test_batch_sizes_and_steps_on_four_replicas(settings, batch, micro, steps):
+    plan = make_plan(Settings(**settings), 100, 4)
+    assert (plan.batch_size, plan.micro_batch_size, plan.steps) == (batch, micro, steps)
+    assert sum(len(plan.updates(epoch)) for epoch in range(plan.epochs)) == steps
+
+
+def held_out(tmp_path, rows, seed=0):
+    train = read(write_csv(tmp_path / "train.csv", [("text", "label"), *rows])).dataset.splits["train"]
+    return [row for row, held in zip(rows, hold_out(train, 0.1, seed), strict=True) if held]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_stratified_tenth_is_held_out_and_no_label_is_used_up(tmp_path, seed):
+    labels = ["a"] * 200 + ["b"] * 50 + [f"lone {n}" for n in range(20)]
+    held = held_out(tmp_path, [(f"text {n}", label) for n, label in enumerate(labels)], seed)
+    assert Counter(label for _, label in held) == {"a": 20, "b": 5}
+
+
+def test_repeated_texts_stay_on_one_side(tmp_path):
+    rows = [(form.format(n), "ab"[n % 2]) for n in range(100) for form in ("text {}", "Text  {}", "text {}")]
+    assert list(Counter(text.split()[1] for text, _ in held_out(tmp_path, rows)).values()) == [3] * 10
