@@ -8,7 +8,7 @@ MODELS ?= sentence-transformers/all-MiniLM-L6-v2
 BIN := .venv/bin
 PIP := $(BIN)/pip --disable-pip-version-check
 
-.PHONY: demo install lint test test-packaging test-container test-gpu image docs pin
+.PHONY: demo install lint test test-packaging test-container test-gpu bench-scale image docs pin
 
 demo: .venv/runtime
 	CUDA_VISIBLE_DEVICES= $(BIN)/bertsmith train local_test/ml/input/data/training --out out/demo
@@ -46,6 +46,9 @@ test-container: install
 
 test-gpu: install
 	$(BIN)/pytest -m gpu
+
+bench-scale: install
+	$(BIN)/python benchmarks/scale.py
 
 image:
 	docker build --provenance=false --file container/Dockerfile --tag $(IMAGE) \

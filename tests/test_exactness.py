@@ -64,6 +64,17 @@ def test_replicas_of_a_model_with_idle_parameters(tmp_path):
     assert_matches_plain_pytorch(tmp_path, 7, 3, family="xlnet", spread=0.1, processes=2)
 
 
+def test_fp16_overflows_no_sooner_on_more_replicas(tmp_path):
+    rows, start = messages(2), save_model(tmp_path / "start", labels=LABELS, initializer_range=0.02)
+    path = write_messages(tmp_path / "rows.csv", rows)
+    (tmp_path / "labels.txt").write_text("\n".join(LABELS))
+    recipe = {"optimizer_type": "sgd", "lr": RATE, "lr_schedule": "none", "epochs": 1, "dropout": 0}
+    layout = {"precision": "fp16", "processes": 3, "global_batch_size": 1}
+    run("train", path, out=tmp_path / "out", model_name=start, label_file="labels.txt", **recipe, **layout).ok()
+    expected, _ = plain_training(start, rows, 1, RATE, False)
+    assert update_error(weights_of(start), expected, weights_of(tmp_path / "out/model/model_out")) < 0.01
+
+
 def test_adamw_matches_torch(tmp_path):
     rows, start = messages(9), save_model(tmp_path / "start", labels=LABELS)
     path = write_messages(tmp_path / "rows.csv", rows)

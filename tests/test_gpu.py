@@ -3,12 +3,14 @@
 import pytest
 import torch
 
+from bertsmith.training.hardware import has_gpu_device
 from support.data import LABELS, messages, read_json, write_folder, write_messages
 from support.reference import plain_training, update_error, weights_of
 from support.running import run
 from support.tiny import FAMILIES, save_model
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
+# Where there is a GPU that torch cannot use, these fail.
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not (torch.cuda.is_available() or has_gpu_device()), reason="no GPU")]
 
 
 @pytest.mark.parametrize("multi_label", [False, True])

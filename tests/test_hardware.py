@@ -2,7 +2,7 @@ import pytest
 
 from bertsmith.faults import Findings
 from bertsmith.settings.schema import Settings
-from bertsmith.training.hardware import Machine, choose_hardware
+from bertsmith.training.hardware import Machine, better_build, choose_hardware
 
 CPU, T4, A100 = Machine(0), Machine(4, "T4"), Machine(8, "A100", has_bf16=True)
 
@@ -36,3 +36,16 @@ def test_an_unusable_gpu_is_a_loud_warning():
     findings = Findings()
     choose_hardware(Settings(), Machine(0, unusable_gpu="no driver"), findings)
     assert "GPU IS PRESENT BUT UNUSED" in findings.warnings[0].message
+
+
+@pytest.mark.parametrize(
+    ("capability", "architectures", "build"),
+    [
+        ((7, 0), ["sm_75", "sm_80", "sm_120", "compute_120"], "cu126"),
+        ((10, 0), ["sm_50", "sm_70", "sm_80", "sm_90"], "cu130"),
+        ((8, 9), ["sm_50", "sm_70", "sm_80", "sm_90"], None),
+        ((13, 0), ["sm_75", "compute_120"], None),
+    ],
+)
+def test_a_build_without_kernels_for_the_gpu_names_the_right_one(capability, architectures, build):
+    assert better_build(capability, architectures) == build

@@ -1,6 +1,6 @@
 import pytest
 
-from bertsmith.data.label_file import read_label_file, write_label_file
+from bertsmith.data.label_file import write_label_file
 from support.data import write_csv
 from support.reading import read
 
@@ -41,7 +41,7 @@ def test_numbers_sort_as_numbers(folder):
     assert read(folder(["10", "9", "x"])).labels == ["9", "10", "x"]
 
 
-@pytest.mark.parametrize("both", ['["a", "b"]', "['a', 'b']", "['a' 'b']", "[a, b]", "a|b", "a, b", "b;a"])
+@pytest.mark.parametrize("both", ['["a", "b"]', "['a', 'b']", "['a' 'b']", "[a, b]", "a|b", "a, b", "b;a", "(a, b)"])
 def test_sets_in_one_column(folder, both):
     assert read(folder([both, "a", "b"]), multi_label=True).classes() == ["a+b", "a", "b"]
 
@@ -89,8 +89,29 @@ def test_a_column_whose_name_is_the_only_label(folder, listed):
 
 
 def test_one_column_of_fractions_is_a_soft_indicator(folder):
-    reading = read(folder(["0", "0.25", "0.75", "1"], ["rude"]), label_col="rude")
-    assert reading.targets() == [{}, {"rude": 0.25}, {"rude": 0.75}, {"rude": 1}]
+    grades = folder(["0", "0.25", "0.75", "1"], ["rude"])
+    assert read(grades, label_col="rude").labels == ["0", "1", "0.25", "0.75"]
+    assert read(grades, label_col="rude", multi_label=True).targets() == [
+        {},
+        {"rude": 0.25},
+        {"rude": 0.75},
+        {"rude": 1},
+    ]
+    assert read(folder([str(votes / 16) for votes in range(17)], ["rude"]), label_col="rude").labels == ["rude"]
+
+
+def test_only_the_training_file_decides_the_kind_of_job(folder):
+    assert "val.csv, row 3" in read(folder(["a", "b"], val=["a", '["a", "b"]'])).errors
+    assert read(folder(["a", "b", "[1]"], val=["a"])).dataset.label_set.multi_label is False
+
+
+def test_one_short_vector_is_the_only_row_named(folder):
+    assert "in 1 row (4)" in read(folder(["[1, 0, 1]", "[0, 1, 0]", "[1, 1]"], listed=["c", "a", "b"])).errors
+
+
+@pytest.mark.parametrize("cells", [["1 0 1", "0 1 0"], ["1,0,1", "0,1,0"]])
+def test_a_vector_without_brackets_is_never_a_name(folder, cells):
+    assert "label file" in read(folder(cells), multi_label=True).errors
 
 
 def test_indicator_columns(folder):
@@ -155,4 +176,5 @@ def test_text_columns_are_joined(tmp_path):
 def test_a_written_label_file_reads_back(tmp_path):
     labels = ("a, b", '"quoted"', 'say "hi"', "007", "é")
     write_label_file(tmp_path / "labels.csv", labels)
-    assert read_label_file(tmp_path / "labels.csv", "labels.csv").labels == labels
+    write_csv(tmp_path / "train.csv", [("text", "label"), ("x", "007"), ("y", "é")])
+    assert read(tmp_path).labels == list(labels)

@@ -126,6 +126,20 @@ def test_a_head_is_kept_only_for_the_same_labels(tmp_path, data, out, labels, ke
     assert torch.allclose(before["classifier.weight"], after["classifier.weight"]) == kept
 
 
+def test_a_named_weights_file_is_the_one_that_loads(tmp_path, data, out, bert):
+    start = shutil.copytree(bert, tmp_path / "start")
+    torch.save({name: tensor + 1 for name, tensor in weights_of(bert).items()}, start / "pytorch_model.bin")
+    run("train", data, out=out, finetuned_model=start / "pytorch_model.bin", dropout=0, **STANDSTILL).ok()
+    assert torch.allclose(weights_of(out / "model/model_out")[f"bert.{EMBEDDINGS}"], weights_of(bert)[EMBEDDINGS] + 1)
+    assert read_json(out / "model/model_out/config.json")["hidden_dropout_prob"] == 0.1
+
+
+@pytest.mark.parametrize("name", ["~nobody-here/x", "x" * 300])
+@pytest.mark.parametrize("key", ["model_name", "finetuned_model", "val_file"])
+def test_an_impossible_path_is_an_ordinary_fault(data, bert, key, name):
+    assert check(data, **{"model_name": bert, key: name})["errors"]
+
+
 def test_a_half_precision_checkpoint_trains_in_full_precision(tmp_path, data, out):
     start = save_model(tmp_path / "start")
     transformers.AutoModel.from_pretrained(start).half().save_pretrained(start)

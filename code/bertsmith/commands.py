@@ -25,7 +25,7 @@ Flags = Mapping[str, object]
 def check(data: Path | None, flags: Flags, as_json: bool) -> int:
     findings, inspection, prepared = Findings(), Inspection(None, None), None
     with _scratch() as scratch, findings.collecting():
-        inputs = _inputs(data)
+        inputs = _inputs(data, findings)
         resolved = resolve(inputs, flags, findings)
         if not as_json:
             say("\n".join(report.settings_lines(resolved)))
@@ -50,7 +50,7 @@ def train(data: Path | None, outputs: Outputs, flags: Flags) -> int:
     # The SDK's local mode gives a job a terminal, but what it keeps is a log.
     progress_bar = data is not None and sys.stdout.isatty()
     with _scratch() as scratch:
-        job = _plan_job(_inputs(data), outputs, flags, scratch, progress_bar)
+        job = _plan_job(data, outputs, flags, scratch, progress_bar)
 
         from bertsmith.training.launch import launch
 
@@ -58,9 +58,10 @@ def train(data: Path | None, outputs: Outputs, flags: Flags) -> int:
     return 0
 
 
-def _plan_job(inputs: Inputs, outputs: Outputs, flags: Flags, scratch: Path, progress_bar: bool) -> Job:
+def _plan_job(data: Path | None, outputs: Outputs, flags: Flags, scratch: Path, progress_bar: bool) -> Job:
     """The rows are in memory only until this returns; from then on there is just the token store."""
     findings, prepared = Findings(), None
+    inputs = _inputs(data, findings)
     resolved = resolve(inputs, flags, findings)
     say("\n".join(report.settings_lines(resolved)))
     settings, inspection = resolved.settings, inspect(resolved, inputs, scratch, findings)
@@ -93,8 +94,8 @@ def _plan_job(inputs: Inputs, outputs: Outputs, flags: Flags, scratch: Path, pro
     )
 
 
-def _inputs(data: Path | None) -> Inputs:
-    return container.job_inputs() if data is None else local_inputs(data)
+def _inputs(data: Path | None, findings: Findings) -> Inputs:
+    return container.job_inputs(findings) if data is None else local_inputs(data)
 
 
 def _conclude(summary: list[str], findings: Findings) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from bertsmith.faults import UserError
 
+LFS_POINTER = b"version https://git-lfs"
 STAGING_PREFIX = ".bertsmith-staging-"
 
 

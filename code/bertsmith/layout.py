@@ -10,7 +10,7 @@ from bertsmith.faults import UserError
 @dataclass(frozen=True)
 class Inputs:
     folder: Path
-    train_file: Path | None = None  # the user gave one file, so its neighbours are not part of the job
+    train_file: str | None = None  # the user gave one file or a glob, so its neighbours are not part of the job
     hyperparameters: Path | None = None
     channels: Mapping[str, Path] = field(default_factory=dict)  # those beside the training channel
     baked_models: tuple[Path, ...] = ()
@@ -25,8 +25,10 @@ class Outputs:
 def local_inputs(data: Path) -> Inputs:
     if data.is_dir():
         return Inputs(folder=data)
-    if data.is_file():
-        return Inputs(folder=data.parent, train_file=data)
+    if data.parent.is_dir():
+        return Inputs(folder=data.parent, train_file=data.name)
+    if any(sign in str(data.parent) for sign in "*?["):
+        return Inputs(folder=Path(), train_file=str(data))
     raise UserError("No such file or folder. Give a training file, or a folder with train.csv.", str(data))
 
 

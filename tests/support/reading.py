@@ -6,6 +6,7 @@ from bertsmith.data.dataset import Dataset, read_dataset
 from bertsmith.faults import Findings
 from bertsmith.layout import local_inputs
 from bertsmith.preflight.label_checks import check_labels
+from bertsmith.preflight.text_checks import check_texts
 from bertsmith.settings.schema import Settings
 
 
@@ -51,4 +52,5 @@ def read(data, **settings):
     dataset = read_dataset(Settings(**settings), local_inputs(data), findings)
     if dataset:
         check_labels(dataset, findings)
+        check_texts(dataset, findings)
     return Reading(dataset, findings)

@@ -4,17 +4,19 @@ import os
 from pathlib import Path
 from typing import Any
 
-from bertsmith.faults import UserError, first_line, names
+from bertsmith.data.formats.request import SPLIT_NAMES
+from bertsmith.faults import Findings, UserError, first_line, names
 from bertsmith.layout import Inputs, Outputs
 
 TRAINING_CHANNELS = ("training", "train")
+OTHER_CHANNELS = (*SPLIT_NAMES["val"], *SPLIT_NAMES["test"], "model", "code")
 
 
 def base_dir() -> Path:
     return Path(os.environ.get("SAGEMAKER_BASE_DIR") or "/opt/ml")
 
 
-def job_inputs() -> Inputs:
+def job_inputs(findings: Findings) -> Inputs:
     base = base_dir()
     if not (base / "input").is_dir():
         raise UserError(f"There is no SageMaker job in {base}. Outside one: bertsmith train DATA --out DIR")
@@ -30,8 +32,11 @@ def job_inputs() -> Inputs:
     if training is None:
         found = f"Its channels are {names(channels)}." if channels else "It has no channels."
         raise UserError(f"The job has no channel named training. {found} Call fit({{'training': ...}}).")
+    folder = channels.pop(training)
+    if unused := [name for name in channels if name not in OTHER_CHANNELS]:
+        findings.warn(f"No use is made of the channel {names(unused)}. Use training, validation, test or model.")
     return Inputs(
-        folder=channels.pop(training),
+        folder=folder,
         hyperparameters=base / "input/config/hyperparameters.json",
         channels=channels,
         baked_models=(base / "code/pretrained_models",),

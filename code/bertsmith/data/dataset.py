@@ -1,5 +1,6 @@
 """From files to labelled rows, with every fault on the way recorded."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -8,19 +9,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
+from bertsmith.data import limits
 from bertsmith.data.label_cells import Marks, parse_labels
 from bertsmith.data.label_file import LabelFile, read_label_file
-from bertsmith.data.label_form import choose_form
+from bertsmith.data.label_form import choose_form, tidy
 from bertsmith.data.label_set import LabelSet, align, settle_labels
-from bertsmith.data.read import read_table
+from bertsmith.data.label_spelling import respell
 from bertsmith.data.rows import Rows
-from bertsmith.data.sources import find_source
+from bertsmith.data.sources import find_label_file
 from bertsmith.data.table import TEXT, Table
-from bertsmith.faults import Findings, names, quote, suggestion
+from bertsmith.data.tables import read_tables
+from bertsmith.faults import Findings, UserError, names, quote
 from bertsmith.layout import Inputs
 from bertsmith.settings.schema import Settings
-
-SPLITS = ("train", "val", "test")
 
 
 @dataclass(frozen=True)
@@ -31,56 +32,54 @@ class Dataset:
 
 def read_dataset(settings: Settings, inputs: Inputs, findings: Findings) -> Dataset | None:
     """None if the training file's labels cannot be read at all."""
-    label_file = _read_label_file(settings, inputs, findings)
-    tables: dict[str, Table] = {}
-    for split in SPLITS:
-        with findings.collecting():
-            if source := find_source(f"{split}_file", settings, inputs):
-                wanted = [*settings.text_col, *settings.label_col, *filter(None, [settings.id_col])]
-                table = read_table(source.path, source.name, wanted, findings)
-                _require_columns(table, split, settings, findings)
-                tables[split] = _without_empty_texts(table, settings, findings)
-
-    with_labels = {split: table for split, table in tables.items() if table.has(settings.label_col)}
-    if "train" not in with_labels:
-        return None
-    listed = label_file.labels if label_file else ()
-    first_columns = (table.cells[settings.label_col[0]] for table in with_labels.values())
-    cells = {cell.strip() for column in first_columns for cell in column.unique().to_pylist()} - {""}
-    form = choose_form(settings, cells, listed)
-    joined = f"; names are joined by {quote(form.separator)}" if form.separator else ""
-    findings.note(f"{'Multi' if form.multi_label else 'Single'}-label, because {form.reason}{joined}.")
-
-    marks = {
-        split: parse_labels(table, settings.label_col, form, listed, findings) for split, table in with_labels.items()
-    }
-    label_set = settle_labels(marks, tables, form, label_file, findings)
-    splits = {
-        split: _usable_rows(table, split, marks.get(split), label_set, settings, findings)
-        for split, table in tables.items()
-        if table.has(settings.text_col)
-    }
-    return Dataset(label_set, splits)
-
-
-def _read_label_file(settings: Settings, inputs: Inputs, findings: Findings) -> LabelFile | None:
+    if both := [column for column in settings.text_col if column in settings.label_col]:
+        findings.error(f"{names(both)} is in both text_col and label_col, so the text gives the answer away.")
+    tables = read_tables(settings, inputs, findings)
+    tables = {split: _without_empty_texts(table, settings, findings) for split, table in tables.items()}
     with findings.collecting():
-        if source := find_source("label_file", settings, inputs):
-            return read_label_file(source.path, source.name)
+        label_set, marks = _read_labels(tables, settings, inputs, findings)
+        if label_set:
+            splits = {
+                split: _usable_rows(table, split, marks.get(split), label_set, settings, findings)
+                for split, table in tables.items()
+                if table.has(settings.text_col)
+            }
+            return Dataset(label_set, splits)
     return None
 
 
-def _require_columns(table: Table, split: str, settings: Settings, findings: Findings) -> None:
-    needed = {"text_col": settings.text_col, "id_col": (settings.id_col,) if settings.id_col else ()}
-    if split != "test" or any(column in table.cells for column in settings.label_col):
-        needed["label_col"] = settings.label_col
-    for key, columns in needed.items():
-        if missing := [column for column in columns if column not in table.cells]:
-            hint = suggestion(missing[0], set(table.header) - set(table.cells))
-            message = f"No column {names(missing)}.{hint} The columns are {names(table.header)}. Set {key}."
-            findings.error(message, table.name)
-    if both := [column for column in settings.text_col if column in settings.label_col and split == "train"]:
-        findings.error(f"{names(both)} is in both text_col and label_col, so the text gives the answer away.")
+def _read_labels(
+    tables: Mapping[str, Table], settings: Settings, inputs: Inputs, findings: Findings
+) -> tuple[LabelSet | None, dict[str, Marks]]:
+    columns = settings.label_col
+    tables = {split: table for split, table in tables.items() if table.has(columns)}
+    cells = {split: set(map(tidy, table.cells[columns[0]].unique().to_pylist())) for split, table in tables.items()}
+    label_file = _label_file(settings, inputs, set().union(*cells.values()), findings)
+    if "train" not in tables:
+        return None, {}
+    listed = label_file.labels if label_file else ()
+    form = choose_form(settings, cells["train"] - {""}, listed)
+    joined = f"; names are joined by {quote(form.separator)}" if form.separator else ""
+    findings.note(f"{'Multi' if form.multi_label else 'Single'}-label, because {form.reason}{joined}.")
+
+    marks = {split: parse_labels(table, columns, form, listed, findings) for split, table in tables.items()}
+    if (count := max(len(listed), *(len(split.names) for split in marks.values()))) > limits.LABELS:
+        message = f"There are {count:,} different labels, and the limit is {limits.LABELS:,}. Is label_col right?"
+        raise UserError(message, tables["train"].name)
+    if form.kind == "names":
+        marks = respell(marks, label_file, findings)
+    return settle_labels(marks, tables, form, label_file, findings), marks
+
+
+def _label_file(settings: Settings, inputs: Inputs, cells: set[str], findings: Findings) -> LabelFile | None:
+    with findings.collecting():
+        if part := find_label_file(settings, inputs):
+            # Roughly the names in use: the form of the cells is not known until the label file is.
+            in_use = (cells | {tidy(item) for cell in cells for item in re.split(r"""[|;,\[\]'"]""", cell)}) - {""}
+            return read_label_file(
+                part, settings, settings.label_col if len(settings.label_col) > 1 else in_use, findings
+            )
+    return None
 
 
 def _texts(table: Table, settings: Settings) -> pa.ChunkedArray:
@@ -107,6 +106,8 @@ def _usable_rows(
 ) -> Rows:
     texts, ids = _texts(table, settings), table.cells.get(settings.id_col or "")
     if marks is None:
+        if split == "test":
+            findings.note(f"Has no column {names(settings.label_col)}, so it is predicted but not scored.", table.name)
         nothing = sparse.csr_array((len(table), len(label_set.all_names)), dtype=np.float32)
         return Rows(table.name, texts, ids, nothing, np.zeros(len(table), bool), table.places)
 

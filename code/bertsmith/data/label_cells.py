@@ -1,13 +1,14 @@
 """Parsing one table's label cells in a given form."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
 
-from bertsmith.data.label_form import LabelForm, is_plainly_a_list, read_indicator
-from bertsmith.data.table import Mask, Table, distinct
+from bertsmith.data.label_form import LabelForm, is_plainly_a_list, read_indicator, tidy
+from bertsmith.data.table import Indices, Mask, Table, distinct
 from bertsmith.faults import Findings, names, quote
 from bertsmith.settings.values import parse_list
 
@@ -43,10 +44,10 @@ def _parse_column(table: Table, column: str, form: LabelForm, listed: Sequence[s
     refused: dict[str, list[int]] = {}
     # Joined names have no way to say "none of them" but an empty cell.
     blank_means_none = form.multi_label and form.kind == "names" and not form.bracketed
-    blank = np.array([not cell.strip() for cell in cells], bool)
+    blank = np.array([not tidy(cell) for cell in cells], bool)
     usable = ~blank | blank_means_none
     for code in np.flatnonzero(~blank):
-        cell = cells[code].strip()
+        cell = tidy(cells[code])
         try:
             said = _read_vector(cell, listed) if form.kind == "vectors" else _read_names(cell, form)
         except ValueError as error:
@@ -55,6 +56,7 @@ def _parse_column(table: Table, column: str, form: LabelForm, listed: Sequence[s
         else:
             entries += [(value, int(code), index.setdefault(name, len(index))) for name, value in said.items()]
 
+    _report_padding(cells, codes, table, findings)
     for fix, bad in refused.items():
         cause = f"Cannot use the label cell {names([cells[code] for code in bad], limit=3)}"
         findings.errors.append(table.places.fault(np.flatnonzero(np.isin(codes, bad)), cause, fix))
@@ -69,6 +71,16 @@ def _parse_column(table: Table, column: str, form: LabelForm, listed: Sequence[s
     return _require_one_hot(marks, table, findings) if form.kind == "vectors" and not form.multi_label else marks
 
 
+def _report_padding(cells: list[str], codes: Indices, table: Table, findings: Findings) -> None:
+    """Cells that `tidy` makes one label are not merged silently."""
+    spellings = Counter(map(tidy, cells))
+    if padded := [code for code, cell in enumerate(cells) if cell != tidy(cell) != "" and spellings[tidy(cell)] > 1]:
+        example = cells[padded[0]]
+        cause = f"A label differs from another only by spacing, as {quote(example)} from {quote(tidy(example))},"
+        rows = np.flatnonzero(np.isin(codes, padded))
+        findings.warnings.append(table.places.fault(rows, cause, "They are read as one label."))
+
+
 def _read_names(cell: str, form: LabelForm) -> dict[str, float]:
     items = None
     if cell not in form.verbatim:
@@ -77,9 +89,11 @@ def _read_names(cell: str, form: LabelForm) -> dict[str, float]:
             if items is None and cell.startswith(("['", '["', "[[")):
                 raise ValueError('The list is malformed. Write it as ["a", "b"].')
         if items is None and form.separator:
-            items = cell.split(form.separator)
-    found = [cell] if items is None else [item.strip() for item in items if item.strip()]
-    if len(set(found)) < len(found) and set(found) <= {"0", "1", "0.0", "1.0"}:
+            wrapped = cell[0] + cell[-1] in ("()", "{}") and form.separator in cell and cell.count(cell[0]) == 1
+            items = (cell[1:-1] if wrapped else cell).split(form.separator)
+    found = [cell] if items is None else [name for name in map(tidy, items) if name]
+    values = found if items is not None or cell in form.verbatim else cell.split()
+    if len(set(values)) < len(values) and set(values) <= {"0", "1", "0.0", "1.0"}:
         raise ValueError(VECTOR_FIX)
     if not form.multi_label and len(found) != 1:
         raise ValueError("multi_label is false, so each row needs exactly one label. Or set multi_label to true.")
@@ -98,7 +112,7 @@ def _read_vector(cell: str, listed: Sequence[str]) -> dict[str, float]:
 
 def _parse_indicators(table: Table, columns: Sequence[str], findings: Findings) -> Marks:
     blank, refused = np.zeros(len(table), bool), np.zeros(len(table), bool)
-    parsed = []
+    parsed, has_zeros = [], False
     for column in columns:
         cells, codes = distinct(table.cells[column])
         values = np.array([read_indicator(cell) for cell in cells], np.float32)  # None becomes NaN
@@ -109,10 +123,15 @@ def _parse_indicators(table: Table, columns: Sequence[str], findings: Findings) 
             cause = f"The label column {quote(column)} holds {shown}, which is no indicator,"
             fix = "Use 0/1, true/false, yes/no or a fraction between 0 and 1."
             findings.errors.append(table.places.fault(np.flatnonzero(bad[codes]), cause, fix))
+        has_zeros |= bool((values == 0).any())
         blank |= empty[codes]
         refused |= bad[codes]
         parsed.append(sparse.csc_array(np.nan_to_num(values)[codes, None]))
-    return Marks(columns, sparse.hstack(parsed, format="csr"), ~blank & ~refused, blank & ~refused)
+    matrix = sparse.hstack(parsed, format="csr")
+    if blank.any() and matrix.nnz and not has_zeros:
+        findings.warn("The label columns hold no 0, so their empty cells are read as 0.", table.name)
+        blank[:] = False
+    return Marks(columns, matrix, ~blank & ~refused, blank & ~refused)
 
 
 def _require_one_hot(marks: Marks, table: Table, findings: Findings) -> Marks:

@@ -1,44 +1,93 @@
-"""Reading a UTF-8 CSV file that has a header."""
+"""Reading a source of any supported format into one table. Contents decide the format, more than names."""
 
-import csv
-import sys
-from collections.abc import Sequence
+import gzip
+import re
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-import pyarrow as pa
+from bertsmith.data import limits
+from bertsmith.data.formats.delimited import read_delimited
+from bertsmith.data.formats.encoding import choose_encoding, open_text
+from bertsmith.data.formats.json_table import read_json
+from bertsmith.data.formats.request import Request
+from bertsmith.data.sources import Part
+from bertsmith.data.table import Table
+from bertsmith.faults import Findings, UserError, first_line
+from bertsmith.files import LFS_POINTER
+from bertsmith.settings.schema import Settings
 
-from bertsmith.data.table import TEXT, Places, Table
-from bertsmith.faults import Findings, UserError
+JSON_SUFFIXES = {".json", ".jsonl", ".ndjson", ".manifest"}
+JSON_START = re.compile(r'\s*(\{\s*"[^\n]*?"\s*:|\[\s*\{\s*"|\[\s*\[\s*")')
+UNREADABLE = {
+    b"\xd0\xcf\x11\xe0": "An old or password-protected Office file. Save it as xlsx or CSV, with no password.",
+    b"%PDF-": "A PDF file. Save the table as CSV or xlsx.",
+    b"BZh91AY": "Packed with bzip2. Unpack it, or use gzip.",
+    b"\xfd7zXZ": "Packed with xz. Unpack it, or use gzip.",
+    b"\x28\xb5\x2f\xfd": "Packed with zstd. Unpack it, or use gzip.",
+    b"ARROW1": "An Arrow file. Save it as Parquet.",
+    LFS_POINTER: "A Git LFS pointer, not the data. Run `git lfs pull`.",
+}
 
 
-def read_table(path: Path, name: str, wanted: Sequence[str], findings: Findings) -> Table:
-    csv.field_size_limit(sys.maxsize)
-    records: list[list[str]] = []
+def read_part(part: Part, split: str, settings: Settings, findings: Findings) -> Table:
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            records.extend(csv.reader(file, strict=True))
-    except UnicodeDecodeError:
-        raise UserError("Not UTF-8. Save it as UTF-8 CSV.", name) from None
-    except csv.Error as error:
-        raise UserError(f"Broken quoting: {error}. Close the quote.", name, len(records) + 1) from None
+        with unzipped(part.path, part.name) as path:
+            table = _read(Request(path, part.name, split, part.section, settings, findings))
     except OSError as error:
-        raise UserError(f"Cannot be read: {error.strerror}.", name) from None
-    if not records:
-        raise UserError("The file is empty.", name)
+        raise UserError(f"Cannot be read: {error.strerror or first_line(error)}.", part.name) from None
+    if part.section is not None and table.section is None:
+        raise UserError(f"Only a workbook or a JSON object has parts. Remove #{part.section}.", part.name)
+    return table
 
-    header = records[0]
-    numbers = np.array([number for number, record in enumerate(records, 1) if number > 1 and record], int)
-    places = Places((name,), np.zeros(len(numbers), int), numbers)
-    widths = np.array([len(records[number - 1]) for number in numbers], int)
-    for width in np.unique(widths[widths != len(header)]):
-        cause = f"The header has {len(header)} fields, but there are {width}"
-        fix = "Put quotes around a text that holds a comma."
-        findings.errors.append(places.fault(np.flatnonzero(widths == width), cause, fix))
-    places = places.take(np.flatnonzero(widths == len(header)))
-    cells = {
-        column: pa.chunked_array([[records[number - 1][header.index(column)] for number in places.numbers]], TEXT)
-        for column in wanted
-        if column in header
-    }
-    return Table(name, tuple(header), cells, places)
+
+@contextmanager
+def unzipped(path: Path, name: str) -> Iterator[Path]:
+    """A gzip file is unpacked once, outside its channel, because readers pass over a file more than once."""
+    if not _head(path).startswith(b"\x1f\x8b"):
+        yield path
+        return
+    with tempfile.NamedTemporaryFile(prefix="bertsmith-") as plain:
+        try:
+            with gzip.open(path) as packed:
+                while chunk := packed.read(2**22):
+                    limits.require_unpacked_size(plain.tell() + len(chunk), path.stat().st_size, name)
+                    plain.write(chunk)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise UserError(f"Not a whole gzip file ({first_line(error)}). Copy it again.", name) from None
+        plain.flush()
+        yield Path(plain.name)
+
+
+def _read(request: Request) -> Table:
+    head = _head(request.path)
+    # These two readers' libraries take a third of a second to import.
+    if head.startswith(b"PAR1"):
+        from bertsmith.data.formats.parquet import read_parquet
+
+        return read_parquet(request)
+    if head.startswith(b"PK\x03\x04"):
+        from bertsmith.data.formats.workbook import read_workbook
+
+        return read_workbook(request)
+    if head[257:262] == b"ustar":
+        raise UserError("A tar archive. Unpack it, and give the files inside.", request.name)
+    for magic, message in UNREADABLE.items():
+        if head.startswith(magic):
+            raise UserError(message, request.name)
+
+    encoding = choose_encoding(request.path, request.name, request.settings.encoding, request.findings)
+    with open_text(request.path, encoding) as file:
+        start = file.read(4096)
+    named_json = not JSON_SUFFIXES.isdisjoint(Path(request.name.lower().partition("#")[0]).suffixes)
+    if JSON_START.match(start) or (named_json and ("{" in start or "[" in start)):
+        return read_json(request, encoding)
+    return read_delimited(replace(request, section=None), encoding)
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(512)

@@ -39,7 +39,7 @@ class Rows:
     def positives(self) -> sparse.csr_array:
         return self.targets >= POSITIVE
 
-    @property
+    @cached_property
     def label_counts(self) -> Indices:
         return np.bincount(self.positives.indices, minlength=self.targets.shape[1])
 

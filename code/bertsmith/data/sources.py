@@ -1,39 +1,155 @@
-"""Finding the files that the settings name."""
+"""Finding each split's files: one file, a glob, a folder of parts, or a channel of its own."""
 
+import glob
+import os
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from bertsmith.data.formats.request import SPLIT_NAMES
 from bertsmith.faults import UserError, names, suggestion
 from bertsmith.layout import Inputs
 from bertsmith.settings.schema import Settings
 
-DEFAULT_NAMES = {"train_file": "train.csv", "val_file": "val.csv", "label_file": "labels.csv"}
+LABEL_FILE = "labels.csv"
+_DATA_FILE = re.compile(r"(.*?)\.(csv|tsv|tab|txt|jsonl?|ndjson|manifest|parquet|xlsx)(\.gz)?", re.IGNORECASE)
+# Hidden files, Spark's and Office's leavings, the markers of a synced folder, and our own side files.
+_NOT_DATA = re.compile(
+    r"[._].*|~\$.*|.*\.(crc|md|sagemaker-upload\w+)|readme.*|license.*|thumbs\.db|desktop\.ini"
+    r"|labels\.(csv|txt)|labels_metadata\.json|config|finetuned",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str  # for messages
+    path: Path
+    section: str | None = None  # a sheet, or a key of a JSON object
 
 
 @dataclass(frozen=True)
 class Source:
-    name: str  # for messages
-    path: Path
+    name: str
+    parts: tuple[Part, ...]
 
 
-def find_source(key: str, settings: Settings, inputs: Inputs) -> Source | None:
-    """The file for one of the `*_file` settings, or None if it is optional and absent."""
-    if key == "train_file" and inputs.train_file:
-        return Source(inputs.train_file.name, inputs.train_file)
-    if given := getattr(settings, key):
-        for path in (inputs.folder / given, Path(given).expanduser()):
-            if path.is_file():
-                return Source(given, path)
-        raise _missing(key, given, inputs.folder)
-    default = DEFAULT_NAMES.get(key)
-    if default and not inputs.train_file and (inputs.folder / default).is_file():
-        return Source(default, inputs.folder / default)
-    if key == "train_file":
-        raise _missing(key, DEFAULT_NAMES[key], inputs.folder)
-    return None
+def find_split(split: str, settings: Settings, inputs: Inputs) -> Source | None:
+    """None for a validation or test split that the job does not have."""
+    key = f"{split}_file"
+    channel = next((inputs.channels[name] for name in SPLIT_NAMES[split] if name in inputs.channels), None)
+    if split == "train" and inputs.train_file and settings.train_file:
+        raise UserError("DATA is a file and train_file is set too. Give DATA as the folder, or leave train_file out.")
+    if given := (split == "train" and inputs.train_file) or getattr(settings, key):
+        return _named(given, key, [*filter(None, [channel]), inputs.folder])
+    if channel:
+        source = _named_after(split, channel) or _of(
+            f"the {channel.name} channel", _files_under(channel), channel.parent
+        )
+        if not source.parts:
+            raise UserError(f"The {channel.name} channel holds no data file. Check its S3 path.")
+        return source
+    if inputs.train_file or split == "test":
+        return None
+    found = _named_after(split, inputs.folder)
+    return found or (_sole_data(inputs.folder, settings) if split == "train" else None)
+
+
+def find_label_file(settings: Settings, inputs: Inputs) -> Part | None:
+    if settings.label_file:
+        parts = _named(settings.label_file, "label_file", [inputs.folder]).parts
+        if len(parts) > 1:
+            raise UserError("label_file must name one file.", settings.label_file)
+        return parts[0]
+    default = inputs.folder / LABEL_FILE
+    return Part(LABEL_FILE, default) if default.is_file() and not inputs.train_file else None
+
+
+def _named(name: str, key: str, folders: list[Path]) -> Source:
+    """`book.xlsx#2024` names a section of a file, and `data.json#train+extra` several."""
+    stem, mark, sections = name.rpartition("#")
+    for folder in (*folders, Path()):
+        if source := _matching(name, folder):
+            return source
+        if mark and (source := _matching(stem, folder)):
+            parts = (Part(f"{p.name}#{each}", p.path, each) for p in source.parts for each in sections.split("+"))
+            return Source(name, tuple(parts))
+    raise _missing(key, name, folders[0])
+
+
+def _matching(name: str, folder: Path) -> Source | None:
+    path = folder / os.path.expanduser(name)
+    if os.path.isfile(path):
+        return Source(name, (Part(name, path),))
+    if os.path.isdir(path):
+        files = _files_under(path)
+    else:
+        matches = (folder / match for match in glob.glob(name, root_dir=folder, recursive=True))  # noqa: PTH207
+        files = sorted(match for match in matches if match.is_file() and not _NOT_DATA.fullmatch(match.name))
+    return _of(name, files, folder) if files else None
+
+
+def _named_after(split: str, folder: Path) -> Source | None:
+    """train.csv, or else train.jsonl, train/ or train-00001-of-00004.parquet; likewise for the other splits."""
+    if (folder / f"{split}.csv").is_file():
+        return _matching(f"{split}.csv", folder)
+    pattern = re.compile(rf"({'|'.join(SPLIT_NAMES[split])})([-_.]?(part[-_]?)?\d+(-of-\d+)?)?", re.IGNORECASE)
+    found = [path for path in _entries(folder) if pattern.fullmatch(path.name if path.is_dir() else _stem(path))]
+    if not _are_parts(found):
+        raise UserError(f"{names(path.name for path in found)} could each be the {split} data. Set {split}_file.")
+    if len(found) == 1:
+        return _matching(found[0].name, folder)
+    return _of(_pattern_of(found[0]), found, folder) if found else None
+
+
+def _sole_data(folder: Path, settings: Settings) -> Source:
+    """A folder whose only data is one file, or numbered parts, needs no train_file."""
+    taken = {settings.val_file, settings.test_file, settings.label_file}
+    other_splits = re.compile(rf"({'|'.join(SPLIT_NAMES['val'] + SPLIT_NAMES['test'])})(?![a-z]).*", re.IGNORECASE)
+    files = [path for path in _entries(folder) if path.is_file() and path.name not in taken]
+    files = [
+        path for path in files if (_stem(path) or path.name.startswith("part-")) and not other_splits.match(path.name)
+    ]
+    if not files or not _are_parts(files):
+        raise _missing("train_file", "train.csv", folder)
+    return _of(files[0].name if len(files) == 1 else _pattern_of(files[0]), files, folder)
+
+
+def _are_parts(paths: list[Path]) -> bool:
+    return len(set(map(_pattern_of, paths))) <= 1 and (len(paths) == 1 or all(path.is_file() for path in paths))
+
+
+def _pattern_of(path: Path) -> str:
+    return re.sub(r"\d+", "*", path.name)
+
+
+def _stem(path: Path) -> str:
+    match = _DATA_FILE.fullmatch(path.name)
+    return match[1] if match else ""
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        return sorted(path for path in folder.iterdir() if not _NOT_DATA.fullmatch(path.name))
+    except OSError as error:
+        raise UserError(f"Cannot be listed: {error.strerror}.", str(folder)) from None
+
+
+def _files_under(folder: Path) -> list[Path]:
+    files: list[Path] = []
+    for path in _entries(folder):
+        files += [path] if path.is_file() else _files_under(path) if path.is_dir() and not path.is_symlink() else []
+    return files
+
+
+def _of(name: str, files: Iterable[Path], folder: Path) -> Source:
+    parts = (Part(str(path.relative_to(folder) if path.is_relative_to(folder) else path), path) for path in files)
+    return Source(name, tuple(parts))
 
 
 def _missing(key: str, name: str, folder: Path) -> UserError:
-    present = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
+    present = [path.name for path in sorted(folder.glob("*")) if not path.name.startswith(".")]
     contents = f"It holds {names(present)}." if present else "It is empty."
-    return UserError(f"No such file in {folder}.{suggestion(name, present)} {contents} Set {key}.", name)
+    fix = f"Set {key} to a file, a folder of parts or a glob such as '*.csv'."
+    return UserError(f"No such file in {folder}.{suggestion(name, present)} {contents} {fix}", name)

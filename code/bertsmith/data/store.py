@@ -83,6 +83,11 @@ class Store:
     def labelled(self) -> Mask:
         return np.asarray(self._table["labelled"])
 
+    def occurrences(self, token_id: int) -> Indices:
+        """How often each row holds a token."""
+        running = ((offsets, np.r_[0, np.cumsum(values == token_id)]) for offsets, values in self._lists["token_ids"])
+        return np.concatenate([np.diff(counts[offsets]) for offsets, counts in running])
+
     def tokens(self, rows: Indices) -> Tokens:
         segment_ids = self._gather("segment_ids", rows) if "segment_ids" in self._lists else None
         return Tokens(self._gather("token_ids", rows), segment_ids)

@@ -22,6 +22,10 @@ class Places:
     file_index: Indices
     numbers: Indices  # as a spreadsheet shows them
 
+    @classmethod
+    def of(cls, file: str, numbers: Sequence[int]) -> "Places":
+        return cls((file,), np.zeros(len(numbers), np.int32), np.array(numbers, np.int32))
+
     def __len__(self) -> int:
         return len(self.numbers)
 
@@ -51,6 +55,8 @@ class Table:
     header: tuple[str, ...]
     cells: Mapping[str, pa.ChunkedArray]  # only the columns asked for, under the names they were asked by
     places: Places
+    section: str | None = None  # the sheet or JSON key that was read
+    sections: tuple[str, ...] = ()  # all that the file has
 
     def __len__(self) -> int:
         return len(self.places)

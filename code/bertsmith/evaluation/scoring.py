@@ -12,11 +12,9 @@ from bertsmith.replica import Replica
 
 Matrix = NDArray[np.floating]
 
-BATCH_SIZE = 32
-
 
 @torch.no_grad()
-def compute_logits(classifier: Classifier, store: Store, replica: Replica, most_rows: int = BATCH_SIZE) -> Matrix:
+def compute_logits(classifier: Classifier, store: Store, replica: Replica, most_rows: int) -> Matrix:
     """Every row's logits, on every replica. Each row runs once, in full precision."""
     classifier.eval()
     rows = longest_first(np.arange(len(store)), store.lengths)

@@ -16,7 +16,7 @@ COUNT_FROM_PADDING = {
 
 
 def first_position(config: Mapping[str, Any]) -> int:
-    if config.get("model_type") not in COUNT_FROM_PADDING:
+    if str(config.get("model_type")) not in COUNT_FROM_PADDING:
         return 0
     pad_id = config.get("pad_token_id")
     return (pad_id if isinstance(pad_id, int) and config["model_type"] != "mpnet" else 1) + 1
@@ -24,7 +24,7 @@ def first_position(config: Mapping[str, Any]) -> int:
 
 def position_limit(config: Mapping[str, Any]) -> int | None:
     """None for a model with no table of positions, such as XLNet."""
-    config = config.get("text_config") or config
+    config = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     positions = next((config[key] for key in POSITION_KEYS if isinstance(config.get(key), int)), -1)
     return positions - first_position(config) if positions > 0 else None
 

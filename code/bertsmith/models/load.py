@@ -1,5 +1,6 @@
 """Loading a sequence classifier's weights."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,14 @@ from bertsmith.models.tokenizer import load_config
 OPTIONAL_PARTS = ("pooler", "position_ids")
 
 
-def load_classifier(folder: Path, title: str, label_set: LabelSet, pad_id: int, dropout: float | None) -> Any:
+@dataclass(frozen=True)
+class Loaded:
+    model: Any
+    head_is_trained: bool
+    own_dropout: dict[str, float]  # the checkpoint's rates, which the `dropout` setting replaces only for this run
+
+
+def load_classifier(folder: Path, title: str, label_set: LabelSet, pad_id: int, dropout: float | None) -> Loaded:
     config = load_config(folder, title)
     earlier_labels = [config.id2label[index] for index in sorted(config.id2label)]
     config.id2label = dict(enumerate(label_set.labels))
@@ -24,8 +32,9 @@ def load_classifier(folder: Path, title: str, label_set: LabelSet, pad_id: int, 
     text_config = config.get_text_config()
     if getattr(text_config, "pad_token_id", None) is None:
         text_config.pad_token_id = pad_id
+    own_dropout = _dropout_rates(text_config)
     if dropout is not None:
-        _override_dropout(text_config, dropout)
+        text_config.update(dict.fromkeys(own_dropout, dropout))
 
     try:
         model, loading = AutoModelForSequenceClassification.from_pretrained(
@@ -48,7 +57,8 @@ def load_classifier(folder: Path, title: str, label_set: LabelSet, pad_id: int, 
     _require_encoder(model, untrained, title)
     # An earlier head with as many outputs has loaded by position, whatever its labels meant.
     head = output_layer(model)
-    if head and _are_names(earlier_labels) and earlier_labels != list(label_set.labels):
+    other_labels = _are_names(earlier_labels) and earlier_labels != list(label_set.labels)
+    if head and other_labels:
         nn.init.normal_(head.weight, std=getattr(text_config, "initializer_range", 0.02))
         if head.bias is not None:
             nn.init.zeros_(head.bias)
@@ -56,7 +66,7 @@ def load_classifier(folder: Path, title: str, label_set: LabelSet, pad_id: int, 
         for module in model.modules():
             if isinstance(module, nn.Dropout):
                 module.p = dropout
-    return model
+    return Loaded(model, not untrained and not other_labels, own_dropout)
 
 
 def output_layer(model: Any) -> nn.Linear | None:
@@ -70,13 +80,9 @@ def _are_names(labels: list[str]) -> bool:
     return labels != [f"LABEL_{index}" for index in range(len(labels))]
 
 
-def _override_dropout(config: Any, rate: float) -> None:
-    for key, value in config.to_dict().items():
-        is_rate = isinstance(value, int | float) and not isinstance(value, bool)
-        if is_rate and ("dropout" in key or key.endswith("pdrop")):
-            setattr(config, key, rate)
-        elif is_rate and key.endswith("layerdrop") and rate == 0:
-            setattr(config, key, 0.0)
+def _dropout_rates(config: Any) -> dict[str, float]:
+    rates = {key: value for key, value in config.to_dict().items() if type(value) in (int, float)}
+    return {key: rate for key, rate in rates.items() if "dropout" in key or key.endswith("pdrop")}
 
 
 def _require_encoder(model: Any, untrained: set[str], title: str) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bertsmith.faults import Findings, UserError, names, quote, suggestion
-from bertsmith.files import read_json_object
+from bertsmith.files import LFS_POINTER, read_json_object
 from bertsmith.layout import Inputs
 from bertsmith.models import archive, hub
 from bertsmith.models.manifest import MANIFEST, read_manifest
@@ -56,23 +56,28 @@ def weights_folder(location: Location) -> Path:
     return location if isinstance(location, Path) else hub.fetch_weights(location)
 
 
+def _home_expanded(name: str) -> Path:
+    return Path(os.path.expanduser(name))
+
+
 def _finetuned_path(name: str, inputs: Inputs) -> Path:
     finetuned = inputs.folder / "finetuned"
-    for path in (finetuned / name, inputs.folder / name, Path(name).expanduser()):
-        if os.path.exists(path):  # noqa: PTH110 - Path.exists raises on a name that is too long
+    for path in (finetuned / name, inputs.folder / name, _home_expanded(name)):
+        if os.path.exists(path):
             return path
     present = sorted(path.name for path in finetuned.glob("*"))
-    raise UserError(f"finetuned_model {quote(name)} is not in {finetuned}.{suggestion(name, present)}")
+    fix = "Put it there, or leave finetuned_model out."
+    raise UserError(f"finetuned_model {quote(name)} is not in {finetuned}/.{suggestion(name, present)} {fix}")
 
 
 def _named_location(name: str, inputs: Inputs, scratch: Path) -> Location:
     baked = [*inputs.baked_models, *map(Path, filter(None, [os.environ.get(BAKED_VARIABLE)]))]
-    for path in (*(folder / baked_name(name) for folder in baked), inputs.folder / name, Path(name).expanduser()):
-        if os.path.exists(path):  # noqa: PTH110
+    for path in (*(folder / baked_name(name) for folder in baked), inputs.folder / name, _home_expanded(name)):
+        if os.path.exists(path):
             unpacked = _unpacked(path, scratch / "named")
             if folder := _checkpoint_folder(unpacked):
                 return folder
-            raise UserError(f"model_name {quote(name)} leads to {path}, which holds no config.json.")
+            raise UserError(f"model_name {quote(name)} leads to {path}, which is no folder with a config.json.")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise UserError(f"model_name {quote(name)} is no folder here. Correct the path, or give a hub name.")
     try:
@@ -86,16 +91,18 @@ def _named_location(name: str, inputs: Inputs, scratch: Path) -> Location:
 
 def _from_path(path: Path, title: str, settings: Settings, inputs: Inputs, scratch: Path) -> ModelSource:
     path = _unpacked(path, scratch / "unpacked")
-    folder = _checkpoint_folder(path)
+    folder = described = _checkpoint_folder(path)
     if folder is None:
         weights = _lone_weights(path, title)
-        base = _named_location(settings.model_name, inputs, scratch)
-        folder = _pair_with_config(weights, _config_path(base), scratch / "paired")
-    else:
-        _require_weights(folder)
-        if any(any(folder.glob(pattern)) for pattern in TOKENIZER_PATTERNS):
-            return ModelSource(title, _read_config(folder), folder, folder)
-        base = _named_location(settings.model_name, inputs, scratch)
+        described, config_file = weights.parent, weights.with_name("config.json")
+        if not config_file.is_file():
+            config_file = _config_path(_named_location(settings.model_name, inputs, scratch))
+        folder = _pair_with_config(weights, config_file, scratch / "paired")
+    _require_weights(folder)
+    if described and (described / "config.json").is_file() and _has_tokenizer(described):
+        return ModelSource(title, _read_config(folder), folder, described)
+
+    base = _named_location(settings.model_name, inputs, scratch)
     config, base_config = _read_config(folder), _read_config(base)
     if any(config.get(key) != base_config.get(key) for key in ("model_type", "vocab_size")):
         raise UserError(
@@ -119,8 +126,6 @@ def _unpacked(path: Path, destination: Path) -> Path:
 
 def _checkpoint_folder(path: Path) -> Path | None:
     """The shallowest folder with a config.json; that is model_out/ in what bertsmith or fast-bert saved."""
-    if path.is_file():
-        return path.parent if path.name in WEIGHT_NAMES and (path.parent / "config.json").is_file() else None
     for pattern in ("", "model_out/", "*/model_out/", "*/", "*/*/", "*/*/*/"):
         folders = sorted(config.parent for config in path.glob(f"{pattern}config.json"))
         if len(folders) > 1:
@@ -133,7 +138,15 @@ def _checkpoint_folder(path: Path) -> Path | None:
     return None
 
 
+def _has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in TOKENIZER_PATTERNS)
+
+
 def _require_weights(folder: Path) -> None:
+    if weights := next((folder / name for name in WEIGHT_NAMES if (folder / name).is_file()), None):
+        with weights.open("rb") as file:
+            if file.read(len(LFS_POINTER)) == LFS_POINTER:
+                raise UserError("A Git LFS pointer, not the weights. Run `git lfs pull`.", str(weights.resolve()))
     if not any((folder / f"{name}{index}").is_file() for name in WEIGHT_NAMES for index in ("", ".index.json")):
         raise UserError(f"Has a config.json but no weights. Add {' or '.join(WEIGHT_NAMES)}.", str(folder))
 

@@ -1,10 +1,13 @@
 """Loading a checkpoint's config and tokenizer, and encoding texts with them."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from bertsmith.data.store import Encoded
 from bertsmith.faults import UserError, first_line, quote
+
+BATCH_CHARACTERS = 1_000_000  # while it works, a tokenizer holds about fifty bytes for each
 
 
 def load_config(folder: Path, title: str) -> Any:
@@ -65,16 +68,25 @@ class Encoder:
         self._filler = [tokenizer.pad_token_id]
 
     def __call__(self, texts: list[str]) -> Encoded:
-        encoded = self._tokenizer(
-            texts, truncation=False, return_attention_mask=False, return_token_type_ids=self._has_segments
-        )
-        whole = encoded["input_ids"]
-        return Encoded(
-            token_ids=[self._cut(ids) or self._filler for ids in whole],
-            segment_ids=[self._cut(ids) for ids in encoded["token_type_ids"]] if self._has_segments else None,
-            full_lengths=[len(ids) for ids in whole],
-        )
+        token_ids, segment_ids, full_lengths = [], [], []
+        for batch in _batches(texts):
+            whole = self._tokenizer(
+                batch, truncation=False, return_attention_mask=False, return_token_type_ids=self._has_segments
+            )
+            token_ids += [self._cut(ids) or self._filler for ids in whole["input_ids"]]
+            segment_ids += [self._cut(ids) for ids in whole.get("token_type_ids", ())]
+            full_lengths += [len(ids) for ids in whole["input_ids"]]
+        return Encoded(token_ids, segment_ids if self._has_segments else None, full_lengths)
 
     def _cut(self, ids: list[int]) -> list[int]:
         limit, closing = self._tokenizer.model_max_length, self._closing_tokens
         return ids if len(ids) <= limit else ids[: limit - closing] + ids[len(ids) - closing :]
+
+
+def _batches(texts: list[str]) -> Iterator[list[str]]:
+    start = size = 0
+    for index, text in enumerate(texts, 1):
+        size += len(text)
+        if size > BATCH_CHARACTERS or index == len(texts):
+            yield texts[start:index]
+            start, size = index, 0

@@ -9,10 +9,11 @@ from bertsmith.layout import Inputs
 from bertsmith.models.limits import choose_length
 from bertsmith.models.source import ModelSource, find_model
 from bertsmith.preflight.label_checks import check_labels
+from bertsmith.preflight.text_checks import check_texts
 from bertsmith.settings.resolve import Resolved
 
 # With one of these at its default for want of a valid value, further faults would be false alarms.
-DATA_KEYS = {"train_file", "text_col", "label_col", "label_separator"}
+DATA_KEYS = {"train_file", "text_col", "label_col", "label_separator", "header", "encoding", "delimiter", "quoting"}
 MODEL_KEYS = {"model_name", "finetuned_model"}
 
 
@@ -26,6 +27,7 @@ def inspect(resolved: Resolved, inputs: Inputs, scratch: Path, findings: Finding
     settings, dataset, model = resolved.settings, None, None
     if not resolved.faulty & DATA_KEYS and (dataset := read_dataset(settings, inputs, findings)):
         check_labels(dataset, findings)
+        check_texts(dataset, findings)
     if not resolved.faulty & MODEL_KEYS:
         with findings.collecting():
             model = find_model(settings, inputs, scratch, findings)

@@ -10,9 +10,10 @@ from bertsmith.data.plan import Plan, make_plan
 from bertsmith.data.rows import Rows
 from bertsmith.data.store import Store, write_store
 from bertsmith.faults import Findings, counted
-from bertsmith.models.limits import choose_length
+from bertsmith.models.limits import choose_length, position_limit
 from bertsmith.models.source import ModelSource, description_folder
 from bertsmith.models.tokenizer import Encoder, load_config, load_tokenizer
+from bertsmith.preflight.token_checks import check_lengths, check_vocabulary
 from bertsmith.settings.schema import Settings
 
 
@@ -36,12 +37,15 @@ def prepare(
     tokenizer.save_pretrained(scratch / "tokenizer")
 
     encoder, stores = Encoder(tokenizer), {}
-    for split, rows in _with_validation(dataset.splits, settings, findings).items():
+    splits = _with_validation(dataset.splits, settings, findings)
+    for split, rows in splits.items():
         if len(rows):
             stores[split] = scratch / f"{split}.arrow"
             write_store(stores[split], rows, encoder)
 
     train = Store(stores["train"])
+    check_lengths(splits["train"], train, max_length, position_limit(config.to_dict()), findings)
+    check_vocabulary(splits["train"], train, tokenizer.unk_token_id, tokenizer.num_special_tokens_to_add(), findings)
     plan = make_plan(settings, len(train), replicas)
     if plan.warmup_steps >= plan.steps:
         comparison = "exceed" if plan.warmup_steps > plan.steps else "take up all"

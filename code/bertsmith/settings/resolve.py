@@ -17,25 +17,34 @@ PLATFORM_PREFIXES = ("sagemaker_", "_tuning_objective_metric")
 # Other trainers' names for our settings. To ignore one would train a quietly different model.
 OTHER_NAMES = {
     "batch_size": "global_batch_size",
+    "bf16": "precision",
+    "eval_file": "val_file",
     "gradient_accumulation_steps": "grad_accumulation_steps",
     "learning_rate": "lr",
     "lr_scheduler_type": "lr_schedule",
+    "max_len": "max_seq_length",
     "max_length": "max_seq_length",
     "model": "model_name",
     "model_id": "model_name",
     "model_name_or_path": "model_name",
+    "model_path": "model_name",
     "num_epochs": "epochs",
     "num_train_epochs": "epochs",
     "optimizer": "optimizer_type",
+    "patience": "early_stopping_patience",
     "per_device_train_batch_size": "train_batch_size",
     "seed": "random_state",
+    "sep": "delimiter",
+    "separator": "delimiter",
+    "validation_file": "val_file",
+    "warmup_ratio": "warmup_steps",
 }
+HARMLESS = ("eval_batch_size", "val_batch_size", "test_batch_size")  # they only look like a misspelling
 
 # These ask for another kind of job, so they cannot be ignored either.
 UNSUPPORTED = {
     *("mlm", "mlm_probability", "line_by_line", "block_size", "model_config_file", "tokenizer_name"),
     *("text_pair_col", "numeric_cols", "categorical_cols", "checkpoint_steps"),
-    *("header", "encoding", "delimiter"),
 }
 
 
@@ -51,6 +60,8 @@ def resolve(inputs: Inputs, flags: Mapping[str, object], findings: Findings) -> 
         "training_config.json": None if inputs.train_file else inputs.folder / "config/training_config.json",
         "hyperparameters": inputs.hyperparameters,
     }
+    if not inputs.train_file and (inputs.folder / "training_config.json").exists():
+        findings.warn("Not read from here. Move it into config/.", "training_config.json")
     sources: dict[str, Mapping[str, object]] = {}
     unreadable = False
     for origin, path in files.items():
@@ -99,7 +110,7 @@ def _judge_unknown(key: str, value: object, origin: str, findings: Findings) -> 
         return []
     plain = key.strip().lower().replace("-", "_")
     meant = OTHER_NAMES.get(plain) or nearest(plain, KEYS, cutoff=0.8)
-    if meant is None:
+    if meant is None or plain.endswith(HARMLESS):
         findings.warn(f"Unknown setting {quote(key)} ({origin}) is ignored.")
         return []
     findings.error(f"Unknown setting {quote(key)} ({origin}). Did you mean {meant}?")

@@ -13,6 +13,7 @@ Text = Annotated[str, BeforeValidator(values.read_text)]
 Names = Annotated[tuple[str, ...], BeforeValidator(values.read_names)]
 Choice = BeforeValidator(values.read_choice)
 
+Quoting = Literal["double", "backslash", "none"]
 Schedule = Literal["none", "warmup_constant", "warmup_linear", "warmup_cosine", "warmup_cosine_hard_restarts"]
 
 DEFAULT_BATCH_SIZE = 32
@@ -31,11 +32,11 @@ class Settings(BaseModel):
 
     # Data
     train_file: Text | None = None
-    """The training rows. Default: `train.csv`."""
+    """The training rows: a file, a glob or a folder of parts. Default: `train.csv`, or the like."""
     val_file: Text | None = None
-    """The validation rows. Default: `val.csv` if it exists, else training rows are held out."""
+    """The validation rows. Default: the `validation` channel, or `val.csv` or the like; else rows are held out."""
     test_file: Text | None = None
-    """Rows to score once, with the saved model. They need no labels."""
+    """Rows to score once, with the saved model. They need no labels. Default: the `test` channel."""
     label_file: Text | None = None
     """One label a line; fixes their set and order. Default: `labels.csv` if it exists."""
     train_size: Number = Field(0.9, gt=0, le=1)
@@ -51,6 +52,16 @@ class Settings(BaseModel):
     label_separator: Text | None = None
     """What joins several labels in one cell. Default: detected."""
 
+    header: Switch | None = None
+    """Whether the files have a header. Without one, columns are named `0`, `1`, ... Default: detected."""
+    encoding: Annotated[str, BeforeValidator(values.read_encoding)] | None = None
+    """The files' encoding, such as `utf-8` or `cp1251`. Default: detected."""
+    delimiter: Annotated[str, BeforeValidator(values.read_delimiter)] | None = None
+    """What separates fields: one character, or `tab`. Default: detected."""
+    quoting: Annotated[Quoting, Choice] | None = None
+    """How a quote is written inside a quoted text: `double` or `backslash`; or `none`, where quotes are plain
+    text. Default: detected."""
+
     # Model
     model_name: Text = "sentence-transformers/all-MiniLM-L6-v2"
     """A hub name, a model baked into the image, or a folder."""
@@ -61,7 +72,7 @@ class Settings(BaseModel):
     long_text: Annotated[Literal["truncate"], Choice] = "truncate"
     """What happens to a text that is longer."""
     dropout: Number | None = Field(None, ge=0, lt=1)
-    """Overrides every dropout rate of the model."""
+    """Overrides every dropout rate of the model, for this run."""
     head_init: Annotated[Literal["random"], Choice] = "random"
     """How a new classification head starts."""
 

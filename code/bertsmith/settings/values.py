@@ -12,6 +12,7 @@ SWITCH_WORDS = {
     **dict.fromkeys(["true", "t", "yes", "y", "on", "1"], True),
     **dict.fromkeys(["false", "f", "no", "n", "off", "0"], False),
 }
+DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
 
 _ITEM = re.compile(
     r"""\s*(?: "(?P<double>(?:[^"\\]|\\.)*)" | '(?P<single>(?:[^'\\]|\\.)*)' | (?P<bare>[^\s,"'][^,]*) )\s*,?""",
@@ -74,6 +75,22 @@ def read_text(value: object) -> str:
 
 def read_choice(value: object) -> str:
     return read_text(value).strip().lower()
+
+
+def read_encoding(value: object) -> str:
+    try:
+        "a".encode(name := read_choice(value))
+    except (LookupError, ValueError):
+        raise ValueError("must be an encoding that Python knows, such as utf-8 or cp1252") from None
+    return name
+
+
+def read_delimiter(value: object) -> str:
+    text = read_text(value)
+    delimiter = DELIMITER_NAMES.get(text.lower(), text)
+    if len(delimiter) != 1 or delimiter in '"\\\r\n':
+        raise ValueError("must be one character, such as ; or |, or the word tab")
+    return delimiter
 
 
 def read_names(value: object) -> tuple[str, ...]:

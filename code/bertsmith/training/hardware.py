@@ -1,5 +1,7 @@
 """Choosing the device, the number of replicas and the precision."""
 
+import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -29,19 +31,33 @@ class Hardware:
 
 def survey() -> Machine:
     if not torch.cuda.is_available():
-        if not any(Path("/dev").glob("nvidia[0-9]*")):
+        hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+        if hidden or not has_gpu_device():
             return Machine(gpus=0)
-        build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPUs only"
-        return Machine(gpus=0, unusable_gpu=f"this torch is built for {build}, and it finds no driver that suits it")
-    name, (major, minor) = torch.cuda.get_device_name(), torch.cuda.get_device_capability()
-    built_for = [int("".join(filter(str.isdigit, arch))) for arch in torch.cuda.get_arch_list() if "sm_" in arch]
-    if built_for and major * 10 + minor < min(built_for):
+        if torch.version.cuda:
+            return Machine(0, unusable_gpu=f"the driver does not suit CUDA {torch.version.cuda}; try TORCH_BUILD=cu126")
+        return Machine(0, unusable_gpu="this torch is built for CPUs only; build the image with TORCH_BUILD=cu126")
+    name = torch.cuda.get_device_name()
+    if build := better_build(torch.cuda.get_device_capability(), torch.cuda.get_arch_list()):
         raise UserError(
             f"This torch, built for CUDA {torch.version.cuda}, has no kernels for the {name}. "
-            "Use the CUDA 12.6 build: `make image TORCH_BUILD=cu126`."
+            f"Use another build: `make image TORCH_BUILD={build}`."
         )
     # With emulation counted, a T4 or V100 would claim bf16 and run it slowly.
     return Machine(torch.cuda.device_count(), name, torch.cuda.is_bf16_supported(including_emulation=False))
+
+
+def has_gpu_device() -> bool:
+    return any(Path("/dev").glob("nvidia[0-9]*"))
+
+
+def better_build(capability: tuple[int, int], architectures: list[str]) -> str | None:
+    """None if torch has kernels for the GPU: sm_80 serves all of 8.x, and compute_90 anything later."""
+    gpu = capability[0] * 10 + capability[1]
+    built = [(match[1], int(match[2])) for name in architectures if (match := re.match(r"(sm|compute)_(\d+)", name))]
+    if not built or any(level <= gpu and (kind == "compute" or level // 10 == gpu // 10) for kind, level in built):
+        return None
+    return "cu126" if gpu < min(level for _, level in built) else "cu130"
 
 
 def choose_hardware(settings: Settings, machine: Machine, findings: Findings) -> Hardware:

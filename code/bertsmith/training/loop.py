@@ -84,6 +84,10 @@ class Loop:
             if patience and epoch - outcome.saved_epoch >= patience and epoch < self.plan.epochs:
                 self.progress.line(f"Stopping early: no gain for {counted(patience, 'epoch')}.")
                 break
+        if skipped := int(self.stepper.overflows):
+            if skipped == outcome.steps:
+                raise UserError("Every update overflowed in fp16. Set precision to bf16 or fp32.")
+            self.progress.line(f"{counted(skipped, 'update')} overflowed in fp16 and changed nothing.")
         if outcome.best:
             self.classifier.load_state_dict(outcome.best.weights)
         return outcome

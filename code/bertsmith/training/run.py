@@ -20,8 +20,10 @@ def run(job: Job, replica: Replica) -> None:
     stores = {split: Store(path) for split, path in job.prepared.stores.items()}
     task = Classification(job.label_set)
     torch.manual_seed(plan.seed)  # for the new head
-    model = load_classifier(job.model_folder, job.model_title, job.label_set, job.prepared.pad_id, settings.dropout)
-    classifier = Classifier(model).to(replica.device)
+    loaded = load_classifier(job.model_folder, job.model_title, job.label_set, job.prepared.pad_id, settings.dropout)
+    classifier = Classifier(loaded.model).to(replica.device)
+    if replica.leads:
+        say("The starting model's head is kept." if loaded.head_is_trained else "The head is new.")
 
     with showing_progress(plan.steps, replica.leads, job.progress_bar) as progress:
         outcome = Loop(job, task, classifier, replica, progress).run(stores["train"], stores.get("val"))
@@ -30,7 +32,8 @@ def run(job: Job, replica: Replica) -> None:
         evaluations["test"] = task.evaluate(classifier, stores["test"], replica, plan.micro_batch_size)
 
     if replica.leads:
-        export(job, task, model, outcome, stores, evaluations)
+        loaded.model.config.get_text_config().update(loaded.own_dropout)
+        export(job, task, loaded.model, outcome, stores, evaluations)
         say(f"Saved epoch {outcome.saved_epoch} to {job.outputs.model}, and its results to {job.outputs.results}.")
         # Validation goes last: a tuner takes the latest value of a metric.
         for split in ("test", "val"):

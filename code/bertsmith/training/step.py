@@ -19,6 +19,7 @@ from bertsmith.tasks.classification import Classification
 from bertsmith.training.job import Precision
 
 MAX_GRAD_NORM = 1.0
+FIRST_LOSS_SCALE = 2.0**13  # torch's 2**16 costs a short run its first few updates
 HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 # Every parameter of these takes part in every pass, so DDP need not search for idle ones.
@@ -38,7 +39,10 @@ class Stepper:
         self._model = _replicated(classifier, replica)
         self._task, self._optimizer, self._replica = task, optimizer, replica
         self._half_type, self._micro_batch_size = HALF_TYPES.get(precision), micro_batch_size
-        self._scaler = torch.amp.GradScaler(replica.device.type, enabled=precision == "fp16")
+        # The loss is multiplied by world_size too, and an update must not overflow sooner for that.
+        scale = FIRST_LOSS_SCALE / replica.world_size
+        self._scaler = torch.amp.GradScaler(replica.device.type, scale, enabled=precision == "fp16")
+        self.overflows = torch.zeros((), dtype=torch.int64, device=replica.device)  # updates that fp16 skipped
 
     def update(self, store: Store, rows: Indices, lr: float) -> Tensor:
         """Train on `rows`, which all replicas pass alike. Returns this replica's part of their loss sum."""
@@ -63,7 +67,9 @@ class Stepper:
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         self._scaler.unscale_(self._optimizer)
-        nn.utils.clip_grad_norm_(self._model.parameters(), MAX_GRAD_NORM)
+        norm = nn.utils.clip_grad_norm_(self._model.parameters(), MAX_GRAD_NORM)
+        if self._scaler.is_enabled():
+            self.overflows += ~norm.isfinite()
         self._scaler.step(self._optimizer)
         self._scaler.update()
         self._optimizer.zero_grad()

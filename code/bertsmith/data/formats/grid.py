@@ -1,0 +1,132 @@
+"""From rows of cells to a table: the header, title rows, empty rows, unnamed columns and ragged rows."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from bertsmith.data import limits
+from bertsmith.data.formats.collector import Collector
+from bertsmith.data.formats.request import Request, fold
+from bertsmith.data.table import Table
+from bertsmith.faults import counted
+
+SAMPLE_ROWS = 100
+USUAL_NAMES = {"text", "label", "labels", "sentence", "category", "class", "sentiment", "intent", "id"}
+
+RAGGED_FIX = "Put quotes around a text that holds the separator, or set delimiter or quoting."
+QUOTE_FIX = 'Write a quote inside a quoted text as "", or set quoting to none if quotes are plain text.'
+
+Record = tuple[int, list[str] | None]  # a row's number and its cells; None if its quoting is broken
+
+
+@dataclass(frozen=True)
+class Shape:
+    header_row: int  # 0 where there is none
+    header: list[str]  # as written; empty for an unnamed column
+    widths: range  # the numbers of fields that a row may have
+
+    @property
+    def names(self) -> list[str]:
+        return [name or str(index) for index, name in enumerate(self.header)]
+
+
+def read_grid(records: Iterator[Record], request: Request, rectangular: bool = False) -> Table:
+    """`rectangular` is for a sheet, where cells cannot shift and rows simply end at their last value."""
+    start = list(islice(records, SAMPLE_ROWS))
+    while not any(cells and _has_content(cells) for _, cells in start) and (more := list(islice(records, SAMPLE_ROWS))):
+        start += more
+    sample = [(number, cells) for number, cells in start if cells and _has_content(cells)]
+    for number, cells in sample:
+        limits.require_columns(len(cells), request.name, number)
+    shape = _find_shape(sample, request, rectangular)
+    positions = request.locate(shape.names)
+    if sample and not shape.header_row:
+        request.findings.note("There is no header, so the columns are named 0, 1, ...", request.name)
+    collector = Collector(request, list(positions))
+    _collect(chain(start, records), shape, list(positions.values()), collector)
+    return collector.finish(shape.names)
+
+
+def _has_content(cells: Sequence[str]) -> bool:
+    return any(cell.strip("\ufeff\x1a \t\r\n\xa0") for cell in cells)
+
+
+def _used_width(cells: Sequence[str]) -> int:
+    return next((len(cells) - index for index, cell in enumerate(reversed(cells)) if cell.strip()), 0)
+
+
+def _find_shape(sample: list[tuple[int, list[str]]], request: Request, rectangular: bool) -> Shape:
+    if not sample:
+        return Shape(0, [], range(0))
+    usual = Counter(len(cells) for _, cells in sample).most_common(1)[0][0]
+    index = _header_index(sample, usual, request)
+    if index is None:
+        width = max(len(cells) for _, cells in sample) if rectangular else usual
+        return Shape(0, [""] * width, range(limits.COLUMNS) if rectangular else range(width, width + 1))
+
+    number, cells = sample[index]
+    header = [cell.strip("\ufeff").strip() for cell in cells]
+    if rectangular:
+        return Shape(number, header, range(limits.COLUMNS))
+    # Rows may lack the header's trailing unnamed columns, or all have more empty ones than it has.
+    below = [cells for _, cells in sample[index + 1 :]]
+    padded = bool(below) and all(len(cells) == usual and _used_width(cells) <= len(header) for cells in below)
+    return Shape(number, header, range(_used_width(header), max(len(header), usual if padded else 0) + 1))
+
+
+def _header_index(sample: list[tuple[int, list[str]]], usual_width: int, request: Request) -> int | None:
+    if request.settings.header is False:
+        return None
+    rows = [[fold(cell) for cell in cells] for _, cells in sample]
+    wanted = {fold(name) for name in request.wanted if not name.isdigit()}
+    if not wanted and request.settings.header is None:
+        # Columns asked for by position: no header, unless the first row is plainly one.
+        first = [cell for cell in rows[0] if cell]
+        counting = first == [str(index) for index in range(len(first))] and len(first) > 1
+        return 0 if counting or len(USUAL_NAMES.intersection(first)) > 1 else None
+    matches = [len(wanted.intersection(row)) for row in rows]
+    if wanted and max(matches) >= min(2, len(wanted)):
+        return matches.index(max(matches))
+    if matches[0]:
+        return 0
+    full = (index for index, row in enumerate(rows) if sum(map(bool, row)) >= min(2, usual_width))
+    return next(full, 0)
+
+
+def _collect(records: Iterator[Record], shape: Shape, positions: list[int], collector: Collector) -> None:
+    width, named = len(shape.header), _used_width(shape.header)
+    header = [fold(name) for name in shape.header[:named]]
+    watched = {variant for name in shape.header if name for variant in (name, name.lower(), name.title(), name.upper())}
+    expected = "The header has" if shape.header_row else "Most rows have"
+    for number, cells in records:
+        if cells is None:
+            collector.refuse(number, "A quote is not closed, or stands alone inside a quoted text,", QUOTE_FIX)
+        elif number == shape.header_row:
+            continue
+        elif not (cells and cells[0].isalnum()) and not _has_content(cells):
+            collector.note(number, "There is nothing", "Skipped.")
+        elif number < shape.header_row:
+            flag = collector.warn if sum(bool(cell.strip()) for cell in cells) >= max(2, named) else collector.note
+            flag(number, "There is text above the header", "Skipped as a title.")
+        elif len(cells) not in shape.widths:
+            collector.refuse(number, f"{expected} {counted(width, 'field')}, but there are {len(cells)}", RAGGED_FIX)
+        elif named > 1 and not watched.isdisjoint(cells) and sorted(map(fold, cells[:named])) == sorted(header):
+            _repeated_header(number, list(map(fold, cells[:named])) == header, collector)
+        else:
+            if named and len(cells) > named and _spills(cells, named, positions):
+                fix = "It is not used; if it is the end of a text, put quotes around that text."
+                collector.warn(number, "There is something in an unnamed column", fix)
+            collector.add(number, [cells[index] if index < len(cells) else "" for index in positions])
+
+
+def _spills(cells: list[str], named: int, positions: list[int]) -> bool:
+    return any(cell.strip() for index, cell in enumerate(cells[named:], named) if index not in positions)
+
+
+def _repeated_header(number: int, same_order: bool, collector: Collector) -> None:
+    if same_order:
+        collector.warn(number, "The header is repeated, as joining files leaves it,", "Left out.")
+    else:
+        fix = "The rows below it have their columns in another order. Give the joined files as separate parts."
+        collector.refuse(number, "There is a second, different header", fix)

@@ -1,0 +1,124 @@
+"""Each split as one table: its parts read, checked for the columns, and joined."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from bertsmith.data.formats.request import SPLIT_NAMES, section_for
+from bertsmith.data.read import read_part
+from bertsmith.data.sources import Part, Source, find_split
+from bertsmith.data.table import TEXT, Places, Table
+from bertsmith.faults import Findings, UserError, names, quote, suggestion
+from bertsmith.layout import Inputs
+from bertsmith.settings.schema import Settings
+
+
+def read_tables(settings: Settings, inputs: Inputs, findings: Findings) -> dict[str, Table]:
+    sources: dict[str, Source] = {}
+    for split in SPLIT_NAMES:
+        with findings.collecting():
+            if source := find_split(split, settings, inputs):
+                sources[split] = source
+    if "train" in sources:
+        sources = _disjoint(sources, settings)
+
+    read: dict[str, list[tuple[Part, Table]]] = {}
+    for split in SPLIT_NAMES:
+        source = sources.get(split) or _beside_training(split, read.get("train", []), settings)
+        if source:
+            sources[split], read[split] = source, _read_parts(source, split, settings, findings)
+    _report_unused_sections([pair for pairs in read.values() for pair in pairs], findings)
+    return {
+        split: _joined(sources[split].name, [table for _, table in pairs]) for split, pairs in read.items() if pairs
+    }
+
+
+def _disjoint(sources: Mapping[str, Source], settings: Settings) -> dict[str, Source]:
+    """A glob or a folder of training parts does not take in the other splits' files or the label file."""
+
+    def files(split: str) -> set[tuple[object, str | None]]:
+        return {(part.path.resolve(), part.section) for part in sources[split].parts} if split in sources else set()
+
+    train, others = sources["train"], files("val") | files("test")
+    own = [part for part in train.parts if (part.path.resolve(), part.section) not in others]
+    own = [part for part in own if part.name != settings.label_file]
+    if own:
+        return {**sources, "train": replace(train, parts=tuple(own))}
+    # Told to train on val.csv: then it is not the default validation file too.
+    return {split: source for split, source in sources.items() if split != "val" or settings.val_file}
+
+
+def _beside_training(split: str, training: list[tuple[Part, Table]], settings: Settings) -> Source | None:
+    """A file with a part called train may hold the other splits too."""
+    if not training or getattr(settings, f"{split}_file"):
+        return None
+    part, table = training[0]
+    section = section_for(split, table.sections)
+    if section is None or any(section == table.section for _, table in training):
+        return None
+    name = f"{part.name.removesuffix(f'#{part.section}')}#{section}"
+    return Source(name, (Part(name, part.path, section),))
+
+
+def _read_parts(source: Source, split: str, settings: Settings, findings: Findings) -> list[tuple[Part, Table]]:
+    pairs, earlier_errors = [], len(findings.errors)
+    for part in source.parts:
+        with findings.collecting():
+            table = read_part(part, split, settings, findings)
+            if table.header or len(table):
+                _require_columns(table, split, settings, findings)
+                pairs.append((part, table))
+            elif len(source.parts) > 1:
+                findings.note("Empty, and skipped.", part.name)
+    with findings.collecting():
+        if len(findings.errors) == earlier_errors and not any(len(table) for _, table in pairs):
+            raise UserError("Has no rows. Check the export that made it.", source.name)
+    return pairs if any(len(table) for _, table in pairs) else []
+
+
+def _require_columns(table: Table, split: str, settings: Settings, findings: Findings) -> None:
+    needed = {"text_col": settings.text_col, "id_col": (settings.id_col,) if settings.id_col else ()}
+    if split != "test" or any(column in table.cells for column in settings.label_col):
+        needed["label_col"] = settings.label_col
+    missing = {key: [name for name in columns if name not in table.cells] for key, columns in needed.items()}
+    absent = [name for columns in missing.values() for name in columns]
+    if not absent:
+        return
+    hints = "".join(suggestion(name, set(table.header) - set(table.cells)) for name in absent[:2])
+    fix = f"Set {' and '.join(key for key in missing if missing[key])}."
+    if not table.cells and not hints and table.header[:1] != ("0",):
+        fix += " If the file has no header, name its columns by position, from 0."
+    if "," in absent[0]:
+        fix += ' Write several columns as a list: ["a", "b"].'
+    if len(table.header) == 1:
+        fix += " If it has more columns than that, set delimiter."
+    findings.error(f"No column {names(absent)}.{hints} The columns are {names(table.header)}. {fix}", table.name)
+
+
+def _report_unused_sections(pairs: list[tuple[Part, Table]], findings: Findings) -> None:
+    for path in dict.fromkeys(part.path for part, _ in pairs):
+        tables = [table for part, table in pairs if part.path == path]
+        used = [table.section for table in tables]
+        if unused := [section for section in tables[0].sections if section not in used]:
+            example = quote(f"{path.name}#{used[0]}+{unused[0]}")
+            message = f"Reading {names(used)}, and not {names(unused)}. To choose, name the file as in {example}."
+            findings.warn(message, path.name)
+
+
+def _joined(name: str, tables: list[Table]) -> Table:
+    """A column that any part lacks is left out; that fault has been reported, unless it is a test file's labels."""
+    if len(tables) == 1:
+        return replace(tables[0], name=name)
+    columns = [column for column in tables[0].cells if all(column in table.cells for table in tables)]
+    cells = {
+        column: pa.chunked_array([chunk for table in tables for chunk in table.cells[column].chunks], TEXT)
+        for column in columns
+    }
+    places = Places(
+        tuple(table.name for table in tables),
+        np.repeat(np.arange(len(tables), dtype=np.int32), [len(table) for table in tables]),
+        np.concatenate([table.places.numbers for table in tables]),
+    )
+    return Table(name, tables[0].header, cells, places)

@@ -1,0 +1,311 @@
+"""Files as people save them read back the same, or the message names the cause."""
+
+import csv
+import gzip
+import io
+import json
+import math
+import zipfile
+
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from bertsmith.data import limits
+from bertsmith.data.read import read_part
+from bertsmith.data.sources import Part
+from bertsmith.faults import Findings, UserError
+from bertsmith.settings.schema import Settings
+from support.data import MULTI_LABEL_SAMPLE, SAMPLE
+from support.forms import FORMS, delimited, json_lines, parquet_file, save, workbook
+from support.reading import read
+
+HEADER = ["text", "label"]
+ROWS = [HEADER, ["late", "a"], ["rude", "b"]]
+
+awkward = st.sampled_from([*",;|\t\n\"'\\ []{}=#", '""', "\r\n", "NA", "007", "1.0", "é", "語", "😀", "\u2028", "word"])
+cells = st.lists(awkward, max_size=6).map("".join)
+
+
+@pytest.fixture
+def reading(tmp_path):
+    return lambda content, name="data.csv", **settings: read(save(tmp_path / name, content), **settings)
+
+
+@pytest.mark.parametrize("name", FORMS)
+@settings(max_examples=40)
+@given(body=st.lists(st.tuples(cells, cells, cells), min_size=1, max_size=6))
+def test_any_table_in_any_form_reads_back_the_same(tmp_path_factory, name, body):
+    rows = [[f"{text}x", label, other] for text, label, other in body]
+    if name.endswith("xlsx"):
+        rows = [[cell.replace("\r", "") for cell in row] for row in rows]  # XML reads CRLF as LF
+    path = save(tmp_path_factory.getbasetemp() / name, FORMS[name]([[*HEADER, "id"], *rows]))
+    findings = Findings()
+    table = read_part(Part(name, path), "train", Settings(id_col="id"), findings)
+    if findings.warnings:  # the one true ambiguity: a text whose lines each look like a row
+        assert "set quoting" in findings.warnings[0].message
+        table = read_part(Part(name, path), "train", Settings(id_col="id", quoting="double"), findings)
+    assert not findings.errors
+    assert [list(row) for row in zip(*(column.to_pylist() for column in table.cells.values()), strict=True)] == rows
+
+
+@pytest.mark.parametrize("name", ["x.csv", "x.json", "x.jsonl"])
+@given(st.binary(max_size=60) | st.lists(awkward | st.sampled_from([*HEADER, '"text":', "null", "\0"])).map("".join))
+def test_no_content_crashes_a_reader(tmp_path_factory, name, content):
+    path, findings = save(tmp_path_factory.getbasetemp() / name, content), Findings()
+    try:
+        table = read_part(Part(name, path), "train", Settings(), findings)
+    except UserError as error:
+        assert error.fault.file == name
+    else:
+        assert all(len(column) == len(table) for column in table.cells.values())
+
+
+@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("sample", [SAMPLE, MULTI_LABEL_SAMPLE], ids=["single", "multi"])
+def test_the_bundled_samples_saved_again(reading, sample, name):
+    with (sample / "train.csv").open(newline="", encoding="utf-8") as file:
+        header, *rows = csv.reader(file)
+    result = reading(FORMS[name]([header, *rows]), name, label_col=header[1:])
+    assert result.texts() == [row[0] for row in rows]
+    marked = ["+".join(label for label, cell in zip(header[1:], row[1:], strict=True) if cell == "1") for row in rows]
+    assert result.classes() == ([row[1] for row in rows] if sample == SAMPLE else marked)
+    assert not result.warnings
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1252", "I paid £5 at the café \u2013 naïve"),
+        ("cp1250", "Przesyłka nie dotarła, proszę o zwrot pieniędzy"),
+        ("cp1251", "Моя посылка не пришла"),
+        ("cp1253", "Το δέμα μου δεν έφτασε"),  # noqa: RUF001
+        ("cp932", "荷物がまだ届きません"),
+        ("gbk", "我的包裹还没有到"),
+        ("cp949", "택배가 아직 도착하지 않았습니다"),
+    ],
+)
+def test_windows_code_pages_are_detected_and_the_guess_is_shown(reading, encoding, text):
+    result = reading(delimited([*ROWS, [text, "a"]]).encode(encoding))
+    assert result.texts()[-1] == text
+    assert "set encoding" in result.warnings
+
+
+def test_a_given_encoding_wins_and_a_wrong_one_names_the_line(reading):
+    content = delimited([*ROWS, ["é", "a"]]).encode("cp850")
+    assert reading(content, encoding="cp850").texts()[-1] == "é"
+    assert "Line 4 is not valid utf-8" in reading(content, encoding="utf-8").errors
+
+
+def test_a_stray_byte_does_not_garble_a_utf8_file(reading):
+    result = reading(delimited([*ROWS, ["größer", "a"]]).encode() + "café,b\n".encode("cp1252"))
+    assert result.texts()[2:] == ["größer", "café"]
+    assert "except for 1 line (5)" in result.warnings
+
+
+def test_an_encoding_that_shows_only_late_in_the_file(reading):
+    filler = [[f"text {number} " * 20, "a"] for number in range(12_000)]
+    assert reading(delimited([*ROWS, *filler, ["café", "b"]]).encode("cp1252")).texts()[-1] == "café"
+
+
+def test_tabs_in_a_file_named_csv(reading):
+    result = reading("text\tlabel\nlate, again\ta\nrude, too\tb\n", "train.csv")
+    assert result.texts() == ["late, again", "rude, too"]
+    assert "tabs" in result.notes
+
+
+def test_a_given_delimiter_and_header(reading):
+    result = reading("text~label\nrude~b\n", delimiter="~", header=False, text_col="0", label_col="1")
+    assert result.classes() == ["label", "b"]
+
+
+@pytest.mark.parametrize("first", ["", "text,label\n", "0,1\n"])
+def test_columns_by_position(reading, first):
+    assert reading(f"{first}late,a\nrude,b\n", text_col="0", label_col="1").texts() == ["late", "rude"]
+
+
+def test_a_missing_header_is_explained(reading):
+    assert "by position" in reading("late again,a\nrude,b\n").errors
+
+
+def test_a_space_after_each_separator(reading):
+    assert reading('label, text\na, "late, again"\nb, rude\n').texts() == ["late, again", "rude"]
+
+
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ('label\ttext\na\t"Late" again\nb\t"Rude\na\tfine\n', ['"Late" again', '"Rude', "fine"]),
+        ('label\ttext\na\t"Late\nb\trude"\n', ['"Late', 'rude"']),
+        ('label\ttext\na\t"Late\n""again"""\nb\trude\n', ['Late\n"again"', "rude"]),
+        ('label,text\na,"He said \\"no\\", twice"\nb,rude\n', ['He said "no", twice', "rude"]),
+    ],
+    ids=["unquoted", "stray quotes that pair up", "quoted", "backslashes"],
+)
+def test_quoting_or_its_absence(reading, content, texts):
+    assert reading(content).texts() == texts
+
+
+def test_a_quote_that_may_swallow_rows_is_a_warning_with_the_setting(reading):
+    content = 'text,label\n"late,a\nrude",b\nfine,a\n'
+    assert "row 2" in reading(content).warnings and "quoting to none" in reading(content).warnings
+    assert len(reading(content, quoting="none").texts()) == 3
+
+
+def test_an_unclosed_quote_in_a_quoted_file_names_its_row(reading):
+    errors = reading('"text","label"\n"late","a"\n"rude","b"\n"open,"a"\n"fine","b"\n').errors
+    assert "row 4" in errors and "quote" in errors
+
+
+@pytest.mark.parametrize("position", [1, 3])
+@pytest.mark.parametrize("ragged", [["late", " again", "a"], ["late"], ["late", "again", ""]])
+def test_a_ragged_row_is_named_with_both_counts(reading, ragged, position):
+    result = reading(delimited([*ROWS[:position], ragged, *ROWS[position:]]))
+    assert f"data.csv, row {position + 1}: The header has 2 fields, but there are {len(ragged)}" in result.errors
+    assert result.dataset.label_set.labels == ("a", "b")
+
+
+def test_a_ragged_first_row_without_a_header(reading):
+    errors = reading("late,again,a\nrude,b\nfine,a\n", text_col="0", label_col="1").errors
+    assert "row 1: Most rows have 2 fields, but there are 3" in errors
+
+
+def test_rows_are_numbered_as_a_spreadsheet_shows_them(reading):
+    result = reading('Export\n\ntext,label\n"two\nlines",a\n\nrude,b\n,a\n')
+    assert [warning.row for warning in result.findings.warnings] == [7]
+    assert "Skipped as a title" in result.notes and "2 rows (2, 5)" in result.notes
+
+
+def test_leftovers_of_joining_files(reading):
+    result = reading("text,label\nlate,a\n\ufefftext,label\nrude,b\nnan,a\n")
+    assert result.classes() == ["a", "b", "a"]
+    assert "row 3: The header is repeated" in result.warnings and "row 5: The text is a stand-in" in result.warnings
+    assert "row 3" in reading("text,label\nlate,a\nlabel,text\nb,rude\n").errors
+
+
+def test_text_in_an_unnamed_column_is_listed(reading):
+    assert "row 3: There is something in an unnamed" in reading("label,text,\na,late,\nb,rude, again\n").warnings
+
+
+def test_a_repeated_column_name_is_refused(reading):
+    assert "2 columns are named 'label'" in reading("text,label,label\nlate,a,b\n").errors
+
+
+def test_a_file_of_texts_alone_keeps_its_commas(tmp_path):
+    save(tmp_path / "train.csv", delimited(ROWS))
+    save(tmp_path / "new.csv", 'text\nlate, again\n"rude; very, very"\n')
+    assert read(tmp_path, test_file="new.csv").texts("test") == ["late, again", "rude; very, very"]
+
+
+def test_json_values_stay_as_written(reading):
+    lines = [
+        f'{{"text": "t{n}", "meta": {{"topic": {value}}}}}' for n, value in enumerate(["1.10", "true", "NaN", "null"])
+    ]
+    result = reading("\n".join(lines), "data.jsonl", label_col="meta.topic")
+    assert result.classes() == ["1.10", "true"]
+    assert "2 rows (3, 4)" in result.warnings
+    assert "with a dot" in reading("\n".join(lines), "data.jsonl", label_col="meta").errors
+
+
+@pytest.mark.parametrize("line", [1, 3])
+def test_a_broken_json_line_is_named(reading, line):
+    lines = [json.dumps({"text": f"t{n}", "label": "ab"[n % 2]}) for n in range(4)]
+    lines[line - 1] = lines[line - 1][:-3]
+    assert f"row {line}: The line is not valid JSON" in reading("\n".join(lines), "data.jsonl").errors
+
+
+def test_half_an_emoji_in_json(reading):
+    result = reading('{"text": "cut \\ud83d", "label": "a"}\n{"text": "x", "label": "b"}', "data.jsonl")
+    assert result.texts()[0] == "cut \ufffd"
+    assert "row 1" in result.warnings
+
+
+def test_a_json_object_of_splits(reading, tmp_path):
+    content = json.dumps({"extra": [["odd", "c"]], "train": ROWS[1:], "dev": [["fine", "a"]]})
+    result = reading(content, "all.json", text_col="0", label_col="1")
+    assert (result.texts(), result.texts("val")) == (["late", "rude"], ["fine"])
+    assert "not 'extra'" in result.warnings
+    assert read(tmp_path / "all.json#train+extra", text_col="0", label_col="1").labels == ["a", "b", "c"]
+
+
+def test_a_single_label_ground_truth_manifest(reading):
+    lines = [
+        {"source": "not labelled yet"},
+        {"source": "late", "topic": 1, "topic-metadata": {"class-name": "delivery"}},
+        {"source": "rude", "topic": "0", "topic-metadata": {"class-name": "staff"}},
+        {"source": "expired", "topic-metadata": {"failure-reason": "ClientError"}},
+    ]
+    for columns in ({}, {"text_col": "source", "label_col": "topic"}):
+        result = reading(json_lines(lines), "output.manifest", **columns)
+        assert (result.texts(), result.classes()) == (["late", "rude"], ["delivery", "staff"])
+        assert "2 rows (1, 4)" in result.warnings
+    assert "source-ref" in reading(json_lines([*lines, {"source-ref": "s3://b/k"}]), "output.manifest").errors
+
+
+def test_a_multi_label_ground_truth_manifest(reading):
+    metadata = {"class-map": {"1": "delivery", "3": "staff"}, "confidence-map": {"1": 0.9, "2": 0.4}}
+    lines = [{"source": f"t{n}", "topic": ids, "topic-metadata": metadata} for n, ids in enumerate([[1, 3], [3], []])]
+    assert reading(json_lines(lines), "output.manifest").classes() == ["delivery+staff", "staff", ""]
+
+
+def test_typed_parquet_columns(reading):
+    table = {
+        "text": pa.array(["x", "y", "z"]).dictionary_encode(),
+        "label": [1.0, 2.0, math.nan],
+        "tags": [["a", "b"], [], None],
+        "meta": [{"spam": True}, {"spam": False}, None],
+    }
+    expected = {"label": ["1", "2"], "tags": ["a+b", ""], "meta.spam": ["True", "False"]}
+    for column, classes in expected.items():
+        assert reading(parquet_file(table), "data.parquet", label_col=column).classes() == classes
+
+
+def test_a_workbook_with_typed_cells_and_several_sheets(reading, tmp_path):
+    content = workbook(Help=[["Fill in the next sheet"]], Data=[HEADER, ["x", 1], [12, 2.0], ["z"]], Old=ROWS)
+    result = reading(content, "book.xlsx")
+    assert (result.texts(), result.classes()) == (["x", "12"], ["1", "2"])
+    assert "not 'Help', 'Old'" in result.warnings and "row 4" in result.warnings
+    assert read(tmp_path / "book.xlsx#Old").texts() == ["late", "rude"]
+    assert "Did you mean 'Old'?" in read(tmp_path / "book.xlsx#Olde").errors
+
+
+@pytest.mark.parametrize(
+    ("content", "phrase"),
+    [
+        (b"", "no rows"),
+        (b"text,label\n", "no rows"),
+        (FORMS["packed.csv.gz"](ROWS)[:-9], "gzip"),
+        (FORMS["table.parquet"](ROWS)[:-9], "Parquet"),
+        (FORMS["book.xlsx"](ROWS)[:-99], "xlsx"),
+        (b"\xd0\xcf\x11\xe0" + bytes(99), "Save it as xlsx"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (bytes(999), "Not a text file"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_damaged_file_names_the_cause(reading, content, phrase):
+    assert phrase in reading(content).errors
+
+
+def test_a_cell_may_be_very_long_but_has_a_limit(reading):
+    assert len(reading(delimited([*ROWS, ["x" * 1_000_000, "a"]])).texts()[-1]) == 1_000_000
+    for name in ("plain.csv", "lines.jsonl"):
+        errors = reading(FORMS[name]([*ROWS, ["x" * (limits.CELL_CHARACTERS + 9), "a"]]), name).errors
+        assert "limit of 10,000,000 characters" in errors and "row" in errors
+
+
+def test_the_limits_on_columns_labels_and_nesting(reading):
+    assert "20,000 columns" in reading("text,label" + ",x" * limits.COLUMNS + "\n").errors
+    assert "10,000" in reading(delimited([HEADER, *(("x", number) for number in range(limits.LABELS + 1))])).errors
+    assert "nested too deeply" in reading('{"text": ' + "[" * 100_000, "deep.json").errors
+
+
+def test_the_limit_on_unpacked_size(reading, monkeypatch):
+    monkeypatch.setattr(limits, "UNPACKED_BYTES", 2**20)
+    assert "Unpacks to more than" in reading(gzip.compress(b"x" * 2**24)).errors
+    book = io.BytesIO(FORMS["book.xlsx"](ROWS))
+    with zipfile.ZipFile(book, "a", zipfile.ZIP_DEFLATED) as package:
+        package.writestr("xl/padding.xml", b" " * 2**24)
+    assert "Unpacks to more than" in reading(book.getvalue()).errors
+    assert "Unpacks to more than" in reading(parquet_file({"text": ["x" * 2**14] * 2**10})).errors
