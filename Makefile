@@ -8,7 +8,7 @@ MODELS ?= sentence-transformers/all-MiniLM-L6-v2
 BIN := .venv/bin
 PIP := $(BIN)/pip --disable-pip-version-check
 
-.PHONY: demo install lint test test-packaging test-container test-gpu bench-scale image docs pin
+.PHONY: demo install lint test test-slow test-container test-gpu bench bench-accuracy bench-scale image docs pin
 
 demo: .venv/runtime
 	CUDA_VISIBLE_DEVICES= $(BIN)/bertsmith train local_test/ml/input/data/training --out out/demo
@@ -37,8 +37,8 @@ lint: install
 test: lint
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-test-packaging: install
-	$(BIN)/pytest -m packaging
+test-slow: install
+	$(BIN)/pytest -m slow
 
 # Needs `make install image` first, and then no network.
 test-container: install
@@ -46,6 +46,12 @@ test-container: install
 
 test-gpu: install
 	$(BIN)/pytest -m gpu
+
+bench: install
+	$(BIN)/python benchmarks/speed.py $(BENCH)
+
+bench-accuracy: install
+	$(BIN)/python benchmarks/accuracy.py $(BENCH)
 
 bench-scale: install
 	$(BIN)/python benchmarks/scale.py
@@ -59,4 +65,5 @@ docs: install
 	$(BIN)/python -m bertsmith.settings.reference > docs/settings.md
 
 pin:
+	$(PIP) install -q --no-deps -e .
 	$(BIN)/python container/pin.py

@@ -46,7 +46,7 @@ def measure(data: Path, model: str, processes: int) -> tuple[float, float]:
     settings = ["--model-name", model, "--processes", str(processes), "--logging-steps", "1", "--head-init", "random"]
     command = [sys.executable, "-m", "bertsmith", "train", str(data), "--out", str(data.parent / "out"), *settings]
     start, updated, peak = time.perf_counter(), threading.Event(), 0
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as job:
 
         def watch() -> None:
             nonlocal peak

@@ -26,7 +26,8 @@ def assert_matches_plain_pytorch(tmp_path, count, batch, multi_label=False, fami
     recipe = {"optimizer_type": "sgd", "lr": RATE, "lr_schedule": "none", "epochs": 1, "dropout": 0, "logging_steps": 1}
     result = run("train", tmp_path, out=tmp_path / "out", model_name=start, **recipe, **layout).ok()
 
-    expected, losses = plain_training(start, rows, batch, RATE, multi_label)
+    expected, losses = plain_training(start, rows, batch, RATE, multi_label, balanced="class_weights" in layout)
+    assert ("padding-free forward pass agrees" in result.stdout) == (family in FAMILIES and "fast_path" not in layout)
     assert update_error(weights_of(start), expected, weights_of(tmp_path / "out/model/model_out")) < 1e-4
     logged = re.findall(r"^step=\d+; lr=\S+ train_loss=(\S+);", result.stdout, re.MULTILINE)
     assert list(map(float, logged)) == pytest.approx(losses, rel=2e-5)
@@ -44,6 +45,7 @@ def test_any_accumulation(tmp_path, multi_label, spread, accumulation):
 @pytest.mark.parametrize(("replicas", "accumulation"), [(2, 2), (3, 1)])
 def test_replicas_with_a_last_batch_of_one_row(tmp_path, multi_label, replicas, accumulation):
     layout = {"processes": replicas, "grad_accumulation_steps": accumulation}
+    layout |= {"class_weights": "balanced"} if replicas == 2 else {"gradient_checkpointing": True}
     assert_matches_plain_pytorch(tmp_path, 11, 5, multi_label, spread=0.02, **layout)
 
 
@@ -58,6 +60,11 @@ def test_seven_rows_on_two_replicas_train_and_validate_as_on_one(tmp_path):
 @pytest.mark.parametrize("family", [*FAMILIES, "electra", "xlnet"])
 def test_each_family(tmp_path, family):
     assert_matches_plain_pytorch(tmp_path, 7, 4, family=family, spread=0.1, grad_accumulation_steps=2)
+
+
+@pytest.mark.parametrize("gradient_checkpointing", [False, True])
+def test_the_stock_pass(tmp_path, gradient_checkpointing):
+    assert_matches_plain_pytorch(tmp_path, 7, 4, fast_path=False, gradient_checkpointing=gradient_checkpointing)
 
 
 def test_replicas_of_a_model_with_idle_parameters(tmp_path):

@@ -1,4 +1,4 @@
-"""`make test-packaging`: the package installs and trains away from this checkout."""
+"""`make test-slow`: the package installs and trains away from this checkout."""
 
 import subprocess
 import sys
@@ -10,7 +10,7 @@ import pytest
 from support.data import ROOT, read_json
 from support.running import run_cold
 
-pytestmark = pytest.mark.packaging
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -1,9 +1,11 @@
 """One process's place among those that train together."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 
 
@@ -18,13 +20,18 @@ class Replica:
         """The leader alone logs and writes."""
         return self.rank == 0
 
-    @property
-    def pass_cost(self) -> int:
-        """Roughly what one more forward pass costs, in tokens. A GPU has time to spare for padding."""
-        return 4096 if self.device.type == "cuda" else 128
-
     def total(self, tensor: Tensor) -> Tensor:
         """Sum over all replicas, in place. Each of them must call it."""
         if self.world_size > 1:
             dist.all_reduce(tensor)
         return tensor
+
+    def any(self, condition: bool) -> bool:
+        """Whether it holds on any replica. Each of them must call it."""
+        return bool(self.total(torch.tensor(int(condition), device=self.device)))
+
+
+def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
+    """From pinned memory the copy joins the GPU's queue, so the host prepares batches ahead of the device."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -8,7 +8,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from support.data import LABELS
 
 
-def plain_training(folder, rows, batch_size, lr, multi_label, optimizer=torch.optim.SGD, seed=42):
+def plain_training(folder, rows, batch_size, lr, multi_label, optimizer=torch.optim.SGD, seed=42, balanced=False):
     """One epoch without dropout. Returns the weights and each update's loss."""
     problem = "multi_label_classification" if multi_label else "single_label_classification"
     model = AutoModelForSequenceClassification.from_pretrained(folder, problem_type=problem).eval()
@@ -22,13 +22,21 @@ def plain_training(folder, rows, batch_size, lr, multi_label, optimizer=torch.op
         else:
             targets = torch.tensor([LABELS.index(row[0]) for row in labels])
         inputs = tokenizer(list(texts), padding=True, truncation=True, max_length=512, return_tensors="pt")
-        loss = model(**inputs, labels=targets).loss
+        output = model(**inputs, labels=targets)
+        loss = balanced_loss(rows, multi_label)(output.logits, targets) if balanced else output.loss
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         losses.append(loss.item())
     return model.state_dict(), losses
+
+
+def balanced_loss(rows, multi_label):
+    counts = torch.tensor([sum(label in labels for _, labels in rows) for label in LABELS])
+    if multi_label:
+        return torch.nn.BCEWithLogitsLoss(pos_weight=(len(rows) - counts) / counts)
+    return torch.nn.CrossEntropyLoss(weight=1 / counts)
 
 
 def weights_of(folder):

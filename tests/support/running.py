@@ -46,11 +46,12 @@ def flags(**settings):
     return [word for key, value in encoded.items() for word in ("--" + key.replace("_", "-"), value)]
 
 
-def run(*arguments, env=None, **settings):
+def run(*arguments, env=None, before=None, **settings):
+    """`before` is a function to call first in that process, to plant a fault."""
     with tempfile.TemporaryDirectory() as folder:
         words = [*map(str, arguments), *flags(**settings)]
         process = forks.Process(
-            target=_main, args=(words, {key: str(value) for key, value in (env or {}).items()}, folder)
+            target=_main, args=(words, {key: str(value) for key, value in (env or {}).items()}, folder, before)
         )
         process.start()
         process.join(PATIENCE)
@@ -79,8 +80,10 @@ def check(data, **settings):
     return report
 
 
-def _main(arguments, env, folder):
+def _main(arguments, env, folder, before):
     os.environ.update(env)
+    if before:
+        before()
     for descriptor in (1, 2):
         os.dup2(os.open(Path(folder, str(descriptor)), os.O_WRONLY | os.O_CREAT), descriptor)
     sys.exit(main(arguments))

@@ -5,7 +5,7 @@ change the update.
 """
 
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, inf
 
 import numpy as np
 
@@ -42,9 +42,9 @@ def make_plan(settings: Settings, rows: int, replicas: int) -> Plan:
     passes = replicas * settings.grad_accumulation_steps
     per_pass = settings.train_batch_size
     batch_size = settings.global_batch_size or (per_pass * passes if per_pass else DEFAULT_BATCH_SIZE)
-    steps = ceil(rows / batch_size) * (settings.epochs or DEFAULT_EPOCHS)
+    steps = ceil(rows / batch_size) * (DEFAULT_EPOCHS if settings.epochs is None else settings.epochs)
     if settings.max_steps:
-        steps = min(steps, settings.max_steps) if settings.epochs else settings.max_steps
+        steps = settings.max_steps if settings.epochs is None else min(steps, settings.max_steps)
     warmup_steps = steps // 10 if settings.warmup_steps is None else settings.warmup_steps
     return Plan(
         rows=rows,
@@ -73,15 +73,21 @@ def share_out(rows: Indices, lengths: Indices, replicas: int) -> list[Indices]:
     return [np.array(share, np.int64) for share in shares]
 
 
-def micro_batches(rows: Indices, lengths: Indices, most_rows: int, pass_cost: int) -> list[Indices]:
+def micro_batches(
+    rows: Indices, lengths: Indices, most_rows: int, pass_cost: float = inf, most_tokens: float = inf
+) -> list[Indices]:
     """Cut rows, given longest first, into forward passes.
 
     `pass_cost` is what one more pass costs, in tokens. A pass ends early where that saves more padding.
+    Only a pass of one row may exceed `most_tokens`.
     """
     sizes = lengths[rows].tolist()
-    cuts, start = [], 0
+    cuts, start, tokens = [], 0, 0
     for index, size in enumerate(sizes):
         still_to_join = min(start + most_rows, len(sizes)) - index
-        if still_to_join == 0 or still_to_join * (sizes[start] - size) > pass_cost:
+        is_full = still_to_join == 0 or (index > start and tokens + size > most_tokens)
+        if is_full or still_to_join * (sizes[start] - size) > pass_cost:
             cuts.append(start := index)
+            tokens = 0
+        tokens += size
     return np.split(rows, cuts) if sizes else []

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -87,6 +88,17 @@ class Store:
         """How often each row holds a token."""
         running = ((offsets, np.r_[0, np.cumsum(values == token_id)]) for offsets, values in self._lists["token_ids"])
         return np.concatenate([np.diff(counts[offsets]) for offsets, counts in running])
+
+    def vocabulary(self) -> Indices:
+        """The different token ids, in order."""
+        return reduce(np.union1d, (np.flatnonzero(np.bincount(values)) for _, values in self._lists["token_ids"]))
+
+    def label_totals(self, width: int) -> NDArray[np.float64]:
+        """Each label's targets, summed over all rows."""
+        totals = np.zeros(width)
+        for (_, ids), (_, values) in zip(self._lists["label_ids"], self._lists["label_values"], strict=True):
+            totals += np.bincount(ids, values, width)
+        return totals
 
     def tokens(self, rows: Indices) -> Tokens:
         segment_ids = self._gather("segment_ids", rows) if "segment_ids" in self._lists else None

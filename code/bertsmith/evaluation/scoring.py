@@ -1,30 +1,65 @@
-"""Running a classifier over a whole split."""
+"""Running a classifier over many rows. Each runs once, on one replica, in full precision; all get the result."""
+
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy.special import expit, softmax
+from torch import Tensor, nn
 
-from bertsmith.data.plan import longest_first, micro_batches
-from bertsmith.data.store import Store
+from bertsmith.data.plan import longest_first
+from bertsmith.data.store import Store, Tokens
+from bertsmith.data.table import Indices
 from bertsmith.models.forward import Classifier
-from bertsmith.replica import Replica
+from bertsmith.replica import Replica, to_device
 
 Matrix = NDArray[np.floating]
 
 
-@torch.no_grad()
 def compute_logits(classifier: Classifier, store: Store, replica: Replica, most_rows: int) -> Matrix:
-    """Every row's logits, on every replica. Each row runs once, in full precision."""
-    classifier.eval()
-    rows = longest_first(np.arange(len(store)), store.lengths)
-    batches = micro_batches(rows, store.lengths, most_rows, replica.pass_cost)
     logits = torch.zeros(len(store), classifier.model.config.num_labels, device=replica.device)
+    return _fill(logits, classifier, classifier, store, np.arange(len(store)), replica, most_rows).cpu().numpy()
+
+
+def compute_features(
+    classifier: Classifier, head: nn.Linear, store: Store, rows: Indices, replica: Replica, most_rows: int
+) -> Tensor:
+    """What the layer `head` is given for each row."""
+    seen: list[Tensor] = []
+
+    def features_of(tokens: Tokens) -> Tensor:
+        classifier(tokens)
+        given = seen.pop()
+        if given.ndim == 2:
+            return given
+        # A decoder's head scores every token, and the model keeps the last that is not padding.
+        pad_id = classifier.model.config.get_text_config().pad_token_id
+        lasts = [int(np.flatnonzero(ids != pad_id).max(initial=0)) for ids in tokens.token_ids]
+        return given[list(range(len(given))), lasts]
+
+    features = torch.zeros(len(rows), head.in_features, device=replica.device)
+    with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        return _fill(features, features_of, classifier, store, rows, replica, most_rows)
+
+
+@torch.no_grad()
+def _fill(
+    result: Tensor,
+    compute: Callable[[Tokens], Tensor],
+    classifier: Classifier,
+    store: Store,
+    rows: Indices,
+    replica: Replica,
+    most_rows: int,
+) -> Tensor:
+    classifier.eval()
+    lengths = store.lengths[rows]
+    batches = classifier.passes(longest_first(np.arange(len(rows)), lengths), lengths, most_rows)
     for batch in batches[replica.rank :: replica.world_size]:
-        logits[torch.from_numpy(batch)] = classifier(store.tokens(batch))
-    return replica.total(logits).cpu().numpy()
+        result[to_device(batch, replica.device)] = compute(store.tokens(rows[batch]))
+    return replica.total(result)
 
 
 def to_scores(logits: Matrix, multi_label: bool) -> Matrix:
-    scores: Matrix = expit(logits) if multi_label else softmax(logits, axis=1)
-    return scores
+    return expit(logits) if multi_label else softmax(logits, axis=1)

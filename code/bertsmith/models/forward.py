@@ -4,21 +4,52 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
+from bertsmith.data.plan import micro_batches
 from bertsmith.data.store import Tokens
 from bertsmith.data.table import Indices
+from bertsmith.models.limits import COUNT_FROM_PADDING
+from bertsmith.models.packed import bert, modernbert
+from bertsmith.models.packed.options import Options
+from bertsmith.models.packed.pack import make_pack
+from bertsmith.replica import to_device
+
+PACKED_PASSES = {
+    **dict.fromkeys(["bert", "distilbert", "roberta", "xlm-roberta"], bert.logits),
+    "modernbert": modernbert.logits,
+}
+
+# Roughly what one more forward pass costs, in tokens. A GPU has time to spare for padding.
+PASS_COST = {"cpu": 128, "cuda": 4096}
+# On a CPU a larger pass is no quicker for each token, and only takes more memory.
+MOST_CPU_TOKENS = 1280
 
 
 class Classifier(nn.Module):
-    def __init__(self, model: Any) -> None:
+    """Runs a transformers classifier: padding-free where `packed` is set, and by its own forward pass where not."""
+
+    def __init__(self, model: Any, packed: Options | None = None) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.packed = model, packed
         self._pad_id: int = model.config.get_text_config().pad_token_id
         self._pads_left = model.config.model_type == "xlnet"
 
     def forward(self, tokens: Tokens) -> Tensor:
+        if self.packed is None:
+            return self._padded(tokens).float()
+        kind = self.model.config.model_type
+        pack = make_pack(tokens, self.model.device, self._pad_id if kind in COUNT_FROM_PADDING else None)
+        return PACKED_PASSES[kind](self.model, pack, self.packed).float()
+
+    def passes(self, rows: Indices, lengths: Indices, most_rows: int) -> list[Indices]:
+        """Cut rows, given longest first, into forward passes."""
+        device = self.model.device.type
+        if self.packed is None:
+            return micro_batches(rows, lengths, most_rows, pass_cost=PASS_COST[device])
+        return micro_batches(rows, lengths, most_rows, most_tokens=MOST_CPU_TOKENS if device == "cpu" else np.inf)
+
+    def _padded(self, tokens: Tokens) -> Tensor:
         inputs = {
             "input_ids": self._pad(tokens.token_ids, self._pad_id),
             "attention_mask": self._pad([np.ones_like(ids) for ids in tokens.token_ids], 0),
@@ -26,8 +57,7 @@ class Classifier(nn.Module):
         if tokens.segment_ids is not None:
             inputs["token_type_ids"] = self._pad(tokens.segment_ids, 0)
         # Never `labels`: the model's own loss is a local mean, which replicas cannot combine exactly.
-        logits: Tensor = self.model(**inputs, return_dict=True).logits
-        return logits.float()
+        return self.model(**inputs, return_dict=True).logits
 
     def _pad(self, rows: Sequence[Indices], filler: int) -> Tensor:
         width = max(map(len, rows))
@@ -35,4 +65,8 @@ class Classifier(nn.Module):
         for line, row in zip(grid, rows, strict=True):
             start = width - len(row) if self._pads_left else 0
             line[start : start + len(row)] = row
-        return torch.from_numpy(grid).to(self.model.device, non_blocking=True)
+        return to_device(grid, self.model.device)
+
+
+def has_packed_pass(config: Any) -> bool:
+    return config.model_type in PACKED_PASSES and not getattr(config, "is_decoder", False)

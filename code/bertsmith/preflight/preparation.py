@@ -47,7 +47,7 @@ def prepare(
     check_lengths(splits["train"], train, max_length, position_limit(config.to_dict()), findings)
     check_vocabulary(splits["train"], train, tokenizer.unk_token_id, tokenizer.num_special_tokens_to_add(), findings)
     plan = make_plan(settings, len(train), replicas)
-    if plan.warmup_steps >= plan.steps:
+    if plan.warmup_steps >= plan.steps > 0:
         comparison = "exceed" if plan.warmup_steps > plan.steps else "take up all"
         findings.warn(
             f"The {plan.warmup_steps} warm-up steps {comparison} the {counted(plan.steps, 'update')} of this run, "

@@ -73,12 +73,12 @@ class Settings(BaseModel):
     """What happens to a text that is longer."""
     dropout: Number | None = Field(None, ge=0, lt=1)
     """Overrides every dropout rate of the model, for this run."""
-    head_init: Annotated[Literal["random"], Choice] = "random"
-    """How a new classification head starts."""
+    head_init: Annotated[Literal["probe", "random"], Choice] = "probe"
+    """How a new head starts. `probe` fits its last layer on the frozen encoder's features first."""
 
     # Training
-    epochs: Integer | None = Field(None, ge=1)
-    """Passes over the training rows. Default: 3, or as many as `max_steps` needs."""
+    epochs: Integer | None = Field(None, ge=0)
+    """Passes over the training rows; 0 stops after the probe. Default: 3, or as many as `max_steps` needs."""
     max_steps: Integer | None = Field(None, ge=1)
     """Stop after this many updates."""
     global_batch_size: Integer | None = Field(None, ge=1)
@@ -98,6 +98,9 @@ class Settings(BaseModel):
     """Updates over which the rate rises from zero. Default: a tenth of the run."""
     weight_decay: Number = Field(0.0, ge=0)
     """Applies to matrices, not to biases or norms."""
+    class_weights: Annotated[Literal["none", "balanced"], Choice] = "none"
+    """`balanced` gives each class the same total weight in the loss; for multi-label, each label's positive rows
+    the same as its negative ones."""
     early_stopping_patience: Integer | None = Field(None, ge=1)
     """Stop after this many epochs in a row that do not beat the best."""
     random_state: Integer = Field(42, ge=0, lt=2**53)
@@ -114,6 +117,10 @@ class Settings(BaseModel):
     """On a GPU with `precision` auto: true means fp16 and false means fp32."""
     fast_path: Switch = True
     """False always runs the stock transformers forward pass."""
+    compile: Switch = False
+    """Runs the fast path's dense layers through `torch.compile`, which needs a C++ compiler."""
+    gradient_checkpointing: Switch = False
+    """Saves memory by running each layer's forward pass twice. The update stays the same."""
 
     # Accepted for fast-bert's sake
     run_text: Text | None = None

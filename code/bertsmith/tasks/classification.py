@@ -1,6 +1,6 @@
 """Single- and multi-label classification."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from bertsmith.evaluation.predictions import write_test_result, write_val_predic
 from bertsmith.evaluation.scoring import Matrix, compute_logits, to_scores
 from bertsmith.faults import UserError
 from bertsmith.models.forward import Classifier
-from bertsmith.replica import Replica
+from bertsmith.replica import Replica, to_device
 
 
 @dataclass(frozen=True)
@@ -35,18 +35,36 @@ class Evaluation:
 @dataclass(frozen=True)
 class Classification:
     label_set: LabelSet
+    class_weights: Matrix | None = None  # of each class; for multi-label, of each label's positive cells
 
-    def weight(self, rows: Indices) -> float:
-        """What the loss sum of these rows is divided by: their number, or that of their cells."""
-        return len(rows) * (len(self.label_set.labels) if self.label_set.multi_label else 1)
+    def balanced(self, train: Store) -> "Classification":
+        """The weights come from all training rows, so they are the same in every update on every replica."""
+        counts = train.label_totals(len(self.label_set.labels))
+        shares = len(train) - counts if self.label_set.multi_label else len(train) / np.count_nonzero(counts)
+        weights = np.divide(shares, counts, out=np.ones_like(counts), where=(counts > 0) & (shares > 0))
+        return replace(self, class_weights=weights.astype(np.float32))
+
+    def weight(self, store: Store, rows: Indices) -> float:
+        """What the loss sum of these rows is divided by: their cells, their class weights, or their number."""
+        labels = len(self.label_set.labels)
+        if self.label_set.multi_label:
+            return len(rows) * labels
+        if self.class_weights is None:
+            return len(rows)
+        return float((store.targets(rows, labels) @ self.class_weights).sum())
 
     def loss_sum(self, model: nn.Module, store: Store, rows: Indices) -> Tensor:
         logits = model(store.tokens(rows))
-        targets = torch.from_numpy(store.targets(rows, len(self.label_set.labels)))
-        targets = targets.to(logits.device, non_blocking=True)
+        return self.loss_of(logits, self.targets(store, rows, logits.device))
+
+    def targets(self, store: Store, rows: Indices, device: torch.device) -> Tensor:
+        return to_device(store.targets(rows, len(self.label_set.labels)), device)
+
+    def loss_of(self, logits: Tensor, targets: Tensor) -> Tensor:
+        weights = None if self.class_weights is None else to_device(self.class_weights, logits.device).to(logits.dtype)
         if self.label_set.multi_label:
-            return functional.binary_cross_entropy_with_logits(logits, targets, reduction="sum")
-        return functional.cross_entropy(logits, targets, reduction="sum")
+            return functional.binary_cross_entropy_with_logits(logits, targets, pos_weight=weights, reduction="sum")
+        return functional.cross_entropy(logits, targets, weights, reduction="sum")
 
     def evaluate(self, classifier: Classifier, store: Store, replica: Replica, most_rows: int) -> Evaluation:
         logits = compute_logits(classifier, store, replica, most_rows)

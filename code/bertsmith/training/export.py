@@ -38,6 +38,7 @@ def export(
             "best_epoch": outcome.saved_epoch,
             "rows": {split: len(store) for split, store in stores.items()},
             **{split: evaluations[split].metrics if split in evaluations else {} for split in ("val", "test")},
+            "start": outcome.start.metrics if outcome.start else {},
             "history": outcome.history,
         }
         write_json(results / METRICS, task.describe() | summary)

@@ -15,7 +15,6 @@ from bertsmith.models.forward import Classifier
 from bertsmith.replica import Replica
 from bertsmith.tasks.classification import Classification, Evaluation
 from bertsmith.training.job import Job
-from bertsmith.training.optimizers import make_optimizer
 from bertsmith.training.progress import Progress
 from bertsmith.training.schedules import rate_factor
 from bertsmith.training.step import Stepper
@@ -32,6 +31,7 @@ class Best:
 class Outcome:
     steps: int = 0
     history: list[dict[str, Any]] = field(default_factory=list)  # an entry an epoch
+    start: Evaluation | None = None  # before any update, where the head was worth scoring
     best: Best | None = None  # None without validation rows
 
     @property
@@ -67,14 +67,19 @@ class Loop:
     ) -> None:
         self.settings, self.plan = job.settings, job.prepared.plan
         self.task, self.classifier, self.replica, self.progress = task, classifier, replica, progress
-        optimizer = make_optimizer(classifier, job.settings)
-        self.stepper = Stepper(classifier, task, optimizer, replica, job.precision, self.plan.micro_batch_size)
+        self.stepper = Stepper(job, classifier, task, replica)
         self.recent_loss = MeanLoss(replica)
         self.outcome = Outcome()
 
-    def run(self, train: Store, val: Store | None) -> Outcome:
+    def run(self, train: Store, val: Store | None, probed: bool) -> Outcome:
         """Leaves the best epoch's weights in the classifier."""
         outcome, patience = self.outcome, self.settings.early_stopping_patience
+        if val and (probed or not self.plan.steps):
+            outcome.start = self.task.evaluate(self.classifier, val, self.replica, self.plan.micro_batch_size)
+            self.progress.line(f"epoch=0; step=0; {metric_line('val', outcome.start.metrics)}")
+        if not self.plan.steps:
+            outcome.best = Best(0, outcome.start, {}) if outcome.start else None
+            return outcome
         for epoch in range(1, self.plan.epochs + 1):
             loss = self._train_epoch(train, epoch)
             metrics = self._validate(val, epoch).metrics if val else {}
@@ -101,7 +106,7 @@ class Loop:
             loss_sum = self.stepper.update(store, rows, lr)
             outcome.steps += 1
             for mean in (epoch_loss, self.recent_loss):
-                mean.add(loss_sum, self.task.weight(rows))
+                mean.add(loss_sum, self.task.weight(store, rows))
             if settings.logging_steps and outcome.steps % settings.logging_steps == 0:
                 self.progress.line(f"step={outcome.steps}; lr={lr:.6g}; train_loss={self.recent_loss.take():.6g};")
             self.progress.reached(outcome.steps)

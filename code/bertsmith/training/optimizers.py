@@ -1,4 +1,8 @@
-"""AdamW, LAMB and SGD."""
+"""AdamW, LAMB and SGD.
+
+All three follow the protocol of torch's fused optimizers: gradients are divided by the tensor `grad_scale`, and
+where the tensor `found_inf` is 1 nothing changes. So unscaling, clipping and skipping never wait for the device.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -20,7 +24,7 @@ def make_optimizer(model: nn.Module, settings: Settings) -> Optimizer:
         return AdamW(groups, lr=settings.peak_lr, fused=True)
     if settings.optimizer_type == "lamb":
         return Lamb(groups, lr=settings.peak_lr)
-    return SGD(groups, lr=settings.peak_lr)
+    return SGD(groups, lr=settings.peak_lr, fused=True)
 
 
 class Lamb(Optimizer):
@@ -34,6 +38,7 @@ class Lamb(Optimizer):
 
     def __init__(self, groups: Iterable[dict[str, Any]], lr: float) -> None:
         super().__init__(groups, {"lr": lr, "weight_decay": 0.0})
+        self.grad_scale, self.found_inf = torch.ones(()), torch.zeros(())
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -46,10 +51,12 @@ class Lamb(Optimizer):
         state = self.state[weights]
         if not state:
             state.update(mean=torch.zeros_like(weights), square=torch.zeros_like(weights))
-        state["mean"].lerp_(weights.grad, 1 - self.BETA1)
-        state["square"].lerp_(weights.grad.square(), 1 - self.BETA2)
+        counts = 1 - self.found_inf
+        gradient = weights.grad.div_(self.grad_scale).nan_to_num_(0.0, 0.0, 0.0).mul_(counts)
+        state["mean"].lerp_(gradient, counts * (1 - self.BETA1))
+        state["square"].lerp_(gradient.square(), counts * (1 - self.BETA2))
         direction = state["mean"] / state["square"].sqrt().add_(self.EPSILON)
         direction.add_(weights, alpha=weight_decay)
         size, length = weights.norm().clamp_(max=self.NORM_CAP), direction.norm()
         trust = torch.where((size > 0) & (length > 0), size / length, 1.0)  # no `if`: it would wait for the GPU
-        weights.addcmul_(direction, trust, value=-lr)
+        weights.addcmul_(direction, trust * counts, value=-lr)

@@ -1,0 +1,62 @@
+"""Running a contestant in a process of its own, with a time for each line of its log."""
+
+import csv
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+@dataclass(frozen=True)
+class Log:
+    lines: list[tuple[float, str]]  # with the seconds since the process was started
+    peak_host_mb: float
+
+    def when(self, start):
+        return next(seconds for seconds, line in self.lines if line.startswith(start))
+
+    def values(self, name):
+        return [float(value) for _, line in self.lines for value in re.findall(rf"\b{name}=([^;]+);", line)]
+
+    @property
+    def peak_mb(self):
+        return max(self.values("peak_gpu_mb"), default=self.peak_host_mb)
+
+
+def run_bertsmith(data, **settings):
+    with tempfile.TemporaryDirectory() as out:
+        return _run(["-m", "bertsmith", "train", data], {"out": out, **settings})
+
+
+def run_trainer(data, **options):
+    return _run([Path(__file__).with_name("trainer.py"), data], options)
+
+
+def _run(command, options):
+    flags = [word for key, value in options.items() for word in ("--" + key.replace("_", "-"), value)]
+    # With several GPUs the Trainer would split each batch among them.
+    env = {"CUDA_VISIBLE_DEVICES": "0", "TRANSFORMERS_VERBOSITY": "error", **os.environ}
+    words, start = [sys.executable, *map(str, [*command, *flags])], time.perf_counter()
+    with subprocess.Popen(words, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        lines = [(time.perf_counter() - start, line) for line in process.stdout]
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit("".join(line for _, line in lines))
+    return Log(lines, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024))
+
+
+def read_rows(path, text, label, delimiter=","):
+    with path.open(newline="", encoding="utf-8") as file:
+        return [(row[text], row[label]) for row in csv.DictReader(file, delimiter=delimiter)]
+
+
+def write_rows(path, rows):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([("text", "label"), *rows])
+    return path

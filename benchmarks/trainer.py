@@ -1,0 +1,122 @@
+"""The baseline: the transformers Trainer, in a process of its own. The other benchmarks run it and read its log."""
+
+import argparse
+import csv
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import transformers
+from transformers.trainer_pt_utils import get_length_grouped_indices
+
+GROUPED_BATCHES = 50  # what the Trainer sorts at a time on a full data set; on a sample it would choose fewer
+
+
+def encode(path, tokenizer, labels, options):
+    with path.open(newline="", encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    labels.extend(sorted({row["label"] for row in rows} - set(labels)))
+    padding = "max_length" if options.padding == "max" else False
+    settings = {"truncation": True, "max_length": options.length, "padding": padding}
+    encoded = tokenizer([row["text"] for row in rows], **settings)
+    return [
+        {"input_ids": ids, "attention_mask": mask, "labels": labels.index(row["label"])}
+        for row, ids, mask in zip(rows, encoded["input_ids"], encoded["attention_mask"], strict=True)
+    ]
+
+
+class Timed(transformers.Trainer):
+    """Trains on a few batches to warm up, then on all rows, and prints a line before and after that."""
+
+    warm_updates, grouped = 0, False
+
+    def _get_train_sampler(self, *_):
+        size, lengths = self.args.train_batch_size, [len(row["input_ids"]) for row in self.train_dataset]
+        shuffled = torch.randperm(len(lengths)).tolist()
+        order = get_length_grouped_indices(lengths, size, GROUPED_BATCHES) if self.grouped else shuffled
+        return shuffled[: self.warm_updates * size] + order
+
+
+class Marks(transformers.TrainerCallback):
+    def __init__(self, warm_updates):
+        self.warm_updates = warm_updates
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step in (self.warm_updates, state.max_steps):
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            print(f"epoch={1 if state.global_step == self.warm_updates else 2};", flush=True)
+
+
+class Race(transformers.TrainerCallback):
+    """Stops at a test accuracy, and prints the time spent on testing so that it can be taken off."""
+
+    def __init__(self, rows, collator, target):
+        rows = sorted(rows, key=lambda row: len(row["input_ids"]))
+        self.batches = [collator(rows[start : start + 64]) for start in range(0, len(rows), 64)]
+        self.rows, self.target, self.testing_seconds = len(rows), target, 0.0
+
+    def on_train_begin(self, *_, **__):
+        print("started", flush=True)
+
+    def on_step_end(self, args, state, control, model, **_):
+        if state.global_step % 40 or state.epoch < 1:
+            return
+        start = time.perf_counter()
+        with torch.no_grad():
+            batches = (batch.to(model.device) for batch in self.batches)
+            right = sum(int((model.eval()(**batch).logits.argmax(1) == batch["labels"]).sum()) for batch in batches)
+        self.testing_seconds += time.perf_counter() - start
+        print(f"step={state.global_step}; accuracy={right / self.rows}; testing={self.testing_seconds};", flush=True)
+        control.should_training_stop = right / self.rows >= self.target
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--batch", type=int, default=32)
+    parser.add_argument("--length", type=int, default=128)
+    parser.add_argument("--padding", choices=["grouped", "batch", "max"], default="grouped")
+    parser.add_argument("--lr", type=float, default=5e-5)
+    parser.add_argument("--warm-updates", type=int, default=2)
+    parser.add_argument("--test", type=Path, help="with it: three epochs, or until --target")
+    parser.add_argument("--target", type=float, default=0.9)
+    options = parser.parse_args()
+
+    transformers.set_seed(42)
+    tokenizer, labels = transformers.AutoTokenizer.from_pretrained(options.model), []
+    rows, collator = encode(options.data, tokenizer, labels, options), transformers.DataCollatorWithPadding(tokenizer)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(options.model, num_labels=len(labels))
+    on_gpu = torch.cuda.is_available()
+    bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(
+            folder,
+            per_device_train_batch_size=options.batch,
+            learning_rate=options.lr,
+            num_train_epochs=3 if options.test else 1,
+            warmup_steps=0.1,
+            train_sampling_strategy="group_by_length" if options.padding == "grouped" else "random",
+            optim="adamw_torch_fused",
+            bf16=bf16,
+            fp16=on_gpu and not bf16,
+            save_strategy="no",
+            logging_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        if options.test:
+            race = Race(encode(options.test, tokenizer, labels, options), collator, options.target)
+            trainer = transformers.Trainer(model, arguments, collator, rows, callbacks=[race])
+        else:
+            trainer = Timed(model, arguments, collator, rows, callbacks=[Marks(options.warm_updates)])
+            trainer.warm_updates, trainer.grouped = options.warm_updates, options.padding == "grouped"
+        trainer.train()
+    if on_gpu:
+        print(f"peak_gpu_mb={torch.cuda.max_memory_allocated() / 1e6:.0f};")
+
+
+if __name__ == "__main__":
+    main()

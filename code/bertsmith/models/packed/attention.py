@@ -1,0 +1,34 @@
+"""Attention within each row of a pack."""
+
+import torch
+from torch import Tensor
+
+from bertsmith.models.packed.kernels import attention
+from bertsmith.models.packed.pack import Grid, Pack, joined
+
+
+def attend(qkv: Tensor, pack: Pack, rate: float, reach: int | None = None) -> Tensor:
+    """[tokens, 3, heads, size] to [tokens, hidden]. With `reach`, a token sees only that far to each side."""
+    parts = []
+    for grid, part in zip(pack.grids, pack.spread(qkv), strict=True):
+        query, key, value = (each.transpose(1, 2) for each in part.unbind(2))
+        parts.append(attention(query, key, value, _allowed(grid, reach, qkv.device), rate).transpose(1, 2))
+    return pack.gather(parts).flatten(1)
+
+
+def attend_from_first(queries: Tensor, kv: Tensor, pack: Pack, rate: float) -> Tensor:
+    """The same for only each row's first token: [rows, heads, size] and [tokens, 2, heads, size] to [rows, hidden]."""
+    parts, by_grid = [], queries.unsqueeze(2).split([grid.rows for grid in pack.grids])
+    for grid, query, part in zip(pack.grids, by_grid, pack.spread(kv), strict=True):
+        key, value = (each.transpose(1, 2) for each in part.unbind(2))
+        parts.append(attention(query, key, value, grid.real, rate).flatten(1))
+    return joined(parts)
+
+
+def _allowed(grid: Grid, reach: int | None, device: torch.device) -> Tensor | None:
+    if reach is None or grid.width <= reach + 1:
+        return grid.real
+    columns = torch.arange(grid.width, device=device)
+    distance = (columns[:, None] - columns).abs()
+    # Padding far past a row's end sees itself, since a softmax over nothing is NaN.
+    return distance <= reach if grid.real is None else (distance <= reach) & grid.real | (distance == 0)

@@ -1,0 +1,111 @@
+"""BERT, RoBERTa, XLM-R and DistilBERT, which differ only in their modules' names and their heads."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from bertsmith.models.packed.attention import attend, attend_from_first
+from bertsmith.models.packed.kernels import dropout, linear
+from bertsmith.models.packed.options import Options
+from bertsmith.models.packed.pack import Pack
+
+
+class Exit(NamedTuple):
+    """How each half of a layer joins the residual stream."""
+
+    dense: nn.Linear
+    rate: float
+    norm: nn.LayerNorm
+
+
+class Layer(NamedTuple):
+    qkv: Sequence[nn.Linear]
+    attention_rate: float
+    mix: Exit
+    up: nn.Linear
+    activation: Callable[[Tensor], Tensor]
+    down: Exit
+
+
+def logits(model: Any, pack: Pack, options: Options) -> Tensor:
+    encoder, heads = model.base_model, model.config.num_attention_heads
+    if model.config.model_type == "distilbert":
+        *layers, last = map(_distilbert_layer, encoder.transformer.layer)
+    else:
+        *layers, last = map(_layer, encoder.encoder.layer)
+    finish = options.compiled(_finish)
+
+    def whole(layer: Layer, hidden: Tensor) -> Tensor:
+        return finish(layer, hidden, attend(_project(layer.qkv, hidden, heads), pack, layer.attention_rate))
+
+    hidden = _embed(encoder.embeddings, pack)
+    for layer in layers:
+        hidden = options.run(whole, layer, hidden)
+    # The head reads only first tokens, so of the others the last layer needs just the keys and values.
+    firsts = hidden.index_select(0, pack.starts)
+    queries, kv = _project(last.qkv[:1], firsts, heads).squeeze(1), _project(last.qkv[1:], hidden, heads)
+    return _head(model, finish(last, firsts, attend_from_first(queries, kv, pack, last.attention_rate)))
+
+
+def _embed(embeddings: Any, pack: Pack) -> Tensor:
+    hidden = embeddings.word_embeddings(pack.token_ids)
+    if hasattr(embeddings, "token_type_embeddings"):
+        hidden = hidden + embeddings.token_type_embeddings(pack.segment_ids)
+    hidden = embeddings.LayerNorm(hidden + embeddings.position_embeddings(pack.positions))
+    return dropout(hidden, _rate(embeddings.dropout))
+
+
+def _project(parts: Sequence[nn.Linear], hidden: Tensor, heads: int) -> Tensor:
+    """Several linear layers in one multiply, as [tokens, parts, heads, size]."""
+    weight, bias = torch.cat([part.weight for part in parts]), torch.cat([part.bias for part in parts])
+    return linear(hidden, weight, bias).view(len(hidden), len(parts), heads, -1)
+
+
+def _finish(layer: Layer, hidden: Tensor, attended: Tensor) -> Tensor:
+    """All of a layer that follows attention."""
+    hidden = _join(layer.mix, hidden, attended)
+    return _join(layer.down, hidden, layer.activation(linear(hidden, layer.up.weight, layer.up.bias)))
+
+
+def _join(way: Exit, hidden: Tensor, branch: Tensor) -> Tensor:
+    return way.norm(hidden + dropout(linear(branch, way.dense.weight, way.dense.bias), way.rate))
+
+
+def _head(model: Any, firsts: Tensor) -> Tensor:
+    if model.config.model_type == "bert":
+        features = model.dropout(model.bert.pooler(firsts[:, None]))
+    elif model.config.model_type == "distilbert":
+        features = model.dropout(model.pre_classifier(firsts).relu())
+    else:
+        features = firsts[:, None]
+    return model.classifier(features)
+
+
+def _rate(module: nn.Dropout) -> float:
+    return module.p if module.training else 0.0
+
+
+def _layer(block: Any) -> Layer:
+    own, mix, out = block.attention.self, block.attention.output, block.output
+    return Layer(
+        qkv=(own.query, own.key, own.value),
+        attention_rate=_rate(own.dropout),
+        mix=Exit(mix.dense, _rate(mix.dropout), mix.LayerNorm),
+        up=block.intermediate.dense,
+        activation=block.intermediate.intermediate_act_fn,
+        down=Exit(out.dense, _rate(out.dropout), out.LayerNorm),
+    )
+
+
+def _distilbert_layer(block: Any) -> Layer:
+    own, ffn = block.attention, block.ffn
+    return Layer(
+        qkv=(own.q_lin, own.k_lin, own.v_lin),
+        attention_rate=_rate(own.dropout),
+        mix=Exit(own.out_lin, 0.0, block.sa_layer_norm),
+        up=ffn.lin1,
+        activation=ffn.activation,
+        down=Exit(ffn.lin2, _rate(ffn.dropout), block.output_layer_norm),
+    )

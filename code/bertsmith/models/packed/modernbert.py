@@ -1,0 +1,55 @@
+"""ModernBERT: rotary positions, a sliding window in most layers, and a head that may read the mean of all tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bertsmith.models.packed.attention import attend
+from bertsmith.models.packed.kernels import linear
+from bertsmith.models.packed.options import Options
+from bertsmith.models.packed.pack import Pack, joined
+
+
+def logits(model: Any, pack: Pack, options: Options) -> Tensor:
+    encoder, config = model.base_model, model.config
+    hidden = encoder.embeddings(pack.token_ids)
+    angles = {kind: encoder.rotary_emb(hidden, pack.positions[None], kind) for kind in set(config.layer_types)}
+    project, finish = options.compiled(_project), options.compiled(_finish)
+
+    def whole(layer: Any, hidden: Tensor) -> Tensor:
+        rate = layer.attn.attention_dropout if layer.training else 0.0
+        reach = config.sliding_window if layer.attention_type == "sliding_attention" else None
+        return finish(layer, hidden, attend(project(layer, hidden, *angles[layer.attention_type]), pack, rate, reach))
+
+    for layer in encoder.layers:
+        hidden = options.run(whole, layer, hidden)
+    hidden = encoder.final_norm(hidden)
+    pooled = _row_means(hidden, pack) if config.classifier_pooling == "mean" else hidden.index_select(0, pack.starts)
+    return model.classifier(model.drop(model.head(pooled)))
+
+
+def _project(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Queries, keys and values as [tokens, 3, heads, size], the first two rotated by their positions."""
+    own = layer.attn
+    qkv = linear(layer.attn_norm(hidden), own.Wqkv.weight, own.Wqkv.bias).view(len(hidden), 3, -1, own.head_dim)
+    qk, value = qkv.split([2, 1], dim=1)
+    low, high = qk.chunk(2, dim=-1)
+    rotated = qk * cos[0, :, None, None] + torch.cat([-high, low], dim=-1) * sin[0, :, None, None]
+    return torch.cat([rotated.to(qkv.dtype), value], dim=1)
+
+
+def _finish(layer: Any, hidden: Tensor, attended: Tensor) -> Tensor:
+    """All of a layer that follows attention."""
+    own, mlp = layer.attn, layer.mlp
+    hidden = hidden + own.out_drop(linear(attended, own.Wo.weight, own.Wo.bias))
+    wide, gate = linear(layer.mlp_norm(hidden), mlp.Wi.weight, mlp.Wi.bias).chunk(2, dim=-1)
+    return hidden + linear(mlp.drop(mlp.act(wide) * gate), mlp.Wo.weight, mlp.Wo.bias)
+
+
+def _row_means(hidden: Tensor, pack: Pack) -> Tensor:
+    sums = [
+        (part if grid.real is None else part * grid.real.view(grid.rows, grid.width, 1)).sum(1)
+        for grid, part in zip(pack.grids, pack.spread(hidden), strict=True)
+    ]
+    return joined(sums) / pack.lengths[:, None]

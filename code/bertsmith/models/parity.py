@@ -1,0 +1,57 @@
+"""Holding the padding-free pass to the stock one, on the device that the job really has."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bertsmith.data.store import Store, Tokens
+from bertsmith.faults import first_line
+from bertsmith.models.forward import Classifier
+
+MOST_TOKENS = 150  # longer than ModernBERT's window
+TOLERANCE = 2e-3  # relative; rounding gives about 1e-5
+HALF_TOLERANCE = 0.02
+
+Context = Callable[[], AbstractContextManager[object]]
+
+
+def disagreement(fast: Classifier, store: Store, half_precision: Context | None) -> str | None:
+    """What is wrong with the fast pass's logits or gradients on a few ragged rows; None if nothing is."""
+    by_length = np.argsort(store.lengths, kind="stable")
+    whole = store.tokens(by_length[[-1, len(store) // 2, 0]])
+    segments = whole.segment_ids and [row[:MOST_TOKENS] for row in whole.segment_ids]
+    tokens, stock = Tokens([row[:MOST_TOKENS] for row in whole.token_ids], segments), Classifier(fast.model)
+    fast.eval()
+    expected = _outputs(stock, tokens, nullcontext)
+    limits: list[tuple[Context, float]] = [(nullcontext, TOLERANCE)]
+    if half_precision:
+        # Half precision moves the stock pass too, by an amount that depends on the model.
+        limits.append((half_precision, 3 * _error(_outputs(stock, tokens, half_precision), expected) + HALF_TOLERANCE))
+    try:
+        for context, limit in limits:
+            if not (error := _error(_outputs(fast, tokens, context), expected)) <= limit:
+                return f"it differs from the stock one by {error:.1%}"
+    except Exception as error:  # a kernel that this device or this torch lacks may raise anything
+        return f"it failed with {type(error).__name__}: {first_line(error)}"
+    return None
+
+
+def _outputs(classifier: Classifier, tokens: Tokens, context: Context) -> list[Tensor]:
+    """The logits, and the gradients of the smaller half of the parameters, which are found in every layer."""
+    parameters = list(classifier.parameters())
+    median = np.median([parameter.numel() for parameter in parameters])
+    matrices = [parameter for parameter in parameters if parameter.ndim > 1][3:9]
+    watched = [parameter for parameter in parameters if parameter.numel() <= median] + matrices
+    with context():
+        logits = classifier(tokens)
+    uneven = torch.arange(logits.numel(), device=logits.device).view_as(logits).cos()
+    gradients = torch.autograd.grad((logits * uneven).sum(), watched)
+    return [logits.detach(), torch.cat([gradient.flatten() for gradient in gradients])]
+
+
+def _error(actual: list[Tensor], expected: list[Tensor]) -> float:
+    errors = [(ours - theirs).norm() / (theirs.norm() + 1e-6) for ours, theirs in zip(actual, expected, strict=True)]
+    return float(torch.stack(errors).max())

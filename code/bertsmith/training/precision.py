@@ -1,0 +1,49 @@
+"""Lower precision for updates: autocast, TF32, and fp16's loss scale. Evaluation uses none of it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from bertsmith.replica import Replica
+from bertsmith.training.job import Job
+
+FIRST_SCALE = 2.0**13  # torch's 2**16 costs a short run its first few updates
+GROWTH_INTERVAL = 2000
+HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def autocast(job: Job) -> torch.autocast:
+    return torch.autocast(job.device_type, HALF_TYPES.get(job.precision), enabled=job.precision in HALF_TYPES)
+
+
+@contextmanager
+def tensor_cores(job: Job) -> Iterator[None]:
+    """TF32 for a GPU's fp32 multiplies, unless the `precision` setting itself asks for fp32."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.allow_tf32
+    matmul.allow_tf32 = job.device_type == "cuda" and job.settings.precision != "fp32"
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = before
+
+
+class LossScale:
+    """Halves on an overflow and doubles after a long run without one. In other precisions it stays at 1.
+
+    It lives on the device, so that no update waits to learn whether it overflowed.
+    """
+
+    def __init__(self, replica: Replica, enabled: bool) -> None:
+        self._enabled = enabled
+        # The loss is multiplied by world_size too, and an update must not overflow sooner for that.
+        self.value = torch.tensor(FIRST_SCALE / replica.world_size if enabled else 1.0, device=replica.device)
+        self._clean_updates = torch.zeros((), dtype=torch.int64, device=replica.device)
+
+    def adjust(self, overflowed: Tensor) -> None:
+        if self._enabled:
+            self._clean_updates = (self._clean_updates + 1) * ~overflowed
+            grows = self._clean_updates % GROWTH_INTERVAL == 0
+            self.value = self.value * torch.where(overflowed, 0.5, torch.where(grows, 2.0, 1.0))

@@ -1,0 +1,62 @@
+"""Choosing what makes a job quick without changing its updates."""
+
+import ctypes
+import platform
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from bertsmith.data.store import Store
+from bertsmith.models.forward import Classifier, has_packed_pass
+from bertsmith.models.packed.options import Options
+from bertsmith.models.parity import disagreement
+from bertsmith.models.vocabulary import only_embeddings_of
+from bertsmith.replica import Replica
+from bertsmith.training.job import Job
+from bertsmith.training.precision import HALF_TYPES, autocast
+from bertsmith.training.progress import Progress
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+def choose_pass(job: Job, model: Any, train: Store, replica: Replica, progress: Progress) -> Classifier:
+    """The quickest forward pass that is right on every replica's device."""
+    settings = job.settings
+    half_precision = partial(autocast, job) if job.precision in HALF_TYPES else None
+    plain = Options(recompute=settings.gradient_checkpointing)
+    candidates = [replace(plain, compile=True), plain] if settings.compile else [plain]
+    for options in candidates if settings.fast_path and has_packed_pass(model.config) else ():
+        classifier, name = Classifier(model, options), "compiled" if options.compile else "padding-free"
+        fault = disagreement(classifier, train, half_precision)
+        if not replica.any(fault is not None):
+            progress.line(f"The {name} forward pass agrees with the stock one, and is used.")
+            return classifier
+        progress.line(f"Warning: The {name} forward pass is not used: {fault or 'it failed on another replica'}.")
+
+    progress.line("The stock forward pass is used, on length-sorted batches.")
+    if settings.gradient_checkpointing and model.supports_gradient_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    elif settings.gradient_checkpointing:
+        progress.line("Warning: gradient_checkpointing is ignored, because this model does not support it.")
+    return Classifier(model)
+
+
+def lean_embeddings(job: Job, model: Any, stores: Iterable[Store]) -> AbstractContextManager[None]:
+    settings = job.settings
+    # Weight decay moves the embeddings of absent tokens too, and LAMB's norm counts them.
+    is_exact = not settings.weight_decay and settings.optimizer_type != "lamb"
+    if not (is_exact and settings.fast_path and has_packed_pass(model.config)):
+        return nullcontext()
+    return only_embeddings_of(reduce(np.union1d, (store.vocabulary() for store in stores)), model)
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the kernel, and the next update then pays a fault for every page."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_THRESHOLD, 2**25)  # the most that it allows
+        mallopt(M_TRIM_THRESHOLD, 2**30)
