@@ -8,7 +8,7 @@ MODELS ?= sentence-transformers/all-MiniLM-L6-v2
 BIN := .venv/bin
 PIP := $(BIN)/pip --disable-pip-version-check
 
-.PHONY: demo install lint test test-slow test-container test-gpu bench bench-accuracy bench-scale image docs pin
+.PHONY: demo install lint test test-slow test-container test-gpu soak bench bench-accuracy bench-scale image docs pin
 
 demo: .venv/runtime
 	CUDA_VISIBLE_DEVICES= $(BIN)/bertsmith train local_test/ml/input/data/training --out out/demo
@@ -38,11 +38,14 @@ test: lint
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 test-slow: install
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow --numprocesses 2 --dist worksteal
 
 # Needs `make install image` first, and then no network.
 test-container: install
 	BERTSMITH_IMAGE=$(IMAGE) $(BIN)/pytest -m container
+
+soak: install
+	$(BIN)/python tests/soak.py
 
 test-gpu: install
 	$(BIN)/pytest -m gpu

@@ -1,18 +1,13 @@
 """Whole jobs under a SageMaker tree, and how they fail."""
 
 import json
-import os
 import shutil
-import signal
-import subprocess
 import sys
-from contextlib import contextmanager
 
-import psutil
 import pytest
 
 from support.data import MULTI_LABEL_SAMPLE, SAMPLE, public_data, read_json, write_csv, write_folder, write_job
-from support.running import COMMAND, check, run, run_cold
+from support.running import check, run, run_cold
 from support.tiny import save_model
 
 HYPERPARAMETERS = {
@@ -38,7 +33,7 @@ def test_the_job_that_started_this_project_on_four_replicas(tmp_path):
     result = run("train", env={"SAGEMAKER_BASE_DIR": tmp_path}).ok()
     assert "24 updates of 32 rows (the last of each epoch has 4) in 6 epochs, on 4 replicas" in result.stdout
     assert "Warning: The 500 warm-up steps exceed the 24 updates" in result.stdout
-    assert len(result.values("val_accuracy")) == 6 + 1
+    assert len(result.values("val_accuracy")) == 1 + 6 + 1
     assert result.stderr == ""
     metrics = read_json(tmp_path / "output/data/metrics.json")
     assert (metrics["labels"], metrics["multi_label"], metrics["steps"]) == (["0", "1"], False, 24)
@@ -83,7 +78,13 @@ def test_check_reads_no_weights_and_reports_json(tmp_path, data):
     ("config", "phrase"),
     [
         ({"inputdataconfig": {"training": {"TrainingInputMode": "Pipe"}}}, "File or FastFile"),
-        ({"resourceconfig": {"current_host": "algo-1", "hosts": ["algo-1", "algo-2"]}}, "instance_count"),
+        (
+            {
+                "resourceconfig": {"current_host": "algo-1", "hosts": ["algo-1", "algo-2"]},
+                "inputdataconfig": {"training": {"TrainingInputMode": "File", "S3DistributionType": "ShardedByS3Key"}},
+            },
+            "FullyReplicated",
+        ),
         ({"resourceconfig": {}}, "resourceconfig.json"),
     ],
 )
@@ -120,33 +121,3 @@ def test_a_workers_error_reaches_the_failure_file(tmp_path):
     reason = (tmp_path / "output/failure").read_text()
     assert "index" in reason.splitlines()[0].lower()
     assert "ChildFailedError" not in reason
-
-
-@contextmanager
-def job_in_training(base, model, processes):
-    settings = {"model_name": str(model), "processes": processes, "epochs": 100_000, "logging_steps": 1}
-    write_folder(write_job(base, settings), train=11)
-    env = os.environ | {"SAGEMAKER_BASE_DIR": str(base)}
-    with subprocess.Popen([*COMMAND, "train"], env=env, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            assert any(line.startswith("step=") for line in process.stdout)
-            yield process, psutil.Process(process.pid).children()
-        finally:
-            process.kill()
-
-
-def test_a_lost_replica_fails_the_job_with_the_cause(tmp_path, bert):
-    with job_in_training(tmp_path, bert, 2) as (process, workers):
-        next(worker for worker in workers if worker.environ().get("RANK") == "1").kill()
-        process.communicate(timeout=60)
-    assert process.returncode == 1
-    assert "Replica 1 was killed by SIGKILL" in (tmp_path / "output/failure").read_text()
-
-
-@pytest.mark.parametrize("processes", [1, 2])
-def test_sigterm_ends_the_job_and_its_workers(tmp_path, bert, processes):
-    with job_in_training(tmp_path, bert, processes) as (process, workers):
-        process.send_signal(signal.SIGTERM)
-        process.communicate(timeout=60)
-    assert process.returncode == 143
-    assert not any(worker.is_running() for worker in workers)

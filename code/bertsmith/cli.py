@@ -2,14 +2,13 @@
 
 import argparse
 import io
-import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from bertsmith import __version__
+from bertsmith import __version__, stopping
 from bertsmith.aws import container
-from bertsmith.faults import Stop, as_job_error, stopped_by
+from bertsmith.faults import JobError, as_job_error
 from bertsmith.layout import local_outputs
 from bertsmith.log import complain, silence_libraries
 from bertsmith.settings.reference import describe
@@ -27,7 +26,7 @@ def build_parser() -> argparse.ArgumentParser:
         command = subparsers.add_parser(name, help=summary, usage="%(prog)s [DATA] [options]", allow_abbrev=False)
         command.add_argument("data", metavar="DATA", nargs="?", type=Path, help=DATA_HELP)
         if name == "train":
-            command.add_argument("--out", metavar="DIR", type=Path, help="where model/ and results/ go")
+            command.add_argument("--out", metavar="DIR", type=Path, help="where model/, results/ and checkpoints/ go")
         else:
             command.add_argument("--json", action="store_true", help="report as JSON")
         group = command.add_argument_group("settings")
@@ -58,11 +57,11 @@ def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[str, objec
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    stopping.listen()
     options, flags = parse(sys.argv[1:] if arguments is None else arguments)
     silence_libraries()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a label must not crash an ASCII terminal
-    signal.signal(signal.SIGTERM, _stop)  # as PID 1, a process without a handler ignores it
     is_job = options.command == "train" and options.data is None
     try:
         from bertsmith import commands  # only now that the libraries it imports have been silenced
@@ -74,20 +73,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return commands.train(
             options.data, local_outputs(options.out) if options.out else container.job_outputs(), flags
         )
-    except KeyboardInterrupt:
-        failure = stopped_by(signal.SIGINT)
-    except Stop:
-        failure = stopped_by(signal.SIGTERM)
+    except stopping.Stop:
+        failure: JobError = stopping.Stopped()
     except Exception as error:
         failure = as_job_error(error)
     complain(str(failure))
     if is_job:
         container.report_failure(str(failure))
     return failure.status
-
-
-def _stop(*_: object) -> None:
-    raise Stop
 
 
 def _flag(key: str) -> str:

@@ -4,13 +4,17 @@ import json
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+import pyarrow as pa
+
+from bertsmith import stopping
 from bertsmith.aws import container
 from bertsmith.faults import Findings, JobError, counted
 from bertsmith.files import require_writable
-from bertsmith.layout import Inputs, Outputs, local_inputs
+from bertsmith.layout import Hosts, Inputs, Outputs, local_inputs
 from bertsmith.log import say
 from bertsmith.models.source import weights_folder
 from bertsmith.preflight import report
@@ -18,13 +22,17 @@ from bertsmith.preflight.inspection import Inspection, inspect
 from bertsmith.preflight.preparation import prepare
 from bertsmith.settings.resolve import resolve
 from bertsmith.training.job import Job
+from bertsmith.training.recipe import take_digests
+
+if TYPE_CHECKING:
+    from bertsmith.training.launching.hosts import Crew
 
 Flags = Mapping[str, object]
 
 
 def check(data: Path | None, flags: Flags, as_json: bool) -> int:
     findings, inspection, prepared = Findings(), Inspection(None, None), None
-    with _scratch() as scratch, findings.collecting():
+    with _scratch() as scratch, stopping.interrupting(), findings.collecting():
         inputs = _inputs(data, findings)
         resolved = resolve(inputs, flags, findings)
         if not as_json:
@@ -32,7 +40,7 @@ def check(data: Path | None, flags: Flags, as_json: bool) -> int:
         settings, inspection = resolved.settings, inspect(resolved, inputs, scratch, findings)
         if inspection.dataset and inspection.model and not findings.errors:
             with _without_torch():
-                replicas = settings.processes or 1
+                replicas = (settings.processes or 1) * _count(inputs.hosts)
                 prepared = prepare(settings, inspection.dataset, inspection.model, replicas, scratch, findings)
     if as_json:
         say(json.dumps(report.as_json(inspection, prepared, findings), indent=2))
@@ -49,43 +57,59 @@ def check(data: Path | None, flags: Flags, as_json: bool) -> int:
 def train(data: Path | None, outputs: Outputs, flags: Flags) -> int:
     # The SDK's local mode gives a job a terminal, but what it keeps is a log.
     progress_bar = data is not None and sys.stdout.isatty()
-    with _scratch() as scratch:
-        job = _plan_job(data, outputs, flags, scratch, progress_bar)
+    findings = Findings()
+    inputs = _inputs(data, findings)
+    with _scratch() as scratch, _crew(inputs.hosts) as crew:
+        with stopping.interrupting():
+            job = _plan_job(inputs, outputs, flags, scratch, progress_bar, findings)
+            pa.default_memory_pool().release_unused()
 
-        from bertsmith.training.launch import launch
+            from bertsmith.training.launching.launch import launch
 
-        launch(job, scratch)
+        launch(job, scratch, crew)
     return 0
 
 
-def _plan_job(data: Path | None, outputs: Outputs, flags: Flags, scratch: Path, progress_bar: bool) -> Job:
+def _crew(hosts: Hosts | None) -> "AbstractContextManager[Crew | None]":
+    if hosts is None:
+        return nullcontext()
+    from bertsmith.training.launching.hosts import joining
+
+    return joining(hosts)
+
+
+def _plan_job(
+    inputs: Inputs, outputs: Outputs, flags: Flags, scratch: Path, progress_bar: bool, findings: Findings
+) -> Job:
     """The rows are in memory only until this returns; from then on there is just the token store."""
-    findings, prepared = Findings(), None
-    inputs = _inputs(data, findings)
+    prepared = None
     resolved = resolve(inputs, flags, findings)
     say("\n".join(report.settings_lines(resolved)))
     settings, inspection = resolved.settings, inspect(resolved, inputs, scratch, findings)
     dataset, model = inspection.dataset, inspection.model
     with findings.collecting():
-        require_writable(outputs.model)
-        require_writable(outputs.results)
+        for folder in filter(None, (outputs.model, outputs.results, outputs.checkpoints)):
+            require_writable(folder)
     if dataset and model and not findings.errors:
         from bertsmith.training.hardware import choose_hardware, survey
 
         with findings.collecting():
             hardware = choose_hardware(settings, survey(), findings)
-            prepared = prepare(settings, dataset, model, hardware.replicas, scratch, findings)
+            prepared = prepare(settings, dataset, model, hardware.replicas * _count(inputs.hosts), scratch, findings)
     _conclude(report.summary_lines(inspection, prepared, findings), findings)
     assert dataset and model and prepared
 
-    say(f"Training with {hardware.description}.")
+    say(f"Training with {hardware.description}{f', on each of {_count(inputs.hosts)} hosts' if inputs.hosts else ''}.")
+    model_folder = weights_folder(model.checkpoint)
     metadata = inputs.folder / "labels_metadata.json"
     return Job(
         settings=settings,
         label_set=dataset.label_set,
         prepared=prepared,
         model_title=model.title,
-        model_folder=weights_folder(model.checkpoint),
+        model_folder=model_folder,
+        digests=take_digests(prepared, model_folder),
+        hosts=inputs.hosts,
         labels_metadata=metadata if metadata.is_file() and not inputs.train_file else None,
         outputs=outputs,
         device_type=hardware.device_type,
@@ -96,6 +120,10 @@ def _plan_job(data: Path | None, outputs: Outputs, flags: Flags, scratch: Path, 
 
 def _inputs(data: Path | None, findings: Findings) -> Inputs:
     return container.job_inputs(findings) if data is None else local_inputs(data)
+
+
+def _count(hosts: Hosts | None) -> int:
+    return len(hosts.names) if hosts else 1
 
 
 def _conclude(summary: list[str], findings: Findings) -> None:

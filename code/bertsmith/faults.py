@@ -1,14 +1,14 @@
 """What is wrong with a job, in words its owner can act on."""
 
 import difflib
-import signal
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 SHOWN = 5  # examples named in one message
-OUT_OF_MEMORY = ("out of memory", "can't allocate memory")  # on a GPU, and on a CPU
+OUT_OF_MEMORY = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "can't allocate memory", "std::bad_alloc")
+DISK_FULL = ("No space left on device", "Disk quota exceeded")  # safetensors raises no OSError
 
 
 @dataclass(frozen=True)
@@ -40,25 +40,32 @@ class UserError(JobError):
         super().__init__(f"Error: {self.fault}", status=2)
 
 
-class Stop(BaseException):
-    """SIGTERM. Like KeyboardInterrupt, it must pass through handlers of ordinary errors."""
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in OUT_OF_MEMORY)
 
 
-def stopped_by(number: signal.Signals) -> JobError:
-    return JobError(f"Stopped by {number.name}.", status=128 + number)
+def row_too_large(tokens: int) -> UserError:
+    return UserError(
+        f"Out of memory on a single row of {counted(tokens, 'token')}. Lower max_seq_length, set "
+        "gradient_checkpointing to true, or choose a smaller model or a larger instance."
+    )
+
+
+def disk_fault(error: Exception) -> str:
+    if any(sign in str(error) for sign in DISK_FULL):
+        return "The disk is full (no space left on device). Free some space, or raise the job's volume size."
+    return f"{error.strerror if isinstance(error, OSError) and error.strerror else first_line(error)}."
 
 
 def as_job_error(error: Exception) -> JobError:
     """The cause first. A traceback follows only where the fault may be ours."""
     if isinstance(error, JobError):
         return error
-    if isinstance(error, MemoryError) or any(sign in str(error) for sign in OUT_OF_MEMORY):
-        return JobError(
-            "Error: Out of memory. Raise grad_accumulation_steps with global_batch_size set, which keeps the "
-            f"update the same, or lower max_seq_length. ({first_line(error)})"
-        )
-    if isinstance(error, OSError) and error.errno:
-        return JobError(f"Error: {error.strerror}" + (f": {error.filename}" if error.filename else "."))
+    if is_out_of_memory(error):
+        return JobError(f"Error: Out of memory. Choose a smaller model or a larger instance. ({first_line(error)})")
+    if (isinstance(error, OSError) and error.errno) or any(sign in str(error) for sign in DISK_FULL):
+        place = getattr(error, "filename", None)
+        return JobError(f"Error: {f'{place}: ' if place else ''}{disk_fault(error)}")
     trace = "".join(traceback.format_exception(error))
     return JobError(f"Error: {type(error).__name__}: {first_line(error)}\n\n{trace}")
 

@@ -8,18 +8,33 @@ from bertsmith.faults import UserError
 
 
 @dataclass(frozen=True)
+class Hosts:
+    """Those of a job that has several."""
+
+    names: tuple[str, ...]
+    current: str
+    interface: str | None = None
+
+    @property
+    def rank(self) -> int:
+        return self.names.index(self.current)
+
+
+@dataclass(frozen=True)
 class Inputs:
     folder: Path
     train_file: str | None = None  # the user gave one file or a glob, so its neighbours are not part of the job
     hyperparameters: Path | None = None
     channels: Mapping[str, Path] = field(default_factory=dict)  # those beside the training channel
     baked_models: tuple[Path, ...] = ()
+    hosts: Hosts | None = None
 
 
 @dataclass(frozen=True)
 class Outputs:
     model: Path
     results: Path
+    checkpoints: Path | None
 
 
 def local_inputs(data: Path) -> Inputs:
@@ -33,4 +48,4 @@ def local_inputs(data: Path) -> Inputs:
 
 
 def local_outputs(out: Path) -> Outputs:
-    return Outputs(model=out / "model", results=out / "results")
+    return Outputs(model=out / "model", results=out / "results", checkpoints=out / "checkpoints")

@@ -7,8 +7,12 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 from bertsmith.cli import main
 
@@ -46,17 +50,56 @@ def flags(**settings):
     return [word for key, value in encoded.items() for word in ("--" + key.replace("_", "-"), value)]
 
 
-def run(*arguments, env=None, before=None, **settings):
+class Running:
+    """A command in the background."""
+
+    def __init__(self, arguments, env, before, folder):
+        self._logs = [Path(folder, name) for name in ("1", "2")]
+        for log in self._logs:
+            log.touch()
+        self._process = forks.Process(target=_main, args=(arguments, env, folder, before))
+        self._process.start()
+        self.pid, self.is_alive = self._process.pid, self._process.is_alive
+
+    def wait_for(self, phrase):
+        deadline = time.monotonic() + PATIENCE
+        while phrase not in self._logs[0].read_text():
+            assert self._process.is_alive() and time.monotonic() < deadline, self.end()
+            time.sleep(0.01)
+        return self
+
+    def worker(self, local_rank):
+        children = psutil.Process(self._process.pid).children()
+        return next(child for child in children if child.environ().get("LOCAL_RANK") == str(local_rank))
+
+    def send(self, number):
+        os.kill(self._process.pid, number)
+        return self
+
+    def end(self, patience=0):
+        self._process.join(patience)
+        self._process.kill()
+        return Result(self._process.exitcode, *(log.read_text() for log in self._logs))
+
+    def result(self):
+        return self.end(PATIENCE)
+
+
+@contextmanager
+def running(*arguments, env=None, before=None, **settings):
     """`before` is a function to call first in that process, to plant a fault."""
+    words, env = [*map(str, arguments), *flags(**settings)], {key: str(value) for key, value in (env or {}).items()}
     with tempfile.TemporaryDirectory() as folder:
-        words = [*map(str, arguments), *flags(**settings)]
-        process = forks.Process(
-            target=_main, args=(words, {key: str(value) for key, value in (env or {}).items()}, folder, before)
-        )
-        process.start()
-        process.join(PATIENCE)
-        process.kill()
-        return Result(process.exitcode, *(Path(folder, name).read_text() for name in ("1", "2")))
+        command = Running(words, env, before, folder)
+        try:
+            yield command
+        finally:
+            command.end()
+
+
+def run(*arguments, **options):
+    with running(*arguments, **options) as command:
+        return command.result()
 
 
 def run_cold(*arguments, env=None, command=COMMAND, cwd=None, **settings):

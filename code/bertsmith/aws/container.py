@@ -6,7 +6,7 @@ from typing import Any
 
 from bertsmith.data.formats.request import SPLIT_NAMES
 from bertsmith.faults import Findings, UserError, first_line, names
-from bertsmith.layout import Inputs, Outputs
+from bertsmith.layout import Hosts, Inputs, Outputs
 
 TRAINING_CHANNELS = ("training", "train")
 OTHER_CHANNELS = (*SPLIT_NAMES["val"], *SPLIT_NAMES["test"], "model", "code")
@@ -21,11 +21,14 @@ def job_inputs(findings: Findings) -> Inputs:
     if not (base / "input").is_dir():
         raise UserError(f"There is no SageMaker job in {base}. Outside one: bertsmith train DATA --out DIR")
     hosts, declared = _read_config(base)
-    if len(hosts) > 1:
-        raise UserError(f"The job has {len(hosts)} hosts, and this version trains on one. Set instance_count to 1.")
     for name, channel in declared.items():
         if channel.get("TrainingInputMode") == "Pipe":
             raise UserError(f"The channel {name} is in Pipe mode. Set input_mode to File or FastFile.")
+        if hosts and channel.get("S3DistributionType") == "ShardedByS3Key":
+            raise UserError(
+                f"The channel {name} is ShardedByS3Key, so each host has only some of its files. "
+                "Set its distribution to FullyReplicated; bertsmith divides the rows itself."
+            )
 
     channels = {path.name: path for path in sorted((base / "input/data").glob("*")) if path.is_dir()}
     training = next((name for name in TRAINING_CHANNELS if name in channels), None)
@@ -40,11 +43,13 @@ def job_inputs(findings: Findings) -> Inputs:
         hyperparameters=base / "input/config/hyperparameters.json",
         channels=channels,
         baked_models=(base / "code/pretrained_models",),
+        hosts=hosts,
     )
 
 
 def job_outputs() -> Outputs:
-    return Outputs(model=base_dir() / "model", results=base_dir() / "output/data")
+    base, checkpoints = base_dir(), base_dir() / "checkpoints"
+    return Outputs(base / "model", base / "output/data", checkpoints if checkpoints.is_dir() else None)
 
 
 def report_failure(message: str | None) -> None:
@@ -62,19 +67,28 @@ def report_failure(message: str | None) -> None:
         pass  # the log has the message too
 
 
-def _read_config(base: Path) -> tuple[list[str], dict[str, Any]]:
+def _read_config(base: Path) -> tuple[Hosts | None, dict[str, Any]]:
     """The hosts and the channels. A hand-made tree may lack either file."""
     config = base / "input/config"
     has_hosts, has_channels = ((config / name).is_file() for name in ("resourceconfig.json", "inputdataconfig.json"))
     if not (has_hosts or has_channels):
-        return [], {}
+        return None, {}
     try:
         # Only now: the import fixes the toolkit's paths, and without a job it would invent one under ~.
         from sagemaker_training import environment
 
-        hosts = list(environment.read_resource_config()["hosts"]) if has_hosts else []
+        hosts = _several_hosts(environment.read_resource_config()) if has_hosts else None
         declared = environment.read_input_data_config() if has_channels else {}
         return hosts, {name: dict(channel) for name, channel in declared.items()}
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise UserError(f"Cannot read resourceconfig.json and inputdataconfig.json ({cause}).", str(config)) from None
+
+
+def _several_hosts(resources: dict[str, Any]) -> Hosts | None:
+    everyone = tuple(sorted(resources["hosts"]))
+    if len(everyone) < 2:
+        return None
+    if resources["current_host"] not in everyone:
+        raise ValueError("current_host is not among the hosts")
+    return Hosts(everyone, resources["current_host"], resources.get("network_interface_name"))

@@ -1,5 +1,6 @@
 """The token store: one Arrow file a split, written once and memory-mapped by every replica."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -92,6 +93,15 @@ class Store:
     def vocabulary(self) -> Indices:
         """The different token ids, in order."""
         return reduce(np.union1d, (np.flatnonzero(np.bincount(values)) for _, values in self._lists["token_ids"]))
+
+    def digest(self) -> str:
+        """Of all that training sees: tokens and targets, in order, and not where they came from."""
+        digest = hashlib.sha256()
+        for name in sorted(self._lists):
+            for offsets, values in self._lists[name]:
+                digest.update(offsets)
+                digest.update(values)
+        return digest.hexdigest()
 
     def label_totals(self, width: int) -> NDArray[np.float64]:
         """Each label's targets, summed over all rows."""

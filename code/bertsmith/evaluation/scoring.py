@@ -11,15 +11,18 @@ from torch import Tensor, nn
 from bertsmith.data.plan import longest_first
 from bertsmith.data.store import Store, Tokens
 from bertsmith.data.table import Indices
+from bertsmith.faults import is_out_of_memory, row_too_large
 from bertsmith.models.forward import Classifier
 from bertsmith.replica import Replica, to_device
 
 Matrix = NDArray[np.floating]
 
 
-def compute_logits(classifier: Classifier, store: Store, replica: Replica, most_rows: int) -> Matrix:
-    logits = torch.zeros(len(store), classifier.model.config.num_labels, device=replica.device)
-    return _fill(logits, classifier, classifier, store, np.arange(len(store)), replica, most_rows).cpu().numpy()
+def compute_logits(
+    classifier: Classifier, store: Store, rows: Indices, replica: Replica, most_rows: int, stoppable: bool = True
+) -> Matrix:
+    logits = torch.zeros(len(rows), classifier.model.config.num_labels, device=replica.device)
+    return _fill(logits, classifier, classifier, store, rows, replica, most_rows, stoppable).cpu().numpy()
 
 
 def compute_features(
@@ -40,7 +43,7 @@ def compute_features(
 
     features = torch.zeros(len(rows), head.in_features, device=replica.device)
     with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-        return _fill(features, features_of, classifier, store, rows, replica, most_rows)
+        return _fill(features, features_of, classifier, store, rows, replica, most_rows, stoppable=True)
 
 
 @torch.no_grad()
@@ -52,12 +55,29 @@ def _fill(
     rows: Indices,
     replica: Replica,
     most_rows: int,
+    stoppable: bool,
 ) -> Tensor:
     classifier.eval()
     lengths = store.lengths[rows]
     batches = classifier.passes(longest_first(np.arange(len(rows)), lengths), lengths, most_rows)
-    for batch in batches[replica.rank :: replica.world_size]:
-        result[to_device(batch, replica.device)] = compute(store.tokens(rows[batch]))
+
+    def fill(batch: Indices) -> None:
+        try:
+            result[to_device(batch, replica.device)] = compute(store.tokens(rows[batch]))
+            return
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        if len(batch) == 1:
+            raise row_too_large(int(lengths[batch[0]]))
+        for half in np.array_split(batch, 2):
+            fill(half)
+
+    for turn in range(0, len(batches), replica.world_size):
+        if stoppable:
+            replica.poll()
+        if turn + replica.rank < len(batches):
+            fill(batches[turn + replica.rank])
     return replica.total(result)
 
 

@@ -42,12 +42,12 @@ class Classifier(nn.Module):
         pack = make_pack(tokens, self.model.device, self._pad_id if kind in COUNT_FROM_PADDING else None)
         return PACKED_PASSES[kind](self.model, pack, self.packed).float()
 
-    def passes(self, rows: Indices, lengths: Indices, most_rows: int) -> list[Indices]:
+    def passes(self, rows: Indices, lengths: Indices, most_rows: int, most_tokens: float = np.inf) -> list[Indices]:
         """Cut rows, given longest first, into forward passes."""
         device = self.model.device.type
-        if self.packed is None:
-            return micro_batches(rows, lengths, most_rows, pass_cost=PASS_COST[device])
-        return micro_batches(rows, lengths, most_rows, most_tokens=MOST_CPU_TOKENS if device == "cpu" else np.inf)
+        if self.packed and device == "cpu":
+            most_tokens = min(most_tokens, MOST_CPU_TOKENS)
+        return micro_batches(rows, lengths, most_rows, np.inf if self.packed else PASS_COST[device], most_tokens)
 
     def _padded(self, tokens: Tokens) -> Tensor:
         inputs = {

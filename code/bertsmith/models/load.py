@@ -19,6 +19,7 @@ OPTIONAL_PARTS = ("pooler", "position_ids")
 @dataclass(frozen=True)
 class Loaded:
     model: Any
+    output_layer: nn.Linear | None  # the one that gives the logits
     head_is_trained: bool
     own_dropout: dict[str, float]  # the checkpoint's rates, which the `dropout` setting replaces only for this run
 
@@ -56,7 +57,7 @@ def load_classifier(folder: Path, title: str, label_set: LabelSet, pad_id: int, 
     untrained = {*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])}
     _require_encoder(model, untrained, title)
     # An earlier head with as many outputs has loaded by position, whatever its labels meant.
-    head = output_layer(model)
+    head = _output_layer(model)
     other_labels = _are_names(earlier_labels) and earlier_labels != list(label_set.labels)
     if head and other_labels:
         nn.init.normal_(head.weight, std=getattr(text_config, "initializer_range", 0.02))
@@ -66,11 +67,10 @@ def load_classifier(folder: Path, title: str, label_set: LabelSet, pad_id: int, 
         for module in model.modules():
             if isinstance(module, nn.Dropout):
                 module.p = dropout
-    return Loaded(model, not untrained and not other_labels, own_dropout)
+    return Loaded(model, head, not untrained and not other_labels, own_dropout)
 
 
-def output_layer(model: Any) -> nn.Linear | None:
-    """The linear layer that gives the logits."""
+def _output_layer(model: Any) -> nn.Linear | None:
     encoder = set(model.base_model.modules())
     layers = [module for module in model.modules() if isinstance(module, nn.Linear) and module not in encoder]
     return next((layer for layer in reversed(layers) if layer.out_features == model.config.num_labels), None)

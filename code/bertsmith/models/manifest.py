@@ -22,3 +22,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         message = f"Has format_version {version}, and this bertsmith reads up to {FORMAT_VERSION}. Upgrade it."
         raise UserError(message, str(folder / MANIFEST))
     return content
+
+
+def holds_finished_model(folder: Path) -> bool:
+    try:
+        return bool(read_json_object(folder / MANIFEST).get("finished"))
+    except UserError:
+        return False

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from bertsmith.data.store import Store, Tokens
-from bertsmith.faults import first_line
+from bertsmith.faults import first_line, is_out_of_memory
 from bertsmith.models.forward import Classifier
 
-MOST_TOKENS = 150  # longer than ModernBERT's window
+LENGTHS = (150, 24, 4)  # longer than ModernBERT's window, unless memory is short
 TOLERANCE = 2e-3  # relative; rounding gives about 1e-5
 HALF_TOLERANCE = 0.02
 
@@ -20,10 +20,19 @@ Context = Callable[[], AbstractContextManager[object]]
 
 def disagreement(fast: Classifier, store: Store, half_precision: Context | None) -> str | None:
     """What is wrong with the fast pass's logits or gradients on a few ragged rows; None if nothing is."""
-    by_length = np.argsort(store.lengths, kind="stable")
-    whole = store.tokens(by_length[[-1, len(store) // 2, 0]])
-    segments = whole.segment_ids and [row[:MOST_TOKENS] for row in whole.segment_ids]
-    tokens, stock = Tokens([row[:MOST_TOKENS] for row in whole.token_ids], segments), Classifier(fast.model)
+    whole = store.tokens(np.argsort(store.lengths, kind="stable")[[-1, len(store) // 2, 0]])
+    for length in LENGTHS:
+        segments = whole.segment_ids and [row[:length] for row in whole.segment_ids]
+        try:
+            return _compare(fast, Tokens([row[:length] for row in whole.token_ids], segments), half_precision)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+    return "there is too little memory to check it"
+
+
+def _compare(fast: Classifier, tokens: Tokens, half_precision: Context | None) -> str | None:
+    stock = Classifier(fast.model)
     fast.eval()
     expected = _outputs(stock, tokens, nullcontext)
     limits: list[tuple[Context, float]] = [(nullcontext, TOLERANCE)]
@@ -35,6 +44,8 @@ def disagreement(fast: Classifier, store: Store, half_precision: Context | None)
             if not (error := _error(_outputs(fast, tokens, context), expected)) <= limit:
                 return f"it differs from the stock one by {error:.1%}"
     except Exception as error:  # a kernel that this device or this torch lacks may raise anything
+        if is_out_of_memory(error):
+            raise
         return f"it failed with {type(error).__name__}: {first_line(error)}"
     return None
 

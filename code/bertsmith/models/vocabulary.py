@@ -23,7 +23,7 @@ class UsedEmbeddings(nn.Module):
         self.weight = nn.Parameter(table.weight.detach()[used].clone())
         row_of_token = torch.zeros(table.num_embeddings, dtype=torch.int64)
         row_of_token[used] = torch.arange(len(used))
-        self.register_buffer("row_of_token", row_of_token, persistent=False)
+        self.register_buffer("row_of_token", row_of_token)
         self._pad_row = None if table.padding_idx is None else int(row_of_token[table.padding_idx])
 
     def forward(self, token_ids: Tensor) -> Tensor:

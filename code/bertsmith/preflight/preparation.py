@@ -25,6 +25,7 @@ class Prepared:
     max_length: int
     tokens: int  # in one epoch
     plan: Plan
+    lr: float
 
 
 def prepare(
@@ -54,7 +55,15 @@ def prepare(
             f"so the learning rate only reaches {(plan.steps - 1) / plan.warmup_steps:.1%} of lr. "
             "Lower warmup_steps, or leave it out for a tenth of the run."
         )
-    return Prepared(stores, scratch / "tokenizer", tokenizer.pad_token_id, max_length, int(train.lengths.sum()), plan)
+    return Prepared(
+        stores,
+        scratch / "tokenizer",
+        tokenizer.pad_token_id,
+        max_length,
+        int(train.lengths.sum()),
+        plan,
+        settings.peak_lr,
+    )
 
 
 def _with_validation(splits: Mapping[str, Rows], settings: Settings, findings: Findings) -> Mapping[str, Rows]:

@@ -44,7 +44,7 @@ HARMLESS = ("eval_batch_size", "val_batch_size", "test_batch_size")  # they only
 # These ask for another kind of job, so they cannot be ignored either.
 UNSUPPORTED = {
     *("mlm", "mlm_probability", "line_by_line", "block_size", "model_config_file", "tokenizer_name"),
-    *("text_pair_col", "numeric_cols", "categorical_cols", "checkpoint_steps"),
+    *("text_pair_col", "numeric_cols", "categorical_cols"),
 }
 
 

@@ -107,6 +107,8 @@ class Settings(BaseModel):
     """Seeds the held-out rows, the order of rows, the new head and dropout."""
     logging_steps: Integer = Field(50, ge=0)
     """Updates between lines of training loss; 0 for none."""
+    checkpoint_steps: Integer | None = Field(None, ge=1)
+    """Updates between checkpoints. Default: one every five minutes."""
 
     # Hardware
     processes: Integer | None = Field(None, ge=1, le=256)

@@ -67,9 +67,9 @@ class Classification:
         return functional.cross_entropy(logits, targets, weights, reduction="sum")
 
     def evaluate(self, classifier: Classifier, store: Store, replica: Replica, most_rows: int) -> Evaluation:
-        logits = compute_logits(classifier, store, replica, most_rows)
+        logits = compute_logits(classifier, store, np.arange(len(store)), replica, most_rows)
         if not np.isfinite(logits).all():
-            raise UserError("Training diverged: the model's scores are not finite. Lower lr.")
+            raise UserError("Training diverged: the model's scores are not finite. Lower lr. No model is saved.")
         labelled = np.flatnonzero(store.labelled)
         targets = store.targets(labelled, len(self.label_set.all_names))
         measure = multi_label_metrics if self.label_set.multi_label else single_label_metrics

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from bertsmith.data.label_set import LabelSet
-from bertsmith.layout import Outputs
+from bertsmith.layout import Hosts, Outputs
 from bertsmith.preflight.preparation import Prepared
 from bertsmith.settings.schema import Settings
 
@@ -21,8 +21,19 @@ class Job(BaseModel):
     prepared: Prepared
     model_title: str
     model_folder: Path
+    digests: dict[str, str]  # of the rows and the starting model
+    hosts: Hosts | None
     labels_metadata: Path | None
     outputs: Outputs
     device_type: Literal["cpu", "cuda"]
     precision: Precision
     progress_bar: bool
+
+    @property
+    def local_replicas(self) -> int:
+        return self.prepared.plan.replicas // (len(self.hosts.names) if self.hosts else 1)
+
+    @property
+    def first_rank(self) -> int:
+        """Of this host's replicas."""
+        return self.hosts.rank * self.local_replicas if self.hosts else 0

@@ -1,126 +1,169 @@
-"""The training loop: updates, validation after each epoch, and keeping the best."""
+"""The training loop: updates, validation after each epoch, keeping the best, and checkpoints."""
 
-import math
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from bertsmith.data.store import Store
 from bertsmith.evaluation.metrics import metric_line
-from bertsmith.faults import UserError, counted
+from bertsmith.evaluation.scoring import Matrix
+from bertsmith.faults import counted
 from bertsmith.models.forward import Classifier
 from bertsmith.replica import Replica
 from bertsmith.tasks.classification import Classification, Evaluation
+from bertsmith.training.checkpoints.folders import BEST, OPTIMIZER, STATE, WEIGHTS
+from bertsmith.training.checkpoints.resuming import Resumption
+from bertsmith.training.checkpoints.saving import Saver
+from bertsmith.training.health import Overflows, require_distinctions, sample_logits, spread
 from bertsmith.training.job import Job
+from bertsmith.training.losses import MeanLoss
+from bertsmith.training.optimizers import restore_state, state_tensors
+from bertsmith.training.precision import LossScale
 from bertsmith.training.progress import Progress
+from bertsmith.training.record import Epoch, Record
 from bertsmith.training.schedules import rate_factor
 from bertsmith.training.step import Stepper
+
+HEALTH_STEPS = 50  # to look at the overflows waits for the device
+SCORES = "validation scores"  # beside the best weights, under a name that no parameter can have
 
 
 @dataclass(frozen=True)
 class Best:
-    epoch: int
     evaluation: Evaluation
-    weights: dict[str, Tensor]
-
-
-@dataclass
-class Outcome:
-    steps: int = 0
-    history: list[dict[str, Any]] = field(default_factory=list)  # an entry an epoch
-    start: Evaluation | None = None  # before any update, where the head was worth scoring
-    best: Best | None = None  # None without validation rows
-
-    @property
-    def saved_epoch(self) -> int:
-        return self.best.epoch if self.best else len(self.history)
-
-
-class MeanLoss:
-    """Adds up on the device, so that no update waits for its loss to be read."""
-
-    def __init__(self, replica: Replica) -> None:
-        self._replica = replica
-        self._sum = torch.zeros((), dtype=torch.float64, device=replica.device)
-        self._weight = 0.0
-
-    def add(self, loss_sum: Tensor, weight: float) -> None:
-        self._sum += loss_sum
-        self._weight += weight
-
-    def take(self) -> float:
-        """The mean over all replicas since the last call."""
-        mean = self._replica.total(self._sum).item() / self._weight
-        self._sum.zero_()
-        self._weight = 0.0
-        if not math.isfinite(mean):
-            raise UserError("Training diverged: the loss is not finite. Lower lr, or set precision to fp32.")
-        return mean
+    weights: dict[str, Tensor]  # empty where they are the classifier's own
 
 
 class Loop:
     def __init__(
-        self, job: Job, task: Classification, classifier: Classifier, replica: Replica, progress: Progress
+        self,
+        job: Job,
+        task: Classification,
+        classifier: Classifier,
+        stores: Mapping[str, Store],
+        replica: Replica,
+        progress: Progress,
+        resumption: Resumption | None,
     ) -> None:
-        self.settings, self.plan = job.settings, job.prepared.plan
+        self.job, self.settings, self.plan = job, job.settings, job.prepared.plan
         self.task, self.classifier, self.replica, self.progress = task, classifier, replica, progress
-        self.stepper = Stepper(job, classifier, task, replica)
-        self.recent_loss = MeanLoss(replica)
-        self.outcome = Outcome()
+        self.train, self.val = stores["train"], stores.get("val")
+        self.stepper = Stepper(job, classifier, task, self.train, replica, progress)
+        self.epoch_loss, self.recent_loss, self.overflows = MeanLoss(replica), MeanLoss(replica), Overflows(replica)
+        self.record, self.finished = Record(), False
+        self.best: Best | None = None
+        if resumption:
+            self._restore(resumption)
+        else:
+            self.record.start_spread = spread(self._sample_logits())
+        self.saver = Saver(job, replica, resumption, self.record.steps)
 
-    def run(self, train: Store, val: Store | None, probed: bool) -> Outcome:
-        """Leaves the best epoch's weights in the classifier."""
-        outcome, patience = self.outcome, self.settings.early_stopping_patience
-        if val and (probed or not self.plan.steps):
-            outcome.start = self.task.evaluate(self.classifier, val, self.replica, self.plan.micro_batch_size)
-            self.progress.line(f"epoch=0; step=0; {metric_line('val', outcome.start.metrics)}")
-        if not self.plan.steps:
-            outcome.best = Best(0, outcome.start, {}) if outcome.start else None
-            return outcome
-        for epoch in range(1, self.plan.epochs + 1):
-            loss = self._train_epoch(train, epoch)
-            metrics = self._validate(val, epoch).metrics if val else {}
-            outcome.history.append({"epoch": epoch, "step": outcome.steps, "train_loss": loss, "val": metrics})
-            line = f"epoch={epoch}; step={outcome.steps}; train_loss={loss:.6g}; {metric_line('val', metrics)}"
-            self.progress.line(line.rstrip())
-            if patience and epoch - outcome.saved_epoch >= patience and epoch < self.plan.epochs:
+    def score_start(self) -> None:
+        if self.val and not (self.record.steps or self.record.start):
+            evaluation = self._evaluate(self.val)
+            self.record.start = evaluation.metrics
+            self.progress.line(f"epoch=0; step=0; {metric_line('val', evaluation.metrics)}")
+            if not self.plan.steps:
+                self.best, self.record.best_epoch = Best(evaluation, {}), 0
+
+    def run(self) -> None:
+        """Leaves the best epoch's weights in the classifier. After a Stop, `save` and `settle` still work."""
+        record, patience = self.record, self.settings.early_stopping_patience
+        if self.finished:
+            return
+        while len(record.history) < self.plan.epochs:
+            if patience and len(record.history) - record.saved_epoch >= patience:
                 self.progress.line(f"Stopping early: no gain for {counted(patience, 'epoch')}.")
                 break
-        if skipped := int(self.stepper.overflows):
-            if skipped == outcome.steps:
-                raise UserError("Every update overflowed in fp16. Set precision to bf16 or fp32.")
-            self.progress.line(f"{counted(skipped, 'update')} overflowed in fp16 and changed nothing.")
-        if outcome.best:
-            self.classifier.load_state_dict(outcome.best.weights)
-        return outcome
+            self._train_epoch(len(record.history))
+            self._end_epoch()
+        if skipped := self.overflows.require_recovery(record.steps, self.job.precision, ended=True):
+            self.progress.line(f"{counted(skipped, 'update')} overflowed and changed nothing.")
+        self.settle()
+        self.finished = True
+        self.save()
 
-    def _train_epoch(self, store: Store, epoch: int) -> float:
-        settings, plan, outcome = self.settings, self.plan, self.outcome
-        epoch_loss = MeanLoss(self.replica)
-        for rows in plan.updates(epoch - 1):
-            lr = settings.peak_lr * rate_factor(settings.lr_schedule, outcome.steps, plan.warmup_steps, plan.steps)
-            _seed_dropout(plan.seed, outcome.steps, self.replica.rank)
-            loss_sum = self.stepper.update(store, rows, lr)
-            outcome.steps += 1
-            for mean in (epoch_loss, self.recent_loss):
-                mean.add(loss_sum, self.task.weight(store, rows))
-            if settings.logging_steps and outcome.steps % settings.logging_steps == 0:
-                self.progress.line(f"step={outcome.steps}; lr={lr:.6g}; train_loss={self.recent_loss.take():.6g};")
-            self.progress.reached(outcome.steps)
-        return epoch_loss.take()
+    def settle(self) -> None:
+        """Take the best weights so far, and refuse them if they tell no rows apart."""
+        if self.best and self.best.weights:
+            self.classifier.load_state_dict(self.best.weights)
+            self.best = Best(self.best.evaluation, {})
+        require_distinctions(self._sample_logits(), self.record.start_spread, self.job.label_set.multi_label)
 
-    def _validate(self, store: Store, epoch: int) -> Evaluation:
-        evaluation = self.task.evaluate(self.classifier, store, self.replica, self.plan.micro_batch_size)
-        best = self.outcome.best
-        if best is None or evaluation.merit > best.evaluation.merit:
+    def _train_epoch(self, epoch: int) -> None:
+        settings, plan, record = self.settings, self.plan, self.record
+        for rows in plan.updates(epoch)[record.steps - epoch * plan.steps_per_epoch :]:
+            lr = self.job.prepared.lr * rate_factor(settings.lr_schedule, record.steps, plan.warmup_steps, plan.steps)
+            loss_sum, overflowed = self.stepper.update(record.steps, rows, lr)
+            record.steps += 1
+            self.overflows.note(overflowed)
+            weight = self.task.weight(self.train, rows)
+            for mean in (self.epoch_loss, self.recent_loss):
+                mean.add(loss_sum, weight, overflowed)
+            if record.steps % HEALTH_STEPS == 0:
+                self.overflows.require_recovery(record.steps, self.job.precision)
+            if settings.logging_steps and record.steps % settings.logging_steps == 0:
+                loss = metric_line("train", {"loss": self.recent_loss.mean()})
+                self.progress.line(f"step={record.steps}; lr={lr:.6g}; {loss}".rstrip())
+                self.recent_loss.reset()
+            self.progress.reached(record.steps)
+            if self.saver.is_due(record.steps) and record.steps < plan.steps:
+                self.save()
+
+    def _end_epoch(self) -> None:
+        """Changes nothing until validation is over, so that a Stop inside it just means validating again."""
+        record, evaluation = self.record, self._evaluate(self.val) if self.val else None
+        metrics, number, loss = (
+            evaluation.metrics if evaluation else {},
+            len(record.history) + 1,
+            self.epoch_loss.mean(),
+        )
+        if evaluation and (self.best is None or evaluation.merit > self.best.evaluation.merit):
             weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.classifier.state_dict().items()}
-            self.outcome.best = Best(epoch, evaluation, weights)
-        return evaluation
+            self.best, record.best_epoch = Best(evaluation, weights), number
+        record.history.append(Epoch(epoch=number, step=record.steps, train_loss=loss, val=metrics))
+        self.epoch_loss.reset()
+        parts = (
+            f"epoch={number}; step={record.steps};",
+            metric_line("train", {"loss": loss}),
+            metric_line("val", metrics),
+        )
+        self.progress.line(" ".join(filter(None, parts)))
 
+    def _evaluate(self, store: Store) -> Evaluation:
+        return self.task.evaluate(self.classifier, store, self.replica, self.plan.micro_batch_size)
 
-def _seed_dropout(seed: int, step: int, rank: int) -> None:
-    """Afresh for each update, so that its masks do not depend on what ran before."""
-    torch.manual_seed(int(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0]))
+    def _sample_logits(self) -> Matrix:
+        return sample_logits(self.classifier, self.train, self.replica, self.plan.micro_batch_size)
+
+    def save(self) -> None:
+        record = self.record
+        if not self.saver.enabled or (self.saver.saved_step == record.steps and not self.finished):
+            return
+        record.counters = {name: counter.dump() for name, counter in self._counters().items()}
+        best = {**self.best.weights, SCORES: torch.from_numpy(self.best.evaluation.scores)} if self.best else {}
+        tensors = {WEIGHTS: self.classifier.state_dict(), BEST: best}
+        if not self.finished:
+            tensors[OPTIMIZER] = state_tensors(self.stepper.optimizer, self.classifier)
+        seconds = self.saver.save(record.steps, record.model_dump_json(indent=2), tensors, self.finished)
+        if not self.finished:
+            self.progress.line(f"Checkpoint at update {record.steps}, in {seconds:.2f} s.")
+
+    def _restore(self, resumption: Resumption) -> None:
+        replica, self.finished = self.replica, resumption.final
+        record = self.record = Record.model_validate_json(resumption.read(STATE, replica))
+        for name, counter in self._counters().items():
+            counter.restore(record.counters[name])
+        self.classifier.load_state_dict(resumption.tensors(WEIGHTS, replica))
+        if not self.finished:
+            restore_state(self.stepper.optimizer, self.classifier, resumption.tensors(OPTIMIZER, replica))
+        if record.best_epoch is not None:
+            weights = resumption.tensors(BEST, replica)
+            metrics = record.history[record.best_epoch - 1].val if record.best_epoch else record.start
+            self.best = Best(Evaluation(metrics, weights.pop(SCORES).numpy()), weights)
+
+    def _counters(self) -> dict[str, MeanLoss | Overflows | LossScale]:
+        losses = {"epoch_loss": self.epoch_loss, "recent_loss": self.recent_loss}
+        return {**losses, "overflows": self.overflows, "loss_scale": self.stepper.scale}

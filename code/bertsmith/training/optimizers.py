@@ -4,27 +4,40 @@ All three follow the protocol of torch's fused optimizers: gradients are divided
 where the tensor `found_inf` is 1 nothing changes. So unscaling, clipping and skipping never wait for the device.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import SGD, AdamW, Optimizer
 
 from bertsmith.settings.schema import Settings
 
 
-def make_optimizer(model: nn.Module, settings: Settings) -> Optimizer:
+def make_optimizer(model: nn.Module, settings: Settings, lr: float) -> Optimizer:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
         {"params": [matrix for matrix in trained if matrix.ndim > 1], "weight_decay": settings.weight_decay},
         {"params": [vector for vector in trained if vector.ndim <= 1], "weight_decay": 0.0},
     ]
     if settings.optimizer_type == "adamw":
-        return AdamW(groups, lr=settings.peak_lr, fused=True)
+        return AdamW(groups, lr=lr, fused=True)
     if settings.optimizer_type == "lamb":
-        return Lamb(groups, lr=settings.peak_lr)
-    return SGD(groups, lr=settings.peak_lr, fused=True)
+        return Lamb(groups, lr=lr)
+    return SGD(groups, lr=lr, fused=True)
+
+
+def state_tensors(optimizer: Optimizer, model: nn.Module) -> dict[str, Tensor]:
+    """Under names such as `classifier.bias/exp_avg`, which need no pickle and outlive a change of grouping."""
+    states = {name: optimizer.state.get(parameter, {}) for name, parameter in model.named_parameters()}
+    return {f"{name}/{key}": tensor for name, state in states.items() for key, tensor in state.items()}
+
+
+def restore_state(optimizer: Optimizer, model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    parameters = dict(model.named_parameters())
+    for path, tensor in tensors.items():
+        name, _, key = path.rpartition("/")
+        optimizer.state[parameters[name]][key] = tensor.to(parameters[name].device, copy=True)
 
 
 class Lamb(Optimizer):

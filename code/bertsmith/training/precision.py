@@ -37,7 +37,7 @@ class LossScale:
     """
 
     def __init__(self, replica: Replica, enabled: bool) -> None:
-        self._enabled = enabled
+        self._enabled, self._world_size = enabled, replica.world_size
         # The loss is multiplied by world_size too, and an update must not overflow sooner for that.
         self.value = torch.tensor(FIRST_SCALE / replica.world_size if enabled else 1.0, device=replica.device)
         self._clean_updates = torch.zeros((), dtype=torch.int64, device=replica.device)
@@ -47,3 +47,11 @@ class LossScale:
             self._clean_updates = (self._clean_updates + 1) * ~overflowed
             grows = self._clean_updates % GROWTH_INTERVAL == 0
             self.value = self.value * torch.where(overflowed, 0.5, torch.where(grows, 2.0, 1.0))
+
+    def dump(self) -> list[float]:
+        return [float(self.value) * self._world_size, float(self._clean_updates)] if self._enabled else []
+
+    def restore(self, values: list[float]) -> None:
+        if self._enabled and values:
+            self.value.fill_(values[0] / self._world_size)
+            self._clean_updates.fill_(int(values[1]))

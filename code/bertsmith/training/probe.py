@@ -1,9 +1,12 @@
 """A head that starts trained: its last layer, fitted by logistic regression on the frozen encoder's features."""
 
+from contextlib import suppress
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bertsmith import stopping
 from bertsmith.data.label_set import LabelSet
 from bertsmith.data.plan import Plan
 from bertsmith.data.store import Store
@@ -17,8 +20,8 @@ MOST_ROWS = 16_000
 MOST_ITERATIONS = 300
 BLOCK_CELLS = 2**22  # of logits at a time, which bounds the memory for thousands of labels
 BIAS_PENALTY = 1e-2  # keeps finite the bias of a label that the sample lacks
-# Fine-tuning shakes each feature in proportion to its size, by dropout and by the updates themselves. Where
-# features are large beside their spread, as RoBERTa's are, that would swamp a head fitted without allowing for it.
+# Fine-tuning shakes each feature in proportion to its size, by dropout and by the updates themselves. Where features
+# are far larger than their spread, a head that did not allow for that would have weights huge enough to derail it.
 JITTER = 0.1
 
 
@@ -30,7 +33,9 @@ def fit_probe(
     features = compute_features(classifier, head, store, rows, replica, plan.micro_batch_size)
     fitted = torch.zeros(head.out_features, head.in_features + 1, device=replica.device)
     if replica.leads:
-        fitted += _solve(features, task, store, rows, head.bias is not None, JITTER if plan.steps else 0.0)
+        with suppress(stopping.Stop):  # the poll raises it again, on all replicas
+            fitted += _solve(features, task, store, rows, head.bias is not None, JITTER if plan.steps else 0.0)
+    replica.poll()
     replica.total(fitted)
     head.weight.data.copy_(fitted[:, :-1])
     if head.bias is not None:
@@ -82,6 +87,8 @@ def _minimise(inputs: Tensor, penalties: Tensor, task: Classification, store: St
     )
 
     def objective() -> Tensor:
+        if stopping.requested():
+            raise stopping.Stop
         solver.zero_grad()
         total = 0.5 * (penalties * (point @ basis).square()).sum()
         total.backward()

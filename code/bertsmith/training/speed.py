@@ -32,7 +32,7 @@ def choose_pass(job: Job, model: Any, train: Store, replica: Replica, progress: 
     for options in candidates if settings.fast_path and has_packed_pass(model.config) else ():
         classifier, name = Classifier(model, options), "compiled" if options.compile else "padding-free"
         fault = disagreement(classifier, train, half_precision)
-        if not replica.any(fault is not None):
+        if not any(replica.gather(fault is not None)[0]):
             progress.line(f"The {name} forward pass agrees with the stock one, and is used.")
             return classifier
         progress.line(f"Warning: The {name} forward pass is not used: {fault or 'it failed on another replica'}.")
@@ -49,7 +49,7 @@ def lean_embeddings(job: Job, model: Any, stores: Iterable[Store]) -> AbstractCo
     settings = job.settings
     # Weight decay moves the embeddings of absent tokens too, and LAMB's norm counts them.
     is_exact = not settings.weight_decay and settings.optimizer_type != "lamb"
-    if not (is_exact and settings.fast_path and has_packed_pass(model.config)):
+    if not (is_exact and has_packed_pass(model.config)):
         return nullcontext()
     return only_embeddings_of(reduce(np.union1d, (store.vocabulary() for store in stores)), model)
 

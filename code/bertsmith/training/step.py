@@ -4,61 +4,94 @@ Each micro-batch gives a loss *sum*, divided by the weight of the *whole* update
 what averaging each micro-batch would give, weigh rows unequally as soon as the parts differ in size.
 """
 
-from contextlib import AbstractContextManager, nullcontext
+from math import inf
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
+from bertsmith import stopping
 from bertsmith.data.plan import share_out
 from bertsmith.data.store import Store
 from bertsmith.data.table import Indices
-from bertsmith.models.forward import PACKED_PASSES, Classifier
+from bertsmith.faults import is_out_of_memory, row_too_large
+from bertsmith.models.forward import Classifier
 from bertsmith.replica import Replica
 from bertsmith.tasks.classification import Classification
+from bertsmith.training.exchange import Exchange
 from bertsmith.training.job import Job
 from bertsmith.training.optimizers import make_optimizer
 from bertsmith.training.precision import LossScale, autocast, tensor_cores
+from bertsmith.training.progress import Progress
 
 MAX_GRAD_NORM = 1.0
 
 
 class Stepper:
-    def __init__(self, job: Job, classifier: Classifier, task: Classification, replica: Replica) -> None:
-        self._job, self._classifier, self._task, self._replica = job, classifier, task, replica
-        self._model = _replicated(classifier, replica)
+    def __init__(
+        self, job: Job, classifier: Classifier, task: Classification, store: Store, replica: Replica, progress: Progress
+    ) -> None:
+        self._job, self._classifier, self._task, self._store = job, classifier, task, store
+        self._replica, self._progress = replica, progress
+        self._exchange = Exchange(classifier, replica, store.tokens(store.lengths.argmin(0, keepdims=True)))
         self._parameters = list(classifier.parameters())
-        self._optimizer: Any = make_optimizer(classifier, job.settings)
-        self._scale = LossScale(replica, enabled=job.precision == "fp16")
-        self.overflows = torch.zeros((), dtype=torch.int64, device=replica.device)  # updates that were skipped
+        self._most_tokens = inf  # in one pass; lowered when memory runs out
+        self.optimizer: Any = make_optimizer(classifier, job.settings, job.prepared.lr)
+        self.scale = LossScale(replica, enabled=job.precision == "fp16")
 
-    def update(self, store: Store, rows: Indices, lr: float) -> Tensor:
-        """Train on `rows`, which all replicas pass alike. Returns this replica's part of their loss sum."""
-        replica = self._replica
-        share = share_out(rows, store.lengths, replica.world_size)[replica.rank]
-        batches = self._classifier.passes(share, store.lengths, self._job.prepared.plan.micro_batch_size)
-        # A replica with no rows must still join the all-reduce, so it runs one at weight zero.
-        counts = 1.0 if batches else 0.0
-        batches = batches or [rows[:1]]
+    def update(self, step: int, rows: Indices, lr: float) -> tuple[Tensor, Tensor]:
+        """Train on `rows`, which all replicas pass alike. Raises Stop, with nothing changed, if one is asked to.
+
+        Returns this replica's part of the loss sum, and whether the update overflowed and was skipped.
+        """
+        if not self._classifier.model.training:  # to set it walks every module
+            self._classifier.train()
+        while True:
+            self.optimizer.zero_grad()
+            _seed_dropout(self._job.prepared.plan.seed, step, self._replica.rank)
+            loss_sum, too_many = self._accumulate(rows)
+            self._exchange.finish()
+            if not (failures := list(filter(None, self._replica.poll(too_many)))):
+                return loss_sum, self._apply(lr)
+            # A backward pass that failed has added part of its gradients, so all replicas start again.
+            self._most_tokens = min(failures) // 2
+            self._progress.line(
+                f"Warning: Out of memory. Passes now take up to {self._most_tokens:,} tokens; the update is the same."
+            )
+
+    def _accumulate(self, rows: Indices) -> tuple[Tensor, int]:
+        """The loss sum, and the tokens of the pass that ran out of memory, or 0."""
+        replica, store, lengths = self._replica, self._store, self._store.lengths
+        share = share_out(rows, lengths, replica.world_size)[replica.rank]
+        batches = self._classifier.passes(share, lengths, self._job.prepared.plan.micro_batch_size, self._most_tokens)
         # DDP averages the replicas' gradients; world_size turns that back into their sum.
-        factor = self._scale.value * (replica.world_size / self._task.weight(store, rows))
+        factor = self.scale.value * (replica.world_size / self._task.weight(store, rows))
 
-        if not self._classifier.training:
-            self._model.train()
         loss_sum = torch.zeros((), device=replica.device)
         for number, batch in enumerate(batches, 1):
-            with self._synchronising(number == len(batches)), tensor_cores(self._job):
-                with autocast(self._job):
-                    loss = self._task.loss_sum(self._model, store, batch) * counts
-                (loss * factor).backward()
-            loss_sum += loss.detach()
-        self._apply(lr)
-        return loss_sum
+            if stopping.requested():
+                break
+            try:
+                loss_sum += self._backward(batch, factor, last=number == len(batches))
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                if len(batch) == 1:
+                    raise row_too_large(int(lengths[batch[0]])) from None
+                return loss_sum, int(lengths[batch].sum())
+        return loss_sum, 0
 
-    def _apply(self, lr: float) -> None:
-        """Unscale, clip and step, in the optimizer's one pass over the gradients."""
-        scale, optimizer = self._scale.value, self._optimizer
+    def _backward(self, batch: Indices, factor: Tensor, last: bool) -> Tensor:
+        with self._exchange.running(last) as model, tensor_cores(self._job):
+            with autocast(self._job):
+                loss = self._task.loss_sum(model, self._store, batch)
+            (loss * factor).backward()
+        return loss.detach()
+
+    def _apply(self, lr: float) -> Tensor:
+        """Unscale, clip and step, in the optimizer's one pass. All replicas hold the same gradients, so all skip."""
+        scale, optimizer = self.scale.value, self.optimizer
         norm = nn.utils.get_total_norm([each.grad for each in self._parameters if each.grad is not None]) / scale
         overflowed = ~norm.isfinite()
         optimizer.grad_scale = scale * ((norm + 1e-6) / MAX_GRAD_NORM).clamp(min=1)
@@ -67,21 +100,10 @@ class Stepper:
             group["lr"] = lr
         optimizer.step()
         optimizer.zero_grad()
-        self._scale.adjust(overflowed)
-        self.overflows += overflowed
-
-    def _synchronising(self, now: bool) -> AbstractContextManager[None]:
-        if isinstance(self._model, DistributedDataParallel) and not now:
-            return self._model.no_sync()
-        return nullcontext()
+        self.scale.adjust(overflowed)
+        return overflowed
 
 
-def _replicated(classifier: Classifier, replica: Replica) -> nn.Module:
-    if replica.world_size == 1:
-        return classifier
-    return DistributedDataParallel(
-        classifier,
-        broadcast_buffers=False,  # it would make each forward pass a collective, and their number varies
-        gradient_as_bucket_view=True,
-        find_unused_parameters=classifier.model.config.model_type not in PACKED_PASSES,
-    )
+def _seed_dropout(seed: int, step: int, rank: int) -> None:
+    """Afresh for each update, so that its masks do not depend on what ran before."""
+    torch.manual_seed(int(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0]))

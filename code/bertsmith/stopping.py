@@ -1,0 +1,68 @@
+"""SIGTERM and Ctrl-C. A signal is only noted, for the work to act on at a safe point, unless interrupting is on."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from bertsmith.faults import JobError
+
+SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+class Stop(BaseException):
+    """Like KeyboardInterrupt, it must pass through handlers of ordinary errors."""
+
+
+class Stopped(JobError):
+    """How a Stop ends the job."""
+
+    def __init__(self, outcome: str = "Training had not begun, so nothing new is saved.") -> None:
+        super().__init__(f"Stopped by {signal.Signals(requested()).name}. {outcome}", status=128 + requested())
+
+
+@dataclass
+class _State:
+    number: int = 0
+    interrupts: bool = False
+
+
+_state = _State()
+
+
+def listen() -> None:
+    """As PID 1, a process without a handler would ignore SIGTERM."""
+    for number in SIGNALS:
+        signal.signal(number, _on_signal)
+
+
+def request(number: int) -> None:
+    _state.number = _state.number or number
+
+
+def requested() -> int:
+    """The first signal's number, or 0."""
+    return _state.number
+
+
+@contextmanager
+def interrupting() -> Iterator[None]:
+    """For work that has nothing to save: a signal raises Stop at once."""
+    _state.interrupts = True
+    try:
+        if _state.number:
+            raise Stop
+        yield
+    except Exception:
+        if _state.number:  # a library may have turned our Stop into an error of its own
+            raise Stop from None
+        raise
+    finally:
+        _state.interrupts = False
+
+
+def _on_signal(number: int, _frame: object) -> None:
+    request(number)
+    if _state.interrupts:
+        _state.interrupts = False
+        raise Stop

@@ -1,0 +1,1 @@
+"""Saving a run, and carrying on from where it stopped."""

@@ -1,0 +1,27 @@
+"""What a run has done so far. With the weights and the optimizer's state, it is all that a checkpoint holds."""
+
+from pydantic import BaseModel
+
+from bertsmith.evaluation.metrics import Metrics
+
+
+class Epoch(BaseModel):
+    epoch: int
+    step: int
+    train_loss: float | None  # None if every update was skipped
+    val: Metrics
+
+
+class Record(BaseModel):
+    """Neither the order of rows nor dropout has state to keep: both follow from the seed and the step."""
+
+    steps: int = 0
+    start: Metrics = {}  # on the validation rows before any update, where the head was worth scoring
+    start_spread: float = 0.0
+    history: list[Epoch] = []
+    best_epoch: int | None = None
+    counters: dict[str, list[float]] = {}  # what lives on the device between checkpoints
+
+    @property
+    def saved_epoch(self) -> int:
+        return len(self.history) if self.best_epoch is None else self.best_epoch

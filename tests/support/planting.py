@@ -1,0 +1,94 @@
+"""Faults that strike at a chosen moment, inside a real job's process."""
+
+import itertools
+import os
+import signal
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from bertsmith.models.forward import Classifier
+from bertsmith.tasks.classification import Classification
+
+
+def plant(fault, *arguments, in_workers=False):
+    """Options for `run`."""
+    if not in_workers:
+        return {"before": partial(fault, *arguments)}
+    path = os.pathsep.join([str(Path(__file__).with_name("planted")), os.environ["PYTHONPATH"]])
+    return {"env": {"PYTHONPATH": path, "PLANT": " ".join(map(str, [fault.__name__, *arguments]))}}
+
+
+def _on_call(owner, name, number, action):
+    original, calls = getattr(owner, name), itertools.count(1)
+
+    def planted(*arguments, **options):
+        if next(calls) == number:
+            action()
+        return original(*arguments, **options)
+
+    setattr(owner, name, planted)
+
+
+def _is_last_local_rank():
+    return int(os.environ.get("LOCAL_RANK", 0)) == int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1
+
+
+def signal_in_update(update, number=signal.SIGTERM):
+    from bertsmith.training.step import Stepper
+
+    if _is_last_local_rank():
+        _on_call(Stepper, "update", update, partial(os.kill, os.getpid(), number))
+
+
+def signal_in_evaluation(evaluation):
+    _on_call(Classification, "evaluate", evaluation, partial(os.kill, os.getpid(), signal.SIGTERM))
+
+
+def signal_in_probe():
+    _on_call(Classification, "loss_of", 2, partial(os.kill, os.getpid(), signal.SIGTERM))
+
+
+def signal_in_checks():
+    from bertsmith import commands
+
+    _on_call(commands, "prepare", 1, partial(os.kill, os.getpid(), signal.SIGTERM))
+
+
+def kill_in_save(file):
+    from bertsmith.training.checkpoints import saving
+
+    _on_call(saving, "save_file", file, partial(os.kill, os.getpid(), signal.SIGKILL))
+
+
+def _exhaust(*_):
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+def little_memory(most_tokens, in_backward):
+    """A pass of more tokens asks for more memory than there is: at once, or after the head has its gradients."""
+    forward = Classifier.forward
+
+    def planted(self, tokens):
+        too_many = sum(map(len, tokens.token_ids)) > most_tokens and _is_last_local_rank()
+        if too_many and not in_backward:
+            _exhaust()
+        embeddings = self.model.get_input_embeddings()
+        if not (too_many and self.training):
+            return forward(self, tokens)
+        with embeddings.register_forward_hook(lambda _, __, output: output.register_hook(_exhaust) and None):
+            return forward(self, tokens)
+
+    Classifier.forward = planted
+
+
+def overflow(first, last):
+    """In those passes, one replica's loss is infinite."""
+    loss_sum, calls = Classification.loss_sum, itertools.count(1)
+
+    def planted(*arguments):
+        strikes = first <= next(calls) <= last and _is_last_local_rank()
+        return loss_sum(*arguments) * (torch.inf if strikes else 1)
+
+    Classification.loss_sum = planted
