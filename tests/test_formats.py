@@ -309,3 +309,30 @@ def test_the_limit_on_unpacked_size(reading, monkeypatch):
         package.writestr("xl/padding.xml", b" " * 2**24)
     assert "Unpacks to more than" in reading(book.getvalue()).errors
     assert "Unpacks to more than" in reading(parquet_file({"text": ["x" * 2**14] * 2**10})).errors
+
+
+@pytest.mark.parametrize("delimiter", [",", "\t"])
+@pytest.mark.parametrize("order", [1, -1], ids=["label last", "label first"])
+def test_swallowed_rows_are_found_among_properly_quoted_cells(reading, delimiter, order):
+    def content(*texts):
+        rows = [HEADER, ['"two, or\nthree, lines"', "a"], *([f"t{n}", "ab"[n % 2]] for n in range(600))]
+        return "".join(delimiter.join(row[::order]) + "\n" for row in [*rows, *([text, "b"] for text in texts)])
+
+    stray = content('"open', "lost", 'a screen of 15"')
+    assert "look like rows, with labels, in 1 row (603)" in reading(stray).warnings
+    assert not reading(stray, quoting="double").warnings
+    assert not reading(content()).warnings
+
+
+def test_a_backslash_escapes_only_a_quote_or_itself_and_only_inside_quotes(reading):
+    cells = [r'"say \"hi\", C:\temp\\"', r"C:\new\\x", "sad :\\", '"two\\\n\\"lines\\""']
+    result = reading("text,label\n" + "".join(f"{cell},{'ab'[n % 2]}\n" for n, cell in enumerate(cells)))
+    assert result.texts() == ['say "hi", C:\\temp\\', r"C:\new\\x", "sad :\\", 'two\\\n"lines"']
+
+
+@pytest.mark.parametrize("proper", ['"say ""hi"""', r'"say \"hi\""'])
+@pytest.mark.parametrize("broken", ['"Best" she said', '"never closed'])
+def test_one_broken_row_does_not_turn_quoting_off(reading, proper, broken):
+    result = reading(f"text\tlabel\n{proper}\ta\nlate\tb\nrude\ta\n{broken}\tb\n", "data.tsv")
+    assert "row 5: A quote is not closed" in result.errors
+    assert result.dataset.splits["train"].texts[0].as_py() == 'say "hi"'

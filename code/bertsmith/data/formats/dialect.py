@@ -27,15 +27,18 @@ class Dialect:
     delimiter: str
     quoting: Quoting = "double"
     spaced: bool = False  # a space follows each delimiter
+    doubtful: bool = False  # a cell spans lines, and neither a setting nor a warning has dealt with that
+
+    def standard(self, lines: Iterable[str]) -> Iterable[str]:
+        return _without_escapes(lines, self) if self.quoting == "backslash" else lines
 
     def records(self, lines: Iterable[str], strict: bool = True) -> Iterator[list[str] | csv.Error]:
         """Each record, or the error that stands in its place."""
         csv.field_size_limit(limits.CELL_CHARACTERS + 1)
         reader = csv.reader(
-            lines,
+            self.standard(lines),
             delimiter=self.delimiter,
             quoting=csv.QUOTE_NONE if self.quoting == "none" else csv.QUOTE_MINIMAL,
-            escapechar="\\" if self.quoting == "backslash" else None,
             skipinitialspace=self.spaced,
             strict=strict,
         )
@@ -66,6 +69,21 @@ def choose_dialect(lines: Lines, request: Request) -> Dialect:
     if request.settings.quoting:
         return replace(dialect, quoting=request.settings.quoting)
     return _choose_quoting(lines, dialect, _rows(sample, dialect), request)
+
+
+def _without_escapes(lines: Iterable[str], dialect: Dialect) -> Iterator[str]:
+    """Rewrites quoted cells in CSV's own way. The csv module's escapechar would drop every backslash in the file."""
+    opening = f'(?<![^{re.escape(dialect.delimiter)}]){" *" if dialect.spaced else ""}"'
+    quoted = re.compile(rf'({opening}(?:[^"\\]+|\\.?|"")*)("?)', re.DOTALL)
+    escape, inside = re.compile(r'\\(["\\])'), False
+
+    def rewrite(cell: re.Match[str]) -> str:
+        nonlocal inside
+        inside = not cell[2]
+        return escape.sub(lambda pair: '""' if pair[1] == '"' else "\\", cell[0])
+
+    for line in lines:
+        yield quoted.sub(rewrite, '"' + line)[1:] if inside else quoted.sub(rewrite, line) if '"' in line else line
 
 
 def _sample(lines: Iterator[str]) -> list[str]:
@@ -134,23 +152,37 @@ def _choose_quoting(lines: Lines, dialect: Dialect, rows: list[list[str]], reque
         escaped = replace(dialect, quoting="backslash")
         if (trial := _try(lines, escaped, width, best.faults)).faults < best.faults:
             chosen, best = escaped, trial
+    chosen = replace(chosen, doubtful=bool(best.spanning))
     unquoted = replace(dialect, quoting="none")
     trial = _try(lines, unquoted, width, best.faults)
-    if trial.wrapped > 0.5 and standard.faults:  # a quoted file with a flaw, which is to be reported
+    if trial.faults > best.faults:
+        return chosen
+    well_quoted = _is_well_quoted(lines, chosen)
+    if standard.faults and (well_quoted or trial.wrapped > 0.5):  # a quoted file with a flaw, which is to be reported
         return chosen
     if trial.faults < best.faults:
         return unquoted
-    if trial.faults == best.faults and best.spanning and dialect.delimiter != NO_DELIMITER:
+    if best.spanning and dialect.delimiter != NO_DELIMITER:
         # Either a stray quote swallows whole rows, or a text holds lines that look like rows.
-        stray = dialect.delimiter == "\t"
+        stray = dialect.delimiter == "\t" and not well_quoted
         outcome, other = ("separate rows", "double") if stray else ("one text", "none")
         message = (
             f"A quote here spans lines that could each be a row. They are read as {outcome}; "
             f"if that is wrong, set quoting to {other}."
         )
         request.findings.warn(message, request.name, best.spanning[0])
-        return unquoted if stray else chosen
+        return unquoted if stray else replace(chosen, doubtful=False)
     return chosen
+
+
+def _is_well_quoted(lines: Lines, dialect: Dialect) -> bool:
+    """Whether the lines that use quotes as CSV does outweigh those that do not."""
+    delimiter = re.escape(dialect.delimiter)
+    cell = f'(?: *"[^"]*(?:""[^"]*)*"|[^"{delimiter}]*)'
+    proper = re.compile(f"{cell}(?:{delimiter}{cell})*")
+    # A person may wrap a whole text in quotes, but only a CSV writer doubles one, so that counts twice.
+    quoting = (line.rstrip("\r\n") for line in dialect.standard(lines()) if '"' in line)
+    return sum(1 + ('""' in line) if proper.fullmatch(line) else -1 for line in quoting) > 0
 
 
 def _try(lines: Lines, dialect: Dialect, width: int, enough: float) -> Trial:
