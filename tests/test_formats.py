@@ -336,3 +336,20 @@ def test_one_broken_row_does_not_turn_quoting_off(reading, proper, broken):
     result = reading(f"text\tlabel\n{proper}\ta\nlate\tb\nrude\ta\n{broken}\tb\n", "data.tsv")
     assert "row 5: A quote is not closed" in result.errors
     assert result.dataset.splits["train"].texts[0].as_py() == 'say "hi"'
+
+
+@pytest.mark.parametrize("above", ["text,category\nfine,a\n", "fine,a\n" * 11], ids=["another header", "none"])
+def test_data_above_the_header_is_an_error(reading, above):
+    errors = reading(above + delimited(ROWS)).errors
+    assert f"row {len(above.splitlines()) + 1}: " in errors and "another table starts above it, in row 1" in errors
+    assert reading("Author,Ann\nYear,2024\n" + delimited(ROWS)).texts() == ["late", "rude"]
+
+
+def test_row_names_from_r_are_named_as_the_cause(reading):
+    body = '"text"\t"label"\n"1"\t"late"\t"a"\n"2"\t"rude"\t"b"\n'
+    assert "row.names = FALSE" in reading(body).errors
+    assert reading(f"row\t{body}").texts() == ["late", "rude"]
+
+
+def test_a_written_number_wins_over_a_position(reading):
+    assert reading(",0,1\n0,late,a\n1,rude,b\n", text_col="0", label_col="1").texts() == ["late", "rude"]

@@ -9,12 +9,17 @@ from bertsmith.data import limits
 from bertsmith.data.formats.collector import Collector
 from bertsmith.data.formats.request import Request, fold
 from bertsmith.data.table import Table
-from bertsmith.faults import counted
+from bertsmith.faults import UserError, counted, quote
 
 SAMPLE_ROWS = 100
+MOST_TITLE_ROWS = 10  # that fill every column; more of them are data
 USUAL_NAMES = {"text", "label", "labels", "sentence", "category", "class", "sentiment", "intent", "id"}
 
 RAGGED_FIX = "Put quotes around a text that holds the separator, or set delimiter or quoting."
+ROW_NAME_FIX = (
+    "Every row has one field too many. If the first is a row name, as R's write.table writes it, save with "
+    "row.names = FALSE, or start the header with one more name. Otherwise name the extra column, or set delimiter."
+)
 QUOTE_FIX = 'Write a quote inside a quoted text as "", or set quoting to none if quotes are plain text.'
 
 Record = tuple[int, list[str] | None]  # a row's number and its cells; None if its quoting is broken
@@ -25,10 +30,15 @@ class Shape:
     header_row: int  # 0 where there is none
     header: list[str]  # as written; empty for an unnamed column
     widths: range  # the numbers of fields that a row may have
+    ragged_fix: str = RAGGED_FIX
 
     @property
     def names(self) -> list[str]:
-        return [name or str(index) for index, name in enumerate(self.header)]
+        written = set(self.header)  # pandas' header ",0,1" has a 0 that is not the first column
+        return [
+            name or (f"unnamed {index}" if str(index) in written else str(index))
+            for index, name in enumerate(self.header)
+        ]
 
 
 def read_grid(records: Iterator[Record], request: Request, rectangular: bool = False) -> Table:
@@ -67,12 +77,30 @@ def _find_shape(sample: list[tuple[int, list[str]]], request: Request, rectangul
 
     number, cells = sample[index]
     header = [cell.strip("\ufeff").strip() for cell in cells]
+    _refuse_data_above(sample[:index], number, header, request)
     if rectangular:
         return Shape(number, header, range(limits.COLUMNS))
     # Rows may lack the header's trailing unnamed columns, or all have more empty ones than it has.
     below = [cells for _, cells in sample[index + 1 :]]
     padded = bool(below) and all(len(cells) == usual and _used_width(cells) <= len(header) for cells in below)
-    return Shape(number, header, range(_used_width(header), max(len(header), usual if padded else 0) + 1))
+    widths = range(_used_width(header), max(len(header), usual if padded else 0) + 1)
+    has_row_names = len(below) > 1 and all(len(cells) == len(header) + 1 for cells in below)
+    return Shape(number, header, widths, ROW_NAME_FIX if has_row_names else RAGGED_FIX)
+
+
+def _refuse_data_above(above: list[tuple[int, list[str]]], number: int, header: list[str], request: Request) -> None:
+    """What stands above the header is skipped, so it must not be a table of its own."""
+    least = max(2, min(len(request.wanted), _used_width(header)))
+    rows = [(row, cells) for row, cells in above if sum(bool(cell.strip()) for cell in cells) >= least]
+    wanted = set(map(fold, request.wanted))
+    headed = [row for row, cells in rows[:-1] if not wanted.isdisjoint(map(fold, cells))]
+    full = [row for row, cells in rows if _used_width(cells) >= _used_width(header)]
+    if headed or len(full) > MOST_TITLE_ROWS:
+        message = (
+            f"The header {quote(', '.join(header))} is here, but another table starts above it, in row "
+            f"{(headed or full)[0]}. Give the file one header, at the top, or remove the rows above this one."
+        )
+        raise UserError(message, request.name, number)
 
 
 def _header_index(sample: list[tuple[int, list[str]]], usual_width: int, request: Request) -> int | None:
@@ -110,7 +138,9 @@ def _collect(records: Iterator[Record], shape: Shape, positions: list[int], coll
             flag = collector.warn if sum(bool(cell.strip()) for cell in cells) >= max(2, named) else collector.note
             flag(number, "There is text above the header", "Skipped as a title.")
         elif len(cells) not in shape.widths:
-            collector.refuse(number, f"{expected} {counted(width, 'field')}, but there are {len(cells)}", RAGGED_FIX)
+            collector.refuse(
+                number, f"{expected} {counted(width, 'field')}, but there are {len(cells)}", shape.ragged_fix
+            )
         elif named > 1 and not watched.isdisjoint(cells) and sorted(map(fold, cells[:named])) == sorted(header):
             _repeated_header(number, list(map(fold, cells[:named])) == header, collector)
         else:
