@@ -129,3 +129,21 @@ def test_the_share_that_is_cut_and_the_length_that_would_do(tmp_path, bert):
 def test_a_model_for_another_language(tmp_path, family):
     data = table(tmp_path / "data", [("荷物が届きません", "a"), ("請求が違います", "b")])
     assert "model for the language" in str(check(data, model_name=save_model(tmp_path / "model", family))["warnings"])
+
+
+def test_texts_that_lost_their_letters(tmp_path):
+    rows = [("??? ?????", "a"), ("what??", "b"), ("?? 5 ????", "b")]
+    assert "leaves it, in 2 rows (2, 4)" in read(table(tmp_path, rows)).warnings
+    assert "question marks" not in read(table(tmp_path, rows[:2])).warnings
+
+
+@pytest.mark.parametrize("text", ["café", "don\u2019t", "£5", "посылка", "荷物", "przesyłka", "😀"])
+def test_mojibake(tmp_path, text):
+    garbled = text.encode().decode("cp1252", "ignore")
+    assert "row 3: The text looks like UTF-8" in read(table(tmp_path, [(text, "a"), (garbled, "b")])).warnings
+
+
+def test_honest_accents_and_a_class_called_na_are_calm(tmp_path):
+    texts = ["«\xa0un café\xa0»", "“IRMÃ” e SÃO", "Âge", "»groß«", "na\xefve…”"]
+    result = read(table(tmp_path, [(f"{text} {n}", ("NA", "EU")[n % 2]) for text in texts for n in range(10)]))
+    assert (result.labels, result.warnings) == (["EU", "NA"], "")

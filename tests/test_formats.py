@@ -353,3 +353,12 @@ def test_row_names_from_r_are_named_as_the_cause(reading):
 
 def test_a_written_number_wins_over_a_position(reading):
     assert reading(",0,1\n0,late,a\n1,rude,b\n", text_col="0", label_col="1").texts() == ["late", "rude"]
+
+
+@pytest.mark.parametrize("marked", ["utf-8-sig", "utf-16"])
+def test_a_mark_and_a_utf8_label_file_win_over_the_encoding_setting(tmp_path, marked):
+    save(tmp_path / "train.csv", "text,label\nlate,café\nrude,thé\n".encode("cp1252"))
+    save(tmp_path / "val.csv", "text,label\nnaïve,café\n".encode(marked))
+    save(tmp_path / "labels.csv", "thé\ncafé\n")
+    result = read(tmp_path, encoding="cp1252")
+    assert (result.labels, result.texts("val")) == (["thé", "café"], ["naïve"])

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from bertsmith.data import limits
 from bertsmith.data.formats.dialect import DELIMITERS, EXCEL_HINT
-from bertsmith.data.formats.encoding import choose_encoding, read_lines
+from bertsmith.data.formats.encoding import choose_encoding, is_plain_utf8, read_lines
 from bertsmith.data.formats.json_documents import DECODER
 from bertsmith.data.label_form import tidy
 from bertsmith.data.read import unzipped
@@ -68,7 +68,8 @@ def _lines(part: Part, settings: Settings, findings: Findings) -> list[str]:
             with path.open("rb") as file:
                 if file.read(4) in (b"PK\x03\x04", b"PAR1"):
                     raise UserError("A label file is text, with one label a line. Save it as CSV.", part.name)
-            encoding = choose_encoding(path, part.name, settings.encoding, findings)
+            # The setting is meant for the data, which often comes from another program.
+            encoding = "utf-8" if is_plain_utf8(path) else choose_encoding(path, part.name, settings.encoding, findings)
             return [line for line in read_lines(path, part.name, encoding) if not EXCEL_HINT.fullmatch(line)]
     except OSError as error:
         raise UserError(f"Cannot be read: {error.strerror}.", part.name) from None

@@ -38,6 +38,10 @@ def choose_encoding(path: Path, name: str, asked: str | None, findings: Findings
     """The whole file is known to decode by the time this returns."""
     with path.open("rb") as file:
         head = file.read(4096)
+    marked = "utf-8" if head.startswith(codecs.BOM_UTF8) else _marked(head)
+    if asked and marked and not codecs.lookup(asked).name.startswith(marked):
+        findings.note(f"Its byte-order mark says {marked}, so encoding does not apply to it.", name)
+        asked = None
     encoding = asked or _wide_encoding(head)
     if encoding is None and head.count(0) > len(head) / 10:
         raise UserError("Not a text file. Save it as CSV, JSON Lines, Parquet or xlsx; or set encoding.", name)
@@ -67,8 +71,17 @@ def read_lines(path: Path, name: str, encoding: str) -> Iterator[str]:
             yield line
 
 
+def is_plain_utf8(path: Path) -> bool:
+    """For a small file. UTF-16 and ISO 2022 can pass as UTF-8, but show by their zero and escape bytes."""
+    return not re.search(b"[\0\x1b]", path.read_bytes()) and _bad_line(path, "utf-8") is None
+
+
+def _marked(head: bytes) -> str | None:
+    return next((encoding for mark, encoding in MARKS.items() if head.startswith(mark)), None)
+
+
 def _wide_encoding(head: bytes) -> str | None:
-    if marked := next((encoding for mark, encoding in MARKS.items() if head.startswith(mark)), None):
+    if marked := _marked(head):
         return marked
     # Without a mark, UTF-16 shows by the zero byte that goes with each comma, digit and line end.
     even, odd = head[0::2].count(0), head[1::2].count(0)
