@@ -105,3 +105,31 @@ def test_a_second_run_in_the_same_folder_sees_a_new_label(tmp_path, out, bert):
         run("train", path, out=out, model_name=bert, epochs=1).ok()
         assert read_json(out / "model/bertsmith.json")["labels"] == list(labels)
         assert read_json(out / "results/metrics.json")["rows"]["train"] == len(labels)
+
+
+@pytest.mark.parametrize("name", ["license_renewal.csv", "readme_feedback.txt", "license.csv", "license/a.csv"])
+def test_only_real_readme_and_license_files_are_skipped(tmp_path, name):
+    save(tmp_path / "train/billing.csv", delimited(part(0)))
+    save(tmp_path / "train" / name, delimited(part(1)))
+    for paper in ("README", "readme.txt", "README.md", "LICENSE.txt", "LICENSE-MIT"):
+        save(tmp_path / "train" / paper, "Some words.")
+    assert read(tmp_path).texts() == BOTH
+
+
+def test_unused_data_files_are_named(tmp_path):
+    for number, name in enumerate(["train.csv", "train2.csv", "val.csv", "val_sample.csv", "test.csv"]):
+        save(tmp_path / name, delimited(part(number)))
+    save(tmp_path / "names.txt", "a\nb\n")
+    result = read(tmp_path, label_file="names.txt")
+    assert "training data: 'train2.csv'." in result.warnings
+    assert "Not used: 'test.csv', 'val_sample.csv'." in result.notes
+    assert "Not used" not in read(tmp_path, train_file="train.csv").warnings
+    assert "Not used" not in read(tmp_path / "train.csv").notes
+    assert read(tmp_path, train_file="train*").texts() == BOTH
+
+
+def test_a_label_in_the_names_of_partition_folders(tmp_path):
+    for text, label in {"late": "a%2Fb", "rude": "c", "odd": "__HIVE_DEFAULT_PARTITION__"}.items():
+        save(tmp_path / f"train/label={label}/0.parquet", FORMS["table.parquet"]([["text"], [text]]))
+    result = read(tmp_path)
+    assert (result.texts(), result.classes()) == (["late", "rude"], ["a/b", "c"])

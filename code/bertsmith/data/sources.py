@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bertsmith.data.formats.request import SPLIT_NAMES
-from bertsmith.faults import UserError, names, suggestion
+from bertsmith.faults import Findings, UserError, names, suggestion
 from bertsmith.layout import Inputs
 from bertsmith.settings.schema import Settings
 
@@ -16,10 +16,12 @@ LABEL_FILE = "labels.csv"
 _DATA_FILE = re.compile(r"(.*?)\.(csv|tsv|tab|txt|jsonl?|ndjson|manifest|parquet|xlsx)(\.gz)?", re.IGNORECASE)
 # Hidden files, Spark's and Office's leavings, the markers of a synced folder, and our own side files.
 _NOT_DATA = re.compile(
-    r"[._].*|~\$.*|.*\.(crc|md|sagemaker-upload\w+)|readme.*|license.*|thumbs\.db|desktop\.ini"
+    r"[._].*|~\$.*|.*\.(crc|md|sagemaker-upload\w+)|thumbs\.db|desktop\.ini"
     r"|labels\.(csv|txt)|labels_metadata\.json|config|finetuned",
     re.IGNORECASE,
 )
+_PAPERS = re.compile(r"(readme|licen[sc]e)(\.(txt|rst|html|pdf))?|(?-i:LICEN[SC]E-[A-Z]+)", re.IGNORECASE)
+_FURTHER_PART = re.compile(r"train(ing)?([-_. (]*(part|extra|more|new|\d).*)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,30 @@ def find_label_file(settings: Settings, inputs: Inputs) -> Part | None:
     return Part(LABEL_FILE, default) if default.is_file() and not inputs.train_file else None
 
 
+def report_unused_files(sources: Iterable[Source], settings: Settings, inputs: Inputs, findings: Findings) -> None:
+    if inputs.train_file:
+        return
+    splits = [name for aliases in SPLIT_NAMES.values() for name in aliases]
+    used = {part.path.resolve() for source in sources for part in source.parts}
+    used |= {(inputs.folder / (settings.label_file or LABEL_FILE)).resolve()}
+    used |= {parent for path in used for parent in path.parents}
+    for folder in dict.fromkeys(
+        [inputs.folder, *(inputs.channels[name] for name in splits if name in inputs.channels)]
+    ):
+        entries = _entries(folder) if folder.is_dir() and os.access(folder, os.R_OK) else []
+        present = [path for path in entries if (path.name.lower() in splits if path.is_dir() else _stem(path))]
+        unused = [path for path in present if path.resolve() not in used]
+        # Whoever sets train_file has chosen among them.
+        parts = [
+            path for path in unused if not settings.train_file and _FURTHER_PART.fullmatch(_stem(path) or path.name)
+        ]
+        if parts:
+            fix = "To train on several files, set train_file to a folder of them or a glob such as 'train*'."
+            findings.warn(f"Not used, though named like training data: {names(path.name for path in parts)}. {fix}")
+        if others := [path.name for path in unused if path not in parts]:
+            findings.note(f"Not used: {names(others)}. To use one, set train_file, val_file or test_file.")
+
+
 def _named(name: str, key: str, folders: list[Path]) -> Source:
     """`book.xlsx#2024` names a section of a file, and `data.json#train+extra` several."""
     stem, mark, sections = name.rpartition("#")
@@ -86,7 +112,7 @@ def _matching(name: str, folder: Path) -> Source | None:
         files = _files_under(path)
     else:
         matches = (folder / match for match in glob.glob(name, root_dir=folder, recursive=True))  # noqa: PTH207
-        files = sorted(match for match in matches if match.is_file() and not _NOT_DATA.fullmatch(match.name))
+        files = sorted(match for match in matches if match.is_file() and not _is_aside(match))
     return _of(name, files, folder) if files else None
 
 
@@ -129,9 +155,13 @@ def _stem(path: Path) -> str:
     return match[1] if match else ""
 
 
+def _is_aside(path: Path) -> bool:
+    return bool(_NOT_DATA.fullmatch(path.name) or (_PAPERS.fullmatch(path.name) and path.is_file()))
+
+
 def _entries(folder: Path) -> list[Path]:
     try:
-        return sorted(path for path in folder.iterdir() if not _NOT_DATA.fullmatch(path.name))
+        return sorted(path for path in folder.iterdir() if not _is_aside(path))
     except OSError as error:
         raise UserError(f"Cannot be listed: {error.strerror}.", str(folder)) from None
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import PurePath
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
 
-from bertsmith.data.formats.request import SPLIT_NAMES, section_for
+from bertsmith.data.formats.request import SPLIT_NAMES, fold, section_for
 from bertsmith.data.read import read_part
-from bertsmith.data.sources import Part, Source, find_split
+from bertsmith.data.sources import Part, Source, find_split, report_unused_files
 from bertsmith.data.table import TEXT, Places, Table
 from bertsmith.faults import Findings, UserError, names, quote, suggestion
 from bertsmith.layout import Inputs
@@ -23,6 +25,7 @@ def read_tables(settings: Settings, inputs: Inputs, findings: Findings) -> dict[
                 sources[split] = source
     if "train" in sources:
         sources = _disjoint(sources, settings)
+        report_unused_files(sources.values(), settings, inputs, findings)
 
     read: dict[str, list[tuple[Part, Table]]] = {}
     for split in SPLIT_NAMES:
@@ -66,7 +69,7 @@ def _read_parts(source: Source, split: str, settings: Settings, findings: Findin
     pairs, earlier_errors = [], len(findings.errors)
     for part in source.parts:
         with findings.collecting():
-            table = read_part(part, split, settings, findings)
+            table = _with_partitions(read_part(part, split, settings, findings), settings)
             if table.header or len(table):
                 _require_columns(table, split, settings, findings)
                 pairs.append((part, table))
@@ -76,6 +79,18 @@ def _read_parts(source: Source, split: str, settings: Settings, findings: Findin
         if len(findings.errors) == earlier_errors and not any(len(table) for _, table in pairs):
             raise UserError("Has no rows. Check the export that made it.", source.name)
     return pairs if any(len(table) for _, table in pairs) else []
+
+
+def _with_partitions(table: Table, settings: Settings) -> Table:
+    """Spark and pandas move a partitioning column out of the files and into folder names such as label=spam."""
+    pairs = (folder.split("=", 1) for folder in PurePath(table.name).parent.parts if "=" in folder)
+    values = {fold(key): unquote(value).replace("__HIVE_DEFAULT_PARTITION__", "") for key, value in pairs}
+    added = {
+        column: pa.chunked_array([pa.repeat(pa.scalar(values[fold(column)], TEXT), len(table))])
+        for column in (*settings.text_col, *settings.label_col)
+        if column not in table.cells and fold(column) in values
+    }
+    return replace(table, cells={**table.cells, **added})
 
 
 def _require_columns(table: Table, split: str, settings: Settings, findings: Findings) -> None:
