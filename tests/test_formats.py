@@ -362,3 +362,21 @@ def test_a_mark_and_a_utf8_label_file_win_over_the_encoding_setting(tmp_path, ma
     save(tmp_path / "labels.csv", "thé\ncafé\n")
     result = read(tmp_path, encoding="cp1252")
     assert (result.labels, result.texts("val")) == (["thé", "café"], ["naïve"])
+
+
+def test_records_that_prodigy_did_not_accept(reading):
+    answers = enumerate(["accept", "reject", "ignore", "accept"])
+    content = json_lines({"text": f"t{n}", "label": "ab"[n % 2], "answer": answer} for n, answer in answers)
+    assert "reject or ignore in 2 rows (2, 3)" in reading(content, "data.jsonl").warnings
+    assert "Prodigy" not in reading(content, "data.jsonl", label_col="answer").warnings
+
+
+def test_a_label_studio_export(reading):
+    def task(text, *choices):
+        return {"data": {"text": text}, "annotations": [{"result": [{"value": {"choices": [c]}}]} for c in choices]}
+
+    content, column = json.dumps([task("late", "a"), task("rude", "b"), task("new")]), "annotations.0.result.0.value"
+    errors = reading(content, "ls.json").errors
+    assert "mean 'data.text'?" in errors and f"mean '{column}.choices'?" in errors and "position" not in errors
+    for ending in (".choices", ".choices.0", ""):
+        assert reading(content, "ls.json", text_col="data.text", label_col=column + ending).classes() == ["a", "b"]

@@ -178,3 +178,21 @@ def test_a_written_label_file_reads_back(tmp_path):
     write_label_file(tmp_path / "labels.csv", labels)
     write_csv(tmp_path / "train.csv", [("text", "label"), ("x", "007"), ("y", "é")])
     assert read(tmp_path).labels == list(labels)
+
+
+def test_label_studio_choices_are_a_list(folder):
+    assert read(folder(['{"choices": ["a", "b"]}', "a", '{"choices":["b"]}'])).classes() == ["a+b", "a", "b"]
+
+
+@pytest.mark.parametrize("cell", ['{"a": 1, "b": 0}', "{'a': True}", '[{"taxonomy": "a"}]'])
+def test_any_other_object_is_no_label(folder, cell):
+    errors = read(folder(["a", "b", cell])).errors
+    assert "row 4" in errors and "JSON object" in errors
+
+
+@pytest.mark.parametrize("cells", [["[0, 10]", "(10, 20]", "(20, inf)"], ["[-0.5, 1.5)", "[1.5, 3]", "other"]])
+def test_intervals_are_class_names(folder, cells):
+    reading = read(folder(cells))
+    assert reading.classes() == cells and "Single-label" in reading.notes
+    assert "multi_label" not in reading.warnings
+    assert read(folder(["[0, 10]", "[10, 20]"])).labels == ["0", "10", "20"]

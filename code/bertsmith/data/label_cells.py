@@ -1,5 +1,6 @@
 """Parsing one table's label cells in a given form."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,15 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from bertsmith.data.label_form import LabelForm, is_plainly_a_list, read_indicator, tidy
+from bertsmith.data.label_form import LabelForm, is_plainly_a_list, read_indicator, read_list, tidy
 from bertsmith.data.table import Indices, Mask, Table, distinct
 from bertsmith.faults import Findings, names, quote
-from bertsmith.settings.values import parse_list
 
 VECTOR_FIX = (
     "A list of 0/1 values needs a label file with one name for each position, and the same length in every "
     'row. Or write the names, as ["a", "b"] or a|b, or give each label a 0/1 column of its own.'
 )
+_OBJECT = re.compile(r"""\[?\s*\{\s*("[^"]*"|'[^']*')\s*:""")
 
 
 @dataclass(frozen=True)
@@ -84,8 +85,10 @@ def _report_padding(cells: list[str], codes: Indices, table: Table, findings: Fi
 def _read_names(cell: str, form: LabelForm) -> dict[str, float]:
     items = None
     if cell not in form.verbatim:
+        if _OBJECT.match(cell) and (cell.startswith("[") or read_list(cell) is None):
+            raise ValueError('It holds a JSON object. Write only the name, or several as ["a", "b"].')
         if form.bracketed or is_plainly_a_list(cell):
-            items = parse_list(cell)
+            items = read_list(cell)
             if items is None and cell.startswith(("['", '["', "[[")):
                 raise ValueError('The list is malformed. Write it as ["a", "b"].')
         if items is None and form.separator:
@@ -103,7 +106,7 @@ def _read_names(cell: str, form: LabelForm) -> dict[str, float]:
 
 
 def _read_vector(cell: str, listed: Sequence[str]) -> dict[str, float]:
-    items = parse_list(cell) or []
+    items = read_list(cell) or []
     values = [value for item in items if (value := read_indicator(item)) is not None]
     if not len(values) == len(items) == len(listed) > 0:
         raise ValueError(VECTOR_FIX)

@@ -13,6 +13,9 @@ from bertsmith.settings.values import SWITCH_WORDS, parse_list
 SEPARATORS = "|;,"
 GENERIC_COLUMNS = {"label", "labels"}
 MOST_GRADES = 11  # a column with more levels between 0 and 1 holds shares of votes, not classes
+_CHOICES = re.compile(r"""\{\s*["']choices["']\s*:\s*(\[.*\])\s*\}""", re.DOTALL)
+_BOUND = r"\s*[-+]?(?:[\d.]+(?:e[-+]?\d+)?|inf|∞)\s*"
+_INTERVAL = re.compile(rf"[\[(]{_BOUND}[,;]{_BOUND}[\])]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class LabelForm:
     reason: str
     separator: str | None = None
     bracketed: bool = False
-    verbatim: frozenset[str] = frozenset()  # the label file's names, which are never taken apart
+    verbatim: frozenset[str] = frozenset()  # the label file's names and intervals, which are never taken apart
 
 
 def choose_form(settings: Settings, cells: Collection[str], listed: Sequence[str]) -> LabelForm:
@@ -34,23 +37,23 @@ def choose_form(settings: Settings, cells: Collection[str], listed: Sequence[str
 
     if len(columns) > 1:
         return LabelForm("indicators", *verdict(True, f"label_col names {len(columns)} columns"))
-    holds, verbatim = f"the column {quote(columns[0])} holds", frozenset(listed)
+    holds, verbatim = f"the column {quote(columns[0])} holds", frozenset(listed) | _intervals(cells)
     if asked is not False and _is_lone_indicator(columns[0], cells, listed, asked):
         multi_label, why = verdict(True, f"{holds} values from 0 to 1")
         return LabelForm("indicators", multi_label, f"{why}, and the column's name is the only label")
 
-    unlisted = {cell: parse_list(cell) for cell in sorted(cells) if cell not in verbatim}
+    unlisted = {cell: read_list(cell) for cell in sorted(cells) if cell not in verbatim}
     plain = [cell for cell, items in unlisted.items() if items is None]
     lists = [cell for cell, items in unlisted.items() if items is not None and len(items) != 1]
     if len(unlisted) == len(cells) and not plain:  # only where every cell is one does a list of one count
         lists += [cell for cell in unlisted if asked or is_plainly_a_list(cell)]
     if lists:
         multi_label, why = verdict(True, f"{holds} bracketed lists, such as {quote(lists[0])}")
-        if _are_vectors([parse_list(cell) for cell in cells], len(listed)):
+        if _are_vectors([read_list(cell) for cell in cells], len(listed)):
             return LabelForm("vectors", multi_label, why)
     elif settings.label_separator:
         multi_label, why = verdict(True, "label_separator is given")
-    elif joined := next((cell for cell in plain if _joins_listed(cell, verbatim)), None):
+    elif joined := next((cell for cell in plain if _joins_listed(cell, frozenset(listed))), None):
         multi_label, why = verdict(True, f"{holds} several of the label file's labels, as in {quote(joined)}")
     else:
         multi_label, why = verdict(False, f"{holds} one name a row")
@@ -64,9 +67,15 @@ def tidy(label: str) -> str:
     return unicodedata.normalize("NFC", label).replace("\ufeff", "").strip()
 
 
+def read_list(cell: str) -> list[str] | None:
+    """A bracketed list, also inside Label Studio's {"choices": [...]}."""
+    choices = _CHOICES.fullmatch(cell)
+    return parse_list(choices[1] if choices else cell)
+
+
 def is_plainly_a_list(cell: str) -> bool:
     """`[SPAM]` may be a name; `['spam']`, `[a, b]`, `[3]` and `[]` cannot be."""
-    items = parse_list(cell)
+    items = read_list(cell)
     return items is not None and (len(items) != 1 or items[0].isdigit() or cell[1:].lstrip()[0] in "'\"")
 
 
@@ -80,6 +89,12 @@ def read_indicator(cell: str) -> float | None:
     except ValueError:
         return None
     return value if 0 <= value <= 1 else None
+
+
+def _intervals(cells: Collection[str]) -> set[str]:
+    """`[0, 10]` alone may be two ids, but beside a half-open `(10, 20]` it is a range."""
+    found = set(filter(_INTERVAL.fullmatch, cells))
+    return found if any(cell[0] + cell[-1] in ("(]", "[)") for cell in found) else set()
 
 
 def _is_lone_indicator(column: str, cells: Collection[str], listed: Sequence[str], asked: bool | None) -> bool:

@@ -57,6 +57,7 @@ class Table:
     places: Places
     section: str | None = None  # the sheet or JSON key that was read
     sections: tuple[str, ...] = ()  # all that the file has
+    keyed: bool = False  # its columns always have names, so it cannot lack a header
 
     def __len__(self) -> int:
         return len(self.places)

@@ -101,15 +101,23 @@ def _require_columns(table: Table, split: str, settings: Settings, findings: Fin
     absent = [name for columns in missing.values() for name in columns]
     if not absent:
         return
-    hints = "".join(suggestion(name, set(table.header) - set(table.cells)) for name in absent[:2])
+    hints = "".join(_hint(name, table, name in settings.label_col) for name in absent[:2])
     fix = f"Set {' and '.join(key for key in missing if missing[key])}."
-    if not table.cells and not hints and table.header[:1] != ("0",):
+    if not (table.cells or hints or table.keyed) and table.header[:1] != ("0",):
         fix += " If the file has no header, name its columns by position, from 0."
     if "," in absent[0]:
         fix += ' Write several columns as a list: ["a", "b"].'
-    if len(table.header) == 1:
+    if len(table.header) == 1 and not table.keyed:
         fix += " If it has more columns than that, set delimiter."
     findings.error(f"No column {names(absent)}.{hints} The columns are {names(table.header)}. {fix}", table.name)
+
+
+def _hint(name: str, table: Table, is_label: bool) -> str:
+    """A nested field of that name, or the one where Label Studio keeps its labels; else the nearest name."""
+    free = [column for column in table.header if column not in table.cells]
+    endings = (f".{fold(name)}", ".choices") if is_label else (f".{fold(name)}",)
+    nested = next((column for column in free if fold(column).endswith(endings)), None)
+    return f" Did you mean {quote(nested)}?" if nested else suggestion(name, free)
 
 
 def _report_unused_sections(pairs: list[tuple[Part, Table]], findings: Findings) -> None:

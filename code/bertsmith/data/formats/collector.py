@@ -91,6 +91,8 @@ def cell_text(value: object) -> str:
             return value.date().isoformat()
         case list():
             return json.dumps([cell_text(item) for item in value], ensure_ascii=False)
+        case {"choices": list(choices)}:  # Label Studio writes one choice bare, and several so
+            return cell_text(choices)
         case dict() | tuple():
             raise TypeError("an object")
         case _:

@@ -1,4 +1,4 @@
-"""From JSON records to a table. A dotted name, such as meta.topic, reaches into an object."""
+"""From JSON records to a table. A dotted name, such as meta.topic, reaches into an object or a list."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -17,7 +17,12 @@ from bertsmith.data.table import Table
 from bertsmith.faults import UserError, names, quote
 
 SAMPLE_RECORDS = 1000
+MOST_NESTED_NAMES = 200
 ABSENT = object()
+UNACCEPTED = (
+    "Prodigy's answer is reject or ignore",
+    "The label is still used as if it were right; keep only the records whose answer is accept.",
+)
 
 _fold = lru_cache(maxsize=4096)(fold)
 
@@ -72,11 +77,21 @@ def _read_records(records: Callable[[], Numbered], request: Request) -> Table:
         except ValueError as error:
             collector.refuse(number, *error.args)
             continue
+        if record.get("answer") in ("reject", "ignore") and "answer" not in map(_fold, wanted):
+            collector.warn(number, *UNACCEPTED)
         values = [_look_up(record, column) for column in wanted]
         if len(found) < len(wanted):
             found.update(column for column, value in zip(wanted, values, strict=True) if value is not ABSENT)
         add_typed(collector, number, [_as_written(value) for value in values])
-    return collector.finish(list(header), [column for column in wanted if column in found])
+    if len(found) < len(wanted) and isinstance(first, dict):  # for the message that offers other names
+        header.update(dict.fromkeys(islice(_dotted_names(first), MOST_NESTED_NAMES)))
+    return replace(collector.finish(list(header), [column for column in wanted if column in found]), keyed=True)
+
+
+def _dotted_names(record: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in record.items():
+        inner = {"0": value[0]} if isinstance(value, list) and value and isinstance(value[0], dict) else value
+        yield from _dotted_names(inner, f"{prefix}{key}.") if isinstance(inner, dict) else [prefix + key]
 
 
 def _look_up(record: dict[str, Any], column: str) -> Any:
@@ -87,6 +102,8 @@ def _look_up(record: dict[str, Any], column: str) -> Any:
             return value
     parent, dot, rest = column.partition(".")
     inner = _look_up(record, parent) if dot else None
+    if isinstance(inner, list):
+        inner = {str(index): item for index, item in enumerate(inner)}
     return _look_up(inner, rest) if isinstance(inner, dict) else ABSENT
 
 

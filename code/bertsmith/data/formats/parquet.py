@@ -1,6 +1,7 @@
 """Parquet. Only the wanted columns are read."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -38,7 +39,7 @@ def _read(file: Any, request: Request) -> Table:
         limits.require_unpacked_size(unpacked, packed, request.name)
         for values in zip(*(_column(batch, path).to_pylist() for path in chosen), strict=True):
             add_typed(collector, number := number + 1, values)
-    return collector.finish(header)
+    return replace(collector.finish(header), keyed=True)
 
 
 def _leaves(fields: Any, parents: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
