@@ -196,3 +196,35 @@ def test_intervals_are_class_names(folder, cells):
     assert reading.classes() == cells and "Single-label" in reading.notes
     assert "multi_label" not in reading.warnings
     assert read(folder(["[0, 10]", "[10, 20]"])).labels == ["0", "10", "20"]
+
+
+@pytest.mark.parametrize(
+    "listed",
+    [
+        ["id,description", "0,neg", "1,pos"],
+        [",0", "0,neg", "1,pos"],
+        ["\t0", "0\tneg", "1\tpos"],
+        ["Mood", "neg", "pos"],
+        ['{"model_type": "bert", "id2label": {"1": "pos", "0": "neg"}}'],
+    ],
+)
+@pytest.mark.parametrize("cells", [["0", "1"], ["neg", "pos"]])
+def test_what_surrounds_the_names_in_a_label_file(folder, listed, cells):
+    reading = read(folder(cells, ["mood"], listed), label_col="mood")
+    assert reading.labels == reading.classes() == ["neg", "pos"]
+
+
+def test_a_negative_id_is_no_header(folder):
+    assert read(folder(["-1", "1"], listed=["-1,neg", "0,flat", "1,pos"])).classes() == ["neg", "pos"]
+
+
+def test_a_first_line_that_may_be_a_header(folder):
+    listed = ["sentiment", "neg", "pos"]
+    assert "labels.csv, row 1: The first line may be a header" in read(folder(["0", "1"], listed=listed)).warnings
+    assert "header" not in read(folder(["0", "2"], listed=listed)).warnings
+
+
+@pytest.mark.parametrize("listed", [['{"names": ["a", "b"]}'], ['[{"name": "a"}]'], ['{"id": 0}', '{"id": 1}']])
+def test_a_json_label_file_of_another_shape_is_refused(folder, listed):
+    errors = read(folder(["0", "1"], listed=listed)).errors
+    assert "labels.csv" in errors and "id2label" in errors

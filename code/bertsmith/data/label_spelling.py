@@ -48,6 +48,12 @@ def _ids(used: list[str], label_file: LabelFile, findings: Findings) -> dict[str
             f"If they count from 1, write each line as id,name (1,{label_file.labels[0]})."
         )
         findings.error(message, label_file.name)
+    elif label_file.may_have_header and set(by_id) - set(numbers.values()) == {str(count - 1)}:
+        message = (
+            f"The first line may be a header: id 0 is read as {quote(by_id[first])}, and no row has the last line, "
+            f"{quote(label_file.labels[-1])}. If it is a header, every name is off by one; remove that line."
+        )
+        findings.warn(message, label_file.name, 1)
     else:
         findings.note(f"The labels are ids into this file: {first} is {quote(by_id[first])}.", label_file.name)
     return {name: by_id[number] for name, number in numbers.items() if number in by_id}
