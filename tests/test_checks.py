@@ -139,7 +139,7 @@ def test_texts_that_lost_their_letters(tmp_path):
 
 @pytest.mark.parametrize("text", ["café", "don\u2019t", "£5", "посылка", "荷物", "przesyłka", "😀"])
 def test_mojibake(tmp_path, text):
-    garbled = text.encode().decode("cp1252", "ignore")
+    garbled = "".join(bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in text.encode())
     assert "row 3: The text looks like UTF-8" in read(table(tmp_path, [(text, "a"), (garbled, "b")])).warnings
 
 

@@ -116,7 +116,7 @@ def _json_rows(text: str, name: str) -> list[Sequence[str]] | None:
 def _text_rows(lines: list[str], in_use: Collection[str]) -> list[Sequence[str]]:
     lines = [line.rstrip() for line in lines if tidy(line).strip(DELIMITERS)]  # a leading tab is an empty cell
     whole = [tidy(line[1:-1].replace('""', '"')) if _QUOTED.fullmatch(line) else line for line in map(tidy, lines)]
-    if not any(label in in_use for label in whole):
+    if not any(label in in_use for label, line in zip(whole, lines, strict=True) if not line.startswith("\t")):
         for delimiter in DELIMITERS:
             rows = [[tidy(cell) for cell in next(csv.reader([line], delimiter=delimiter))] for line in lines]
             if len(set(map(len, rows))) == 1 and len(rows[0]) > 1:

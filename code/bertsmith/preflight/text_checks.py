@@ -1,4 +1,4 @@
-"""What the texts show: repeats, conflicts, leaks between splits, damage by encodings, and stand-ins for a missing value."""
+"""What the texts show: repeats, conflicts, leaks between splits, garbled letters, and stand-ins for a missing value."""
 
 import re
 

@@ -178,7 +178,7 @@ def _choose_quoting(lines: Lines, dialect: Dialect, rows: list[list[str]], reque
 def _is_well_quoted(lines: Lines, dialect: Dialect) -> bool:
     """Whether the lines that use quotes as CSV does outweigh those that do not."""
     delimiter = re.escape(dialect.delimiter)
-    cell = f'(?: *"[^"]*(?:""[^"]*)*"|[^"{delimiter}]*)'
+    cell = f'(?:{" *" if dialect.spaced else ""}"[^"]*(?:""[^"]*)*"|[^"{delimiter}]*)'
     proper = re.compile(f"{cell}(?:{delimiter}{cell})*")
     # A person may wrap a whole text in quotes, but only a CSV writer doubles one, so that counts twice.
     quoting = (line.rstrip("\r\n") for line in dialect.standard(lines()) if '"' in line)
