@@ -4,6 +4,7 @@ TORCH_VERSION ?= 2.13.0
 # For the image: cpu, cu126 or cu130.
 TORCH_BUILD ?= cpu
 MODELS ?= sentence-transformers/all-MiniLM-L6-v2
+COMPILER ?= no
 
 BIN := .venv/bin
 PIP := $(BIN)/pip --disable-pip-version-check
@@ -62,7 +63,7 @@ bench-scale: install
 image:
 	docker build --provenance=false --file container/Dockerfile --tag $(IMAGE) \
 		--build-arg TORCH_VERSION=$(TORCH_VERSION) --build-arg TORCH_BUILD=$(TORCH_BUILD) \
-		--build-arg MODELS="$(MODELS)" $(if $(BASE),--build-arg BASE=$(BASE)) .
+		--build-arg MODELS="$(MODELS)" --build-arg COMPILER=$(COMPILER) $(if $(BASE),--build-arg BASE=$(BASE)) .
 
 docs: install
 	$(BIN)/python -m bertsmith.settings.reference > docs/settings.md

@@ -25,6 +25,11 @@ ARG MODELS=sentence-transformers/all-MiniLM-L6-v2
 RUN python -m bertsmith.models.bake /models "${MODELS}"
 
 FROM ${BASE}
+# Only the `compile` setting needs one.
+ARG COMPILER=no
+RUN if [ "${COMPILER}" = yes ]; then \
+        apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*; \
+    fi
 # The gigabytes come first and alone, so that a change to our code pushes none of them again.
 COPY --from=libraries /opt/venv /opt/venv
 # Not under /opt/ml, where SageMaker's mounts would hide them.

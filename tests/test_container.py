@@ -3,12 +3,13 @@
 import os
 import shutil
 import subprocess
-import tarfile
 
 import pytest
 
-from support.data import ROOT, SAMPLE, read_json, write_folder, write_job
+from support.data import LABELS, ROOT, SAMPLE, read_json, write_folder, write_job
+from support.reference import update_error, weights_of
 from support.running import run_cold
+from support.tiny import save_model
 
 pytestmark = pytest.mark.container
 
@@ -47,20 +48,30 @@ def test_the_image_has_no_compiler_and_nothing_under_opt_ml():
     assert run_cold("run", "--rm", "--entrypoint", "sh", IMAGE, "-c", script, command=["docker"]).stdout == "looked\n"
 
 
-def test_bertsmith_is_pid_1_and_answers_docker_stop(tmp_path, bert):
-    write_folder(write_job(tmp_path, {"epochs": "100000"}))
-    shutil.copytree(bert, tmp_path / "input/data/model")
-    name = f"bertsmith-test-{os.getpid()}"
-    command = ["docker", "run", "--rm", "--name", name, "--volume", f"{tmp_path}/input:/opt/ml/input:ro", IMAGE]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+def test_docker_stop_saves_and_a_rerun_ends_where_an_unbroken_run_does(tmp_path, bert):
+    def command(base):
+        return ["docker", "run", "--rm", "--name", name, "--volume", f"{base}:/opt/ml", IMAGE]
+
+    name, bases = f"bertsmith-test-{os.getpid()}", [tmp_path / "stopped", tmp_path / "unbroken"]
+    for base in bases:
+        write_folder(write_job(base, {"epochs": "300", "global_batch_size": "8"})).joinpath("val.csv").unlink()
+        shutil.copytree(bert, base / "input/data/model")
+        (base / "checkpoints").mkdir()
+    with subprocess.Popen(command(bases[0]), stdout=subprocess.PIPE, text=True) as process:
         try:
-            assert any(line.startswith("epoch=") for line in process.stdout)
+            assert any(line.startswith("epoch=1;") for line in process.stdout)
             first = run_cold("exec", name, "cat", "/proc/1/cmdline", command=["docker"]).stdout
         finally:
             subprocess.Popen(["docker", "stop", name], stdout=subprocess.DEVNULL)
             process.communicate(timeout=60)
     assert first.split("\0")[1:3] == ["/opt/venv/bin/bertsmith", "train"]
     assert process.returncode == 143
+    assert read_json(bases[0] / "model/bertsmith.json")["finished"] is False
+
+    resumed, _ = (run_cold(command=command(base)).ok() for base in bases)
+    assert "Resuming at update" in resumed.stdout
+    for path in ("model/model_out/model.safetensors", "output/data/metrics.json"):
+        assert (bases[0] / path).read_bytes() == (bases[1] / path).read_bytes()
 
 
 @pytest.fixture
@@ -77,27 +88,35 @@ def local_session(tmp_path, monkeypatch):
     return session
 
 
-def test_the_sdk_estimator_fits_in_local_mode(tmp_path, out, bert, local_session, capfd):
+def fit(session, out, channels, hosts, **hyperparameters):
     from sagemaker.estimator import Estimator
 
-    data = write_folder(tmp_path / "data")
-    (tmp_path / "start").mkdir()
-    shutil.make_archive(tmp_path / "start/model", "gztar", bert)
     out.mkdir()
     estimator = Estimator(
         IMAGE,
         role="arn:aws:iam::111111111111:role/unused",
-        instance_count=1,
+        instance_count=hosts,
         instance_type="local",
         output_path=f"file://{out}",
-        sagemaker_session=local_session,
-        hyperparameters={"epochs": 2, "multi_label": False, "label_col": ["label"], "finetuned_model": None},
+        sagemaker_session=session,
+        hyperparameters=hyperparameters,
     )
-    estimator.fit({"training": f"file://{data}", "model": f"file://{tmp_path / 'start'}"})
+    estimator.fit({name: f"file://{folder}" for name, folder in channels.items()})
+    for name in ("model", "output"):
+        shutil.unpack_archive(next(out.rglob(f"{name}.tar.gz")), out / name)
 
-    log = capfd.readouterr().out
-    assert "Saved model: val_loss=" in log
-    assert "\u2501" not in log
-    with tarfile.open(next(out.rglob("model.tar.gz"))) as model, tarfile.open(next(out.rglob("output.tar.gz"))) as rest:
-        assert {"bertsmith.json", "labels.csv", "model_out/model.safetensors"} <= set(model.getnames())
-        assert "data/metrics.json" in rest.getnames()
+
+def test_the_sdk_estimator_fits_alike_on_one_host_and_two(tmp_path, data, local_session, capfd):
+    start = save_model(tmp_path / "start", labels=LABELS)
+    shutil.make_archive(tmp_path / "channel/model", "gztar", start)
+    channels = {"training": data, "model": tmp_path / "channel"}
+    recipe = {"epochs": 2, "optimizer_type": "sgd", "dropout": 0, "global_batch_size": 7}
+    encodings = {"multi_label": False, "label_col": ["label"], "finetuned_model": None}
+    for hosts in (1, 2):
+        fit(local_session, out := tmp_path / str(hosts), channels, hosts, **recipe, **encodings)
+        log = capfd.readouterr().out
+        assert log.count("Saved model: val_loss=") == 1 and f"on {hosts} replica" in log
+        assert "\u2501" not in log
+        assert read_json(out / "model/bertsmith.json")["finished"]
+        assert read_json(out / "output/data/metrics.json")["steps"] == 10
+    assert update_error(weights_of(start), *(weights_of(tmp_path / name / "model/model_out") for name in "12")) < 1e-4

@@ -70,7 +70,7 @@ def test_texts_are_cut_as_the_tokenizer_cuts_them(tmp_path, family):
 @pytest.mark.parametrize("form", ["baked", "old baked", "finetuned", "state dict", "channel", "archive", "zip"])
 def test_each_way_of_supplying_a_model(tmp_path, bert, form):
     source = shutil.copytree(bert, tmp_path / "source/model_out")
-    save_file({name: tensor + 1 for name, tensor in weights_of(bert).items()}, source / "model.safetensors")
+    save_file({name: tensor * 1.5 for name, tensor in weights_of(bert).items()}, source / "model.safetensors")
     base, channel = tmp_path / "ml", tmp_path / "ml/input/data/model"
     settings = {
         "baked": {"model_name": "acme/tiny"},
@@ -128,9 +128,9 @@ def test_a_head_is_kept_only_for_the_same_labels(tmp_path, data, out, labels, ke
 
 def test_a_named_weights_file_is_the_one_that_loads(tmp_path, data, out, bert):
     start = shutil.copytree(bert, tmp_path / "start")
-    torch.save({name: tensor + 1 for name, tensor in weights_of(bert).items()}, start / "pytorch_model.bin")
+    torch.save({name: tensor * 1.5 for name, tensor in weights_of(bert).items()}, start / "pytorch_model.bin")
     run("train", data, out=out, finetuned_model=start / "pytorch_model.bin", dropout=0, **STANDSTILL).ok()
-    assert torch.allclose(weights_of(out / "model/model_out")[f"bert.{EMBEDDINGS}"], weights_of(bert)[EMBEDDINGS] + 1)
+    assert torch.allclose(weights_of(out / "model/model_out")[f"bert.{EMBEDDINGS}"], weights_of(bert)[EMBEDDINGS] * 1.5)
     assert read_json(out / "model/model_out/config.json")["hidden_dropout_prob"] == 0.1
 
 

@@ -48,6 +48,6 @@ def test_weight_decay_spares_biases(kind):
     layer = torch.nn.Linear(3, 3)
     weight, bias = layer.weight.detach().clone(), layer.bias.detach().clone()
     layer.weight.grad, layer.bias.grad = torch.zeros(3, 3), torch.zeros(3)
-    make_optimizer(layer, Settings(optimizer_type=kind, lr=0.1, weight_decay=0.5)).step()
+    make_optimizer(layer, Settings(optimizer_type=kind, weight_decay=0.5), lr=0.1).step()
     assert layer.weight.norm() < weight.norm()
     assert torch.equal(layer.bias, bias)

@@ -98,7 +98,7 @@ def test_separate_channels_are_read_and_never_written(tmp_path, bert):
 
 
 def test_a_second_run_in_the_same_folder_sees_a_new_label(tmp_path, out, bert):
-    for labels in ("ab", "abc"):
+    for labels in (["late", "wrong"], ["late", "today", "wrong"]):
         path = save(
             tmp_path / "train.csv", delimited([["text", "label"], *([f"why {label}", label] for label in labels)])
         )

@@ -55,6 +55,7 @@ def prepare(
             f"so the learning rate only reaches {(plan.steps - 1) / plan.warmup_steps:.1%} of lr. "
             "Lower warmup_steps, or leave it out for a tenth of the run."
         )
+    lr = settings.peak_lr(getattr(config.get_text_config(), "hidden_size", 768))
     return Prepared(
         stores,
         scratch / "tokenizer",
@@ -62,7 +63,7 @@ def prepare(
         max_length,
         int(train.lengths.sum()),
         plan,
-        settings.peak_lr,
+        lr,
     )
 
 

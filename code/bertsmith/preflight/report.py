@@ -15,7 +15,7 @@ LABELS_SHOWN = 12
 
 def settings_lines(resolved: Resolved) -> list[str]:
     """Given values first, each with its origin; then the defaults, which need no line each."""
-    values = resolved.settings.model_dump(mode="json") | {"lr": resolved.settings.peak_lr}
+    values = resolved.settings.model_dump(mode="json")
     shown = {key: json.dumps(value, ensure_ascii=False) for key, value in values.items() if value is not None}
     given = [f"  {key} = {shown[key]} ({resolved.origins[key]})" for key in shown if key in resolved.origins]
     defaults = [f"{key} = {shown[key]}" for key in shown if key not in {*resolved.origins, *resolved.faulty}]
@@ -41,6 +41,7 @@ def summary_lines(inspection: Inspection, prepared: Prepared | None, findings: F
             f"  {counted(plan.rows, 'training row')}, {counted(prepared.tokens, 'token')}",
             f"  {counted(plan.steps, 'update')} of {counted(min(plan.batch_size, plan.rows), 'row')}{ragged} in "
             f"{counted(plan.epochs, 'epoch')}, on {counted(plan.replicas, 'replica')}",
+            f"  a learning rate of {prepared.lr:g}, after {counted(plan.warmup_steps, 'warm-up step')}",
         ]
     return lines + [f"Warning: {warning}" for warning in _merged(findings.warnings)]
 
@@ -73,7 +74,7 @@ def _merged(faults: list[Fault]) -> list[Fault]:
     return [Fault(message, listing(named, 3) or None, row) for (message, row), named in files.items()]
 
 
-def _plan(prepared: Prepared) -> dict[str, int]:
+def _plan(prepared: Prepared) -> dict[str, float]:
     plan = prepared.plan
     return {
         "rows": plan.rows,
@@ -84,6 +85,7 @@ def _plan(prepared: Prepared) -> dict[str, int]:
         "epochs": plan.epochs,
         "steps": plan.steps,
         "warmup_steps": plan.warmup_steps,
+        "lr": prepared.lr,
     }
 
 

@@ -19,7 +19,6 @@ Schedule = Literal["none", "warmup_constant", "warmup_linear", "warmup_cosine", 
 DEFAULT_BATCH_SIZE = 32
 DEFAULT_EPOCHS = 3
 DEFAULT_LENGTH = 512
-DEFAULT_RATES = {"adamw": 1e-4, "lamb": 2e-3, "sgd": 1e-2}
 
 
 class Settings(BaseModel):
@@ -91,7 +90,8 @@ class Settings(BaseModel):
     optimizer_type: Annotated[Literal["adamw", "lamb", "sgd"], Choice] = "adamw"
     """The optimizer. The gradient norm is always clipped to 1."""
     lr: Number | None = Field(None, gt=0)
-    """The peak learning rate. Default: 1e-4 for AdamW, 2e-3 for LAMB, 1e-2 for SGD."""
+    """The peak learning rate. Default for AdamW: 1.5e-4 for a small model such as MiniLM, 3e-5 for a base one and
+    1.5e-5 for a large one; 2e-3 for LAMB; 1e-2 for SGD."""
     lr_schedule: Annotated[Schedule, Choice] = "warmup_linear"
     """How the rate changes over the run."""
     warmup_steps: Integer | None = Field(None, ge=0)
@@ -136,6 +136,7 @@ class Settings(BaseModel):
     fp16_opt_level: Text | None = None
     """No effect."""
 
-    @property
-    def peak_lr(self) -> float:
-        return self.lr or DEFAULT_RATES[self.optimizer_type]
+    def peak_lr(self, width: int) -> float:
+        """`width` is the model's hidden size. docs/performance.md has the runs behind AdamW's rates."""
+        adamw = 1.5e-4 if width <= 512 else 3e-5 if width <= 768 else 1.5e-5
+        return self.lr or {"adamw": adamw, "lamb": 2e-3, "sgd": 1e-2}[self.optimizer_type]

@@ -64,7 +64,7 @@ class Lamb(Optimizer):
         state = self.state[weights]
         if not state:
             state.update(mean=torch.zeros_like(weights), square=torch.zeros_like(weights))
-        counts = 1 - self.found_inf
+        counts = 1 - self.found_inf.to(weights.dtype)
         gradient = weights.grad.div_(self.grad_scale).nan_to_num_(0.0, 0.0, 0.0).mul_(counts)
         state["mean"].lerp_(gradient, counts * (1 - self.BETA1))
         state["square"].lerp_(gradient.square(), counts * (1 - self.BETA2))
