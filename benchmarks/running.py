@@ -41,7 +41,8 @@ def run_trainer(data, **options):
 def _run(command, options):
     flags = [word for key, value in options.items() for word in ("--" + key.replace("_", "-"), value)]
     # With several GPUs the Trainer would split each batch among them.
-    env = {"CUDA_VISIBLE_DEVICES": "0", "TRANSFORMERS_VERBOSITY": "error", **os.environ}
+    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": first_gpu, "TRANSFORMERS_VERBOSITY": "error"}
     words, start = [sys.executable, *map(str, [*command, *flags])], time.perf_counter()
     with subprocess.Popen(words, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         lines = [(time.perf_counter() - start, line) for line in process.stdout]

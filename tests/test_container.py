@@ -54,7 +54,7 @@ def test_docker_stop_saves_and_a_rerun_ends_where_an_unbroken_run_does(tmp_path,
 
     name, bases = f"bertsmith-test-{os.getpid()}", [tmp_path / "stopped", tmp_path / "unbroken"]
     for base in bases:
-        write_folder(write_job(base, {"epochs": "300", "global_batch_size": "8"})).joinpath("val.csv").unlink()
+        write_folder(write_job(base, {"epochs": "100", "global_batch_size": "8"})).joinpath("val.csv").unlink()
         shutil.copytree(bert, base / "input/data/model")
         (base / "checkpoints").mkdir()
     with subprocess.Popen(command(bases[0]), stdout=subprocess.PIPE, text=True) as process:

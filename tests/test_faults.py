@@ -1,12 +1,13 @@
 """Running out of memory, overflowing, diverging, and losing a replica."""
 
+import os
 import signal
 
 import pytest
 import torch
 
 from support import planting
-from support.data import LABELS, read_json, write_folder
+from support.data import LABELS, read_json, write_csv, write_folder
 from support.planting import plant
 from support.reference import update_error, weights_of
 from support.running import run, running
@@ -81,6 +82,31 @@ def test_a_model_that_has_merely_learned_little_is_saved(data, tmp_path, out, he
     faint = save_model(tmp_path / "faint", initializer_range=0.02, hidden_size=16)
     run("train", data, out=out, model_name=faint, head_init=head_init, lr=lr, global_batch_size=8).ok()
     assert read_json(out / "model/bertsmith.json")["finished"]
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_a_model_that_is_sure_of_the_common_label_and_right_is_saved(tmp_path, bert, out, multi_label):
+    rows = [("why parcel", int(number in (5, 9))) for number in range(400)]
+    path = write_csv(tmp_path / "rows.csv", [("text", "fraud"), *(("why invoice" if y else x, y) for x, y in rows)])
+    settings = {"label_col": "fraud", "multi_label": multi_label, "class_weights": "balanced", "train_size": 1}
+    run("train", path, out=out, model_name=bert, dropout=0, **settings).ok()
+
+
+def close_the_log():
+    from bertsmith.training.step import Stepper
+
+    def hang_up():
+        reader, writer = os.pipe()
+        os.close(reader)
+        os.dup2(writer, 1)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    planting.on_call(Stepper, "update", 3, hang_up)
+
+
+def test_ctrl_c_saves_even_if_it_ended_the_logs_reader(data, bert, out):
+    assert run("train", data, out=out, model_name=bert, before=close_the_log).status == 130
+    assert read_json(out / "results/metrics.json")["steps"] == 2
 
 
 def test_sigterm_to_the_launcher_stops_its_replicas_at_one_step(data, bert, out):

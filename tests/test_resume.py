@@ -228,7 +228,7 @@ def fill_the_disk():
     save_file = saving.save_file
 
     def planted(tensors, path):
-        if path.name == "optimizer.safetensors":
+        if path.name == "best.safetensors":
             path.symlink_to("/dev/full")
             path.write_bytes(b"a real ENOSPC")
         save_file(tensors, path)
@@ -247,6 +247,11 @@ def test_a_failed_save_names_the_cause_and_leaves_the_earlier_ones(train, out, t
     result = train(out, checkpoint_steps=1, before=fault)
     assert result.status == 1 and cause in result.stderr and "Traceback" not in result.stderr
     assert contents(out / "checkpoints") == before
+
+
+def test_a_last_checkpoint_that_fails_does_not_cost_the_model(train, out, unbroken):
+    assert "Warning: Cannot write a checkpoint" in train(out, before=fill_the_disk).ok().stdout
+    assert product(out) == unbroken
 
 
 def no_interval():

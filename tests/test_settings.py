@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from bertsmith.faults import Findings
 from bertsmith.settings import reference
 from bertsmith.settings.resolve import merge
+from bertsmith.settings.schema import Settings
 from bertsmith.settings.values import parse_list
 from support.data import ROOT, write_folder, write_job
 from support.running import run
@@ -132,6 +133,14 @@ def test_no_text_crashes_the_list_parser(text):
 )
 def test_lists_as_numpy_and_people_write_them(text, items):
     assert parse_list(text) == items
+
+
+@pytest.mark.parametrize(
+    ("width", "rows", "lr"), [(384, 500, 1.5e-4), (384, 9000, 7.5e-5), (768, 10**6, 2e-5), (1024, 5000, 2e-5)]
+)
+def test_the_default_rate_follows_the_model_and_the_rows(width, rows, lr):
+    assert Settings().peak_lr(width, rows) == lr
+    assert Settings(lr=0.5).peak_lr(width, rows) == 0.5
 
 
 def test_the_reference_page_is_current():

@@ -57,7 +57,7 @@ def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[str, objec
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    stopping.listen()
+    stopping.listen(answers=True)
     options, flags = parse(sys.argv[1:] if arguments is None else arguments)
     silence_libraries()
     if isinstance(sys.stdout, io.TextIOWrapper):

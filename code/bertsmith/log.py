@@ -4,14 +4,23 @@ import logging
 import os
 import sys
 import warnings
+from typing import TextIO
 
 
 def say(line: str = "") -> None:
-    print(line, flush=True)
+    _write(line, sys.stdout)
 
 
 def complain(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+    _write(line, sys.stderr)
+
+
+def _write(line: str, stream: TextIO) -> None:
+    """Ctrl-C ends a `tee` before it ends us, and a lost log must not cost the model."""
+    try:
+        print(line, file=stream, flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def silence_libraries() -> None:

@@ -1,8 +1,9 @@
 """SIGTERM and Ctrl-C. A signal is only noted, for the work to act on at a safe point, unless interrupting is on."""
 
+import os
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from bertsmith.faults import JobError
@@ -25,13 +26,15 @@ class Stopped(JobError):
 class _State:
     number: int = 0
     interrupts: bool = False
+    answers: bool = False
 
 
 _state = _State()
 
 
-def listen() -> None:
-    """As PID 1, a process without a handler would ignore SIGTERM."""
+def listen(answers: bool) -> None:
+    """As PID 1, a process without a handler would ignore SIGTERM. One that `answers` acknowledges a Ctrl-C."""
+    _state.answers = answers
     for number in SIGNALS:
         signal.signal(number, _on_signal)
 
@@ -66,3 +69,6 @@ def _on_signal(number: int, _frame: object) -> None:
     if _state.interrupts:
         _state.interrupts = False
         raise Stop
+    if number == signal.SIGINT and _state.answers:
+        with suppress(OSError):
+            os.write(2, b" Stopping, and saving what there is.\n")  # print is not safe inside a handler

@@ -20,7 +20,7 @@ def plant(fault, *arguments, in_workers=False):
     return {"env": {"PYTHONPATH": path, "PLANT": " ".join(map(str, [fault.__name__, *arguments]))}}
 
 
-def _on_call(owner, name, number, action):
+def on_call(owner, name, number, action):
     original, calls = getattr(owner, name), itertools.count(1)
 
     def planted(*arguments, **options):
@@ -39,27 +39,27 @@ def signal_in_update(update, number=signal.SIGTERM):
     from bertsmith.training.step import Stepper
 
     if _is_last_local_rank():
-        _on_call(Stepper, "update", update, partial(os.kill, os.getpid(), number))
+        on_call(Stepper, "update", update, partial(os.kill, os.getpid(), number))
 
 
 def signal_in_evaluation(evaluation):
-    _on_call(Classification, "evaluate", evaluation, partial(os.kill, os.getpid(), signal.SIGTERM))
+    on_call(Classification, "evaluate", evaluation, partial(os.kill, os.getpid(), signal.SIGTERM))
 
 
 def signal_in_probe():
-    _on_call(Classification, "loss_of", 2, partial(os.kill, os.getpid(), signal.SIGTERM))
+    on_call(Classification, "loss_of", 2, partial(os.kill, os.getpid(), signal.SIGTERM))
 
 
 def signal_in_checks():
     from bertsmith import commands
 
-    _on_call(commands, "prepare", 1, partial(os.kill, os.getpid(), signal.SIGTERM))
+    on_call(commands, "prepare", 1, partial(os.kill, os.getpid(), signal.SIGTERM))
 
 
 def kill_in_save(file):
     from bertsmith.training.checkpoints import saving
 
-    _on_call(saving, "save_file", file, partial(os.kill, os.getpid(), signal.SIGKILL))
+    on_call(saving, "save_file", file, partial(os.kill, os.getpid(), signal.SIGKILL))
 
 
 def _exhaust(*_):

@@ -110,6 +110,16 @@ class Store:
             totals += np.bincount(ids, values, width)
         return totals
 
+    def rows_of_different_labels(self, count: int) -> Indices:
+        """Up to `count` rows that take turns among the labels, however rare. To have none counts as one."""
+        blocks = self._lists["label_ids"]
+        firsts = np.concatenate(
+            [np.where(np.diff(offsets), np.r_[ids, -1][offsets[:-1]], -1) for offsets, ids in blocks]
+        )
+        order = np.argsort(firsts, kind="stable")
+        turn = np.arange(len(order)) - np.searchsorted(firsts[order], firsts[order])
+        return order[np.argsort(turn, kind="stable")[:count]]
+
     def tokens(self, rows: Indices) -> Tokens:
         segment_ids = self._gather("segment_ids", rows) if "segment_ids" in self._lists else None
         return Tokens(self._gather("token_ids", rows), segment_ids)

@@ -17,17 +17,18 @@ from bertsmith.replica import Replica, to_device
 
 Matrix = NDArray[np.floating]
 
+# In one pass. With no gradients to keep, it can be far larger than one of training.
+MOST_ROWS, MOST_TOKENS = 512, {"cpu": 2048, "cuda": 16_384}
+
 
 def compute_logits(
-    classifier: Classifier, store: Store, rows: Indices, replica: Replica, most_rows: int, stoppable: bool = True
+    classifier: Classifier, store: Store, rows: Indices, replica: Replica, stoppable: bool = True
 ) -> Matrix:
     logits = torch.zeros(len(rows), classifier.model.config.num_labels, device=replica.device)
-    return _fill(logits, classifier, classifier, store, rows, replica, most_rows, stoppable).cpu().numpy()
+    return _fill(logits, classifier, classifier, store, rows, replica, stoppable).cpu().numpy()
 
 
-def compute_features(
-    classifier: Classifier, head: nn.Linear, store: Store, rows: Indices, replica: Replica, most_rows: int
-) -> Tensor:
+def compute_features(classifier: Classifier, head: nn.Linear, store: Store, rows: Indices, replica: Replica) -> Tensor:
     """What the layer `head` is given for each row."""
     seen: list[Tensor] = []
 
@@ -43,7 +44,7 @@ def compute_features(
 
     features = torch.zeros(len(rows), head.in_features, device=replica.device)
     with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-        return _fill(features, features_of, classifier, store, rows, replica, most_rows, stoppable=True)
+        return _fill(features, features_of, classifier, store, rows, replica, stoppable=True)
 
 
 @torch.no_grad()
@@ -54,12 +55,13 @@ def _fill(
     store: Store,
     rows: Indices,
     replica: Replica,
-    most_rows: int,
     stoppable: bool,
 ) -> Tensor:
     classifier.eval()
     lengths = store.lengths[rows]
-    batches = classifier.passes(longest_first(np.arange(len(rows)), lengths), lengths, most_rows)
+    batches = classifier.passes(
+        longest_first(np.arange(len(rows)), lengths), lengths, MOST_ROWS, MOST_TOKENS[replica.device.type]
+    )
 
     def fill(batch: Indices) -> None:
         try:

@@ -43,6 +43,11 @@ def _compare(fast: Classifier, tokens: Tokens, half_precision: Context | None) -
         for context, limit in limits:
             if not (error := _error(_outputs(fast, tokens, context), expected)) <= limit:
                 return f"it differs from the stock one by {error:.1%}"
+        # Dropout takes other kernels, and another compiled graph. Its results can only be checked for sanity.
+        if not all(each.isfinite().all() for each in _outputs(fast.train(), tokens, nullcontext)):
+            return "it is not finite with dropout on"
+        if half_precision:
+            _outputs(fast, tokens, half_precision)
     except Exception as error:  # a kernel that this device or this torch lacks may raise anything
         if is_out_of_memory(error):
             raise

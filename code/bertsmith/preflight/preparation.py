@@ -55,7 +55,7 @@ def prepare(
             f"so the learning rate only reaches {(plan.steps - 1) / plan.warmup_steps:.1%} of lr. "
             "Lower warmup_steps, or leave it out for a tenth of the run."
         )
-    lr = settings.peak_lr(getattr(config.get_text_config(), "hidden_size", 768))
+    lr = settings.peak_lr(getattr(config.get_text_config(), "hidden_size", 768), len(train))
     return Prepared(
         stores,
         scratch / "tokenizer",

@@ -38,10 +38,9 @@ def summary_lines(inspection: Inspection, prepared: Prepared | None, findings: F
         lines += [
             "Plan:",
             f"  {inspection.model.title}, reading up to {prepared.max_length} tokens of each text",
-            f"  {counted(plan.rows, 'training row')}, {counted(prepared.tokens, 'token')}",
+            f"  {counted(plan.rows, 'training row')}, {counted(prepared.tokens, 'token')}, lr {prepared.lr:g}",
             f"  {counted(plan.steps, 'update')} of {counted(min(plan.batch_size, plan.rows), 'row')}{ragged} in "
             f"{counted(plan.epochs, 'epoch')}, on {counted(plan.replicas, 'replica')}",
-            f"  a learning rate of {prepared.lr:g}, after {counted(plan.warmup_steps, 'warm-up step')}",
         ]
     return lines + [f"Warning: {warning}" for warning in _merged(findings.warnings)]
 

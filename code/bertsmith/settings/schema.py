@@ -90,8 +90,8 @@ class Settings(BaseModel):
     optimizer_type: Annotated[Literal["adamw", "lamb", "sgd"], Choice] = "adamw"
     """The optimizer. The gradient norm is always clipped to 1."""
     lr: Number | None = Field(None, gt=0)
-    """The peak learning rate. Default for AdamW: 1.5e-4 for a small model such as MiniLM, 3e-5 for a base one and
-    1.5e-5 for a large one; 2e-3 for LAMB; 1e-2 for SGD."""
+    """The peak learning rate. Default for AdamW: 5e-5 for a small model such as MiniLM, 2e-5 for a base one and
+    1e-5 for a large one, rising below 20,000 rows to three times that. For LAMB 2e-3, and for SGD 1e-2."""
     lr_schedule: Annotated[Schedule, Choice] = "warmup_linear"
     """How the rate changes over the run."""
     warmup_steps: Integer | None = Field(None, ge=0)
@@ -136,7 +136,8 @@ class Settings(BaseModel):
     fp16_opt_level: Text | None = None
     """No effect."""
 
-    def peak_lr(self, width: int) -> float:
+    def peak_lr(self, width: int, rows: int) -> float:
         """`width` is the model's hidden size. docs/performance.md has the runs behind AdamW's rates."""
-        adamw = 1.5e-4 if width <= 512 else 3e-5 if width <= 768 else 1.5e-5
+        on_large_data = 5e-5 if width <= 512 else 2e-5 if width <= 768 else 1e-5
+        adamw = float(f"{on_large_data * min(3, max(1, (20_000 / rows) ** 0.5)):.1e}")
         return self.lr or {"adamw": adamw, "lamb": 2e-3, "sgd": 1e-2}[self.optimizer_type]

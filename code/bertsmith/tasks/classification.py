@@ -66,8 +66,8 @@ class Classification:
             return functional.binary_cross_entropy_with_logits(logits, targets, pos_weight=weights, reduction="sum")
         return functional.cross_entropy(logits, targets, weights, reduction="sum")
 
-    def evaluate(self, classifier: Classifier, store: Store, replica: Replica, most_rows: int) -> Evaluation:
-        logits = compute_logits(classifier, store, np.arange(len(store)), replica, most_rows)
+    def evaluate(self, classifier: Classifier, store: Store, replica: Replica) -> Evaluation:
+        logits = compute_logits(classifier, store, np.arange(len(store)), replica)
         if not np.isfinite(logits).all():
             raise UserError("Training diverged: the model's scores are not finite. Lower lr. No model is saved.")
         labelled = np.flatnonzero(store.labelled)

@@ -29,7 +29,7 @@ def export(
         publishing(job.outputs.results, METRICS, OPTIONAL_FILES) as results,
         publishing(job.outputs.model, MANIFEST, OPTIONAL_FILES) as folder,
     ):
-        _write_model(folder, job, task, model, finished)
+        _write_model(folder, job, task, model, record, finished)
         for split, evaluation in evaluations.items():
             task.write_predictions(results, split, stores[split], evaluation)
         if "test" in evaluations:
@@ -46,7 +46,7 @@ def export(
         write_json(results / METRICS, task.describe() | summary)
 
 
-def _write_model(folder: Path, job: Job, task: Classification, model: Any, finished: bool) -> None:
+def _write_model(folder: Path, job: Job, task: Classification, model: Any, record: Record, finished: bool) -> None:
     settings, prepared = job.settings, job.prepared
     model.save_pretrained(folder / "model_out")
     shutil.copytree(prepared.tokenizer, folder / "model_out", dirs_exist_ok=True)
@@ -62,8 +62,8 @@ def _write_model(folder: Path, job: Job, task: Classification, model: Any, finis
         "global_batch_size": prepared.plan.batch_size,
         "warmup_steps": prepared.plan.warmup_steps,
         "lr": prepared.lr,
-        "precision": job.precision,
-        "fp16": job.precision == "fp16",
+        "precision": record.precision,
+        "fp16": record.precision == "fp16",
     }
     # fast-bert's clients expect a lone column as a bare name.
     columns = {"text_col": settings.text_col, "label_col": settings.label_col}

@@ -10,12 +10,13 @@ from bertsmith.data.store import Store
 from bertsmith.evaluation.metrics import metric_line
 from bertsmith.evaluation.scoring import Matrix
 from bertsmith.faults import counted
+from bertsmith.log import say
 from bertsmith.models.forward import Classifier
 from bertsmith.replica import Replica
 from bertsmith.tasks.classification import Classification, Evaluation
 from bertsmith.training.checkpoints.folders import BEST, OPTIMIZER, STATE, WEIGHTS
 from bertsmith.training.checkpoints.resuming import Resumption
-from bertsmith.training.checkpoints.saving import Saver
+from bertsmith.training.checkpoints.saving import SaveError, Saver
 from bertsmith.training.health import Overflows, require_distinctions, sample_logits, spread
 from bertsmith.training.job import Job
 from bertsmith.training.losses import MeanLoss
@@ -52,7 +53,7 @@ class Loop:
         self.train, self.val = stores["train"], stores.get("val")
         self.stepper = Stepper(job, classifier, task, self.train, replica, progress)
         self.epoch_loss, self.recent_loss, self.overflows = MeanLoss(replica), MeanLoss(replica), Overflows(replica)
-        self.record, self.finished = Record(), False
+        self.record, self.finished = Record(precision=job.precision), False
         self.best: Best | None = None
         if resumption:
             self._restore(resumption)
@@ -69,7 +70,7 @@ class Loop:
                 self.best, self.record.best_epoch = Best(evaluation, {}), 0
 
     def run(self) -> None:
-        """Leaves the best epoch's weights in the classifier. After a Stop, `save` and `settle` still work."""
+        """Leaves the best epoch's weights in the classifier. After a Stop, it can still be saved and settled."""
         record, patience = self.record, self.settings.early_stopping_patience
         if self.finished:
             return
@@ -83,14 +84,17 @@ class Loop:
             self.progress.line(f"{counted(skipped, 'update')} overflowed and changed nothing.")
         self.settle()
         self.finished = True
-        self.save()
+        self.save_if_possible()
 
     def settle(self) -> None:
         """Take the best weights so far, and refuse them if they tell no rows apart."""
         if self.best and self.best.weights:
             self.classifier.load_state_dict(self.best.weights)
             self.best = Best(self.best.evaluation, {})
-        require_distinctions(self._sample_logits(), self.record.start_spread, self.job.label_set.multi_label)
+        val_scores = self.best.evaluation.scores if self.best else None
+        require_distinctions(
+            self._sample_logits(), self.record.start_spread, val_scores, self.job.label_set.multi_label
+        )
 
     def _train_epoch(self, epoch: int) -> None:
         settings, plan, record = self.settings, self.plan, self.record
@@ -133,10 +137,17 @@ class Loop:
         self.progress.line(" ".join(filter(None, parts)))
 
     def _evaluate(self, store: Store) -> Evaluation:
-        return self.task.evaluate(self.classifier, store, self.replica, self.plan.micro_batch_size)
+        return self.task.evaluate(self.classifier, store, self.replica)
 
     def _sample_logits(self) -> Matrix:
-        return sample_logits(self.classifier, self.train, self.replica, self.plan.micro_batch_size)
+        return sample_logits(self.classifier, self.train, self.replica)
+
+    def save_if_possible(self) -> None:
+        """At the end, when the model itself may still find room."""
+        try:
+            self.save()
+        except SaveError as error:
+            say(f"Warning: {error.cause}")
 
     def save(self) -> None:
         record = self.record

@@ -30,7 +30,7 @@ def fit_probe(
 ) -> int:
     """Sets the head's weights, alike on all replicas. Returns the number of rows used."""
     rows = np.sort(np.random.default_rng(plan.seed).permutation(len(store))[:MOST_ROWS])
-    features = compute_features(classifier, head, store, rows, replica, plan.micro_batch_size)
+    features = compute_features(classifier, head, store, rows, replica)
     fitted = torch.zeros(head.out_features, head.in_features + 1, device=replica.device)
     if replica.leads:
         with suppress(stopping.Stop):  # the poll raises it again, on all replicas

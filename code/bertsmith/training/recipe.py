@@ -14,7 +14,7 @@ from bertsmith.training.job import Job
 
 SETTINGS = {
     *("task", "optimizer_type", "lr_schedule", "weight_decay", "dropout", "head_init", "class_weights"),
-    *("early_stopping_patience", "random_state"),
+    *("early_stopping_patience", "random_state", "precision", "fp16"),
 }
 DIGESTS = {"train": "the training rows", "val": "the validation rows", "test": "the test rows"}
 MODEL, LABELS = "the starting model", "the labels"

@@ -15,6 +15,7 @@ class Epoch(BaseModel):
 class Record(BaseModel):
     """Neither the order of rows nor dropout has state to keep: both follow from the seed and the step."""
 
+    precision: str
     steps: int = 0
     start: Metrics = {}  # on the validation rows before any update, where the head was worth scoring
     start_spread: float = 0.0

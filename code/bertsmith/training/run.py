@@ -49,7 +49,7 @@ def run(job: Job, replica: Replica) -> None:
         evaluations = {"val": loop.best.evaluation} if loop.best else {}
         if loop.finished and "test" in stores:
             with suppress(stopping.Stop):
-                evaluations["test"] = task.evaluate(classifier, stores["test"], replica, plan.micro_batch_size)
+                evaluations["test"] = task.evaluate(classifier, stores["test"], replica)
 
         finished = loop.finished and ("test" in evaluations or "test" not in stores)
         if not finished and holds_finished_model(job.outputs.model):
@@ -101,7 +101,7 @@ def _train(loop: Loop, head_is_random: bool) -> None:
     except stopping.Stop:
         if head_is_random and not loop.record.steps:
             raise stopping.Stopped() from None
-        loop.save()
+        loop.save_if_possible()
         try:
             loop.settle()
         except UserError as error:

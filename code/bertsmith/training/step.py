@@ -49,7 +49,7 @@ class Stepper:
             self._classifier.train()
         while True:
             self.optimizer.zero_grad()
-            _seed_dropout(self._job.prepared.plan.seed, step, self._replica.rank)
+            _seed_dropout(self._job.prepared.plan.seed, step, self._replica)
             loss_sum, too_many = self._accumulate(rows)
             self._exchange.finish()
             if not (failures := list(filter(None, self._replica.poll(too_many)))):
@@ -104,6 +104,7 @@ class Stepper:
         return overflowed
 
 
-def _seed_dropout(seed: int, step: int, rank: int) -> None:
+def _seed_dropout(seed: int, step: int, replica: Replica) -> None:
     """Afresh for each update, so that its masks do not depend on what ran before."""
-    torch.manual_seed(int(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0]))
+    seeded = torch.cuda.manual_seed if replica.device.type == "cuda" else torch.default_generator.manual_seed
+    seeded(int(np.random.SeedSequence([seed, step, replica.rank]).generate_state(1)[0]))

@@ -1,9 +1,10 @@
 """Choosing the checkpoint to carry on from, on whichever host holds it."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
-from safetensors.torch import load
+from safetensors.torch import load, load_file, save
 from torch import Tensor
 
 from bertsmith.faults import counted, listing
@@ -30,7 +31,14 @@ class Resumption:
         return replica.share((self.folder.path / name).read_bytes() if self.folder else b"", self.holder)
 
     def tensors(self, name: str, replica: Replica) -> dict[str, Tensor]:
-        return load(self.read(name, replica))
+        """Sent one at a time, since every replica of a host holds its own copy of whatever is in transit."""
+        held = load_file(self.folder.path / name) if self.folder else {}
+        if replica.world_size == 1:
+            return held
+        tensors: dict[str, Tensor] = {}
+        for key in json.loads(replica.share(json.dumps(list(held)).encode(), self.holder)):
+            tensors |= load(replica.share(save({key: held.pop(key)}) if self.folder else b"", self.holder))
+        return tensors
 
 
 def find_resumption(job: Job, replica: Replica) -> Resumption | None:

@@ -22,6 +22,12 @@ PATIENCE = 100  # the interval is at least this many times the last save's durat
 Tensors = Mapping[str, Tensor]
 
 
+class SaveError(JobError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"Error: {cause}")
+        self.cause = cause
+
+
 class Saver:
     """The first replica that has a checkpoint folder writes. If none has, nothing is ever due."""
 
@@ -58,7 +64,7 @@ class Saver:
             folders.write(folder, about(self._job), writers)
         except (OSError, SafetensorError) as error:
             earlier = f" The one before, {self._kept[-1].path.name}, is whole." if self._kept else ""
-            raise JobError(f"Error: Cannot write a checkpoint in {root}: {disk_fault(error)}{earlier}") from None
+            raise SaveError(f"Cannot write a checkpoint in {root}: {disk_fault(error)}{earlier}") from None
         self._kept = [*self._kept[-1:], folder]
         folders.prune(root, self._run, self._kept)
 

@@ -1,6 +1,7 @@
 """Starting this host's replicas: a lone one in this process, or any others under torchrun."""
 
 import os
+import signal
 import socket
 import threading
 import time
@@ -36,18 +37,18 @@ def launch(job: Job, scratch: Path, crew: Crew | None) -> None:
     interface = crew.interface() if crew else next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
-    with _supervising(scratch, crew):
+    with _supervising(scratch, job.local_replicas, crew) as verdicts:
         exit_codes = _torchrun(job, scratch)
-    if failure := mailbox.outcome(scratch, exit_codes):
-        raise _with_cause(failure, crew)
+    if exit_codes:
+        raise _with_cause(mailbox.cause_of_failure(scratch, exit_codes, next(iter(verdicts), None)), crew)
 
 
 def _shared_plan(job: Job) -> dict[str, object]:
     """The recipe, and all else that decides when replicas wait for one another."""
     pacing = job.settings.model_dump(include={"logging_steps", "checkpoint_steps", "fast_path", "compile"})
     plan = job.prepared.plan
-    layout = {"replicas": plan.replicas, "rows in a pass": plan.micro_batch_size, "device": job.device_type}
-    return recipe_of(job) | dict(job.digests) | pacing | layout | {"precision": job.precision}
+    layout = {"replicas": plan.replicas, "hardware": f"{job.device_type}, {job.precision}"}
+    return recipe_of(job) | dict(job.digests) | pacing | layout
 
 
 def _torchrun(job: Job, scratch: Path) -> dict[int, int]:
@@ -85,33 +86,36 @@ def _torchrun(job: Job, scratch: Path) -> dict[int, int]:
 
 
 @contextmanager
-def _supervising(scratch: Path, crew: Crew | None) -> Iterator[None]:
-    """Passes a stop on to the workers, and kills them once the job is lost, so that none waits for ever."""
-    done, pulses = threading.Event(), mailbox.Pulses(scratch)
+def _supervising(scratch: Path, workers: int, crew: Crew | None) -> Iterator[list[JobError]]:
+    """Passes a stop on to the workers, and kills them once the job is lost. The list then holds the reason."""
+    done, pulses, verdicts = threading.Event(), mailbox.Pulses(scratch), list[JobError]()
 
     def supervise() -> None:
         while not done.wait(TICK_SECONDS):
-            if stopping.requested():
-                mailbox.post_stop(scratch, stopping.requested())
-            frozen = pulses.silent_for(SILENCE_SECONDS)
-            if frozen is not None:
-                cause = f"Error: Replica {frozen} has not responded for {SILENCE_SECONDS:.0f} seconds."
-                mailbox.post_ending(scratch, "launcher", JobError(cause))
+            if (frozen := pulses.silent_for(SILENCE_SECONDS)) is not None:
+                verdicts.append(
+                    JobError(f"Error: Replica {frozen} has not responded for {SILENCE_SECONDS:.0f} seconds.")
+                )
             elif crew and (trouble := crew.trouble()):
-                mailbox.post_ending(scratch, "launcher", trouble)
-            else:
-                continue
-            for child in psutil.Process().children():
-                with suppress(psutil.Error):
-                    child.kill()
+                verdicts.append(trouble)
+            if verdicts:
+                _signal_workers(signal.SIGKILL)
+            elif stopping.requested() and len(pulses) == workers:  # one with a pulse is listening
+                _signal_workers(stopping.requested())
 
     thread = threading.Thread(target=supervise, daemon=True)
     thread.start()
     try:
-        yield
+        yield verdicts
     finally:
         done.set()
         thread.join()
+
+
+def _signal_workers(number: int) -> None:
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            child.send_signal(number)
 
 
 def _with_cause(failure: JobError, crew: Crew | None) -> JobError:

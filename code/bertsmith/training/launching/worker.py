@@ -23,14 +23,15 @@ if TYPE_CHECKING:
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 
 
-def work(job: Job, scratch: Path, local_rank: int) -> None:
+def work(job: Job, local_rank: int) -> None:
     from bertsmith.training.run import run
 
     replica = join(job, local_rank)
     try:
         run(job, replica)
-    except stopping.Stopped as stop:
-        mailbox.post_ending(scratch, replica.rank, stop)
+    except stopping.Stopped:
+        replica.gather(0)  # as below
+        raise
     replica.gather(0)  # no host may exit until the model is saved
 
 
@@ -59,25 +60,23 @@ def keep_in_touch(scratch: Path, rank: int, launcher: int) -> None:
     while os.getppid() == launcher:
         with suppress(OSError):  # a full disk
             mailbox.post_pulse(scratch, rank)
-        stopping.request(mailbox.posted_stop(scratch))
         time.sleep(TICK_SECONDS)
     os._exit(1)
 
 
 def main() -> None:
-    stopping.listen()
+    stopping.listen(answers=False)
     silence_libraries()
     scratch, launcher, local_rank, status = Path(sys.argv[1]), int(sys.argv[2]), int(os.environ["LOCAL_RANK"]), 0
     job = Job.model_validate_json((scratch / mailbox.JOB).read_bytes())
     threading.Thread(target=keep_in_touch, args=(scratch, job.first_rank + local_rank, launcher), daemon=True).start()
     try:
-        work(job, scratch, local_rank)
+        work(job, local_rank)
     except Exception as error:
         failure = as_job_error(error)
         mailbox.post_ending(scratch, job.first_rank + local_rank, failure)
         status = failure.status
     # An orderly exit could wait for ever on a process group whose peers are gone.
-    sys.stdout.flush()
     os._exit(status)
 
 
