@@ -91,10 +91,8 @@ class Loop:
         if self.best and self.best.weights:
             self.classifier.load_state_dict(self.best.weights)
             self.best = Best(self.best.evaluation, {})
-        val_scores = self.best.evaluation.scores if self.best else None
-        require_distinctions(
-            self._sample_logits(), self.record.start_spread, val_scores, self.job.label_set.multi_label
-        )
+        logits, val_scores = self._sample_logits(), self.best.evaluation.scores if self.best else None
+        require_distinctions(logits, self.record.start_spread, val_scores, self.job.label_set.multi_label)
 
     def _train_epoch(self, epoch: int) -> None:
         settings, plan, record = self.settings, self.plan, self.record
@@ -118,23 +116,16 @@ class Loop:
 
     def _end_epoch(self) -> None:
         """Changes nothing until validation is over, so that a Stop inside it just means validating again."""
-        record, evaluation = self.record, self._evaluate(self.val) if self.val else None
-        metrics, number, loss = (
-            evaluation.metrics if evaluation else {},
-            len(record.history) + 1,
-            self.epoch_loss.mean(),
-        )
+        evaluation = self._evaluate(self.val) if self.val else None
+        record, metrics = self.record, evaluation.metrics if evaluation else {}
+        number, loss = len(record.history) + 1, self.epoch_loss.mean()
         if evaluation and (self.best is None or evaluation.merit > self.best.evaluation.merit):
             weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.classifier.state_dict().items()}
             self.best, record.best_epoch = Best(evaluation, weights), number
         record.history.append(Epoch(epoch=number, step=record.steps, train_loss=loss, val=metrics))
         self.epoch_loss.reset()
-        parts = (
-            f"epoch={number}; step={record.steps};",
-            metric_line("train", {"loss": loss}),
-            metric_line("val", metrics),
-        )
-        self.progress.line(" ".join(filter(None, parts)))
+        scores = filter(None, [metric_line("train", {"loss": loss}), metric_line("val", metrics)])
+        self.progress.line(" ".join([f"epoch={number}; step={record.steps};", *scores]))
 
     def _evaluate(self, store: Store) -> Evaluation:
         return self.task.evaluate(self.classifier, store, self.replica)

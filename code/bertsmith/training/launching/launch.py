@@ -65,12 +65,7 @@ def _torchrun(job: Job, scratch: Path) -> dict[int, int]:
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // job.local_replicas)))
     os.environ["PYTHONSAFEPATH"] = "1"  # or `-m` would import a user's random.py from the working directory
     arguments = [
-        *(
-            "--nnodes=1",
-            f"--nproc-per-node={job.local_replicas}",
-            "--max-restarts=0",
-            f"--log-dir={scratch / 'torchrun'}",
-        ),
+        *("--nnodes=1", f"--nproc-per-node={job.local_replicas}", "--max-restarts=0", f"--log-dir={scratch}/torchrun"),
         *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", f"--rdzv-id={uuid.uuid4()}", "--local-addr=127.0.0.1"),
         "--signals-to-handle=SIGQUIT",  # on SIGTERM it would give the workers only 30 seconds to save
         *("--module", "bertsmith.training.launching.worker", str(scratch), str(os.getpid())),
@@ -93,9 +88,7 @@ def _supervising(scratch: Path, workers: int, crew: Crew | None) -> Iterator[lis
     def supervise() -> None:
         while not done.wait(TICK_SECONDS):
             if (frozen := pulses.silent_for(SILENCE_SECONDS)) is not None:
-                verdicts.append(
-                    JobError(f"Error: Replica {frozen} has not responded for {SILENCE_SECONDS:.0f} seconds.")
-                )
+                verdicts.append(JobError(f"Error: Replica {frozen} has not responded for {SILENCE_SECONDS:g} seconds."))
             elif crew and (trouble := crew.trouble()):
                 verdicts.append(trouble)
             if verdicts:
