@@ -50,7 +50,7 @@ def test_the_image_has_no_compiler_and_nothing_under_opt_ml():
 
 def test_docker_stop_saves_and_a_rerun_ends_where_an_unbroken_run_does(tmp_path, bert):
     def command(base):
-        return ["docker", "run", "--rm", "--name", name, "--volume", f"{base}:/opt/ml", IMAGE]
+        return ["docker", "run", "--rm", "--name", name, "--env=OMP_NUM_THREADS=1", f"--volume={base}:/opt/ml", IMAGE]
 
     name, bases = f"bertsmith-test-{os.getpid()}", [tmp_path / "stopped", tmp_path / "unbroken"]
     for base in bases:
