@@ -44,7 +44,8 @@ def tree_memory(root: psutil.Process) -> int:
 def measure(data: Path, model: str, processes: int) -> tuple[float, float]:
     """Seconds to the first update, and the peak in MB until then."""
     settings = ["--model-name", model, "--processes", str(processes), "--logging-steps", "1", "--head-init", "random"]
-    command = [sys.executable, "-m", "bertsmith", "train", str(data), "--out", str(data.parent / "out"), *settings]
+    out = tempfile.mkdtemp(dir=data.parent)  # a new one, or the job would resume
+    command = [sys.executable, "-m", "bertsmith", "train", str(data), "--out", out, *settings]
     start, updated, peak = time.perf_counter(), threading.Event(), 0
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as job:
 
