@@ -9,7 +9,8 @@ COMPILER ?= no
 BIN := .venv/bin
 PIP := $(BIN)/pip --disable-pip-version-check
 
-.PHONY: demo install lint test test-slow test-container test-gpu soak bench bench-accuracy bench-scale image docs pin
+.PHONY: demo install lint test test-slow test-container test-gpu soak bench bench-accuracy bench-decisions bench-serving \
+	bench-scale image docs pin
 
 demo: .venv/runtime
 	CUDA_VISIBLE_DEVICES= $(BIN)/bertsmith train local_test/ml/input/data/training --out out/demo
@@ -56,6 +57,12 @@ bench: install
 
 bench-accuracy: install
 	$(BIN)/python benchmarks/accuracy.py $(BENCH)
+
+bench-decisions: install
+	$(BIN)/python benchmarks/decisions.py $(BENCH)
+
+bench-serving: install
+	$(BIN)/python benchmarks/serving.py $(BENCH)
 
 bench-scale: install
 	$(BIN)/python benchmarks/scale.py

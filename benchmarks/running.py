@@ -1,6 +1,7 @@
 """Running a contestant in a process of its own, with a time for each line of its log."""
 
 import csv
+import json
 import os
 import re
 import subprocess
@@ -31,14 +32,18 @@ class Log:
 
 def run_bertsmith(data, **settings):
     with tempfile.TemporaryDirectory() as out:
-        return _run(["-m", "bertsmith", "train", data], {"out": out, **settings})
+        return run(["-m", "bertsmith", "train", data], {"out": out, **settings})
+
+
+def read_metrics(out):
+    return json.loads((out / "results/metrics.json").read_text(encoding="utf-8"))
 
 
 def run_trainer(data, **options):
-    return _run([Path(__file__).with_name("trainer.py"), data], options)
+    return run([Path(__file__).with_name("trainer.py"), data], options)
 
 
-def _run(command, options):
+def run(command, options):
     flags = [word for key, value in options.items() for word in ("--" + key.replace("_", "-"), value)]
     # With several GPUs the Trainer would split each batch among them.
     first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]

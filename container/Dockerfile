@@ -38,9 +38,12 @@ COPY --from=package /wheels /opt/bertsmith/wheels
 ENV PATH=/opt/venv/bin:$PATH \
     PYTHONUNBUFFERED=1 \
     BERTSMITH_BAKED_MODELS=/opt/bertsmith/models \
+    BERTSMITH_HOST=0.0.0.0 \
     NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 RUN pip install --no-cache-dir --no-deps --no-index /opt/bertsmith/wheels/*.whl
+LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true
+EXPOSE 8080
 # The exec form makes bertsmith PID 1, which is where SageMaker sends SIGTERM.
 ENTRYPOINT ["bertsmith"]
 CMD ["train"]

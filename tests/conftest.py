@@ -25,6 +25,18 @@ def bert(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("bert"))
 
 
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, bert):
+    """A job's folder, with data/, model/ and results/. Its scores are calibrated, and it reads 16 tokens."""
+    from support.data import write_folder
+    from support.running import run
+
+    folder = tmp_path_factory.mktemp("trained")
+    data = write_folder(folder / "data", train=90, val=45)
+    run("train", data, out=folder, model_name=bert, max_seq_length=16, lr=3e-3, global_batch_size=8).ok()
+    return folder
+
+
 @pytest.fixture
 def data(tmp_path):
     from support.data import write_folder

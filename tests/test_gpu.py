@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from bertsmith.training.hardware import has_gpu_device
+from bertsmith.machine import has_gpu_device
 from support import planting
 from support.data import LABELS, messages, read_json, write_folder, write_messages
 from support.planting import plant

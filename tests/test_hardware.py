@@ -1,8 +1,9 @@
 import pytest
 
 from bertsmith.faults import Findings
+from bertsmith.machine import Machine, better_build
 from bertsmith.settings.schema import Settings
-from bertsmith.training.hardware import Machine, better_build, choose_hardware
+from bertsmith.training.hardware import choose_hardware
 
 CPU, T4, A100 = Machine(0), Machine(4, "T4"), Machine(8, "A100", has_bf16=True)
 

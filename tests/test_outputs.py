@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 import transformers
+from scipy.special import expit, logit
 
 from bertsmith.files import publishing
 from support.data import LABELS, messages, public_data, read_csv, read_json, write_csv, write_folder, write_messages
@@ -18,8 +19,15 @@ LEARNS = {"lr": 3e-3, "global_batch_size": 8, "dropout": 0}
 
 def assert_a_plain_pipeline_agrees(out, labels):
     pipeline = transformers.pipeline("text-classification", out / "model/model_out", top_k=None, truncation=True)
+    decisions = read_json(out / "model/bertsmith.json")["decisions"]
     for row in read_csv(out / "results/val_predictions.csv")[:20]:
         scores = {item["label"]: item["score"] for item in pipeline([row["text"]])[0]}
+        if decisions["offsets"]:
+            shifted = logit([scores[label] for label in labels]) / decisions["temperature"] + decisions["offsets"]
+            scores = dict(zip(labels, expit(shifted), strict=True))
+        elif decisions["temperature"] != 1:
+            powers = {label: score ** (1 / decisions["temperature"]) for label, score in scores.items()}
+            scores = {label: power / sum(powers.values()) for label, power in powers.items()}
         assert scores == pytest.approx({label: float(row[f"score_{label}"]) for label in labels}, abs=1e-4)
 
 
@@ -42,7 +50,11 @@ def test_the_toxic_comments_train_as_multi_label(out, bert):
     metrics = read_json(out / "results/metrics.json")
     assert (metrics["labels"], metrics["multi_label"]) == (labels, True)
     assert metrics["rows"] == {"train": 1000, "val": 1000}
-    assert set(metrics["val"]) == {"loss", "f1_macro", "f1_micro", "accuracy_thresh", "roc_auc", "fbeta"}
+    assert set(metrics["val"]) == {"loss", "f1_macro", "f1_micro", "accuracy_thresh", "roc_auc", "fbeta"} | {
+        "f1_macro_untuned",
+        "f1_micro_untuned",
+        "calibration_error",
+    }
     assert_a_plain_pipeline_agrees(out, labels)
 
 
@@ -61,7 +73,12 @@ def test_the_files_of_a_job(data, out, bert):
     assert {path.name for path in model.iterdir()} == {
         *("model_out", "labels.csv", "model_config.json", "bertsmith.json", "labels_metadata.json", "test_result.csv")
     }
-    assert {path.name for path in results.iterdir()} == {"metrics.json", "val_predictions.csv", "test_result.csv"}
+    assert {path.name for path in results.iterdir()} == {
+        "metrics.json",
+        "report.html",
+        "val_predictions.csv",
+        "test_result.csv",
+    }
     assert len({path.stat().st_mode for path in model.rglob("*") if path.is_file()}) == 1
     assert (model / "labels.csv").read_text().split() == LABELS
     config, manifest = read_json(model / "model_config.json"), read_json(model / "bertsmith.json")
@@ -105,7 +122,7 @@ def test_the_best_epoch_is_saved_and_patience_stops_the_run(tmp_path, out, bert)
     metrics = read_json(out / "results/metrics.json")
     best = max(metrics["history"], key=lambda entry: (entry["val"]["f1_macro"], -entry["val"]["loss"]))
     assert len(metrics["history"]) == best["epoch"] + 2 < 20
-    assert metrics["val"] == best["val"]
+    assert metrics["val"].items() >= best["val"].items()
     assert metrics["steps"] == metrics["history"][-1]["step"]
     for name in ("loss", "accuracy", "f1_macro", "f1_micro"):
         assert result.values(f"val_{name}")[-1] == pytest.approx(best["val"][name], rel=1e-5)

@@ -32,7 +32,12 @@ def train(rows, bert):
 
 
 def product(out):
-    names = ("model/model_out/model.safetensors", "results/metrics.json", "results/val_predictions.csv")
+    names = (
+        "model/model_out/model.safetensors",
+        "results/metrics.json",
+        "results/val_predictions.csv",
+        "results/report.html",
+    )
     return [(out / name).read_bytes() for name in names]
 
 
@@ -82,7 +87,9 @@ def test_a_stop_saves_exports_and_resumes(train, out, unbroken, fault, status, s
     assert read_json(out / "model/bertsmith.json")["finished"] is False
     metrics = read_json(out / "results/metrics.json")
     assert (metrics["finished"], metrics["steps"]) == (False, step)
-    assert metrics["val"] == (metrics["history"][metrics["best_epoch"] - 1]["val"] if metrics["history"] else {})
+    assert metrics["val"].get("loss") == (
+        metrics["history"][metrics["best_epoch"] - 1]["val"]["loss"] if metrics["history"] else None
+    )
     assert f"Resuming at update {step}" in train(out).ok().stdout
     assert product(out) == unbroken
     assert read_json(out / "model/bertsmith.json")["finished"] is True

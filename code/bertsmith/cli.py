@@ -2,37 +2,55 @@
 
 import argparse
 import io
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+
+from pydantic import BaseModel
 
 from bertsmith import __version__, stopping
 from bertsmith.aws import container
 from bertsmith.faults import JobError, as_job_error
 from bertsmith.layout import local_outputs
 from bertsmith.log import complain, silence_libraries
+from bertsmith.serving.options import Options
 from bertsmith.settings.reference import describe
-from bertsmith.settings.schema import Settings
+from bertsmith.settings.schema import READING_KEYS, Settings
 
 DATA_HELP = "a training file, or a folder with train.csv; without it, the SageMaker job in /opt/ml"
+MODEL_HELP = "the model/ folder that training wrote, or its model.tar.gz"
+OWN_FLAGS = ("--help", "--json", "--out")
+AFTER_A_STOP = {"predict": "The predictions are not complete.", "serve": "The server has shut down."}
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="bertsmith", description="Train a text classifier.", allow_abbrev=False)
+    description = "Train and serve a text classifier."
+    parser = argparse.ArgumentParser(prog="bertsmith", description=description, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"bertsmith {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
-    summaries = {"train": "check the job, then train", "check": "only check the job; loads no weights"}
-    for name, summary in summaries.items():
-        command = subparsers.add_parser(name, help=summary, usage="%(prog)s [DATA] [options]", allow_abbrev=False)
-        command.add_argument("data", metavar="DATA", nargs="?", type=Path, help=DATA_HELP)
-        if name == "train":
-            command.add_argument("--out", metavar="DIR", type=Path, help="where model/, results/ and checkpoints/ go")
-        else:
-            command.add_argument("--json", action="store_true", help="report as JSON")
-        group = command.add_argument_group("settings")
-        for key, field in Settings.model_fields.items():
-            explanation = describe(field).replace("%", "%%").replace("`", "")
-            group.add_argument(_flag(key), metavar="VALUE", default=argparse.SUPPRESS, help=explanation)
+
+    def command(name: str, operands: str, summary: str) -> argparse.ArgumentParser:
+        return subparsers.add_parser(name, help=summary, usage=f"%(prog)s {operands} [options]", allow_abbrev=False)
+
+    train = command("train", "[DATA]", "check the job, then train")
+    train.add_argument("--out", metavar="DIR", type=Path, help="where model/, results/ and checkpoints/ go")
+    check = command("check", "[DATA]", "only check the job; loads no weights")
+    check.add_argument("--json", action="store_true", help="report as JSON")
+    for each in (train, check):
+        each.add_argument("data", metavar="DATA", nargs="?", type=Path, help=DATA_HELP)
+        _list_flags(each, Settings, Settings.model_fields)
+
+    predict = command("predict", "MODEL FILE", "one prediction for each row of a file")
+    predict.add_argument("model", metavar="MODEL", type=Path, help=MODEL_HELP)
+    predict.add_argument("file", metavar="FILE", help="in any form that training reads, or plain text; - for stdin")
+    predict.add_argument("--out", metavar="FILE", type=Path, help="default: standard output")
+    predict.add_argument("--format", metavar="csv|jsonl", help="default: by the name of --out, or csv")
+    _list_flags(predict, Settings, READING_KEYS, "The columns default to those that the model was trained on.")
+
+    serve = command("serve", "[MODEL]", "answer over HTTP, as a SageMaker endpoint")
+    serve.add_argument("model", metavar="MODEL", nargs="?", type=Path, help=f"{MODEL_HELP}; default: /opt/ml/model")
+    _list_flags(serve, Options, Options.model_fields)
     return parser
 
 
@@ -44,7 +62,7 @@ def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[str, objec
     while words:
         word = words.pop(0)
         name, equals, value = word.partition("=")
-        if not name.startswith("--") or name in ("--help", "--json", "--out"):
+        if not name.startswith("--") or name in OWN_FLAGS:
             rest.append(word)
         elif equals or (words and not words[0].startswith("--")):
             flags[name[2:].replace("-", "_")] = value if equals else words.pop(0)
@@ -57,25 +75,22 @@ def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[str, objec
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    stopping.listen(answers=True)
+    stopping.listen(answers=False)
     options, flags = parse(sys.argv[1:] if arguments is None else arguments)
+    stopping.listen(answers=options.command == "train")
     silence_libraries()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a label must not crash an ASCII terminal
     is_job = options.command == "train" and options.data is None
     try:
-        from bertsmith import commands  # only now that the libraries it imports have been silenced
-
-        if options.command == "check":
-            return commands.check(options.data, flags, options.json)
         if is_job:
             container.report_failure(None)
-        return commands.train(
-            options.data, local_outputs(options.out) if options.out else container.job_outputs(), flags
-        )
+        return _run(options, flags)
     except stopping.Stop:
-        failure: JobError = stopping.Stopped()
+        failure: JobError = stopping.Stopped(AFTER_A_STOP.get(options.command))
     except Exception as error:
+        if isinstance(error, BrokenPipeError) and options.command == "predict":  # as after `| head`
+            return 128 + signal.SIGPIPE
         failure = as_job_error(error)
     complain(str(failure))
     if is_job:
@@ -83,5 +98,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return failure.status
 
 
-def _flag(key: str) -> str:
-    return "--" + key.replace("_", "-")
+def _run(options: argparse.Namespace, flags: dict[str, object]) -> int:
+    from bertsmith import commands  # only now that the libraries it imports have been silenced
+
+    match options.command:
+        case "check":
+            return commands.check(options.data, flags, options.json)
+        case "predict":
+            return commands.predict(options.model, options.file, options.out, flags)
+        case "serve":
+            return commands.serve(options.model, flags)
+    return commands.train(options.data, local_outputs(options.out) if options.out else container.job_outputs(), flags)
+
+
+def _list_flags(
+    command: argparse.ArgumentParser, schema: type[BaseModel], keys: Iterable[str], remark: str = ""
+) -> None:
+    """Only for --help: `parse` takes these flags out before argparse sees them."""
+    group = command.add_argument_group("settings", remark or None)
+    for key in keys:
+        explanation = describe(schema.model_fields[key]).replace("%", "%%").replace("`", "")
+        group.add_argument("--" + key.replace("_", "-"), metavar="VALUE", default=argparse.SUPPRESS, help=explanation)

@@ -1,8 +1,9 @@
-"""What `check` and `train` do, in order. Heavy imports wait until the quick checks have passed."""
+"""What each command does, in order. Heavy imports wait until the quick checks have passed."""
 
 import json
+import os
+import shutil
 import sys
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -12,14 +13,17 @@ import pyarrow as pa
 
 from bertsmith import stopping
 from bertsmith.aws import container
-from bertsmith.faults import Findings, JobError, counted
-from bertsmith.files import require_writable
+from bertsmith.faults import Findings, counted, merged
+from bertsmith.files import require_writable, scratch_folder
 from bertsmith.layout import Hosts, Inputs, Outputs, local_inputs
-from bertsmith.log import say
+from bertsmith.log import complain, say
+from bertsmith.models.saved import opening
 from bertsmith.models.source import weights_folder
 from bertsmith.preflight import report
 from bertsmith.preflight.inspection import Inspection, inspect
 from bertsmith.preflight.preparation import prepare
+from bertsmith.serving import tables
+from bertsmith.serving.options import read_options
 from bertsmith.settings.resolve import resolve
 from bertsmith.training.job import Job
 from bertsmith.training.recipe import take_digests
@@ -32,7 +36,7 @@ Flags = Mapping[str, object]
 
 def check(data: Path | None, flags: Flags, as_json: bool) -> int:
     findings, inspection, prepared = Findings(), Inspection(None, None), None
-    with _scratch() as scratch, stopping.interrupting(), findings.collecting():
+    with scratch_folder() as scratch, stopping.interrupting(), findings.collecting():
         inputs = _inputs(data, findings)
         resolved = resolve(inputs, flags, findings)
         if not as_json:
@@ -59,7 +63,7 @@ def train(data: Path | None, outputs: Outputs, flags: Flags) -> int:
     progress_bar = data is not None and sys.stdout.isatty()
     findings = Findings()
     inputs = _inputs(data, findings)
-    with _scratch() as scratch, _crew(inputs.hosts) as crew:
+    with scratch_folder() as scratch, _crew(inputs.hosts) as crew:
         with stopping.interrupting():
             job = _plan_job(inputs, outputs, flags, scratch, progress_bar, findings)
             pa.default_memory_pool().release_unused()
@@ -68,6 +72,40 @@ def train(data: Path | None, outputs: Outputs, flags: Flags) -> int:
 
         launch(job, scratch, crew)
     return 0
+
+
+def predict(model: Path, file: str, out: Path | None, flags: Flags) -> int:
+    """Standard output has only the predictions."""
+    with stopping.interrupting(), opening(model) as (folder, manifest), _seekable(file) as name:
+        reading = tables.check_file(name, manifest, flags, out)
+        for warning in merged(reading.findings.warnings):
+            complain(f"Warning: {warning}")
+
+        from bertsmith.serving.predictor import load
+
+        rows = tables.write_predictions(reading, load(folder, manifest))
+    if out:
+        complain(f"Wrote {counted(rows, 'prediction')} to {out}.")
+    return 0
+
+
+def serve(model: Path | None, flags: Flags) -> int:
+    from bertsmith.serving import server
+
+    server.serve(model or container.model_dir(), read_options(flags))
+    raise stopping.Stop
+
+
+@contextmanager
+def _seekable(file: str) -> Iterator[str]:
+    """Readers pass over a file more than once, so a pipe is copied first."""
+    if file != "-" and (os.path.isfile(file) or os.path.isdir(file) or not os.path.exists(file)):
+        yield file
+        return
+    with scratch_folder() as scratch, Path(file).open("rb") if file != "-" else os.fdopen(os.dup(0), "rb") as source:
+        with (scratch / "stdin").open("wb") as copy:
+            shutil.copyfileobj(source, copy)
+        yield str(scratch / "stdin")
 
 
 def _crew(hosts: Hosts | None) -> "AbstractContextManager[Crew | None]":
@@ -88,10 +126,11 @@ def _plan_job(
     settings, inspection = resolved.settings, inspect(resolved, inputs, scratch, findings)
     dataset, model = inspection.dataset, inspection.model
     with findings.collecting():
-        for folder in filter(None, (outputs.model, outputs.results, outputs.checkpoints)):
+        for folder in filter(None, (outputs.model, outputs.results, outputs.checkpoints, outputs.tensorboard)):
             require_writable(folder)
     if dataset and model and not findings.errors:
-        from bertsmith.training.hardware import choose_hardware, survey
+        from bertsmith.machine import survey
+        from bertsmith.training.hardware import choose_hardware
 
         with findings.collecting():
             hardware = choose_hardware(settings, survey(), findings)
@@ -106,6 +145,9 @@ def _plan_job(
         settings=settings,
         label_set=dataset.label_set,
         prepared=prepared,
+        origins=dict(resolved.origins),
+        warnings=[str(warning) for warning in merged(findings.warnings)],
+        data_title=dataset.splits["train"].name,
         model_title=model.title,
         model_folder=model_folder,
         digests=take_digests(prepared, model_folder),
@@ -129,15 +171,7 @@ def _count(hosts: Hosts | None) -> int:
 def _conclude(summary: list[str], findings: Findings) -> None:
     for line in summary:
         say(line)
-    if findings.errors:
-        raise JobError(report.error_text(findings), status=2)
-
-
-@contextmanager
-def _scratch() -> Iterator[Path]:
-    """Tokens and unpacked models live here, so nothing cached outlives its data or settings."""
-    with tempfile.TemporaryDirectory(prefix="bertsmith-", ignore_cleanup_errors=True) as folder:
-        yield Path(folder)
+    findings.raise_errors()
 
 
 @contextmanager

@@ -87,6 +87,16 @@ class Findings:
     def note(self, message: str, file: str | None = None) -> None:
         self.notes.append(Fault(message, file))
 
+    def extend(self, other: "Findings") -> None:
+        self.errors += other.errors
+        self.warnings += other.warnings
+        self.notes += other.notes
+
+    def raise_errors(self) -> None:
+        """All in one. The first leads, since SageMaker shows only the start of the failure file."""
+        if self.errors:
+            raise UserError("\nError: ".join(map(str, merged(self.errors))))
+
     @contextmanager
     def collecting(self) -> Iterator[None]:
         """Record a UserError, and go on after the block."""
@@ -94,6 +104,14 @@ class Findings:
             yield
         except UserError as error:
             self.errors.append(error.fault)
+
+
+def merged(faults: Iterable[Fault]) -> list[Fault]:
+    """What holds for many files, as it often does for parts, is said once."""
+    files: dict[tuple[str, int | None], list[str]] = {}
+    for fault in faults:
+        files.setdefault((fault.message, fault.row), []).extend(filter(None, [fault.file]))
+    return [Fault(message, listing(named, 3) or None, row) for (message, row), named in files.items()]
 
 
 def quote(value: object, limit: int = 60) -> str:

@@ -42,6 +42,13 @@ def require_writable(folder: Path) -> None:
 
 
 @contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Tokens and unpacked models live here, so nothing cached outlives its data or settings."""
+    with tempfile.TemporaryDirectory(prefix="bertsmith-", ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
+
+
+@contextmanager
 def publishing(folder: Path, marker: str, replaces: Iterable[str] = ()) -> Iterator[Path]:
     """Yield a staging folder, whose entries move into `folder` if the block succeeds.
 
@@ -57,7 +64,8 @@ def publishing(folder: Path, marker: str, replaces: Iterable[str] = ()) -> Itera
         new.mkdir()
         old.mkdir()
         yield new
-        _settle(new)
+        for path in filter(Path.is_file, new.rglob("*")):
+            settle(path)
         arriving = sorted((entry.name for entry in new.iterdir()), key=lambda name: name == marker)
         for name in (*reversed(arriving), *replaces):
             if os.path.lexists(folder / name):
@@ -66,11 +74,22 @@ def publishing(folder: Path, marker: str, replaces: Iterable[str] = ()) -> Itera
             (new / name).rename(folder / name)
 
 
-def _settle(folder: Path) -> None:
-    """Flush every file to disk, and undo the owner-only mode that safetensors gives its own."""
-    mode = folder.stat().st_mode & 0o666
-    for path in folder.rglob("*"):
-        if path.is_file():
-            path.chmod(mode)
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a draft, which becomes the file `path` if the block succeeds. A pipe or a device is written directly."""
+    if path.exists() and not path.is_file():
+        yield path
+        return
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=path.parent) as staging:
+        yield Path(staging, path.name)
+        Path(staging, path.name).replace(path)
+
+
+def settle(path: Path) -> Path:
+    """Flush a file to disk, and undo the owner-only mode that safetensors gives its own."""
+    path.chmod(path.parent.stat().st_mode & 0o666)
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+    return path

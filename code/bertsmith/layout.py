@@ -1,5 +1,6 @@
 """Where a job reads and writes. Nothing downstream knows whether that is SageMaker or a laptop."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,6 +36,7 @@ class Outputs:
     model: Path
     results: Path
     checkpoints: Path | None
+    tensorboard: Path | None
 
 
 def local_inputs(data: Path) -> Inputs:
@@ -48,4 +50,8 @@ def local_inputs(data: Path) -> Inputs:
 
 
 def local_outputs(out: Path) -> Outputs:
-    return Outputs(model=out / "model", results=out / "results", checkpoints=out / "checkpoints")
+    return Outputs(out / "model", out / "results", out / "checkpoints", if_present(out / "tensorboard"))
+
+
+def if_present(folder: Path) -> Path | None:
+    return folder if os.path.isdir(folder) else None

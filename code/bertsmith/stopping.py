@@ -18,7 +18,8 @@ class Stop(BaseException):
 class Stopped(JobError):
     """How a Stop ends the job."""
 
-    def __init__(self, outcome: str = "Training had not begun, so nothing new is saved.") -> None:
+    def __init__(self, outcome: str | None = None) -> None:
+        outcome = outcome or "Training had not begun, so nothing new is saved."
         super().__init__(f"Stopped by {signal.Signals(requested()).name}. {outcome}", status=128 + requested())
 
 

@@ -69,5 +69,11 @@ def read_csv(path):
         return list(csv.DictReader(file))
 
 
+def val_scores(out):
+    """{label: score} for each validation row."""
+    rows = read_csv(out / "results/val_predictions.csv")
+    return [{key[6:]: float(value) for key, value in row.items() if key.startswith("score_")} for row in rows]
+
+
 def read_json(path):
     return json.loads(path.read_text(encoding="utf-8"))

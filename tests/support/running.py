@@ -61,9 +61,12 @@ class Running:
         self._process.start()
         self.pid, self.is_alive = self._process.pid, self._process.is_alive
 
+    def log(self):
+        return self._logs[0].read_text()
+
     def wait_for(self, phrase):
         deadline = time.monotonic() + PATIENCE
-        while phrase not in self._logs[0].read_text():
+        while phrase not in self.log():
             assert self._process.is_alive() and time.monotonic() < deadline, self.end()
             time.sleep(0.01)
         return self
@@ -121,6 +124,12 @@ def check(data, **settings):
     report = json.loads(result.stdout)
     assert result.status == (0 if report["ok"] else 2)
     return report
+
+
+def predict(model, file, **options):
+    return [
+        json.loads(line) for line in run("predict", model, file, format="jsonl", **options).ok().stdout.splitlines()
+    ]
 
 
 def _main(arguments, env, folder, before):

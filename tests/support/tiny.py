@@ -1,10 +1,13 @@
 """Tiny models of each family, with random weights and real tokenizers. Nothing is downloaded."""
 
+import json
+
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from support.data import WORDS
+from support.data import WORDS, read_json
+from support.reference import weights_of
 
 FAMILIES = ["bert", "roberta", "xlm-roberta", "distilbert", "modernbert"]
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
@@ -64,4 +67,14 @@ def save_model(folder, family="bert", labels=None, **overrides):
         model = transformers.AutoModel.from_config(make_config(family, **overrides))
     model.save_pretrained(folder)
     make_tokenizer(family).save_pretrained(folder)
+    return folder
+
+
+def as_fast_bert_saves(folder, labels, family="bert", **config):
+    torch.save(weights_of(save_model(folder / "model_out", family, labels)), folder / "model_out/pytorch_model.bin")
+    (folder / "model_out/model.safetensors").unlink()
+    unnamed = {"id2label": {index: f"LABEL_{index}" for index in range(len(labels))}, "label2id": None}
+    (folder / "model_out/config.json").write_text(json.dumps(read_json(folder / "model_out/config.json") | unnamed))
+    (folder / "labels.csv").write_text("\n".join(labels))
+    (folder / "model_config.json").write_text(json.dumps({"multi_label": False, "max_seq_length": 64} | config))
     return folder

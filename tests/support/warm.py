@@ -5,5 +5,11 @@ import importlib
 from bertsmith.log import silence_libraries
 
 silence_libraries()
-for module in ("bertsmith.commands", "bertsmith.training.run", "transformers.models.bert.modeling_bert"):
+for module in (
+    "bertsmith.commands",
+    "bertsmith.training.run",
+    "bertsmith.serving.server",
+    "sklearn.metrics",
+    "transformers.models.bert.modeling_bert",
+):
     importlib.import_module(module)

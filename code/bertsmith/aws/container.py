@@ -6,7 +6,7 @@ from typing import Any
 
 from bertsmith.data.formats.request import SPLIT_NAMES
 from bertsmith.faults import Findings, UserError, first_line, names
-from bertsmith.layout import Hosts, Inputs, Outputs
+from bertsmith.layout import Hosts, Inputs, Outputs, if_present
 
 TRAINING_CHANNELS = ("training", "train")
 OTHER_CHANNELS = (*SPLIT_NAMES["val"], *SPLIT_NAMES["test"], "model", "code")
@@ -48,8 +48,13 @@ def job_inputs(findings: Findings) -> Inputs:
 
 
 def job_outputs() -> Outputs:
-    base, checkpoints = base_dir(), base_dir() / "checkpoints"
-    return Outputs(base / "model", base / "output/data", checkpoints if checkpoints.is_dir() else None)
+    base = base_dir()
+    optional = (if_present(base / name) for name in ("checkpoints", "output/tensorboard"))
+    return Outputs(model_dir(), base / "output/data", *optional)
+
+
+def model_dir() -> Path:
+    return base_dir() / "model"
 
 
 def report_failure(message: str | None) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
@@ -17,7 +16,7 @@ from bertsmith.data.label_set import LabelSet, align, settle_labels
 from bertsmith.data.label_spelling import respell
 from bertsmith.data.rows import Rows
 from bertsmith.data.sources import find_label_file
-from bertsmith.data.table import TEXT, Table
+from bertsmith.data.table import Table, join_texts
 from bertsmith.data.tables import read_tables
 from bertsmith.faults import Findings, UserError, names, quote
 from bertsmith.layout import Inputs
@@ -82,13 +81,6 @@ def _label_file(settings: Settings, inputs: Inputs, cells: set[str], findings: F
     return None
 
 
-def _texts(table: Table, settings: Settings) -> pa.ChunkedArray:
-    columns = [table.cells[column] for column in settings.text_col]
-    if len(columns) == 1:
-        return columns[0]
-    return pc.utf8_trim_whitespace(pc.binary_join_element_wise(*columns, pa.scalar("\n", TEXT)))
-
-
 def _without_empty_texts(table: Table, settings: Settings, findings: Findings) -> Table:
     if not table.has(settings.text_col):
         return table
@@ -104,7 +96,7 @@ def _without_empty_texts(table: Table, settings: Settings, findings: Findings) -
 def _usable_rows(
     table: Table, split: str, marks: Marks | None, label_set: LabelSet, settings: Settings, findings: Findings
 ) -> Rows:
-    texts, ids = _texts(table, settings), table.cells.get(settings.id_col or "")
+    texts, ids = join_texts([table.cells[name] for name in settings.text_col]), table.cells.get(settings.id_col or "")
     if marks is None:
         if split == "test":
             findings.note(f"Has no column {names(settings.label_col)}, so it is predicted but not scored.", table.name)

@@ -11,9 +11,11 @@ from pathlib import Path
 
 from bertsmith.data import limits
 from bertsmith.data.formats.delimited import read_delimited
+from bertsmith.data.formats.dialect import DELIMITERS
 from bertsmith.data.formats.encoding import choose_encoding, open_text
 from bertsmith.data.formats.json_table import read_json
-from bertsmith.data.formats.request import Request
+from bertsmith.data.formats.lines import read_plain
+from bertsmith.data.formats.request import Request, Stream, fold
 from bertsmith.data.sources import Part
 from bertsmith.data.table import Table
 from bertsmith.faults import Findings, UserError, first_line
@@ -21,6 +23,7 @@ from bertsmith.files import LFS_POINTER
 from bertsmith.settings.schema import Settings
 
 JSON_SUFFIXES = {".json", ".jsonl", ".ndjson", ".manifest"}
+TABLE_SUFFIXES = {".csv", ".tsv", ".tab"}
 JSON_START = re.compile(r'\s*(\{\s*"[^\n]*?"\s*:|\[\s*\{\s*"|\[\s*\[\s*")')
 UNREADABLE = {
     b"\xd0\xcf\x11\xe0": "An old or password-protected Office file. Save it as xlsx or CSV, with no password.",
@@ -33,10 +36,10 @@ UNREADABLE = {
 }
 
 
-def read_part(part: Part, split: str, settings: Settings, findings: Findings) -> Table:
+def read_part(part: Part, split: str, settings: Settings, findings: Findings, stream: Stream | None = None) -> Table:
     try:
         with unzipped(part.path, part.name) as path:
-            table = _read(Request(path, part.name, split, part.section, settings, findings))
+            table = _read(Request(path, part.name, split, part.section, settings, findings, stream))
     except OSError as error:
         raise UserError(f"Cannot be read: {error.strerror or first_line(error)}.", part.name) from None
     if part.section is not None and table.section is None:
@@ -82,10 +85,22 @@ def _read(request: Request) -> Table:
     encoding = choose_encoding(request.path, request.name, request.settings.encoding, request.findings)
     with open_text(request.path, encoding) as file:
         start = file.read(4096)
-    named_json = not JSON_SUFFIXES.isdisjoint(Path(request.name.lower().partition("#")[0]).suffixes)
-    if JSON_START.match(start) or (named_json and ("{" in start or "[" in start)):
+    suffixes = Path(request.name.lower().partition("#")[0]).suffixes
+    if JSON_START.match(start) or (not JSON_SUFFIXES.isdisjoint(suffixes) and re.search(r'[{\[]|^"', start)):
         return read_json(request, encoding)
+    if request.stream and _is_plain(request, suffixes, start):
+        request.findings.note("Read as plain text, a row a line.", request.name)
+        return read_plain(request, encoding)
     return read_delimited(replace(request, section=None), encoding)
+
+
+def _is_plain(request: Request, suffixes: list[str], start: str) -> bool:
+    """A file that is not named as a table, has no header, and that no setting describes as one."""
+    settings, first = request.settings, start.lstrip().partition("\n")[0]
+    if not TABLE_SUFFIXES.isdisjoint(suffixes) or settings.header or settings.delimiter:
+        return False
+    names = {fold(cell.strip('"\r ')) for cell in re.split(f"[{DELIMITERS}]", first)}
+    return not request.wanted[0].isdecimal() and names.isdisjoint(map(fold, request.wanted)) and "\t" not in first
 
 
 def _head(path: Path) -> bytes:

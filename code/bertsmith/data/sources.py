@@ -44,7 +44,7 @@ def find_split(split: str, settings: Settings, inputs: Inputs) -> Source | None:
     if split == "train" and inputs.train_file and settings.train_file:
         raise UserError("DATA is a file and train_file is set too. Give DATA as the folder, or leave train_file out.")
     if given := (split == "train" and inputs.train_file) or getattr(settings, key):
-        return _named(given, key, [*filter(None, [channel]), inputs.folder])
+        return find_named(given, key, [*filter(None, [channel]), inputs.folder])
     if channel:
         source = _named_after(split, channel) or _of(
             f"the {channel.name} channel", _files_under(channel), channel.parent
@@ -60,7 +60,7 @@ def find_split(split: str, settings: Settings, inputs: Inputs) -> Source | None:
 
 def find_label_file(settings: Settings, inputs: Inputs) -> Part | None:
     if settings.label_file:
-        parts = _named(settings.label_file, "label_file", [inputs.folder]).parts
+        parts = find_named(settings.label_file, "label_file", [inputs.folder]).parts
         if len(parts) > 1:
             raise UserError("label_file must name one file.", settings.label_file)
         return parts[0]
@@ -92,7 +92,7 @@ def report_unused_files(sources: Iterable[Source], settings: Settings, inputs: I
             findings.note(f"Not used: {names(others)}. To use one, set train_file, val_file or test_file.")
 
 
-def _named(name: str, key: str, folders: list[Path]) -> Source:
+def find_named(name: str, key: str, folders: list[Path]) -> Source:
     """`book.xlsx#2024` names a section of a file, and `data.json#train+extra` several."""
     stem, mark, sections = name.rpartition("#")
     for folder in (*folders, Path()):

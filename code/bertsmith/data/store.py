@@ -19,18 +19,30 @@ BLOCK = 1024  # rows per record batch; fixed, so that a row's batch is one divis
 
 
 @dataclass(frozen=True)
-class Encoded:
-    token_ids: list[list[int]]
-    segment_ids: list[list[int]] | None  # None where all would be zero
-    full_lengths: list[int]  # before truncation
-
-
-@dataclass(frozen=True)
 class Tokens:
     """Some rows' tokens, unpadded."""
 
     token_ids: Sequence[Indices]
     segment_ids: Sequence[Indices] | None
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Rows fresh from the tokenizer. A model reads them as it reads a Store."""
+
+    token_ids: list[list[int]]
+    segment_ids: list[list[int]] | None  # None where all would be zero
+    full_lengths: list[int]  # before truncation
+
+    @property
+    def lengths(self) -> Indices:
+        return np.array([len(ids) for ids in self.token_ids])
+
+    def tokens(self, rows: Indices) -> Tokens:
+        def arrays(lists: list[list[int]]) -> list[Indices]:
+            return [np.array(lists[row]) for row in rows]
+
+        return Tokens(arrays(self.token_ids), arrays(self.segment_ids) if self.segment_ids else None)
 
 
 def write_store(path: Path, rows: Rows, encode: Callable[[list[str]], Encoded]) -> None:
@@ -131,10 +143,11 @@ class Store:
             target[ids] = values
         return dense
 
-    def records(self) -> Iterator[dict[str, Any]]:
+    def records(self, rows: Indices | None = None) -> Iterator[dict[str, Any]]:
         """Each row's `file`, `row`, `text` and, if there is one, `id`."""
-        present = [name for name in ("file", "row", "id", "text") if name in self._table.column_names]
-        for block in self._table.select(present).to_batches():
+        table = self._table.select([name for name in ("file", "row", "id", "text") if name in self._table.column_names])
+        # Table.take would first copy every text into one array.
+        for block in table.to_batches() if rows is None else (table.slice(row, 1) for row in rows.tolist()):
             yield from block.to_pylist()
 
     def _gather(self, column: str, rows: Indices) -> list[NDArray[Any]]:

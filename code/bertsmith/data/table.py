@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from bertsmith.faults import SHOWN, Fault, listing
@@ -70,6 +71,12 @@ class Table:
             return self
         cells = {name: column.filter(mask) for name, column in self.cells.items()}
         return Table(self.name, self.header, cells, self.places.take(np.flatnonzero(mask)))
+
+
+def join_texts(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
+    if len(columns) == 1:
+        return columns[0]
+    return pc.utf8_trim_whitespace(pc.binary_join_element_wise(*columns, pa.scalar("\n", TEXT)))
 
 
 def distinct(column: pa.ChunkedArray) -> tuple[list[str], Indices]:

@@ -6,45 +6,43 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy.special import expit, softmax
-from torch import Tensor, nn
+from torch import Tensor
 
 from bertsmith.data.plan import longest_first
-from bertsmith.data.store import Store, Tokens
+from bertsmith.data.store import Encoded, Store, Tokens
 from bertsmith.data.table import Indices
 from bertsmith.faults import is_out_of_memory, row_too_large
 from bertsmith.models.forward import Classifier
 from bertsmith.replica import Replica, to_device
 
 Matrix = NDArray[np.floating]
+Source = Store | Encoded
 
 # In one pass. With no gradients to keep, it can be far larger than one of training.
 MOST_ROWS, MOST_TOKENS = 512, {"cpu": 2048, "cuda": 16_384}
 
 
 def compute_logits(
-    classifier: Classifier, store: Store, rows: Indices, replica: Replica, stoppable: bool = True
+    classifier: Classifier, store: Source, rows: Indices, replica: Replica, stoppable: bool = True
 ) -> Matrix:
     logits = torch.zeros(len(rows), classifier.model.config.num_labels, device=replica.device)
     return _fill(logits, classifier, classifier, store, rows, replica, stoppable).cpu().numpy()
 
 
-def compute_features(classifier: Classifier, head: nn.Linear, store: Store, rows: Indices, replica: Replica) -> Tensor:
-    """What the layer `head` is given for each row."""
-    seen: list[Tensor] = []
-
-    def features_of(tokens: Tokens) -> Tensor:
-        classifier(tokens)
-        given = seen.pop()
-        if given.ndim == 2:
-            return given
-        # A decoder's head scores every token, and the model keeps the last that is not padding.
-        pad_id = classifier.model.config.get_text_config().pad_token_id
-        lasts = [int(np.flatnonzero(ids != pad_id).max(initial=0)) for ids in tokens.token_ids]
-        return given[list(range(len(given))), lasts]
-
-    features = torch.zeros(len(rows), head.in_features, device=replica.device)
-    with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-        return _fill(features, features_of, classifier, store, rows, replica, stoppable=True)
+def compute_features(
+    classifier: Classifier,
+    store: Source,
+    rows: Indices,
+    replica: Replica,
+    reduce: Callable[[Tensor, Tensor], Tensor],
+    width: int,
+    stoppable: bool = True,
+) -> Tensor:
+    """`reduce` is given each pass's logits and what the output layer made them from. It keeps `width` columns."""
+    result = torch.zeros(len(rows), width, device=replica.device)
+    return _fill(
+        result, lambda tokens: reduce(*classifier.with_features(tokens)), classifier, store, rows, replica, stoppable
+    )
 
 
 @torch.no_grad()
@@ -52,12 +50,13 @@ def _fill(
     result: Tensor,
     compute: Callable[[Tokens], Tensor],
     classifier: Classifier,
-    store: Store,
+    store: Source,
     rows: Indices,
     replica: Replica,
     stoppable: bool,
 ) -> Tensor:
-    classifier.eval()
+    if classifier.training or classifier.model.training:  # to set it walks every module
+        classifier.eval()
     lengths = store.lengths[rows]
     batches = classifier.passes(
         longest_first(np.arange(len(rows)), lengths), lengths, MOST_ROWS, MOST_TOKENS[replica.device.type]

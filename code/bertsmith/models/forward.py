@@ -42,6 +42,17 @@ class Classifier(nn.Module):
         pack = make_pack(tokens, self.model.device, self._pad_id if kind in COUNT_FROM_PADDING else None)
         return PACKED_PASSES[kind](self.model, pack, self.packed).float()
 
+    def with_features(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
+        """The logits, and what the output layer is given for each row."""
+        head, seen = output_layer(self.model), list[Tensor]()
+        assert head
+        with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            logits, given = self(tokens), seen.pop()
+        if given.ndim == 3:  # a decoder's head scores every token, and the model keeps the last that is not padding
+            lasts = [int(np.flatnonzero(ids != self._pad_id).max(initial=0)) for ids in tokens.token_ids]
+            given = given[list(range(len(given))), lasts]
+        return logits, given
+
     def passes(self, rows: Indices, lengths: Indices, most_rows: int, most_tokens: float = np.inf) -> list[Indices]:
         """Cut rows, given longest first, into forward passes."""
         device = self.model.device.type
@@ -66,6 +77,13 @@ class Classifier(nn.Module):
             start = width - len(row) if self._pads_left else 0
             line[start : start + len(row)] = row
         return to_device(grid, self.model.device)
+
+
+def output_layer(model: Any) -> nn.Linear | None:
+    """The one that gives a classifier's logits."""
+    outside = [child for child in model.children() if child is not model.base_model]
+    layers = [module for child in outside for module in child.modules() if isinstance(module, nn.Linear)]
+    return next((layer for layer in reversed(layers) if layer.out_features == model.config.num_labels), None)
 
 
 def has_packed_pass(config: Any) -> bool:

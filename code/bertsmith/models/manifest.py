@@ -1,7 +1,9 @@
 """bertsmith.json: what prediction needs beside the transformers checkpoint."""
 
 from pathlib import Path
-from typing import Any
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from bertsmith import __version__
 from bertsmith.faults import UserError
@@ -11,17 +13,61 @@ MANIFEST = "bertsmith.json"
 FORMAT_VERSION = 1
 
 
-def write_manifest(folder: Path, content: dict[str, Any]) -> None:
-    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "bertsmith_version": __version__, **content})
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
-    content = read_json_object(folder / MANIFEST)
+class Abstention(Frozen):
+    target_precision: float
+    cutoff: float  # a row with less confidence gets no answer
+    distance_weight: float = 0.0  # how much confidence a row loses for lying far from the training rows
+
+
+class Decisions(Frozen):
+    """How logits become an answer. The defaults are a plain softmax, or a sigmoid cut at 0.5."""
+
+    temperature: float = Field(default=1.0, gt=0)
+    offsets: tuple[float, ...] | None = None  # multi-label: added to each label's logit, after the temperature
+    thresholds: tuple[float, ...] | None = None  # multi-label: the score that each label must exceed
+    abstention: Abstention | None = None
+
+
+class Manifest(Frozen):
+    format_version: int = FORMAT_VERSION
+    bertsmith_version: str = __version__
+    finished: bool = True
+    task: Literal["classification"] = "classification"
+    text_col: tuple[str, ...] = Field(default=("text",), min_length=1)
+    id_col: str | None = None
+    max_seq_length: int = Field(ge=1)
+    long_text: Literal["truncate"] = "truncate"
+    labels: tuple[str, ...]
+    multi_label: bool
+    decisions: Decisions = Decisions()
+
+    @model_validator(mode="after")
+    def _one_for_each_label(self) -> Self:
+        if any(each and len(each) != len(self.labels) for each in (self.decisions.offsets, self.decisions.thresholds)):
+            raise ValueError("offsets and thresholds must have one value for each label")
+        return self
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_json(folder / MANIFEST, manifest.model_dump(mode="json"))
+
+
+def read_manifest(folder: Path) -> Manifest:
+    content, name = read_json_object(folder / MANIFEST), str(folder / MANIFEST)
     version = content.get("format_version")
     if not isinstance(version, int) or version > FORMAT_VERSION:
         message = f"Has format_version {version}, and this bertsmith reads up to {FORMAT_VERSION}. Upgrade it."
-        raise UserError(message, str(folder / MANIFEST))
-    return content
+        raise UserError(message, name)
+    try:
+        return Manifest.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))
+        raise UserError(f"Damaged ({cause}). Copy the model again.", name) from None
 
 
 def holds_finished_model(folder: Path) -> bool:

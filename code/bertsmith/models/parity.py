@@ -31,6 +31,16 @@ def disagreement(fast: Classifier, store: Store, half_precision: Context | None)
     return "there is too little memory to check it"
 
 
+@torch.no_grad()
+def predicts_alike(fast: Classifier, tokens: Tokens) -> bool:
+    """For a model that only predicts, the logits are all that matter."""
+    expected = Classifier(fast.model).eval()(tokens)
+    try:
+        return _error([fast.eval()(tokens)], [expected]) <= TOLERANCE
+    except Exception:  # as below
+        return False
+
+
 def _compare(fast: Classifier, tokens: Tokens, half_precision: Context | None) -> str | None:
     stock = Classifier(fast.model)
     fast.eval()

@@ -44,6 +44,17 @@ def find_model(settings: Settings, inputs: Inputs, scratch: Path, findings: Find
     return ModelSource(settings.model_name, _read_config(location), location, location)
 
 
+def find_checkpoint(path: Path, scratch: Path) -> Path:
+    """The folder with config.json and the weights, in a trained model's folder or archive."""
+    if not os.path.exists(path):
+        raise UserError("No such folder or archive. Give the model/ folder that training wrote.", str(path))
+    folder = _checkpoint_folder(_unpacked(path, scratch / "unpacked"))
+    if folder is None:
+        raise UserError("Holds no model. Give the model/ folder that training wrote, or its model.tar.gz.", str(path))
+    _require_weights(folder)
+    return folder
+
+
 def baked_name(name: str) -> str:
     return name.replace("/", ":")
 

@@ -16,6 +16,8 @@ from bertsmith.models.tokenizer import Encoder, load_config, load_tokenizer
 from bertsmith.preflight.token_checks import check_lengths, check_vocabulary
 from bertsmith.settings.schema import Settings
 
+FEWEST_MISTAKES = 3  # that the target must allow among the validation rows
+
 
 @dataclass(frozen=True)
 class Prepared:
@@ -44,6 +46,7 @@ def prepare(
             stores[split] = scratch / f"{split}.arrow"
             write_store(stores[split], rows, encoder)
 
+    _require_rows_to_judge(settings, splits, findings)
     train = Store(stores["train"])
     check_lengths(splits["train"], train, max_length, position_limit(config.to_dict()), findings)
     check_vocabulary(splits["train"], train, tokenizer.unk_token_id, tokenizer.num_special_tokens_to_add(), findings)
@@ -65,6 +68,16 @@ def prepare(
         plan,
         lr,
     )
+
+
+def _require_rows_to_judge(settings: Settings, splits: Mapping[str, Rows], findings: Findings) -> None:
+    val, test = splits.get("val"), splits.get("test")
+    if settings.target_precision and not val:
+        findings.error("target_precision needs validation rows to choose its cut-off on. Set val_file, or add rows.")
+    elif settings.target_precision and val and len(val) * (1.001 - settings.target_precision) < FEWEST_MISTAKES:
+        findings.warn(f"{counted(len(val), 'validation row')} can only roughly place the cut-off for target_precision.")
+    if settings.min_score is not None and not (val or (test and test.labelled.any())):
+        findings.error("min_score needs labelled validation or test rows. Set val_file, or add rows.")
 
 
 def _with_validation(splits: Mapping[str, Rows], settings: Settings, findings: Findings) -> Mapping[str, Rows]:

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from bertsmith.data.dataset import Dataset
-from bertsmith.faults import Fault, Findings, counted, listing, quote
+from bertsmith.faults import Findings, counted, listing, merged, quote
 from bertsmith.preflight.inspection import Inspection
 from bertsmith.preflight.preparation import Prepared
 from bertsmith.settings.resolve import Resolved
@@ -30,7 +30,7 @@ def summary_lines(inspection: Inspection, prepared: Prepared | None, findings: F
         if counts := _label_counts(dataset).get("train"):
             labels = [f"{quote(label)} {count:,}" for label, count in counts.items()]
             lines.append(f"  {counted(len(labels), 'label')}: {listing(labels, LABELS_SHOWN)}")
-    lines += [f"  {note}" for note in _merged(findings.notes)]
+    lines += [f"  {note}" for note in merged(findings.notes)]
     if prepared and inspection.model:
         plan = prepared.plan
         last = plan.rows - (plan.steps_per_epoch - 1) * plan.batch_size
@@ -42,12 +42,7 @@ def summary_lines(inspection: Inspection, prepared: Prepared | None, findings: F
             f"  {counted(plan.steps, 'update')} of {counted(min(plan.batch_size, plan.rows), 'row')}{ragged} in "
             f"{counted(plan.epochs, 'epoch')}, on {counted(plan.replicas, 'replica')}",
         ]
-    return lines + [f"Warning: {warning}" for warning in _merged(findings.warnings)]
-
-
-def error_text(findings: Findings) -> str:
-    """The first fault leads, since SageMaker shows only the start of the failure file."""
-    return "\n".join(f"Error: {error}" for error in _merged(findings.errors))
+    return lines + [f"Warning: {warning}" for warning in merged(findings.warnings)]
 
 
 def as_json(inspection: Inspection, prepared: Prepared | None, findings: Findings) -> dict[str, Any]:
@@ -63,14 +58,6 @@ def as_json(inspection: Inspection, prepared: Prepared | None, findings: Finding
         "warnings": [asdict(fault) for fault in findings.warnings],
         "notes": [asdict(fault) for fault in findings.notes],
     }
-
-
-def _merged(faults: list[Fault]) -> list[Fault]:
-    """What holds for many files, as it often does for parts, is said once."""
-    files: dict[tuple[str, int | None], list[str]] = {}
-    for fault in faults:
-        files.setdefault((fault.message, fault.row), []).extend(filter(None, [fault.file]))
-    return [Fault(message, listing(named, 3) or None, row) for (message, row), named in files.items()]
 
 
 def _plan(prepared: Prepared) -> dict[str, float]:

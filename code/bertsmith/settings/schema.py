@@ -19,6 +19,7 @@ Schedule = Literal["none", "warmup_constant", "warmup_linear", "warmup_cosine", 
 DEFAULT_BATCH_SIZE = 32
 DEFAULT_EPOCHS = 3
 DEFAULT_LENGTH = 512
+READING_KEYS = ("text_col", "id_col", "header", "encoding", "delimiter", "quoting")  # those that predict takes too
 
 
 class Settings(BaseModel):
@@ -109,6 +110,12 @@ class Settings(BaseModel):
     """Updates between lines of training loss; 0 for none."""
     checkpoint_steps: Integer | None = Field(None, ge=1)
     """Updates between checkpoints. Default: one every five minutes."""
+
+    # Decisions
+    target_precision: Number | None = Field(None, gt=0, le=1)
+    """Makes the model abstain on its least confident rows, so that this share of its answers is right."""
+    min_score: Number | None = Field(None, ge=0, le=1)
+    """Fails the job, and saves no model, if the report's macro F1 is lower."""
 
     # Hardware
     processes: Integer | None = Field(None, ge=1, le=256)

@@ -1,21 +1,18 @@
 """Single- and multi-label classification."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bertsmith.data.label_file import write_label_file
 from bertsmith.data.label_set import LabelSet
 from bertsmith.data.store import Store
 from bertsmith.data.table import Indices
+from bertsmith.evaluation.familiarity import Landmarks, logits_and_distances
 from bertsmith.evaluation.metrics import Metrics, multi_label_metrics, single_label_metrics
-from bertsmith.evaluation.predictions import write_test_result, write_val_predictions
-from bertsmith.evaluation.scoring import Matrix, compute_logits, to_scores
+from bertsmith.evaluation.scoring import Matrix
 from bertsmith.faults import UserError
 from bertsmith.models.forward import Classifier
 from bertsmith.replica import Replica, to_device
@@ -24,7 +21,8 @@ from bertsmith.replica import Replica, to_device
 @dataclass(frozen=True)
 class Evaluation:
     metrics: Metrics  # empty if no row has a label
-    scores: Matrix
+    logits: Matrix
+    distances: Matrix
 
     @property
     def merit(self) -> tuple[float, float]:
@@ -66,25 +64,14 @@ class Classification:
             return functional.binary_cross_entropy_with_logits(logits, targets, pos_weight=weights, reduction="sum")
         return functional.cross_entropy(logits, targets, weights, reduction="sum")
 
-    def evaluate(self, classifier: Classifier, store: Store, replica: Replica) -> Evaluation:
-        logits = compute_logits(classifier, store, np.arange(len(store)), replica)
+    def evaluate(
+        self, classifier: Classifier, store: Store, replica: Replica, landmarks: Landmarks | None = None
+    ) -> Evaluation:
+        logits, distances = logits_and_distances(classifier, landmarks, store, replica)
         if not np.isfinite(logits).all():
             raise UserError("Training diverged: the model's scores are not finite. Lower lr. No model is saved.")
         labelled = np.flatnonzero(store.labelled)
         targets = store.targets(labelled, len(self.label_set.all_names))
         measure = multi_label_metrics if self.label_set.multi_label else single_label_metrics
         metrics = measure(logits[labelled], targets) if labelled.size else {}
-        return Evaluation(metrics, to_scores(logits, self.label_set.multi_label))
-
-    def describe(self) -> dict[str, Any]:
-        """The task's part of bertsmith.json and metrics.json."""
-        return {"labels": list(self.label_set.labels), "multi_label": self.label_set.multi_label}
-
-    def write_model_files(self, folder: Path) -> None:
-        write_label_file(folder / "labels.csv", self.label_set.labels)
-
-    def write_predictions(self, folder: Path, split: str, store: Store, evaluation: Evaluation) -> None:
-        if split == "val":
-            write_val_predictions(folder / "val_predictions.csv", store, evaluation.scores, self.label_set)
-        else:
-            write_test_result(folder / "test_result.csv", store, evaluation.scores, self.label_set)
+        return Evaluation(metrics, logits, distances)

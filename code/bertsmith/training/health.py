@@ -55,13 +55,13 @@ def spread(values: Matrix) -> float:
     return float(np.ptp(values, axis=0).max())
 
 
-def require_distinctions(logits: Matrix, start_spread: float, val_scores: Matrix | None, multi_label: bool) -> None:
+def require_distinctions(logits: Matrix, start_spread: float, val_logits: Matrix | None, multi_label: bool) -> None:
     """A small random model's logits differ only slightly from the first, so its start is the yardstick."""
     if not np.isfinite(logits).all():
         raise UserError("Training diverged: the model's scores are not finite. Lower lr. No model is saved.")
     flat = spread(logits) <= min(1e-2, start_spread / 100)
     saturated = np.abs(logits).max() > SATURATED_LOGIT and spread(to_scores(logits, multi_label)) < 1e-6
-    if (flat or saturated) and (val_scores is None or spread(val_scores) < 1e-2):
+    if (flat or saturated) and (val_logits is None or spread(to_scores(val_logits, multi_label)) < 1e-2):
         raise UserError(
             "The trained model gives every row the same scores, so it is not saved. Lower lr or raise warmup_steps, "
             "and check that the model's tokenizer knows the texts."

@@ -19,6 +19,9 @@ class Job(BaseModel):
     settings: Settings
     label_set: LabelSet
     prepared: Prepared
+    origins: dict[str, str]  # of the settings that were given
+    warnings: list[str]
+    data_title: str
     model_title: str
     model_folder: Path
     digests: dict[str, str]  # of the rows and the starting model

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from bertsmith.data.store import Store
-from bertsmith.evaluation.metrics import metric_line
 from bertsmith.evaluation.scoring import Matrix
 from bertsmith.faults import counted
 from bertsmith.log import say
@@ -28,7 +28,7 @@ from bertsmith.training.schedules import rate_factor
 from bertsmith.training.step import Stepper
 
 HEALTH_STEPS = 50  # to look at the overflows waits for the device
-SCORES = "validation scores"  # beside the best weights, under a name that no parameter can have
+LOGITS = "validation logits"  # beside the best weights, under a name that no parameter can have
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Loop:
         if self.val and not (self.record.steps or self.record.start):
             evaluation = self._evaluate(self.val)
             self.record.start = evaluation.metrics
-            self.progress.line(f"epoch=0; step=0; {metric_line('val', evaluation.metrics)}")
+            self.progress.metrics("epoch=0; step=0;", 0, val=evaluation.metrics)
             if not self.plan.steps:
                 self.best, self.record.best_epoch = Best(evaluation, {}), 0
 
@@ -91,8 +91,8 @@ class Loop:
         if self.best and self.best.weights:
             self.classifier.load_state_dict(self.best.weights)
             self.best = Best(self.best.evaluation, {})
-        logits, val_scores = self._sample_logits(), self.best.evaluation.scores if self.best else None
-        require_distinctions(logits, self.record.start_spread, val_scores, self.job.label_set.multi_label)
+        logits, val_logits = self._sample_logits(), self.best.evaluation.logits if self.best else None
+        require_distinctions(logits, self.record.start_spread, val_logits, self.job.label_set.multi_label)
 
     def _train_epoch(self, epoch: int) -> None:
         settings, plan, record = self.settings, self.plan, self.record
@@ -107,8 +107,9 @@ class Loop:
             if record.steps % HEALTH_STEPS == 0:
                 self.overflows.require_recovery(record.steps, self.job.precision)
             if settings.logging_steps and record.steps % settings.logging_steps == 0:
-                loss = metric_line("train", {"loss": self.recent_loss.mean()})
-                self.progress.line(f"step={record.steps}; lr={lr:.6g}; {loss}".rstrip())
+                if (loss := self.recent_loss.mean()) is not None:
+                    record.losses.append((record.steps, loss))
+                self.progress.metrics(f"step={record.steps}; lr={lr:.6g};", record.steps, train={"loss": loss})
                 self.recent_loss.reset()
             self.progress.reached(record.steps)
             if self.saver.is_due(record.steps) and record.steps < plan.steps:
@@ -124,8 +125,7 @@ class Loop:
             self.best, record.best_epoch = Best(evaluation, weights), number
         record.history.append(Epoch(epoch=number, step=record.steps, train_loss=loss, val=metrics))
         self.epoch_loss.reset()
-        scores = filter(None, [metric_line("train", {"loss": loss}), metric_line("val", metrics)])
-        self.progress.line(" ".join([f"epoch={number}; step={record.steps};", *scores]))
+        self.progress.metrics(f"epoch={number}; step={record.steps};", record.steps, train={"loss": loss}, val=metrics)
 
     def _evaluate(self, store: Store) -> Evaluation:
         return self.task.evaluate(self.classifier, store, self.replica)
@@ -145,7 +145,7 @@ class Loop:
         if not self.saver.enabled or (self.saver.saved_step == record.steps and not self.finished):
             return
         record.counters = {name: counter.dump() for name, counter in self._counters().items()}
-        best = {**self.best.weights, SCORES: torch.from_numpy(self.best.evaluation.scores)} if self.best else {}
+        best = {**self.best.weights, LOGITS: torch.from_numpy(self.best.evaluation.logits)} if self.best else {}
         tensors = {WEIGHTS: self.classifier.state_dict(), BEST: best}
         if not self.finished:
             tensors[OPTIMIZER] = state_tensors(self.stepper.optimizer, self.classifier)
@@ -164,7 +164,8 @@ class Loop:
         if record.best_epoch is not None:
             weights = resumption.tensors(BEST, replica)
             metrics = record.history[record.best_epoch - 1].val if record.best_epoch else record.start
-            self.best = Best(Evaluation(metrics, weights.pop(SCORES).numpy()), weights)
+            logits = weights.pop(LOGITS).numpy()
+            self.best = Best(Evaluation(metrics, logits, np.zeros(len(logits))), weights)
 
     def _counters(self) -> dict[str, MeanLoss | Overflows | LossScale]:
         losses = {"epoch_loss": self.epoch_loss, "recent_loss": self.recent_loss}

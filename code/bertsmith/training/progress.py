@@ -1,12 +1,15 @@
-"""Showing progress: a bar on a terminal, plain lines in a job's log, and only from the leader."""
+"""Showing progress, from the leader only: a bar on a terminal, plain lines in a log, and TensorBoard events."""
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from rich import progress as bars
 
+from bertsmith.evaluation.metrics import Metrics, metric_line
 from bertsmith.log import say
 
 QUIET_SECONDS = 60  # a slow job's log shows life at least this often
@@ -17,6 +20,7 @@ class Progress:
     steps: int
     speaks: bool
     bar: bars.Progress | None
+    board: Any | None
     last_heard: float
 
     def line(self, text: str) -> None:
@@ -26,6 +30,13 @@ class Progress:
         elif self.speaks:
             say(text)
 
+    def metrics(self, opening: str, step: int, **splits: Metrics) -> None:
+        self.line(" ".join(filter(None, [opening, *(metric_line(split, each) for split, each in splits.items())])))
+        for split, metrics in splits.items():
+            for name, value in metrics.items():
+                if self.board and value is not None:
+                    self.board.add_scalar(f"{split}/{name}", value, step)
+
     def reached(self, step: int) -> None:
         if self.bar:
             self.bar.update(self.bar.task_ids[0], completed=step)
@@ -34,11 +45,15 @@ class Progress:
 
 
 @contextmanager
-def showing_progress(steps: int, speaks: bool, with_bar: bool) -> Iterator[Progress]:
-    if not (speaks and with_bar):
-        yield Progress(steps, speaks, None, time.monotonic())
-        return
-    columns = ("{task.description}", bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn())
-    with bars.Progress(*columns, transient=True) as bar:
-        bar.add_task("Training", total=steps)
-        yield Progress(steps, speaks, bar, time.monotonic())
+def showing_progress(steps: int, speaks: bool, with_bar: bool, tensorboard: Path | None) -> Iterator[Progress]:
+    with ExitStack() as stack:
+        bar = board = None
+        if speaks and with_bar:
+            columns = ("{task.description}", bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn())
+            bar = stack.enter_context(bars.Progress(*columns, transient=True))
+            bar.add_task("Training", total=steps)
+        if speaks and tensorboard:
+            from tensorboardX import SummaryWriter
+
+            board = stack.enter_context(SummaryWriter(str(tensorboard), flush_secs=10))
+        yield Progress(steps, speaks, bar, board, time.monotonic())

@@ -20,6 +20,7 @@ class Record(BaseModel):
     start: Metrics = {}  # on the validation rows before any update, where the head was worth scoring
     start_spread: float = 0.0
     history: list[Epoch] = []
+    losses: list[tuple[int, float]] = []  # the logged ones, by update
     best_epoch: int | None = None
     counters: dict[str, list[float]] = {}  # what lives on the device between checkpoints
 

@@ -66,6 +66,10 @@ class Collector:
             except UnicodeEncodeError:
                 chunks.append(pa.array(self._mended(cells), TEXT))
         self._batch, self._characters = [], 0
+        if stream := self._request.stream:
+            name, numbers, self._numbers = self._request.name, self._numbers, array("i")
+            columns = {column: pa.chunked_array([chunks.pop()]) for column, chunks in self._chunks.items()}
+            stream.sink(Table(name, tuple(columns), columns, Places.of(name, numbers)))
 
     def _mended(self, cells: Sequence[str]) -> list[str]:
         """JSON can hold half of an emoji, as is left where a tool cut a text short."""

@@ -53,7 +53,7 @@ def _records(lines: Iterator[str], dialect: Dialect, name: str) -> Iterator[Reco
 def _report_swallowed(records: Iterator[Record], table: Table, dialect: Dialect, request: Request) -> None:
     """Two stray quotes make valid CSV of the rows between them, so only the labels inside give them away."""
     column = request.settings.label_col[0]
-    if column not in table.cells:
+    if request.stream or column not in table.cells:
         return
     position = replace(request, findings=Findings()).locate(table.header)[column]
     labels = {label.strip() for label in table.cells[column].unique().to_pylist()} - {""}

@@ -54,7 +54,7 @@ def read_grid(records: Iterator[Record], request: Request, rectangular: bool = F
     if sample and not shape.header_row:
         request.findings.note("There is no header, so the columns are named 0, 1, ...", request.name)
     collector = Collector(request, list(positions))
-    _collect(chain(start, records), shape, list(positions.values()), collector)
+    _collect(chain(start, records), shape, list(positions.values()), collector, bool(request.stream))
     return collector.finish(shape.names)
 
 
@@ -122,7 +122,10 @@ def _header_index(sample: list[tuple[int, list[str]]], usual_width: int, request
     return next(full, 0)
 
 
-def _collect(records: Iterator[Record], shape: Shape, positions: list[int], collector: Collector) -> None:
+def _collect(
+    records: Iterator[Record], shape: Shape, positions: list[int], collector: Collector, keeps_empty: bool
+) -> None:
+    empty: list[int] = []  # rows that count only if another follows
     width, named = len(shape.header), _used_width(shape.header)
     header = [fold(name) for name in shape.header[:named]]
     watched = {variant for name in shape.header if name for variant in (name, name.lower(), name.title(), name.upper())}
@@ -133,7 +136,10 @@ def _collect(records: Iterator[Record], shape: Shape, positions: list[int], coll
         elif number == shape.header_row:
             continue
         elif not (cells and cells[0].isalnum()) and not _has_content(cells):
-            collector.note(number, "There is nothing", "Skipped.")
+            if keeps_empty and number > shape.header_row and len(cells or [""]) in shape.widths:
+                empty.append(number)
+            else:
+                collector.note(number, "There is nothing", "Skipped.")
         elif number < shape.header_row:
             flag = collector.warn if sum(bool(cell.strip()) for cell in cells) >= max(2, named) else collector.note
             flag(number, "There is text above the header", "Skipped as a title.")
@@ -147,6 +153,9 @@ def _collect(records: Iterator[Record], shape: Shape, positions: list[int], coll
             if named and len(cells) > named and _spills(cells, named, positions):
                 fix = "It is not used; if it is the end of a text, put quotes around that text."
                 collector.warn(number, "There is something in an unnamed column", fix)
+            for gap in empty:
+                collector.add(gap, [""] * len(positions))
+            empty.clear()
             collector.add(number, [cells[index] if index < len(cells) else "" for index in positions])
 
 

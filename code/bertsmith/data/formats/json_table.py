@@ -66,6 +66,8 @@ def _read_records(records: Callable[[], Numbered], request: Request) -> Table:
         if isinstance(record, JSONDecodeError):
             collector.refuse(number, f"The line is not valid JSON ({record.msg})", "Write one whole object a line.")
             continue
+        if isinstance(record, str) and request.stream:
+            record = {wanted[0]: record}
         if not isinstance(record, dict):
             collector.refuse(number, "The record is not an object", 'Write it as {"text": ..., "label": ...}.')
             continue
@@ -79,10 +81,10 @@ def _read_records(records: Callable[[], Numbered], request: Request) -> Table:
             continue
         if record.get("answer") in ("reject", "ignore") and "answer" not in map(_fold, wanted):
             collector.warn(number, *UNACCEPTED)
-        values = [_look_up(record, column) for column in wanted]
+        values = [look_up(record, column) for column in wanted]
         if len(found) < len(wanted):
             found.update(column for column, value in zip(wanted, values, strict=True) if value is not ABSENT)
-        add_typed(collector, number, [_as_written(value) for value in values])
+        add_typed(collector, number, [as_written(value) for value in values])
     if len(found) < len(wanted) and isinstance(first, dict):  # for the message that offers other names
         header.update(dict.fromkeys(islice(_dotted_names(first), MOST_NESTED_NAMES)))
     return replace(collector.finish(list(header), [column for column in wanted if column in found]), keyed=True)
@@ -94,20 +96,20 @@ def _dotted_names(record: dict[str, Any], prefix: str = "") -> Iterator[str]:
         yield from _dotted_names(inner, f"{prefix}{key}.") if isinstance(inner, dict) else [prefix + key]
 
 
-def _look_up(record: dict[str, Any], column: str) -> Any:
+def look_up(record: dict[str, Any], column: str) -> Any:
     if column in record:
         return record[column]
     for key, value in record.items():
         if _fold(key) == _fold(column):
             return value
     parent, dot, rest = column.partition(".")
-    inner = _look_up(record, parent) if dot else None
+    inner = look_up(record, parent) if dot else None
     if isinstance(inner, list):
         inner = {str(index): item for index, item in enumerate(inner)}
-    return _look_up(inner, rest) if isinstance(inner, dict) else ABSENT
+    return look_up(inner, rest) if isinstance(inner, dict) else ABSENT
 
 
-def _as_written(value: object) -> object:
+def as_written(value: object) -> object:
     return None if value is ABSENT else str(value).lower() if isinstance(value, bool) else value
 
 
@@ -116,6 +118,6 @@ def _as_grid(records: Numbered, name: str) -> Iterator[Record]:
         try:
             if not isinstance(record, list):
                 raise TypeError
-            yield number, [cell_text(_as_written(value)) for value in record]
+            yield number, [cell_text(as_written(value)) for value in record]
         except TypeError:
             raise UserError("Not a valid list of texts, as the first record is. Correct it.", name, number) from None

@@ -2,14 +2,23 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from bertsmith.data.table import Table
 from bertsmith.faults import Findings, UserError, names, quote, suggestion
 from bertsmith.settings.schema import Settings
 
 SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "validation", "valid", "dev"), "test": ("test",)}
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Hands the rows on a batch at a time, and leaves the reader's own table empty. Empty rows keep their place."""
+
+    columns: tuple[str, ...]
+    sink: Callable[[Table], None]
 
 
 @dataclass(frozen=True)
@@ -20,11 +29,13 @@ class Request:
     section: str | None  # a sheet, or a key of a JSON object
     settings: Settings
     findings: Findings
+    stream: Stream | None = None
 
     @property
     def wanted(self) -> tuple[str, ...]:
         settings = self.settings
-        return tuple(dict.fromkeys([*settings.text_col, *settings.label_col, *filter(None, [settings.id_col])]))
+        columns = (*settings.text_col, *settings.label_col, *filter(None, [settings.id_col]))
+        return tuple(dict.fromkeys(self.stream.columns if self.stream else columns))
 
     def locate(self, header: Sequence[str]) -> dict[str, int]:
         """The position of each wanted column that the header has. By name, a similar name, or its position."""

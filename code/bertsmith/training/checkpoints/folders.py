@@ -15,7 +15,7 @@ from typing import Any
 
 from bertsmith import __version__
 from bertsmith.faults import UserError
-from bertsmith.files import read_json_object, write_json
+from bertsmith.files import read_json_object, settle, write_json
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -60,10 +60,10 @@ def write(folder: Folder, about: Mapping[str, Any], writers: Mapping[str, Callab
         files = {}
         for name, writer in writers.items():
             writer(folder.path / name)
-            files[name] = _describe(_flushed(folder.path / name))
+            files[name] = _describe(settle(folder.path / name))
         manifest = {"format_version": FORMAT_VERSION, "bertsmith_version": __version__, **about, "files": files}
         write_json(folder.path / MANIFEST, manifest)
-        _flushed(folder.path / MANIFEST)
+        settle(folder.path / MANIFEST)
     except Exception:
         remove(folder)
         raise
@@ -114,13 +114,6 @@ def _is_uploading(folder: Folder) -> bool:
         return os.path.exists(folder.path / f"{name}{marker}")
 
     return any(marked(name, UPLOADING) and not marked(name, UPLOADED) for name in FILES)
-
-
-def _flushed(path: Path) -> Path:
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its files owner-only
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-    return path
 
 
 def _describe(path: Path) -> dict[str, object]:

@@ -1,0 +1,1 @@
+"""What a job tells people: report.html and the model card."""

@@ -1,0 +1,49 @@
+"""The GPUs that this host has, and whether torch can use them."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from bertsmith.faults import UserError
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpus: int
+    gpu_name: str = ""
+    has_bf16: bool = False
+    unusable_gpu: str | None = None  # why a GPU that is present cannot be used
+
+
+def survey() -> Machine:
+    if not torch.cuda.is_available():
+        hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+        if hidden or not has_gpu_device():
+            return Machine(gpus=0)
+        if torch.version.cuda:
+            return Machine(0, unusable_gpu=f"the driver does not suit CUDA {torch.version.cuda}; try TORCH_BUILD=cu126")
+        return Machine(0, unusable_gpu="this torch is built for CPUs only; build the image with TORCH_BUILD=cu126")
+    name = torch.cuda.get_device_name()
+    if build := better_build(torch.cuda.get_device_capability(), torch.cuda.get_arch_list()):
+        raise UserError(
+            f"This torch, built for CUDA {torch.version.cuda}, has no kernels for the {name}. "
+            f"Use another build: `make image TORCH_BUILD={build}`."
+        )
+    # With emulation counted, a T4 or V100 would claim bf16 and run it slowly.
+    return Machine(torch.cuda.device_count(), name, torch.cuda.is_bf16_supported(including_emulation=False))
+
+
+def has_gpu_device() -> bool:
+    return any(Path("/dev").glob("nvidia[0-9]*"))
+
+
+def better_build(capability: tuple[int, int], architectures: list[str]) -> str | None:
+    """None if torch has kernels for the GPU: sm_80 serves all of 8.x, and compute_90 anything later."""
+    gpu = capability[0] * 10 + capability[1]
+    built = [(match[1], int(match[2])) for name in architectures if (match := re.match(r"(sm|compute)_(\d+)", name))]
+    if not built or any(level <= gpu and (kind == "compute" or level // 10 == gpu // 10) for kind, level in built):
+        return None
+    return "cu126" if gpu < min(level for _, level in built) else "cu130"

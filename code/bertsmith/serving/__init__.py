@@ -1,0 +1,1 @@
+"""Using a trained model: the predictor, files of predictions, and the HTTP endpoint."""

@@ -1,0 +1,59 @@
+"""The server's options. SageMaker can pass only environment variables, so each flag has one."""
+
+import os
+from collections.abc import Mapping
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from bertsmith.faults import UserError, names, quote, suggestion
+from bertsmith.settings.schema import Integer, Names, Number, Switch, Text
+
+VARIABLES = {
+    "host": ["BERTSMITH_HOST"],
+    "port": ["SAGEMAKER_BIND_TO_PORT"],
+    "workers": ["SAGEMAKER_MODEL_SERVER_WORKERS", "MODEL_SERVER_WORKERS"],
+    "max_payload_mb": ["SAGEMAKER_MAX_PAYLOAD_IN_MB"],
+    "max_queue": ["BERTSMITH_MAX_QUEUE"],
+    "batch": ["SAGEMAKER_BATCH"],
+    "csv_columns": ["BERTSMITH_CSV_COLUMNS"],
+    "output_labels_count": ["OUTPUT_LABELS_COUNT"],
+}
+CHUNKED_MB = 100  # SageMaker's own limit, for a transform job that states none
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+    host: Text = "127.0.0.1"
+    """The address to listen on. The image sets 0.0.0.0."""
+    port: Integer = Field(8080, ge=0, le=65535)
+    """The port; 0 takes a free one."""
+    workers: Integer | None = Field(None, ge=1, le=64)
+    """Copies of the model, which share one queue. Default: one per GPU, or one on a CPU."""
+    max_payload_mb: Number = Field(6, ge=0)
+    """A larger request gets 413."""
+    max_queue: Integer = Field(256, ge=1)
+    """Requests in hand at once; one more gets 503."""
+    batch: Switch = False
+    """Whether requests are chunks of a batch transform's files."""
+    csv_columns: Names | None = None
+    """The columns of CSV that comes without a header."""
+    output_labels_count: Integer | None = Field(None, ge=1)
+    """Label and confidence pairs in a CSV answer. Default: all."""
+
+    @property
+    def payload_bytes(self) -> int:
+        return int((self.max_payload_mb or CHUNKED_MB) * 2**20)
+
+
+def read_options(flags: Mapping[str, object]) -> Options:
+    for key in flags.keys() - VARIABLES.keys():
+        raise UserError(f"serve has no option {quote(key)}.{suggestion(key, VARIABLES)} It has {names(VARIABLES)}.")
+    origins = {key: name for key, each in VARIABLES.items() for name in reversed(each) if os.environ.get(name)}
+    given = {key: os.environ[name] for key, name in origins.items()} | dict(flags)
+    try:
+        return Options.model_validate(given)
+    except ValidationError as error:
+        key, reason = str(error.errors()[0]["loc"][0]), error.errors()[0]["msg"]
+        reason = reason.removeprefix("Value error, ").replace("Input should", "must")
+        raise UserError(f"{key if key in flags else origins[key]} is {quote(given[key])}, but {reason}.") from None

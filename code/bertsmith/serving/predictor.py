@@ -1,0 +1,67 @@
+"""A trained model, ready to answer."""
+
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import overload
+
+import torch
+
+from bertsmith.faults import UserError
+from bertsmith.models.manifest import Manifest
+from bertsmith.models.saved import opening
+from bertsmith.serving import tables
+from bertsmith.serving.classifying import SavedClassifier
+from bertsmith.serving.inputs import Example, Input, Predict, Prediction, read_input
+
+BLOCK = 1024  # rows that are tokenized, sorted by length and answered together
+
+
+def load(folder: Path, manifest: Manifest, device: str | None = None) -> Predict:
+    """What `predict`, `serve` and Predictor all call."""
+    model = SavedClassifier(folder, manifest, torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
+    lock = threading.Lock()  # neither a tokenizer nor a hook may be shared
+
+    def predict(examples: Iterable[Example]) -> Iterator[Prediction]:
+        remaining = iter(examples)
+        while block := list(islice(remaining, BLOCK)):
+            with lock:
+                predictions = list(model(block))
+            yield from predictions
+
+    return predict
+
+
+class Predictor:
+    """Answers as the model did on its validation rows. `model` is the folder that training wrote, or its archive.
+
+    >>> Predictor("out/model").predict(["My parcel never came"])
+    [{'labels': ['delivery'], 'scores': {'billing': 0.02, 'delivery': 0.98}, 'abstained': False, 'truncated': False}]
+    """
+
+    def __init__(self, model: str | os.PathLike[str], device: str | None = None) -> None:
+        with opening(Path(model).expanduser()) as (folder, self._manifest):
+            self._predict = load(folder, self._manifest, device)
+
+    @property
+    def labels(self) -> list[str]:
+        return list(self._manifest.labels)
+
+    @overload
+    def predict(self, inputs: Input) -> Prediction: ...  # type: ignore[overload-overlap]
+    @overload
+    def predict(self, inputs: Iterable[Input]) -> list[Prediction]: ...
+    def predict(self, inputs: Input | Iterable[Input]) -> Prediction | list[Prediction]:
+        """One prediction for a text or a mapping of columns; a list of them, in order, for several."""
+        if isinstance(inputs, str | Mapping):
+            return self.predict([inputs])[0]
+        if hasattr(inputs, "columns"):  # to iterate over a data frame would classify its column names
+            raise UserError('Give a table as its rows, as in frame.to_dict("records"), or give one column.')
+        return list(self._predict(read_input(self._manifest, item) for item in inputs))
+
+    def predict_file(self, file: str | os.PathLike[str], out: str | os.PathLike[str], **options: object) -> int:
+        """As `bertsmith predict`, whose flags are the options. Returns the number of rows."""
+        reading = tables.check_file(os.fspath(file), self._manifest, options, Path(out))
+        return tables.write_predictions(reading, self._predict)

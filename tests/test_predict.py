@@ -1,0 +1,173 @@
+"""`bertsmith predict` and Predictor."""
+
+import csv
+import gzip
+import io
+import json
+import shutil
+import subprocess
+import tracemalloc
+
+import openpyxl
+import pyarrow as pa
+import pytest
+import torch
+import transformers
+from pyarrow import parquet
+
+from bertsmith import Predictor, UserError
+from bertsmith.models.manifest import Manifest
+from bertsmith.serving import tables
+from support.data import LABELS, messages, read_csv, read_json, val_scores, write_csv
+from support.running import COMMAND, predict, run
+from support.tiny import as_fast_bert_saves, save_model
+
+TEXTS = ["my parcel, again", "", 'why "invoice"', "password help"]
+IDS = ["007", "b", "c", "d"]
+
+
+@pytest.fixture(scope="module")
+def predictor(trained):
+    return Predictor(trained / "model")
+
+
+def test_predict_agrees_with_validation(trained):
+    predictions = predict(trained / "model", trained / "data/val.csv")
+    assert read_json(trained / "model/bertsmith.json")["decisions"]["temperature"] != 1
+    assert [each["scores"] for each in predictions] == [pytest.approx(row, abs=1e-4) for row in val_scores(trained)]
+    rows = read_csv(trained / "results/val_predictions.csv")
+    assert [each["labels"] for each in predictions] == [[row["predicted"]] for row in rows]
+    assert [each["truncated"] for each in predictions] == [len(row["text"].split()) > 14 for row in rows]
+
+
+def save_as(form, path):
+    records, rows = [{"key": key, "Text": text} for key, text in zip(IDS, TEXTS, strict=True)], [("key", "Text")]
+    rows += zip(IDS, TEXTS, strict=True)
+    if form == "xlsx":
+        book = openpyxl.Workbook()
+        for row in rows:
+            book.active.append(row)
+        book.save(path)
+    elif form == "parquet":
+        parquet.write_table(pa.Table.from_pylist(records), path)
+    elif form.startswith("json"):
+        path.write_text(json.dumps(records) if form == "json" else "\n".join(map(json.dumps, records)))
+    else:
+        csv.writer(text := io.StringIO(), delimiter="\t" if form == "tsv" else ";").writerows(rows)
+        path.write_bytes(text.getvalue().encode("utf-16") if form == "tsv" else gzip.compress(text.getvalue().encode()))
+
+
+@pytest.mark.parametrize("form", ["tsv", "csv.gz", "json", "jsonl", "parquet", "xlsx"])
+def test_every_form_keeps_its_order_and_ids(predictor, tmp_path, form):
+    save_as(form, path := tmp_path / f"new.{form}")
+    assert predictor.predict_file(path, tmp_path / "out.jsonl", id_col="key") == 4
+    expected = [{"key": key} | each for key, each in zip(IDS, predictor.predict(TEXTS), strict=True)]
+    assert list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())) == expected
+    assert [each["abstained"] for each in expected] == [False, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "a, b\n\n'c\n"),
+        ("a.csv", "text\na, b\n\n'c\n\n\n"),
+        ("a.csv", 'text,n\n"a, b",1\n,\n\n\'c,3\n,\n'),
+        ("a.json", '["a, b", "", "\'c"]'),
+    ],
+)
+def test_an_empty_row_keeps_its_place(predictor, tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    predictor.predict_file(tmp_path / name, tmp_path / "out.csv")
+    assert [row["text"] for row in read_csv(tmp_path / "out.csv")] == ["a, b", "", "'c"]
+
+
+def test_csv_lets_no_cell_become_a_formula(trained, tmp_path):
+    path = write_csv(tmp_path / "new.csv", [("=id", "text"), ("@a", "=1+1"), ("-3", "+parcel")])
+    rows = list(csv.reader(io.StringIO(run("predict", trained / "model", path, id_col="=id").ok().stdout)))
+    assert [row[:2] for row in rows] == [["'=id", "text"], ["'@a", "'=1+1"], ["-3", "'+parcel"]]
+    assert rows[0][2:5] == ["predicted", "label_1", "confidence_1"] and rows[2][2] == rows[2][3] in LABELS
+
+
+def test_the_models_own_columns_are_the_default(tmp_path, out, bert):
+    rows = [(n, text, "help", labels[0]) for n, (text, labels) in enumerate(messages(40))]
+    path = write_csv(tmp_path / "rows.csv", [("key", "title", "body", "label"), *rows])
+    run("train", path, out=out, model_name=bert, text_col=["title", "body"], id_col="key", epochs=0).ok()
+    by_key = {each["key"]: each["scores"] for each in predict(out, path)}
+    keys = [row["id"] for row in read_csv(out / "results/val_predictions.csv")]
+    assert [by_key[key] for key in keys] == [pytest.approx(row, abs=1e-4) for row in val_scores(out)]
+    (plain,) = predict(out, write_csv(tmp_path / "new.csv", [["text"], [f"{rows[0][1]} help"]]))
+    assert "key" not in plain and plain["scores"] == pytest.approx(by_key["0"], abs=1e-5)
+
+
+def test_faults_are_found_before_anything_is_written(trained, tmp_path):
+    model, out = trained / "model", tmp_path / "out.csv"
+    out.write_text("earlier")
+    ragged = write_csv(tmp_path / "ragged.csv", [("id", "text"), *[(1, "a")] * 20_000, (1, "a", "b")])
+    run("predict", model, ragged, out=out).refused("ragged.csv, row 20002", "2 fields")
+    run("predict", model, write_csv(tmp_path / "a.csv", [("id", "txt"), (1, 2)])).refused("Did you mean 'txt'")
+    run("predict", model, out, out=out).refused("--out is the file")
+    run("predict", model, out, lr=1).refused("no option 'lr'")
+    run("predict", model, tmp_path / "absent.csv").refused("No such file")
+    run("predict", tmp_path / "absent", out).refused("No such folder")
+    assert out.read_text() == "earlier"
+
+
+def test_a_model_must_be_whole(trained, tmp_path, bert):
+    with pytest.raises(UserError, match="no classification head"):
+        Predictor(bert)
+    model = shutil.copytree(trained / "model", tmp_path / "model")
+    manifest = read_json(model / "bertsmith.json")
+    for change, phrase in [({"labels": ["a"]}, "no trained head"), ({"decisions": {"temperature": 0}}, "Damaged")]:
+        (model / "bertsmith.json").write_text(json.dumps(manifest | change))
+        with pytest.raises(UserError, match=phrase):
+            Predictor(model)
+
+
+def test_a_pipe_in_an_archived_model_and_a_pipe_out_that_closes(trained, tmp_path):
+    archive = shutil.make_archive(tmp_path / "model", "gztar", trained / "model")
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen([*COMMAND, "predict", archive, "-"], **pipes) as process:
+        process.stdin.write("parcel \u20ac\n".encode() * 5000)
+        process.stdin.close()
+        assert [process.stdout.readline().decode().split(",")[0] for _ in range(2)] == ["text", "parcel \u20ac"]
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+def test_memory_does_not_grow_with_the_file(tmp_path):
+    manifest = Manifest(labels=("a",), multi_label=False, max_seq_length=8)
+
+    def peak(count):
+        path = write_csv(tmp_path / "new.csv", [["text"], *[["word " * 2000]] * count])
+        tracemalloc.start()
+        reading = tables.check_file(str(path), manifest, {}, tmp_path / "out.jsonl")
+        assert tables.write_predictions(reading, lambda batch: ({"arrow": pa.total_allocated_bytes()} for _ in batch))
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return most + max(json.loads(line)["arrow"] for line in (tmp_path / "out.jsonl").read_text().splitlines())
+
+    assert peak(4000) < 1.3 * peak(1000)
+
+
+def test_the_predictor_takes_one_input_or_many(predictor):
+    many = predictor.predict(text for text in ["parcel", {"text": "parcel", "other": 1}])
+    assert many[0]["scores"] == pytest.approx(many[1]["scores"]) == predictor.predict("parcel")["scores"]
+    assert predictor.predict([]) == [] and predictor.labels == LABELS
+    for bad in (None, 3.5, {"body": "a"}, {"text": ["a"]}):
+        with pytest.raises(UserError):
+            predictor.predict([bad])
+
+
+@pytest.mark.parametrize(("family", "multi_label"), [("bert", "False"), ("roberta", True), ("xlnet", False)])
+def test_a_model_of_fast_berts(tmp_path, family, multi_label):
+    folder = as_fast_bert_saves(tmp_path, ["z", "0", "a b"], family, multi_label=multi_label, max_seq_length="9")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder / "model_out")
+    tokenizer, texts = transformers.AutoTokenizer.from_pretrained(folder / "model_out"), ["why", "my parcel " * 9]
+    for text, prediction in zip(texts, Predictor(folder).predict(texts), strict=True):
+        logits = model(**tokenizer(text, truncation=True, max_length=9, return_tensors="pt")).logits[0]
+        scores = (logits.sigmoid() if multi_label is True else torch.softmax(logits, 0)).tolist()
+        assert prediction["scores"] == pytest.approx(dict(zip(["z", "0", "a b"], scores, strict=True)), abs=1e-5)
+
+
+def test_a_plain_transformers_classifier(tmp_path):
+    assert Predictor(save_model(tmp_path, labels=["no", "yes"])).labels == ["no", "yes"]

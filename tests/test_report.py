@@ -1,0 +1,149 @@
+"""What a job says of its model: the verdict, the report, the card, TensorBoard, and retraining."""
+
+import random
+import re
+import shutil
+import struct
+from html.parser import HTMLParser
+
+import pytest
+import torch
+from sklearn.metrics import f1_score
+from tensorboardX.proto.event_pb2 import Event
+
+from support.data import FILLER, LABELS, messages, read_json, write_csv, write_folder, write_job, write_messages
+from support.reference import weights_of
+from support.running import predict, run
+from support.tiny import as_fast_bert_saves
+
+LEARNS = {"lr": 3e-3, "global_batch_size": 8, "dropout": 0}
+
+
+class Page(HTMLParser):
+    def __init__(self, out):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        self.feed((out / "results/report.html").read_text(encoding="utf-8"))
+        self.text = " ".join(self.text.split())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes.update(name for name, _ in attributes)
+
+    def handle_data(self, data):
+        self.text += f" {data}"
+
+
+def test_the_report_opens_with_the_verdict_and_needs_nothing_else(trained):
+    page, verdict = Page(trained), read_json(trained / "results/metrics.json")["verdict"]
+    sections = ["95% interval", "TF-IDF", "Majority", "Learning curves", "Labels", "confused", "Calibration"]
+    places = [page.text.index(phrase) for phrase in [*sections, "Confident mistakes", "Data warnings", "Settings"]]
+    assert places[2:] == sorted(places[2:]) and places[0] < places[2]
+    assert f"Macro F1 is {verdict['model']['f1_macro']:.3f}" in page.text and "cut to 16 tokens" in page.text
+    assert verdict["baselines"]["majority"] == pytest.approx({"f1_macro": 1 / 6, "accuracy": 1 / 3})
+    assert verdict["baselines"]["tfidf"]["accuracy"] > 0.8
+    assert "svg" in page.tags and page.attributes.isdisjoint({"src", "href"})
+    assert "cannot reproduce" in (trained / "model/model_out/README.md").read_text()
+
+
+def test_a_wrong_label_is_shown_with_its_place_and_texts_stay_text(tmp_path, out, bert):
+    names, attack = {"parcel": "<script>a</script>", "invoice": "[b](x) | {{ 7*7 }}"}, " <img src=x onerror=y>"
+    rows = [(f"{cue} {word}{attack}", name) for word in FILLER * 3 for cue, name in names.items()]
+    data = write_csv(tmp_path / "train.csv", [("text", "label"), *rows]).parent
+    write_csv(data / "val.csv", [("text", "label"), *rows[:40], (rows[0][0], names["invoice"])])
+    run("train", data, out=out, model_name=bert, run_text="</title><b onclick=z>", epochs=6, **LEARNS).ok()
+    page, card = Page(out), (out / "model/model_out/README.md").read_text()
+    assert f"val.csv, row 42 {rows[0][0]} {names['invoice']} {names['parcel']}" in page.text
+    assert page.tags.isdisjoint({"script", "img"}) and page.attributes.isdisjoint({"onclick", "onerror"})
+    assert "<" not in card and "[b](x)" not in card
+
+
+def test_a_model_that_loses_to_a_baseline_is_called_out_and_min_score_fails_it(tmp_path, out, bert):
+    data, weak = write_folder(tmp_path / "data", 60, 30), {"model_name": bert, "head_init": "random", "epochs": 1}
+    result = run("train", data, out=out, min_score=0.9, **weak).refused("min_score", "report.html")
+    assert "Warning: THE MODEL DOES NOT BEAT" in result.stdout and "Saved model" not in result.stdout
+    assert "does not beat" in Page(out).text and not (out / "model").exists()
+    assert "has finished before" in run("train", data, out=out, min_score=0.01, **weak).ok().stdout
+
+
+@pytest.mark.parametrize("key", ["min_score", "target_precision"])
+def test_a_target_needs_rows_to_be_judged_on(data, bert, key):
+    run("check", data / "train.csv", model_name=bert, train_size=1, **{key: 0.9}).refused(key, "val_file")
+
+
+def test_sparse_labels_lead_with_f1_and_mark_what_is_undefined(tmp_path, out, bert):
+    labels, rng = [f"topic{index}" for index in range(50)], random.Random(0)
+
+    def rows(count, positives):
+        texts = (" ".join(rng.choices(FILLER, k=6)) for _ in range(count))
+        return [(text, [labels[row % 50]] * (row < positives)) for row, text in enumerate(texts)]
+
+    data = write_messages(tmp_path / "train.csv", rows(200, 90), multi_label=True).parent
+    write_messages(data / "val.csv", rows(100, 49), multi_label=True)
+    run("train", data, out=out, model_name=bert, epochs=2).ok()
+    metrics, text = read_json(out / "results/metrics.json"), Page(out).text
+    best = max(metrics["history"], key=lambda epoch: (epoch["val"]["f1_macro"], -epoch["val"]["loss"]))
+    assert metrics["best_epoch"] == best["epoch"] and metrics["val"]["accuracy_thresh"] > 0.98
+    assert metrics["per_label"]["topic49"].items() >= {"support": 0, "recall": None, "f1": None}.items()
+    assert re.search(r"topic49 0 \S+ n/a n/a", text) and "Macro F1 is 0.0" in text and "accuracy_thresh" not in text
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_the_test_figures_are_those_of_the_served_answers(tmp_path, out, bert, multi_label):
+    data, test = write_folder(tmp_path / "data", 60, 80, multi_label), messages(70, 2, multi_label)
+    write_messages(data / "test.csv", test, multi_label)
+    run("train", data, out=out, model_name=bert, test_file="test.csv", target_precision=0.9, epochs=2, **LEARNS).ok()
+    metrics, answers = read_json(out / "results/metrics.json"), predict(out / "model", data / "test.csv")
+    right = [each["labels"] == truth for each, (_, truth) in zip(answers, test, strict=True) if not each["abstained"]]
+    assert 0 < len(right) < 70 and all(each["labels"] == [] for each in answers if each["abstained"])
+    assert metrics["test"]["answered"] == len(right) / 70
+    assert metrics["test"]["answered_precision"] == pytest.approx(sum(right) / len(right))
+    cuts = read_json(out / "model/bertsmith.json")["decisions"]["thresholds"]
+    scores = [list(each["scores"].values()) for each in answers]
+    chosen = [[s > cuts[n] if multi_label else s == max(row) for n, s in enumerate(row)] for row in scores]
+    expected = f1_score([[label in truth for label in LABELS] for _, truth in test], chosen, average="macro")
+    assert metrics["test"]["f1_macro"] == metrics["verdict"]["model"]["f1_macro"] == pytest.approx(expected)
+    assert "Abstaining" in Page(out).text
+
+
+def test_tensorboard_events_go_where_the_job_has_the_folder(tmp_path, bert):
+    write_folder(write_job(tmp_path, {"model_name": str(bert), "epochs": "2"}))
+    (tmp_path / "output/tensorboard").mkdir(parents=True)
+    result, found = run("train", env={"SAGEMAKER_BASE_DIR": tmp_path}).ok(), {}
+    content = next((tmp_path / "output/tensorboard").glob("events.out.tfevents.*")).read_bytes()
+    while content:
+        (size,) = struct.unpack("<Q", content[:8])
+        event, content = Event.FromString(content[12 : 12 + size]), content[16 + size :]
+        found |= {(value.tag, event.step): value.simple_value for value in event.summary.value}
+    assert [found["val/loss", step] for step in range(3)] == pytest.approx(result.values("val_loss")[:3], rel=1e-5)
+
+
+@pytest.mark.parametrize(("family", "head"), [("bert", "classifier"), ("roberta", "classifier.out_proj")])
+def test_retraining_keeps_each_old_label_by_name(tmp_path, out, family, head):
+    earlier = as_fast_bert_saves(tmp_path / "earlier", ["login", "gone", "billing"], family)
+    data = write_folder(tmp_path / "data", 60, 30)
+    for path in data.iterdir():
+        path.write_text(path.read_text().replace("delivery", "api"))
+    log = run("train", data, out=out, model_name=earlier, epochs=0).ok().stdout
+    assert "Added: 'api'. Removed: 'gone'." in log
+    before, after = torch.load(earlier / "model_out/pytorch_model.bin"), weights_of(out / "model/model_out")
+    for name in (f"{head}.weight", f"{head}.bias"):
+        assert torch.equal(after[name][1:], before[name][[2, 0]])
+    metrics = read_json(out / "results/metrics.json")
+    assert metrics["label_changes"] == {"kept": ["billing", "login"], "added": ["api"], "removed": ["gone"]}
+    truth = [labels[0] for _, labels in messages(30, 1)]
+    answers = [each["labels"][0] for each in predict(earlier, data / "val.csv")]
+    expected = [None, *f1_score(truth, answers, labels=["billing", "login"], average=None)]
+    assert [row["earlier_f1"] for row in metrics["earlier_model"]["labels"]] == pytest.approx(expected)
+    assert "Beside the earlier model" in Page(out).text
+
+
+def test_a_model_retrained_in_place_learns_its_new_label(tmp_path, out, bert):
+    data = write_folder(tmp_path / "data", 90, 30)
+    fewer = shutil.copytree(data, tmp_path / "fewer")
+    for path in fewer.iterdir():
+        path.write_text("".join(line for line in path.read_text().splitlines(True) if "billing" not in line))
+    run("train", fewer, out=out, model_name=bert, **LEARNS).ok()
+    run("train", data, out=out, model_name=out / "model", epochs=8, **LEARNS).ok()
+    metrics = read_json(out / "results/metrics.json")
+    assert metrics["label_changes"]["added"] == ["billing"] and metrics["per_label"]["billing"]["f1"] > 0.7

@@ -1,0 +1,225 @@
+"""The endpoint, over real HTTP."""
+
+import csv
+import io
+import json
+import pickle
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bertsmith.models.manifest import Manifest
+from bertsmith.serving.calls import Refusal
+from bertsmith.serving.options import Options
+from bertsmith.serving.reader import Reader
+from bertsmith.serving.replies import Reply
+from support.data import LABELS, read_csv, val_scores
+from support.running import PATIENCE, run
+from support.serving import serving
+
+HEADER = ["text", *(f"{name}_{place}" for place in "123" for name in ("label", "confidence"))]
+LINES, CSV = "application/jsonlines", "text/csv"
+
+
+@pytest.fixture(scope="module")
+def endpoint(trained):
+    with serving(env={"SAGEMAKER_BASE_DIR": trained}, workers=2, max_payload_mb=1) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture(scope="module")
+def batch(trained):
+    with serving(trained / "model", env={"SAGEMAKER_BATCH": "true", "OUTPUT_LABELS_COUNT": 1}) as endpoint:
+        yield endpoint
+
+
+def test_health_and_parameters_on_loopback(endpoint):
+    assert endpoint.host == "127.0.0.1"
+    assert [endpoint.request(method, "/ping").status for method in ("GET", "POST")] == [200, 200]
+    expected = {"MaxConcurrentTransforms": 1, "BatchStrategy": "MULTI_RECORD", "MaxPayloadInMB": 1}
+    assert endpoint.request("GET", "/execution-parameters").json() == expected
+
+
+def test_served_scores_are_the_validation_scores_even_in_capitals_and_concurrently(endpoint, trained):
+    texts = [row["text"].upper() for row in read_csv(trained / "results/val_predictions.csv")]
+    with ThreadPoolExecutor(16) as pool:
+        singly = list(pool.map(lambda text: endpoint.post({"inputs": [text]}).json()[0], texts))
+    for predictions in (singly, endpoint.post({"inputs": texts}).json()):
+        assert [each["scores"] for each in predictions] == [pytest.approx(row, abs=1e-4) for row in val_scores(trained)]
+    assert set(singly[0]) == {"labels", "scores", "abstained", "truncated"}
+    assert psutil.Process(endpoint.process.pid).children() == []
+
+
+def test_fast_berts_three_formats(endpoint):
+    pairs = endpoint.post({"text": 'my "parcel",\nagain', "bing_key": None}).json()
+    assert sorted(label for label, _ in pairs) == LABELS and pairs == sorted(pairs, key=lambda pair: -pair[1])
+    header, row = endpoint.post('n,text\r\n1,"my ""parcel"",\nagain"\r\n', CSV, accept="application/json").rows()
+    assert (header, row[0], row[1::2]) == (HEADER, 'my "parcel",\nagain', [label for label, _ in pairs])
+    assert list(map(float, row[2::2])) == pytest.approx([score for _, score in pairs])
+    rows = endpoint.post("=a, b\n\u2028c\xe9".encode("utf-16"), "text/plain; charset=utf-16").rows()
+    assert [row[0] for row in rows] == ["text", "=a, b", "\u2028c\xe9"]
+    endpoint.post("<a/>", "application/xml").refused(415, "application/json")
+
+
+def test_what_the_sdks_serializers_send(endpoint):
+    from sagemaker import base_serializers as sdk
+
+    texts = ["my parcel, again", '"why" invoice']
+    expected = [each["labels"] for each in endpoint.post({"inputs": texts}).json()]
+
+    def post(serializer, data, accept="*/*"):
+        return endpoint.post(serializer.serialize(data), serializer.CONTENT_TYPE, accept=accept)
+
+    for predictions in (
+        post(sdk.IdentitySerializer(), json.dumps({"inputs": texts})).json(),
+        post(sdk.JSONSerializer(), texts).json(),
+        post(sdk.JSONSerializer(), {"inputs": texts}, LINES).lines(),
+        post(sdk.JSONLinesSerializer(), [texts[0], {"text": texts[1]}]).lines(),
+        post(sdk.CSVSerializer(), texts, "application/json").json(),
+        post(sdk.NumpySerializer(), texts, "application/x-npy").json(),
+    ):
+        assert [each["labels"] for each in predictions] == expected
+    for rows in (
+        post(sdk.CSVSerializer(), texts).rows(),
+        post(sdk.CSVSerializer(), [[text] for text in texts]).rows(),
+        post(sdk.IdentitySerializer(), "\n".join(texts)).rows()[1:],
+        post(sdk.JSONSerializer(), texts, CSV).rows()[1:],
+    ):
+        assert [row[:2] for row in rows] == [[text, *labels] for text, labels in zip(texts, expected, strict=True)]
+
+
+def test_a_long_text_is_cut_as_in_training_and_the_caller_is_told(endpoint):
+    long, cut = endpoint.post({"inputs": ["parcel " * 2000, "parcel " * 14]}).json()
+    assert (long["truncated"], cut["truncated"]) == (True, False) and long["scores"] == pytest.approx(cut["scores"])
+    assert "truncated=1" in endpoint.post({"text": "parcel " * 2000}).headers["X-Amzn-SageMaker-Custom-Attributes"]
+
+
+@pytest.mark.parametrize(
+    ("body", "kind", "phrase"),
+    [
+        ('{"inputs": ["a"', "application/json", "Not valid JSON"),
+        ("[" * 100_000, "application/json", "Not valid JSON"),
+        ("", "application/json", "empty"),
+        ({"inputs": ["a", None]}, "application/json", "must be a text"),
+        ({"txt": "a"}, "application/json", "'txt'"),
+        ({"text": ["a"]}, "application/json", "must be a text"),
+        (b'{"text": "\xe9"}', "application/json", "UTF-8"),
+        ("a", "text/plain; charset=rot13", "rot13"),
+        ("not json", LINES, "Not valid JSON"),
+        ("id,text\n1,a\n2,b,c\n", CSV, "Row 3: The header has 2 fields"),
+        ("id,body\n1,a\n", CSV, "no column 'text'"),
+        (pickle.dumps(["a"]), "application/x-npy", "NumPy"),
+    ],
+    ids=range(12),
+)
+def test_a_malformed_body_gets_a_clear_400(endpoint, body, kind, phrase):
+    endpoint.post(body, kind).refused(400, phrase)
+
+
+def test_odd_but_sound_requests_are_answered(endpoint):
+    assert endpoint.post({"inputs": []}).json() == []
+    half_an_emoji, empty = endpoint.post({"inputs": ["parcel \ud83d", " "]}).json()
+    assert half_an_emoji["labels"] and (empty["labels"], empty["abstained"]) == ([], True)
+    np.save(objects := io.BytesIO(), np.array([{"text": "a"}]))
+    endpoint.post(objects.getvalue(), "application/x-npy").refused(400, "JSONSerializer")
+
+
+def test_payloads_are_bounded_however_they_come(endpoint):
+    endpoint.post("a" * (2**20 + 1), "text/plain").refused(413, "1 MB")
+    endpoint.post(iter([b"a" * 2**19] * 3), "text/plain").refused(413, "1 MB")
+    endpoint.post("a\n" * 510_000, "text/plain").refused(413, "rows")
+
+
+def test_a_batch_transform_gets_a_line_for_each_line(batch):
+    chunks = [b'id,text\n1,my parcel\n2,"never closed\n', b'3,"why, invoice"\n4,a,b\n\n6,\xe9\n7,text\n8,help']
+    first, second = (batch.post(chunk, CSV).rows() for chunk in chunks)
+    assert [row[0] for row in first] == ["text", "my parcel", '2,"never closed'] and len(first[0]) == 3
+    assert [row[0] for row in second] == ["why, invoice", "4,a,b", "", "6,\ufffd", "text", "help"]
+    assert [row[1] in LABELS for row in first[1:] + second] == [True, False, True, False, False, False, True, True]
+    assert [row[0] for row in batch.post("a\nb\n", "text/plain").rows()] == ["a", "b"]
+    assert ["error" in each for each in batch.post('"a"\n{"oops\n\n{"text": "b"}', LINES).lines()] == [0, 1, 1, 0]
+    assert [len(each) for each in batch.post('{"text": "a"}\n{"text": "b"}\n').lines()] == [3, 3]
+
+
+@given(
+    st.lists(st.text('a,"\r{}[]: \xe9\0', max_size=8) | st.sampled_from(["text", "id,text", '{"text": "a"}'])),
+    st.sampled_from([CSV, LINES, "text/plain"]),
+    st.booleans(),
+)
+def test_no_chunk_changes_the_number_of_lines(lines, kind, is_batch):
+    reader = Reader(Manifest(labels=("a",), multi_label=False, max_seq_length=8), Options(batch=is_batch))
+    try:
+        reply = Reply(reader.read("".join(f"{line}\n" for line in lines).encode(), kind, "*/*"), 1, None)
+    except Refusal:
+        assert not is_batch
+        return
+    for index in range(len(reply.examples)):
+        reply.add(index, {"labels": ["a"], "scores": {"a": 1.0}, "abstained": False, "truncated": False})
+    assert reply.body().count("\n") == len(lines) + (kind == "text/plain" and not is_batch)
+    assert kind == LINES or all(len(row) == 3 for row in csv.reader(io.StringIO(reply.body(), newline="")))
+
+
+def hold_the_model(folder):
+    """Each batch notes its size, and then waits until the file `go` exists. The text `boom` fails."""
+    from bertsmith.serving.classifying import SavedClassifier
+
+    answer = SavedClassifier.answer
+
+    def held(self, examples):
+        with Path(folder, "batches").open("a") as file:
+            print(len(examples), file=file)
+        while not Path(folder, "go").exists():
+            time.sleep(0.01)
+        assert all(example.text != "boom" for example in examples)
+        return answer(self, examples)
+
+    SavedClassifier.answer = held
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_a_busy_server_batches_pings_refuses_and_drains(trained, tmp_path):
+    def send(text):
+        connection = endpoint.connect()
+        connection.request("POST", "/invocations", text, {"Content-Type": "text/plain"})
+        return connection
+
+    def is_closed():
+        with socket.socket() as probe:
+            return probe.connect_ex((endpoint.host, endpoint.port)) != 0
+
+    with serving(trained / "model", max_queue=6, before=partial(hold_the_model, tmp_path)) as endpoint:
+        waiting = [send("first")]
+        wait_until((tmp_path / "batches").exists)
+        waiting += [send(text) for text in ("a", "b", "boom", "c")]
+        leaving = send("many\n" * 500)
+        wait_until(lambda: endpoint.post("", "text/plain").status == 503)
+        assert endpoint.post({"text": "a"}).headers["Retry-After"] and endpoint.request("GET", "/ping").status == 200
+        leaving.close()
+        wait_until(lambda: endpoint.post("", "text/plain").status == 400)
+        endpoint.process.send(signal.SIGTERM)
+        wait_until(is_closed)
+        (tmp_path / "go").touch()
+        assert [connection.getresponse().status for connection in waiting] == [200, 200, 200, 500, 200]
+        assert endpoint.process.result().status == 143
+    assert (tmp_path / "batches").read_text().split()[:2] == ["1", "4"]
+
+
+def test_a_fault_at_the_start_is_one_clear_line(trained, endpoint, tmp_path):
+    run("serve", trained / "model", port=endpoint.port).refused("Cannot listen", "--port")
+    run("serve", trained / "model", env={"SAGEMAKER_BIND_TO_PORT": "eighty"}).refused("SAGEMAKER_BIND_TO_PORT")
+    run("serve", tmp_path, port=0).refused("Holds no model")
