@@ -1,12 +1,14 @@
 """`make test-container`: the real image, by `docker run` and by the SageMaker SDK, with no network."""
 
+import json
 import os
 import shutil
 import subprocess
+from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
-from support.data import LABELS, ROOT, SAMPLE, read_json, write_folder, write_job
+from support.data import LABELS, ROOT, SAMPLE, read_csv, read_json, val_scores, write_csv, write_folder, write_job
 from support.reference import update_error, weights_of
 from support.running import run_cold
 from support.tiny import save_model
@@ -104,6 +106,7 @@ def fit(session, out, channels, hosts, **hyperparameters):
     estimator.fit({name: f"file://{folder}" for name, folder in channels.items()})
     for name in ("model", "output"):
         shutil.unpack_archive(next(out.rglob(f"{name}.tar.gz")), out / name)
+    return estimator
 
 
 def test_the_sdk_estimator_fits_alike_on_one_host_and_two(tmp_path, data, local_session, capfd):
@@ -120,3 +123,45 @@ def test_the_sdk_estimator_fits_alike_on_one_host_and_two(tmp_path, data, local_
         assert read_json(out / "model/bertsmith.json")["finished"]
         assert read_json(out / "output/data/metrics.json")["steps"] == 10
     assert update_error(weights_of(start), *(weights_of(tmp_path / name / "model/model_out") for name in "12")) < 1e-4
+
+
+def test_the_sdk_deploys_predicts_and_transforms(tmp_path, out, data, bert, local_session):
+    from sagemaker import deserializers, serializers
+
+    estimator = fit(local_session, out, {"training": data, "model": bert}, 1, epochs=1)
+    texts, expected = [row["text"] for row in read_csv(data / "val.csv")], val_scores(out / "output", "data")
+    predictor = estimator.deploy(1, "local")
+    try:
+        answers = json.loads(predictor.predict(json.dumps({"inputs": texts})))
+        assert [each["scores"] for each in answers] == [pytest.approx(row, abs=1e-4) for row in expected]
+        predictor.serializer, predictor.deserializer = serializers.JSONSerializer(), deserializers.JSONDeserializer()
+        assert dict(predictor.predict({"text": texts[0]})) == pytest.approx(expected[0], abs=1e-4)
+    finally:
+        predictor.delete_endpoint()
+
+    # Wide enough to be cut into several requests, with a bad record in the last.
+    rows = [(f"{number}", texts[number % 9], "x" * 5000) for number in range(500)]
+    write_csv(tmp_path / "in/rows.csv", [("id", "text", "notes"), *rows[:-1], ("broken",), rows[-1]])
+    (tmp_path / "answers").mkdir()
+    transformer = estimator.transformer(1, "local", output_path=f"file://{tmp_path}/answers")
+    transformer.transform(f"file://{tmp_path}/in", content_type="text/csv", split_type="Line")
+    answered = read_csv(next((tmp_path / "answers").rglob("rows.csv.out")))
+    assert [row["text"] for row in answered] == [*(row[1] for row in rows[:-1]), "broken", rows[-1][1]]
+    assert float(answered[-1]["confidence_1"]) == pytest.approx(max(expected[499 % 9].values()), abs=1e-4)
+
+
+def test_the_image_serves_a_read_only_model_on_the_port_it_is_given(trained):
+    name = f"bertsmith-serve-{os.getpid()}"
+    options = [f"--volume={trained}/model:/opt/ml/model:ro", "--env=SAGEMAKER_BIND_TO_PORT=9000", "-p=127.0.0.1::9000"]
+    with subprocess.Popen(
+        ["docker", "run", "--rm", "--name", name, *options, IMAGE, "serve"], stdout=subprocess.PIPE
+    ) as process:
+        try:
+            assert any(line.startswith(b"Serving ") for line in process.stdout)
+            address = run_cold("port", name, "9000", command=["docker"]).stdout.strip()
+            request = Request(f"http://{address}/invocations", b'{"text": "a"}', {"Content-Type": "application/json"})
+            assert len(json.load(build_opener(ProxyHandler({})).open(request))) == 3
+        finally:
+            subprocess.Popen(["docker", "stop", name], stdout=subprocess.DEVNULL)
+            process.communicate(timeout=60)
+    assert process.returncode == 143

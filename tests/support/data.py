@@ -69,9 +69,9 @@ def read_csv(path):
         return list(csv.DictReader(file))
 
 
-def val_scores(out):
+def val_scores(out, results="results"):
     """{label: score} for each validation row."""
-    rows = read_csv(out / "results/val_predictions.csv")
+    rows = read_csv(out / results / "val_predictions.csv")
     return [{key[6:]: float(value) for key, value in row.items() if key.startswith("score_")} for row in rows]
 
 
