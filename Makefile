@@ -10,7 +10,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip --disable-pip-version-check
 
 .PHONY: demo install lint test test-slow test-container test-gpu soak bench bench-accuracy bench-decisions bench-serving \
-	bench-scale image docs pin
+	bench-tasks bench-scale image docs pin
 
 demo: .venv/runtime
 	CUDA_VISIBLE_DEVICES= $(BIN)/bertsmith train local_test/ml/input/data/training --out out/demo
@@ -63,6 +63,9 @@ bench-decisions: install
 
 bench-serving: install
 	$(BIN)/python benchmarks/serving.py $(BENCH)
+
+bench-tasks: install
+	$(BIN)/python benchmarks/tasks.py $(BENCH)
 
 bench-scale: install
 	$(BIN)/python benchmarks/scale.py

@@ -24,7 +24,7 @@ BASELINES = {"grouped": "Trainer, tuned", "batch": "Trainer, padded per batch", 
 @dataclass(frozen=True)
 class Workload:
     file: str
-    label_column: str
+    label_column: str | None  # None for a masked language model, on the lines of a text
     batch: int
     length: int
     cpu_updates: int
@@ -34,16 +34,23 @@ class Workload:
 WORKLOADS = {
     "short": Workload("banking77/train.csv", "category", 32, 128, 20, (2.5, 0.5)),
     "long": Workload("fast-bert-samples/imdb_movie_reviews/train_sample.csv", "label", 8, 512, 6, (5.5, 0.6)),
+    "masked": Workload("wikitext-2/valid.txt", None, 8, 128, 12, (4.0, 1.0)),
 }
 
 
 def draw_rows(workload, data, count):
     rng = random.Random(0)
     if data:
-        rows = read_rows(data / workload.file, "text", workload.label_column)
+        rows = _read(data / workload.file, workload.label_column)
         return rng.sample(rows * -(-count // len(rows)), count)
     sizes = (1 + int(rng.lognormvariate(*workload.lognormal)) for _ in range(count))
     return [(" ".join(f"w{rng.randrange(5000)}" for _ in range(size)), rng.choice("ab")) for size in sizes]
+
+
+def _read(path, label_column):
+    if label_column:
+        return read_rows(path, "text", label_column)
+    return [(line, "") for line in path.read_text(encoding="utf-8").splitlines() if line.strip()]
 
 
 def save_random_model(folder, shape, rows):
@@ -105,9 +112,13 @@ def compare(workload, options, folder, on_gpu):
         apart(save_random_model, model := folder / "model", options.model, rows)
     data = write_rows(folder / "rows.csv", rows)
     ours = {"model_name": model, "global_batch_size": workload.batch, "max_seq_length": workload.length}
-    ours |= {"epochs": 2, "train_size": 1, "head_init": "random", "processes": 1, "compile": options.compile}
+    ours |= {"epochs": 2, "train_size": 1, "processes": 1, "compile": options.compile}
     theirs = {"model": model, "batch": workload.batch, "length": workload.length}
     theirs |= {"warm_updates": updates if on_gpu else min(2, updates)}
+    if workload.label_column:
+        ours["head_init"] = "random"
+    else:
+        ours, theirs = ours | {"task": "masked_lm", "line_by_line": True}, theirs | {"task": "masked_lm"}
     contestants = {"bertsmith": partial(run_bertsmith, data, **ours)}
     contestants |= {BASELINES[kind]: partial(run_trainer, data, padding=kind, **theirs) for kind in options.against}
 
@@ -128,7 +139,9 @@ def compare(workload, options, folder, on_gpu):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, help="the folder that holds banking77/ and fast-bert-samples/")
+    parser.add_argument(
+        "--data", type=Path, help="the folder that holds banking77/, wikitext-2/ and fast-bert-samples/"
+    )
     parser.add_argument("--model", default="random-small", help=f"a hub name, a folder, or one of {list(SHAPES)}")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--against", nargs="*", choices=BASELINES, default=BASELINES)

@@ -20,6 +20,8 @@ def encode(path, tokenizer, labels, options):
     padding = "max_length" if options.padding == "max" else False
     settings = {"truncation": True, "max_length": options.length, "padding": padding}
     encoded = tokenizer([row["text"] for row in rows], **settings)
+    if options.task == "masked_lm":
+        return [{"input_ids": ids} for ids in encoded["input_ids"]]
     return [
         {"input_ids": ids, "attention_mask": mask, "labels": labels.index(row["label"])}
         for row, ids, mask in zip(rows, encoded["input_ids"], encoded["attention_mask"], strict=True)
@@ -76,6 +78,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", required=True)
+    parser.add_argument("--task", choices=["classification", "masked_lm"], default="classification")
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--length", type=int, default=128)
     parser.add_argument("--padding", choices=["grouped", "batch", "max"], default="grouped")
@@ -88,7 +91,11 @@ def main():
     transformers.set_seed(42)
     tokenizer, labels = transformers.AutoTokenizer.from_pretrained(options.model), []
     rows, collator = encode(options.data, tokenizer, labels, options), transformers.DataCollatorWithPadding(tokenizer)
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(options.model, num_labels=len(labels))
+    if options.task == "masked_lm":
+        model = transformers.AutoModelForMaskedLM.from_pretrained(options.model)
+        collator = transformers.DataCollatorForLanguageModeling(tokenizer)
+    else:
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(options.model, num_labels=len(labels))
     on_gpu = torch.cuda.is_available()
     bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
     with tempfile.TemporaryDirectory() as folder:

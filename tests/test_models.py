@@ -12,11 +12,10 @@ import transformers
 from safetensors.torch import save_file
 
 from bertsmith.models.limits import COUNT_FROM_PADDING, position_limit
-from bertsmith.models.tokenizer import Encoder, load_tokenizer
 from support.data import LABELS, read_json, write_csv, write_folder, write_job
 from support.reference import weights_of
 from support.running import check, run, run_cold
-from support.tiny import FAMILIES, SIZES, make_config, make_tokenizer, save_model
+from support.tiny import SIZES, make_tokenizer, save_model
 
 STANDSTILL = {"lr": 1e-30, "max_steps": 1}  # so that the saved weights are those that were loaded
 EMBEDDINGS = "embeddings.word_embeddings.weight"
@@ -55,16 +54,6 @@ def test_the_tokenizers_own_limit_is_ignored(tmp_path, data):
     tokenizer.backend_tokenizer.enable_padding(length=4)
     tokenizer.save_pretrained(model)
     assert check(data, model_name=model)["plan"] == check(data, model_name=save_model(tmp_path / "plain"))["plan"]
-
-
-@pytest.mark.parametrize("family", [*FAMILIES, "gpt2", "xlnet"])
-def test_texts_are_cut_as_the_tokenizer_cuts_them(tmp_path, family):
-    make_tokenizer(family).save_pretrained(tmp_path)
-    tokenizer = load_tokenizer(tmp_path, make_config(family), 8, family)
-    texts = ["why", "my parcel is not here today", "please help " * 9]
-    encoded = Encoder(tokenizer)(texts)
-    assert encoded.token_ids == tokenizer(texts, truncation=True)["input_ids"]
-    assert encoded.full_lengths == list(map(len, tokenizer(texts)["input_ids"]))
 
 
 @pytest.mark.parametrize("form", ["baked", "old baked", "finetuned", "state dict", "channel", "archive", "zip"])

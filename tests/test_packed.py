@@ -7,7 +7,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertsmith.data.store import Tokens
+from bertsmith.data.examples import Tokens
 from bertsmith.models.forward import Classifier, has_packed_pass
 from bertsmith.models.packed import kernels, pack
 from bertsmith.models.packed.options import Options

@@ -18,6 +18,7 @@ from pyarrow import parquet
 from bertsmith import Predictor, UserError
 from bertsmith.models.manifest import Manifest
 from bertsmith.serving import tables
+from bertsmith.serving.writer import write_predictions
 from support.data import LABELS, messages, read_csv, read_json, val_scores, write_csv
 from support.running import COMMAND, predict, run
 from support.tiny import as_fast_bert_saves, save_model
@@ -106,6 +107,9 @@ def test_faults_are_found_before_anything_is_written(trained, tmp_path):
     run("predict", model, ragged, out=out).refused("ragged.csv, row 20002", "2 fields")
     run("predict", model, write_csv(tmp_path / "a.csv", [("id", "txt"), (1, 2)])).refused("Did you mean 'txt'")
     run("predict", model, out, out=out).refused("--out is the file")
+    (tmp_path / "table").write_text("id,message\n1,a\n2,b\n")
+    run("predict", model, tmp_path / "table").refused("No column 'text'")
+    run("predict", model, out, out=tmp_path / "out.xlsx").refused("plain CSV")
     run("predict", model, out, lr=1).refused("no option 'lr'")
     run("predict", model, tmp_path / "absent.csv").refused("No such file")
     run("predict", tmp_path / "absent", out).refused("No such folder")
@@ -141,7 +145,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
         path = write_csv(tmp_path / "new.csv", [["text"], *[["word " * 2000]] * count])
         tracemalloc.start()
         reading = tables.check_file(str(path), manifest, {}, tmp_path / "out.jsonl")
-        assert tables.write_predictions(reading, lambda batch: ({"arrow": pa.total_allocated_bytes()} for _ in batch))
+        assert write_predictions(reading, lambda batch: ({"arrow": pa.total_allocated_bytes()} for _ in batch))
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return most + max(json.loads(line)["arrow"] for line in (tmp_path / "out.jsonl").read_text().splitlines())
@@ -153,6 +157,8 @@ def test_the_predictor_takes_one_input_or_many(predictor):
     many = predictor.predict(text for text in ["parcel", {"text": "parcel", "other": 1}])
     assert many[0]["scores"] == pytest.approx(many[1]["scores"]) == predictor.predict("parcel")["scores"]
     assert predictor.predict([]) == [] and predictor.labels == LABELS
+    gap, number = predictor.predict([{"text": float("nan")}, {"text": 2024}])
+    assert gap["abstained"] and number["scores"] == pytest.approx(predictor.predict("2024")["scores"])
     for bad in (None, 3.5, {"body": "a"}, {"text": ["a"]}):
         with pytest.raises(UserError):
             predictor.predict([bad])

@@ -106,6 +106,16 @@ def test_the_test_figures_are_those_of_the_served_answers(tmp_path, out, bert, m
     assert "Abstaining" in Page(out).text
 
 
+def test_neither_a_few_test_labels_nor_rows_meant_for_abstaining_decide_the_verdict(tmp_path, out, bert):
+    data = write_folder(tmp_path / "data", 60)
+    write_messages(data / "val.csv", [*messages(45, 1), *[("why", ["other"])] * 5])
+    write_csv(data / "test.csv", [("text", "label"), ("parcel", "delivery"), ("why", "")])
+    run("train", data, out=out, model_name=bert, test_file="test.csv", target_precision=0.9, epochs=0).ok()
+    metrics = read_json(out / "results/metrics.json")
+    assert (metrics["verdict"]["split"], metrics["verdict"]["rows"]) == ("val", 45)
+    assert metrics["val"]["accuracy"] <= 0.9 and "unknown_abstained" in metrics["val"]
+
+
 def test_tensorboard_events_go_where_the_job_has_the_folder(tmp_path, bert):
     write_folder(write_job(tmp_path, {"model_name": str(bert), "epochs": "2"}))
     (tmp_path / "output/tensorboard").mkdir(parents=True)
@@ -133,6 +143,7 @@ def test_retraining_keeps_each_old_label_by_name(tmp_path, out, family, head):
     assert metrics["label_changes"] == {"kept": ["billing", "login"], "added": ["api"], "removed": ["gone"]}
     truth = [labels[0] for _, labels in messages(30, 1)]
     answers = [each["labels"][0] for each in predict(earlier, data / "val.csv")]
+    truth, answers = zip(*(pair for pair in zip(truth, answers, strict=True) if pair[0] != "delivery"), strict=True)
     expected = [None, *f1_score(truth, answers, labels=["billing", "login"], average=None)]
     assert [row["earlier_f1"] for row in metrics["earlier_model"]["labels"]] == pytest.approx(expected)
     assert "Beside the earlier model" in Page(out).text

@@ -115,11 +115,13 @@ def test_a_long_text_is_cut_as_in_training_and_the_caller_is_told(endpoint):
         (b'{"text": "\xe9"}', "application/json", "UTF-8"),
         ("a", "text/plain; charset=rot13", "rot13"),
         ("not json", LINES, "Not valid JSON"),
-        ("id,text\n1,a\n2,b,c\n", CSV, "Row 3: The header has 2 fields"),
+        ("id,text\n1,a\n2,b,c\n", CSV, "Row 3: There should be 2 fields"),
         ("id,body\n1,a\n", CSV, "no column 'text'"),
+        (",Message Body\n0,a\n", CSV, "no column 'text'"),
+        ("id;text\n1;a\n", CSV, "needs commas"),
         (pickle.dumps(["a"]), "application/x-npy", "NumPy"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_a_malformed_body_gets_a_clear_400(endpoint, body, kind, phrase):
     endpoint.post(body, kind).refused(400, phrase)
@@ -148,6 +150,14 @@ def test_a_batch_transform_gets_a_line_for_each_line(batch):
     assert [row[0] for row in batch.post("a\nb\n", "text/plain").rows()] == ["a", "b"]
     assert ["error" in each for each in batch.post('"a"\n{"oops\n\n{"text": "b"}', LINES).lines()] == [0, 1, 1, 0]
     assert [len(each) for each in batch.post('{"text": "a"}\n{"text": "b"}\n').lines()] == [3, 3]
+
+
+def test_odd_rows_never_change_which_column_a_transform_reads(batch):
+    chunks = ["id,channel,text\nT-1,mail,a\n", "T-2,text,b c\nT-3,mail,d\n", "4,mail,e,f\n5,mail,g,h\n6,mail,i\n"]
+    chunks += ['7,mail,"j\n8,mail,k\n9,mail,l"\n']
+    rows = [row for chunk in chunks for row in batch.post(chunk, CSV).rows()]
+    assert [row[0] for row in rows if row[1] in LABELS] == ["a", "b c", "d", "i", "k", 'l"'] and len(rows) == 10
+    assert [row[0] for row in batch.post("text,0\nm,1\n", CSV).rows()] == ["text", "m"]
 
 
 @given(

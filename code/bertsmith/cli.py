@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import re
 import signal
 import sys
 from collections.abc import Iterable, Sequence
@@ -25,7 +26,7 @@ AFTER_A_STOP = {"predict": "The predictions are not complete.", "serve": "The se
 
 
 def build_parser() -> argparse.ArgumentParser:
-    description = "Train and serve a text classifier."
+    description = "Train and serve text classifiers and language models."
     parser = argparse.ArgumentParser(prog="bertsmith", description=description, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"bertsmith {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
@@ -46,6 +47,7 @@ def build_parser() -> argparse.ArgumentParser:
     predict.add_argument("file", metavar="FILE", help="in any form that training reads, or plain text; - for stdin")
     predict.add_argument("--out", metavar="FILE", type=Path, help="default: standard output")
     predict.add_argument("--format", metavar="csv|jsonl", help="default: by the name of --out, or csv")
+    predict.add_argument("--max-new-tokens", metavar="N", help="for a causal language model; default: 50")
     _list_flags(predict, Settings, READING_KEYS, "The columns default to those that the model was trained on.")
 
     serve = command("serve", "[MODEL]", "answer over HTTP, as a SageMaker endpoint")
@@ -118,4 +120,5 @@ def _list_flags(
     group = command.add_argument_group("settings", remark or None)
     for key in keys:
         explanation = describe(schema.model_fields[key]).replace("%", "%%").replace("`", "")
+        explanation = re.sub(r"\[(.*?)\]\((.*?)\)", r"\1 (docs/\2)", explanation)
         group.add_argument("--" + key.replace("_", "-"), metavar="VALUE", default=argparse.SUPPRESS, help=explanation)

@@ -17,13 +17,14 @@ from bertsmith.faults import Findings, counted, merged
 from bertsmith.files import require_writable, scratch_folder
 from bertsmith.layout import Hosts, Inputs, Outputs, local_inputs
 from bertsmith.log import complain, say
-from bertsmith.models.saved import opening
-from bertsmith.models.source import weights_folder
+from bertsmith.models.saved import UNFINISHED, opening
+from bertsmith.models.source import Start, weights_folder
 from bertsmith.preflight import report
 from bertsmith.preflight.inspection import Inspection, inspect
 from bertsmith.preflight.preparation import prepare
 from bertsmith.serving import tables
 from bertsmith.serving.options import read_options
+from bertsmith.serving.writer import write_predictions
 from bertsmith.settings.resolve import resolve
 from bertsmith.training.job import Job
 from bertsmith.training.recipe import take_digests
@@ -77,13 +78,15 @@ def train(data: Path | None, outputs: Outputs, flags: Flags) -> int:
 def predict(model: Path, file: str, out: Path | None, flags: Flags) -> int:
     """Standard output has only the predictions."""
     with stopping.interrupting(), opening(model) as (folder, manifest), _seekable(file) as name:
-        reading = tables.check_file(name, manifest, flags, out)
-        for warning in merged(reading.findings.warnings):
+        sound = tables.check_file(name, manifest, flags, out)
+        if not manifest.finished:
+            complain(UNFINISHED)
+        for warning in merged(sound.findings.warnings):
             complain(f"Warning: {warning}")
 
         from bertsmith.serving.predictor import load
 
-        rows = tables.write_predictions(reading, load(folder, manifest))
+        rows = write_predictions(sound, load(folder, manifest))
     if out:
         complain(f"Wrote {counted(rows, 'prediction')} to {out}.")
     return 0
@@ -143,13 +146,12 @@ def _plan_job(
     metadata = inputs.folder / "labels_metadata.json"
     return Job(
         settings=settings,
-        label_set=dataset.label_set,
+        label_set=inspection.label_set,
         prepared=prepared,
         origins=dict(resolved.origins),
         warnings=[str(warning) for warning in merged(findings.warnings)],
         data_title=dataset.splits["train"].name,
-        model_title=model.title,
-        model_folder=model_folder,
+        start=Start(model_folder, model.title, prepared.vocabulary.pad_id, settings.dropout, model.has_weights),
         digests=take_digests(prepared, model_folder),
         hosts=inputs.hosts,
         labels_metadata=metadata if metadata.is_file() and not inputs.train_file else None,

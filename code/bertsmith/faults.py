@@ -2,7 +2,7 @@
 
 import difflib
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -142,6 +142,11 @@ def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
 def suggestion(name: str, known: Iterable[str]) -> str:
     match = nearest(name, known)
     return "" if match is None else f" Did you mean {quote(match)}?"
+
+
+def refuse_unknown_options(command: str, given: Iterable[str], known: Collection[str]) -> None:
+    if unknown := next((key for key in given if key not in known), None):
+        raise UserError(f"{command} has no option {quote(unknown)}.{suggestion(unknown, known)} It has {names(known)}.")
 
 
 def first_line(error: BaseException) -> str:

@@ -55,6 +55,27 @@ def write_folder(folder, train=30, val=9, multi_label=False):
     return folder
 
 
+def write_lines(path, count, seed=0):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(f"{text}\n" for text, _ in messages(count, seed)))
+    return path
+
+
+def write_rich(path, count, seed=0):
+    """With a column of each kind. Every input tells something of the label."""
+    rows = [
+        (
+            text,
+            f"{CUES[label]} why",
+            f"{LABELS.index(label)},{row % 7}" * bool(row % 5),
+            label[0] * (row % 4 > 0),
+            label,
+        )
+        for row, (text, (label,)) in enumerate(messages(count, seed))
+    ]
+    return write_csv(path, [("text", "reply", "amount", "team", "label"), *rows])
+
+
 def write_job(base, hyperparameters, **config_files):
     """An /opt/ml tree. Returns the training channel, still empty."""
     (base / "input/config").mkdir(parents=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from bertsmith.models.forward import Classifier
+from bertsmith.models import forward as networks
 from bertsmith.tasks.classification import Classification
 
 
@@ -66,9 +66,10 @@ def _exhaust(*_):
     torch.empty(2**60, dtype=torch.uint8)
 
 
-def little_memory(most_tokens, in_backward):
+def little_memory(most_tokens, in_backward, network="Classifier"):
     """A pass of more tokens asks for more memory than there is: at once, or after the head has its gradients."""
-    forward = Classifier.forward
+    kind = getattr(networks, network)
+    forward = kind.forward
 
     def planted(self, tokens):
         too_many = sum(map(len, tokens.token_ids)) > most_tokens and _is_last_local_rank()
@@ -80,7 +81,7 @@ def little_memory(most_tokens, in_backward):
         with embeddings.register_forward_hook(lambda _, __, output: output.register_hook(_exhaust) and None):
             return forward(self, tokens)
 
-    Classifier.forward = planted
+    kind.forward = planted
 
 
 def overflow(first, last):

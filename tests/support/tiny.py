@@ -35,7 +35,9 @@ def make_tokenizer(family):
         backend = Tokenizer(models.WordLevel(numbered(BERT_SPECIALS + WORDS), unk_token="[UNK]"))
         backend.pre_tokenizer = pre_tokenizers.Whitespace()
         backend.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
-        specials = dict(zip(["pad_token", "unk_token", "cls_token", "sep_token"], BERT_SPECIALS, strict=False))
+        specials = dict(
+            zip(["pad_token", "unk_token", "cls_token", "sep_token", "mask_token"], BERT_SPECIALS, strict=False)
+        )
         return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **specials)
     kind = transformers.DistilBertTokenizer if family == "distilbert" else transformers.BertTokenizer
     return kind(vocab=numbered(BERT_SPECIALS + WORDS))
@@ -66,6 +68,14 @@ def save_model(folder, family="bert", labels=None, **overrides):
     else:
         model = transformers.AutoModel.from_config(make_config(family, **overrides))
     model.save_pretrained(folder)
+    make_tokenizer(family).save_pretrained(folder)
+    return folder
+
+
+def save_language_model(folder, family, **overrides):
+    torch.manual_seed(0)
+    kind = transformers.AutoModelForCausalLM if family == "gpt2" else transformers.AutoModelForMaskedLM
+    kind.from_config(make_config(family, **overrides)).save_pretrained(folder)
     make_tokenizer(family).save_pretrained(folder)
     return folder
 

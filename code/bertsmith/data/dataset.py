@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from scipy import sparse
 
 from bertsmith.data import limits
+from bertsmith.data.columns import check_numbers
 from bertsmith.data.label_cells import Marks, parse_labels
 from bertsmith.data.label_file import LabelFile, read_label_file
 from bertsmith.data.label_form import choose_form, tidy
@@ -31,8 +32,9 @@ class Dataset:
 
 def read_dataset(settings: Settings, inputs: Inputs, findings: Findings) -> Dataset | None:
     """None if the training file's labels cannot be read at all."""
-    if both := [column for column in settings.text_col if column in settings.label_col]:
-        findings.error(f"{names(both)} is in both text_col and label_col, so the text gives the answer away.")
+    if both := [column for column in settings.input_cols if column in settings.label_col]:
+        key = "text_col" if both[0] in settings.text_col else "the inputs"
+        findings.error(f"{names(both)} is in both {key} and label_col, which gives the answer away.")
     tables = read_tables(settings, inputs, findings)
     tables = {split: _without_empty_texts(table, settings, findings) for split, table in tables.items()}
     with findings.collecting():
@@ -41,7 +43,7 @@ def read_dataset(settings: Settings, inputs: Inputs, findings: Findings) -> Data
             splits = {
                 split: _usable_rows(table, split, marks.get(split), label_set, settings, findings)
                 for split, table in tables.items()
-                if table.has(settings.text_col)
+                if table.has(settings.input_cols)
             }
             return Dataset(label_set, splits)
     return None
@@ -82,10 +84,11 @@ def _label_file(settings: Settings, inputs: Inputs, cells: set[str], findings: F
 
 
 def _without_empty_texts(table: Table, settings: Settings, findings: Findings) -> Table:
-    if not table.has(settings.text_col):
+    """A row stays if it has anything else for the model to read."""
+    if not table.has(settings.input_cols):
         return table
     empty = np.ones(len(table), bool)
-    for name in settings.text_col:
+    for name in settings.input_cols:
         column = table.cells[name]
         empty &= pc.or_(pc.utf8_is_space(column), pc.equal(column, "")).to_numpy()
     if empty.any():
@@ -97,13 +100,16 @@ def _usable_rows(
     table: Table, split: str, marks: Marks | None, label_set: LabelSet, settings: Settings, findings: Findings
 ) -> Rows:
     texts, ids = join_texts([table.cells[name] for name in settings.text_col]), table.cells.get(settings.id_col or "")
+    pairs = table.cells.get(settings.text_pair_col or "")
+    cells = {name: table.cells[name] for name in (*settings.numeric_cols, *settings.categorical_cols)}
+    check_numbers(table, settings.numeric_cols, findings)
     if marks is None:
         if split == "test":
             findings.note(f"Has no column {names(settings.label_col)}, so it is predicted but not scored.", table.name)
         nothing = sparse.csr_array((len(table), len(label_set.all_names)), dtype=np.float32)
-        return Rows(table.name, texts, ids, nothing, np.zeros(len(table), bool), table.places)
+        return Rows(table.name, texts, ids, nothing, np.zeros(len(table), bool), table.places, pairs, cells)
 
-    rows = Rows(table.name, texts, ids, align(marks, label_set.all_names), marks.labelled, table.places)
+    rows = Rows(table.name, texts, ids, align(marks, label_set.all_names), marks.labelled, table.places, pairs, cells)
     if marks.blank.any() and not (split == "test" and marks.blank.all()):
         outcome = "Predicted, but not scored." if split == "test" else "Left out."
         findings.warnings.append(table.places.fault(np.flatnonzero(marks.blank), "A label cell is empty", outcome))

@@ -14,8 +14,8 @@ from bertsmith.data.formats.delimited import read_delimited
 from bertsmith.data.formats.dialect import DELIMITERS
 from bertsmith.data.formats.encoding import choose_encoding, open_text
 from bertsmith.data.formats.json_table import read_json
-from bertsmith.data.formats.lines import read_plain
-from bertsmith.data.formats.request import Request, Stream, fold
+from bertsmith.data.formats.lines import header_like, read_plain
+from bertsmith.data.formats.request import Request, SinkFailure, Stream, fold
 from bertsmith.data.sources import Part
 from bertsmith.data.table import Table
 from bertsmith.faults import Findings, UserError, first_line
@@ -40,6 +40,8 @@ def read_part(part: Part, split: str, settings: Settings, findings: Findings, st
     try:
         with unzipped(part.path, part.name) as path:
             table = _read(Request(path, part.name, split, part.section, settings, findings, stream))
+    except SinkFailure as failure:
+        raise failure.args[0] from None
     except OSError as error:
         raise UserError(f"Cannot be read: {error.strerror or first_line(error)}.", part.name) from None
     if part.section is not None and table.section is None:
@@ -86,19 +88,22 @@ def _read(request: Request) -> Table:
     with open_text(request.path, encoding) as file:
         start = file.read(4096)
     suffixes = Path(request.name.lower().partition("#")[0]).suffixes
+    described = request.settings.header or request.settings.delimiter or not TABLE_SUFFIXES.isdisjoint(suffixes)
+    if request.stream and request.stream.is_corpus and ".txt" in suffixes and not described:
+        return read_plain(request, encoding)
     if JSON_START.match(start) or (not JSON_SUFFIXES.isdisjoint(suffixes) and re.search(r'[{\[]|^"', start)):
         return read_json(request, encoding)
-    if request.stream and _is_plain(request, suffixes, start):
+    if request.stream and not described and _lacks_header(request, start):
         request.findings.note("Read as plain text, a row a line.", request.name)
         return read_plain(request, encoding)
     return read_delimited(replace(request, section=None), encoding)
 
 
-def _is_plain(request: Request, suffixes: list[str], start: str) -> bool:
-    """A file that is not named as a table, has no header, and that no setting describes as one."""
-    settings, first = request.settings, start.lstrip().partition("\n")[0]
-    if not TABLE_SUFFIXES.isdisjoint(suffixes) or settings.header or settings.delimiter:
-        return False
+def _lacks_header(request: Request, start: str) -> bool:
+    first, *rest = start.strip().splitlines()[:3] or [""]
+    for mark in ",;":
+        if mark in first and header_like(first.split(mark)) and rest and all(mark in line for line in rest):
+            return False
     names = {fold(cell.strip('"\r ')) for cell in re.split(f"[{DELIMITERS}]", first)}
     return not request.wanted[0].isdecimal() and names.isdisjoint(map(fold, request.wanted)) and "\t" not in first
 

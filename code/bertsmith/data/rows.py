@@ -1,6 +1,6 @@
 """The usable rows of one split."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import blake2b
@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from scipy import sparse
 
+from bertsmith.data.examples import Example
 from bertsmith.data.table import Indices, Mask, Places
 
 POSITIVE = 0.5  # from here up, a soft target counts as having the label
@@ -23,6 +24,8 @@ class Rows:
     targets: sparse.csr_array  # a column for each of LabelSet.all_names
     labelled: Mask  # false only in a test file
     places: Places
+    pairs: pa.ChunkedArray | None
+    cells: Mapping[str, pa.ChunkedArray]  # the numeric and categorical columns
 
     def __len__(self) -> int:
         return len(self.places)
@@ -31,9 +34,20 @@ class Rows:
         if mask.all():
             return self
         kept = np.flatnonzero(mask)
-        ids = None if self.ids is None else self.ids.filter(mask)
-        texts = self.texts.filter(mask)
-        return Rows(self.name, texts, ids, self.targets[kept], self.labelled[kept], self.places.take(kept))
+        texts, ids, pairs = (None if each is None else each.filter(mask) for each in (self.texts, self.ids, self.pairs))
+        cells = {name: column.filter(mask) for name, column in self.cells.items()}
+        return Rows(
+            self.name, texts, ids, self.targets[kept], self.labelled[kept], self.places.take(kept), pairs, cells
+        )
+
+    def examples(self, span: slice) -> list[Example]:
+        texts = self.texts[span].to_pylist()
+        pairs = [""] * len(texts) if self.pairs is None else self.pairs[span].to_pylist()
+        cells = {name: column[span].to_pylist() for name, column in self.cells.items()}
+        return [
+            Example(text, pair, {name: column[row] for name, column in cells.items()})
+            for row, (text, pair) in enumerate(zip(texts, pairs, strict=True))
+        ]
 
     @cached_property
     def positives(self) -> sparse.csr_array:
@@ -45,11 +59,12 @@ class Rows:
 
     @cached_property
     def fingerprints(self) -> NDArray[np.uint64]:
-        """Equal for texts that differ only in letter case or spacing."""
+        """Equal for rows whose inputs differ only in letter case or spacing."""
         return np.fromiter(self._fingerprints(), np.uint64, len(self))
 
     def _fingerprints(self) -> Iterator[int]:
-        for chunk in self.texts.chunks:
-            for text in chunk.to_pylist():
-                plain = " ".join(text.casefold().split())
+        columns = [each for each in (self.texts, self.pairs, *self.cells.values()) if each is not None]
+        for batch in pa.table(columns, names=list(map(str, range(len(columns))))).to_batches():
+            for cells in zip(*(column.to_pylist() for column in batch.columns), strict=True):
+                plain = " ".join("\0".join(cells).casefold().split())
                 yield int.from_bytes(blake2b(plain.encode(), digest_size=8).digest())

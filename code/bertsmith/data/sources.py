@@ -21,6 +21,7 @@ _NOT_DATA = re.compile(
     re.IGNORECASE,
 )
 _PAPERS = re.compile(r"(readme|licen[sc]e)(\.(txt|rst|html|pdf))?|(?-i:LICEN[SC]E-[A-Z]+)", re.IGNORECASE)
+_TEXT_FILE = re.compile(r"(?!(vocab|merges|requirements)\.txt$).*\.txt(\.gz)?", re.IGNORECASE)
 _FURTHER_PART = re.compile(r"train(ing)?([-_. (]*(part|extra|more|new|\d).*)?", re.IGNORECASE)
 
 
@@ -73,7 +74,10 @@ def report_unused_files(sources: Iterable[Source], settings: Settings, inputs: I
         return
     splits = [name for aliases in SPLIT_NAMES.values() for name in aliases]
     used = {part.path.resolve() for source in sources for part in source.parts}
-    used |= {(inputs.folder / (settings.label_file or LABEL_FILE)).resolve()}
+    used |= {
+        (inputs.folder / name).resolve()
+        for name in (settings.label_file or LABEL_FILE, settings.model_config_file or LABEL_FILE)
+    }
     used |= {parent for path in used for parent in path.parents}
     for folder in dict.fromkeys(
         [inputs.folder, *(inputs.channels[name] for name in splits if name in inputs.channels)]
@@ -130,9 +134,14 @@ def _named_after(split: str, folder: Path) -> Source | None:
 
 
 def _sole_data(folder: Path, settings: Settings) -> Source:
-    """A folder whose only data is one file, or numbered parts, needs no train_file."""
-    taken = {settings.val_file, settings.test_file, settings.label_file}
+    """A folder whose only data is one file, numbered parts or the texts of a corpus, needs no train_file."""
+    taken = {settings.val_file, settings.test_file, settings.label_file, settings.model_config_file}
     other_splits = re.compile(rf"({'|'.join(SPLIT_NAMES['val'] + SPLIT_NAMES['test'])})(?![a-z]).*", re.IGNORECASE)
+    if not settings.classifies:
+        texts = [path for path in _files_under(folder) if _TEXT_FILE.fullmatch(path.name)]
+        tops = {path: path.relative_to(folder).parts[0] for path in texts}
+        if texts := [path for path, top in tops.items() if top not in taken and not other_splits.fullmatch(top)]:
+            return _of(str(texts[0].relative_to(folder)) if len(texts) == 1 else "*.txt", texts, folder)
     files = [path for path in _entries(folder) if path.is_file() and path.name not in taken]
     files = [
         path for path in files if (_stem(path) or path.name.startswith("part-")) and not other_splits.match(path.name)

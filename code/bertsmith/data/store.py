@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -12,40 +11,24 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from bertsmith.data.examples import Encoded, Example, Tokens, dense
 from bertsmith.data.rows import Rows
 from bertsmith.data.table import Indices, Mask
 
 BLOCK = 1024  # rows per record batch; fixed, so that a row's batch is one division away
+TOKEN_TYPES = {
+    "token_ids": pa.int32(),
+    "segment_ids": pa.int8(),
+    "window_lengths": pa.int32(),
+    "column_ids": pa.int32(),
+    "column_values": pa.float32(),
+}
+CELL = "cell:"  # before the name of a numeric or categorical column
+
+Encode = Callable[[Sequence[Example]], Encoded]
 
 
-@dataclass(frozen=True)
-class Tokens:
-    """Some rows' tokens, unpadded."""
-
-    token_ids: Sequence[Indices]
-    segment_ids: Sequence[Indices] | None
-
-
-@dataclass(frozen=True)
-class Encoded:
-    """Rows fresh from the tokenizer. A model reads them as it reads a Store."""
-
-    token_ids: list[list[int]]
-    segment_ids: list[list[int]] | None  # None where all would be zero
-    full_lengths: list[int]  # before truncation
-
-    @property
-    def lengths(self) -> Indices:
-        return np.array([len(ids) for ids in self.token_ids])
-
-    def tokens(self, rows: Indices) -> Tokens:
-        def arrays(lists: list[list[int]]) -> list[Indices]:
-            return [np.array(lists[row]) for row in rows]
-
-        return Tokens(arrays(self.token_ids), arrays(self.segment_ids) if self.segment_ids else None)
-
-
-def write_store(path: Path, rows: Rows, encode: Callable[[list[str]], Encoded]) -> None:
+def write_store(path: Path, rows: Rows, encode: Encode) -> None:
     blocks = (_block(rows, start, encode) for start in range(0, len(rows), BLOCK))
     first = next(blocks)
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, first.schema) as writer:
@@ -54,31 +37,52 @@ def write_store(path: Path, rows: Rows, encode: Callable[[list[str]], Encoded]) 
             writer.write_batch(block)
 
 
-def _block(rows: Rows, start: int, encode: Callable[[list[str]], Encoded]) -> pa.RecordBatch:
+def _block(rows: Rows, start: int, encode: Encode) -> pa.RecordBatch:
     span = slice(start, start + BLOCK)
-    texts, targets = rows.texts[span].combine_chunks(), rows.targets[span]
-    encoded = encode(texts.to_pylist())
+    encoded, targets = encode(rows.examples(span)), rows.targets[span]
     offsets = pa.array(targets.indptr, pa.int32())
+    cells = {"id": rows.ids, "text": rows.texts, "text_pair": rows.pairs} | {CELL + k: v for k, v in rows.cells.items()}
     columns = {
         "file": pa.array([rows.places.files[index] for index in rows.places.file_index[span]]),
         "row": pa.array(rows.places.numbers[span], pa.int64()),
-        "text": texts,
-        "token_ids": pa.array(encoded.token_ids, pa.list_(pa.int32())),
+        **{name: column[span].combine_chunks() for name, column in cells.items() if column is not None},
+        **{name: pa.array(lists, pa.list_(TOKEN_TYPES[name])) for name, lists in encoded.lists.items()},
         "full_length": pa.array(encoded.full_lengths, pa.int32()),
+        "truncated": pa.array(encoded.truncated),
         "labelled": pa.array(rows.labelled[span]),
         "label_ids": pa.ListArray.from_arrays(offsets, pa.array(targets.indices, pa.int32())),
         "label_values": pa.ListArray.from_arrays(offsets, pa.array(targets.data, pa.float32())),
     }
-    if encoded.segment_ids is not None:
-        columns["segment_ids"] = pa.array(encoded.segment_ids, pa.list_(pa.int8()))
-    if rows.ids is not None:
-        columns["id"] = rows.ids[span].combine_chunks()
     return pa.record_batch(columns)
+
+
+class TokenWriter:
+    """A store of nothing but token ids, written a row at a time."""
+
+    def __init__(self, path: Path) -> None:
+        self._schema = pa.schema({"token_ids": pa.list_(TOKEN_TYPES["token_ids"])})
+        self._writer, self._block = pa.ipc.new_file(str(path), self._schema), list[Indices]()
+        self.path, self.rows = path, 0
+
+    def add(self, ids: list[int]) -> None:
+        self._block.append(np.array(ids, np.int32))
+        self.rows += 1
+        if len(self._block) == BLOCK:
+            self._flush()
+
+    def close(self) -> None:
+        if self._block:
+            self._flush()
+        self._writer.close()
+
+    def _flush(self) -> None:
+        self._writer.write_batch(pa.record_batch([self._block], self._schema))
+        self._block = []
 
 
 class Store:
     def __init__(self, path: Path) -> None:
-        self._table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+        self._path, self._table = path, pa.ipc.open_file(pa.memory_map(str(path))).read_all()
         self._lists = {
             field.name: [(chunk.offsets.to_numpy(), chunk.values.to_numpy()) for chunk in column.chunks]
             for field, column in zip(self._table.schema, self._table.columns, strict=True)
@@ -92,6 +96,10 @@ class Store:
     @property
     def full_lengths(self) -> Indices:
         return np.asarray(self._table["full_length"])
+
+    @property
+    def truncated(self) -> Mask:
+        return np.asarray(self._table["truncated"])
 
     @property
     def labelled(self) -> Mask:
@@ -108,6 +116,9 @@ class Store:
 
     def digest(self) -> str:
         """Of all that training sees: tokens and targets, in order, and not where they came from."""
+        if self._table.num_columns == 1:  # a corpus, which is read and not mapped, to keep it out of memory
+            with self._path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
         digest = hashlib.sha256()
         for name in sorted(self._lists):
             for offsets, values in self._lists[name]:
@@ -133,19 +144,30 @@ class Store:
         return order[np.argsort(turn, kind="stable")[:count]]
 
     def tokens(self, rows: Indices) -> Tokens:
-        segment_ids = self._gather("segment_ids", rows) if "segment_ids" in self._lists else None
-        return Tokens(self._gather("token_ids", rows), segment_ids)
+        return Tokens(**{name: self._gather(name, rows) for name in TOKEN_TYPES if name in self._lists})
 
     def targets(self, rows: Indices, width: int) -> NDArray[np.float32]:
-        dense = np.zeros((len(rows), width), np.float32)
-        entries = zip(self._gather("label_ids", rows), self._gather("label_values", rows), strict=True)
-        for target, (ids, values) in zip(dense, entries, strict=True):
-            target[ids] = values
-        return dense
+        return dense(self._gather("label_ids", rows), self._gather("label_values", rows), width)
+
+    @property
+    def column_width(self) -> int:
+        """Enough for the features of these rows' other columns."""
+        return max((int(ids.max(initial=-1)) + 1 for _, ids in self._lists.get("column_ids", ())), default=0)
+
+    def column_features(self, rows: Indices, width: int) -> NDArray[np.float32]:
+        return dense(self._gather("column_ids", rows), self._gather("column_values", rows), width)
 
     def records(self, rows: Indices | None = None) -> Iterator[dict[str, Any]]:
-        """Each row's `file`, `row`, `text` and, if there is one, `id`."""
-        table = self._table.select([name for name in ("file", "row", "id", "text") if name in self._table.column_names])
+        """Each row's `file`, `row`, `text` and, if it has them, `id` and `text_pair`."""
+        return self._read(("file", "row", "id", "text", "text_pair"), rows)
+
+    def examples(self) -> Iterator[Example]:
+        cells = [name for name in self._table.column_names if name.startswith(CELL)]
+        for row in self._read(("text", "text_pair", *cells), None):
+            yield Example(row["text"], row.get("text_pair", ""), {name[len(CELL) :]: row[name] for name in cells})
+
+    def _read(self, columns: Sequence[str], rows: Indices | None) -> Iterator[dict[str, Any]]:
+        table = self._table.select([name for name in columns if name in self._table.column_names])
         # Table.take would first copy every text into one array.
         for block in table.to_batches() if rows is None else (table.slice(row, 1) for row in rows.tolist()):
             yield from block.to_pylist()

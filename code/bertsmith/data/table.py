@@ -59,6 +59,7 @@ class Table:
     section: str | None = None  # the sheet or JSON key that was read
     sections: tuple[str, ...] = ()  # all that the file has
     keyed: bool = False  # its columns always have names, so it cannot lack a header
+    plain: bool = False  # its rows are the lines of a text
 
     def __len__(self) -> int:
         return len(self.places)

@@ -17,7 +17,7 @@ from bertsmith.layout import Inputs
 from bertsmith.settings.schema import Settings
 
 
-def read_tables(settings: Settings, inputs: Inputs, findings: Findings) -> dict[str, Table]:
+def find_sources(settings: Settings, inputs: Inputs, findings: Findings) -> dict[str, Source]:
     sources: dict[str, Source] = {}
     for split in SPLIT_NAMES:
         with findings.collecting():
@@ -26,7 +26,11 @@ def read_tables(settings: Settings, inputs: Inputs, findings: Findings) -> dict[
     if "train" in sources:
         sources = _disjoint(sources, settings)
         report_unused_files(sources.values(), settings, inputs, findings)
+    return sources
 
+
+def read_tables(settings: Settings, inputs: Inputs, findings: Findings) -> dict[str, Table]:
+    sources = find_sources(settings, inputs, findings)
     read: dict[str, list[tuple[Part, Table]]] = {}
     for split in SPLIT_NAMES:
         source = sources.get(split) or _beside_training(split, read.get("train", []), settings)
@@ -71,7 +75,7 @@ def _read_parts(source: Source, split: str, settings: Settings, findings: Findin
         with findings.collecting():
             table = _with_partitions(read_part(part, split, settings, findings), settings)
             if table.header or len(table):
-                _require_columns(table, split, settings, findings)
+                require_columns(table, split, settings, findings)
                 pairs.append((part, table))
             elif len(source.parts) > 1:
                 findings.note("Empty, and skipped.", part.name)
@@ -87,15 +91,16 @@ def _with_partitions(table: Table, settings: Settings) -> Table:
     values = {fold(key): unquote(value).replace("__HIVE_DEFAULT_PARTITION__", "") for key, value in pairs}
     added = {
         column: pa.chunked_array([pa.repeat(pa.scalar(values[fold(column)], TEXT), len(table))])
-        for column in (*settings.text_col, *settings.label_col)
+        for column in (*settings.input_cols, *settings.label_col)
         if column not in table.cells and fold(column) in values
     }
     return replace(table, cells={**table.cells, **added})
 
 
-def _require_columns(table: Table, split: str, settings: Settings, findings: Findings) -> None:
-    needed = {"text_col": settings.text_col, "id_col": (settings.id_col,) if settings.id_col else ()}
-    if split != "test" or any(column in table.cells for column in settings.label_col):
+def require_columns(table: Table, split: str, settings: Settings, findings: Findings) -> None:
+    needed = {key: getattr(settings, key) for key in ("text_col", "numeric_cols", "categorical_cols")}
+    needed |= {key: (name,) for key in ("text_pair_col", "id_col") if (name := getattr(settings, key))}
+    if settings.classifies and (split != "test" or any(column in table.cells for column in settings.label_col)):
         needed["label_col"] = settings.label_col
     missing = {key: [name for name in columns if name not in table.cells] for key, columns in needed.items()}
     absent = [name for columns in missing.values() for name in columns]

@@ -52,7 +52,7 @@ class Assessment:
 def assess(
     label_set: LabelSet, train: Store, scored: Mapping[str, Scored], target_precision: float | None, with_tfidf: bool
 ) -> Assessment:
-    """Decisions are fitted on the validation rows. The verdict is on the test rows, if any have labels."""
+    """Decisions are fitted on the validation rows. The verdict is on the test rows, if enough have labels."""
     val, decisions = scored.get("val"), Decisions()
     tuning = Tuning(label_set.multi_label, target_precision, calibrates=bool(val and len(val.store) >= LEAST_ROWS))
     fair: dict[str, Answers] = {}
@@ -61,7 +61,8 @@ def assess(
         decisions = fit_decisions(tuning, val.logits, val.distances, targets)
         fair["val"] = cross_fit(tuning, val.logits, val.distances, targets)
     splits = {split: _judge(each, decisions, fair.get(split), label_set) for split, each in scored.items()}
-    best = next((split for split in ("test", "val") if split in splits and splits[split].labelled.size), None)
+    sizes = {split: min(splits[split].labelled.size, LEAST_ROWS) for split in ("test", "val") if split in splits}
+    best = max(sizes, key=sizes.__getitem__) if any(sizes.values()) else None
     verdict = _verdict(best, splits[best], train, label_set, with_tfidf) if best else None
     return Assessment(label_set, decisions, splits, verdict)
 
@@ -81,14 +82,23 @@ def _judge(scored: Scored, decisions: Decisions, fair: Answers | None, label_set
             right = wholly_right(truth, fair.chosen)[~fair.abstained]
             metrics["answered"] = right.size / labelled.size
             metrics["answered_precision"] = float(right.mean()) if right.size else None
+            if (unknown := _is_unknown(truth, label_set)).any():
+                metrics["unknown_abstained"] = float(fair.abstained[unknown].mean())
     return Judged(scored.store, served, labelled, truth, fair, uncalibrated, metrics)
 
 
+def _is_unknown(truth: Mask, label_set: LabelSet) -> Mask:
+    return truth[:, len(label_set.labels) :].sum(axis=1) > 0
+
+
 def _verdict(split: str, judged: Judged, train: Store, label_set: LabelSet, with_tfidf: bool) -> Verdict:
-    truth, labels, multi_label = judged.truth, len(label_set.labels), label_set.multi_label
+    """A model that may abstain is not blamed for lacking labels that are there to test just that."""
+    counted = ~_is_unknown(judged.truth, label_set)
+    counted |= "unknown_abstained" not in judged.metrics or not counted.any()
+    truth, chosen, rows = judged.truth[counted], judged.fair.chosen[counted], judged.labelled[counted]
+    labels, multi_label = len(label_set.labels), label_set.multi_label
     rivals = {"majority": score(truth, baselines.majority(train, labels, len(truth), multi_label))}
-    linear = baselines.tfidf(train, judged.store, judged.labelled, labels, multi_label) if with_tfidf else None
+    linear = baselines.tfidf(train, judged.store, rows, labels, multi_label) if with_tfidf else None
     if linear:
         rivals["tfidf"] = score(truth, linear[0])
-    chosen = judged.fair.chosen
     return Verdict(split, len(truth), score(truth, chosen), interval(truth, chosen), rivals, linear and linear[1])

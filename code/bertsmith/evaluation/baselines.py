@@ -1,6 +1,9 @@
 """What a model has to beat: the commonest answer, and a linear model on TF-IDF."""
 
+from typing import Any
+
 import numpy as np
+from scipy import sparse
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.svm import LinearSVC
 
@@ -42,7 +45,13 @@ def tfidf(train: Store, scored: Store, rows: Indices, labels: int, multi_label: 
         features = vectorizer.fit_transform(texts)
     except ValueError:
         return None
-    truth = train.targets(sample[: len(texts)], labels) >= POSITIVE
+    sample, width = sample[: len(texts)], max(train.column_width, scored.column_width)
+
+    def beside_columns(words: Any, store: Store, rows: Indices) -> Any:
+        return sparse.hstack([words, store.column_features(rows, width)], "csr") if width else words
+
+    features = beside_columns(features, train, sample)
+    truth = train.targets(sample, labels) >= POSITIVE
     weights, biases = np.zeros((features.shape[1], labels)), np.where(truth[0], np.inf, -np.inf)
     for label in np.flatnonzero(truth.any(axis=0) & ~truth.all(axis=0)):
         machine = LinearSVC(class_weight="balanced" if multi_label else None, random_state=0, tol=1e-2)
@@ -51,10 +60,13 @@ def tfidf(train: Store, scored: Store, rows: Indices, labels: int, multi_label: 
 
     answers = []
     for start in range(0, len(rows), BLOCK):
-        margins = vectorizer.transform(map(_text, scored.records(rows[start : start + BLOCK]))) @ weights + biases
+        block = rows[start : start + BLOCK]
+        margins = (
+            beside_columns(vectorizer.transform(map(_text, scored.records(block))), scored, block) @ weights + biases
+        )
         answers.append(margins > 0 if multi_label else np.arange(labels) == margins.argmax(axis=1, keepdims=True))
     return np.concatenate(answers), len(texts)
 
 
 def _text(record: dict[str, str]) -> str:
-    return record["text"][:TEXT_CHARACTERS]
+    return " ".join(record.get(key, "")[:TEXT_CHARACTERS] for key in ("text", "text_pair"))

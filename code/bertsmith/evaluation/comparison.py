@@ -32,7 +32,8 @@ class LabelChanges:
         changes = [
             f" {verb}: {names(each, 50)}." for verb, each in (("Added", self.added), ("Removed", self.removed)) if each
         ]
-        return f"The starting model's head is kept for {counted(len(self.kept), 'label')}.{''.join(changes)}"
+        kept = counted(len(self.kept), "label") if self.kept else "no label"
+        return f"The starting model's head is kept for {kept}.{''.join(changes)}"
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class LabelComparison:
 
 @dataclass(frozen=True)
 class Comparison:
+    rows: int  # on which the kept labels are compared
     labels: list[LabelComparison]
     earlier_f1_macro: float | None  # both over the labels that both models have
     f1_macro: float | None
@@ -53,11 +55,18 @@ class Comparison:
 def compare(earlier_labels: Sequence[str], earlier_chosen: Mask, val: Judged, label_set: LabelSet) -> Comparison:
     position = {label: index for index, label in enumerate(earlier_labels)}
     aligned = np.pad(earlier_chosen, ((0, 0), (0, 1)))[:, [position.get(label, -1) for label in label_set.labels]]
-    before, after = (label_metrics(val.truth, chosen) for chosen in (aligned, val.fair.chosen))
+    # The earlier model must give a row of a new class one of its own, which is no fault of it.
+    known = [label in position and label in label_set.labels for label in label_set.all_names]
+    fair = val.truth[:, known].any(axis=1) | label_set.multi_label
+    before, after = (label_metrics(val.truth[fair], chosen[fair]) for chosen in (aligned, val.fair.chosen))
     rows = [
-        LabelComparison(label, int(new["support"] or 0), old["f1"] if label in position else None, new["f1"])
-        for label, old, new in zip(label_set.labels, before, after, strict=False)
+        LabelComparison(
+            label, int(whole["support"] or 0), *((old["f1"], new["f1"]) if label in position else (None, whole["f1"]))
+        )
+        for label, old, new, whole in zip(
+            label_set.labels, before, after, label_metrics(val.truth, val.fair.chosen), strict=False
+        )
     ]
     shared = [(row.earlier_f1, row.f1) for row in rows if row.earlier_f1 is not None and row.f1 is not None]
     means = [fmean(column) for column in zip(*shared, strict=True)] if shared else [None, None]
-    return Comparison(rows, means[0], means[1])
+    return Comparison(int(fair.sum()), rows, means[0], means[1])

@@ -1,4 +1,4 @@
-"""Running a classifier over many rows. Each runs once, on one replica, in full precision; all get the result."""
+"""Running a model over many rows. Each runs once, on one replica, in full precision; all get the result."""
 
 from collections.abc import Callable
 
@@ -8,11 +8,12 @@ from numpy.typing import NDArray
 from scipy.special import expit, softmax
 from torch import Tensor
 
+from bertsmith.data.examples import Encoded
 from bertsmith.data.plan import longest_first
-from bertsmith.data.store import Encoded, Store, Tokens
+from bertsmith.data.store import Store
 from bertsmith.data.table import Indices
 from bertsmith.faults import is_out_of_memory, row_too_large
-from bertsmith.models.forward import Classifier
+from bertsmith.models.forward import Classifier, Network
 from bertsmith.replica import Replica, to_device
 
 Matrix = NDArray[np.floating]
@@ -26,7 +27,11 @@ def compute_logits(
     classifier: Classifier, store: Source, rows: Indices, replica: Replica, stoppable: bool = True
 ) -> Matrix:
     logits = torch.zeros(len(rows), classifier.model.config.num_labels, device=replica.device)
-    return _fill(logits, classifier, classifier, store, rows, replica, stoppable).cpu().numpy()
+    return (
+        fill(logits, lambda batch: classifier(store.tokens(batch)), classifier, store, rows, replica, stoppable)
+        .cpu()
+        .numpy()
+    )
 
 
 def compute_features(
@@ -40,31 +45,38 @@ def compute_features(
 ) -> Tensor:
     """`reduce` is given each pass's logits and what the output layer made them from. It keeps `width` columns."""
     result = torch.zeros(len(rows), width, device=replica.device)
-    return _fill(
-        result, lambda tokens: reduce(*classifier.with_features(tokens)), classifier, store, rows, replica, stoppable
+    return fill(
+        result,
+        lambda batch: reduce(*classifier.with_features(store.tokens(batch))),
+        classifier,
+        store,
+        rows,
+        replica,
+        stoppable,
     )
 
 
 @torch.no_grad()
-def _fill(
+def fill(
     result: Tensor,
-    compute: Callable[[Tokens], Tensor],
-    classifier: Classifier,
+    compute: Callable[[Indices], Tensor],
+    network: Network,
     store: Source,
     rows: Indices,
     replica: Replica,
     stoppable: bool,
 ) -> Tensor:
-    if classifier.training or classifier.model.training:  # to set it walks every module
-        classifier.eval()
+    """Gives `compute` the rows a pass at a time, and puts what it returns for each row into `result`."""
+    if network.training or network.model.training:  # to set it walks every module
+        network.eval()
     lengths = store.lengths[rows]
-    batches = classifier.passes(
+    batches = network.passes(
         longest_first(np.arange(len(rows)), lengths), lengths, MOST_ROWS, MOST_TOKENS[replica.device.type]
     )
 
-    def fill(batch: Indices) -> None:
+    def attempt(batch: Indices) -> None:
         try:
-            result[to_device(batch, replica.device)] = compute(store.tokens(rows[batch]))
+            result[to_device(batch, replica.device)] = compute(rows[batch])
             return
         except Exception as error:
             if not is_out_of_memory(error):
@@ -72,13 +84,13 @@ def _fill(
         if len(batch) == 1:
             raise row_too_large(int(lengths[batch[0]]))
         for half in np.array_split(batch, 2):
-            fill(half)
+            attempt(half)
 
     for turn in range(0, len(batches), replica.world_size):
         if stoppable:
             replica.poll()
         if turn + replica.rank < len(batches):
-            fill(batches[turn + replica.rank])
+            attempt(batches[turn + replica.rank])
     return replica.total(result)
 
 

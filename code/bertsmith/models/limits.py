@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from bertsmith.faults import UserError
-from bertsmith.settings.schema import DEFAULT_LENGTH
+from bertsmith.settings.schema import DEFAULT_LENGTH, Settings
 
 POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
 
@@ -29,12 +29,20 @@ def position_limit(config: Mapping[str, Any]) -> int | None:
     return positions - first_position(config) if positions > 0 else None
 
 
-def choose_length(asked: int | None, config: Mapping[str, Any], title: str) -> int:
-    limit = position_limit(config)
+def default_length(config: Mapping[str, Any]) -> int:
+    return min(DEFAULT_LENGTH, position_limit(config) or DEFAULT_LENGTH)
+
+
+def choose_length(settings: Settings, config: Mapping[str, Any], title: str) -> int:
+    limit, block_size = position_limit(config), max(settings.block_size or 0, 0)
+    key, asked = ("block_size", block_size) if block_size else ("max_seq_length", settings.max_seq_length)
     if asked and limit and asked > limit:
-        raise UserError(
-            f"max_seq_length is {asked}, but {title} can read at most {limit} tokens. Set max_seq_length to "
-            f"{limit} or less, and longer documents are cut (long_text is truncate); or choose a model for "
-            "long documents, such as answerdotai/ModernBERT-base."
+        longer = (
+            ". To read all of a longer document, set long_text to windows, or choose a model for long documents, "
+            "such as answerdotai/ModernBERT-base"
         )
-    return asked or min(DEFAULT_LENGTH, limit or DEFAULT_LENGTH)
+        other = longer if settings.classifies else ", or leave it out"
+        raise UserError(
+            f"{key} is {asked}, but {title} can read at most {limit} tokens. Set it to {limit} or less{other}."
+        )
+    return asked or (settings.block_size is not None and limit) or default_length(config)

@@ -1,62 +1,105 @@
-"""Loading a sequence classifier's weights."""
+"""Loading a model's weights, under the head that its task needs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 from torch import nn
-from transformers import AutoModelForSequenceClassification
 
 from bertsmith.data.label_set import LabelSet
-from bertsmith.faults import UserError, first_line, listing
-from bertsmith.models.forward import output_layer
+from bertsmith.faults import UserError, first_line, is_out_of_memory, listing
+from bertsmith.models.forward import Classifier, output_layer
 from bertsmith.models.saved import are_names, describe_saved
+from bertsmith.models.source import Start
 from bertsmith.models.tokenizer import load_config
+from bertsmith.settings.schema import TaskName
 
 # Parts of a base model that only a classifier uses, so a pretrained checkpoint may lack them.
 OPTIONAL_PARTS = ("pooler", "position_ids")
+COLUMNS = "columns.safetensors"
+CLASSES = {
+    "classification": "AutoModelForSequenceClassification",
+    "masked_lm": "AutoModelForMaskedLM",
+    "causal_lm": "AutoModelForCausalLM",
+}
 
 
 @dataclass(frozen=True)
 class Loaded:
     model: Any
-    earlier_labels: tuple[str, ...]  # of the checkpoint's own head, if it has a whole one with names
-    kept_labels: tuple[str, ...]  # those of ours whose weights come from that head
+    untrained: frozenset[str]  # the weights that the checkpoint could not supply
     own_dropout: dict[str, float]  # the checkpoint's rates, which the `dropout` setting replaces only for this run
+    earlier_labels: tuple[str, ...] = ()  # of the checkpoint's own head, if they have names
+    kept_labels: tuple[str, ...] = ()  # those of ours whose weights come from that head
 
 
-def load_classifier(folder: Path, title: str, label_set: LabelSet, pad_id: int, dropout: float | None) -> Loaded:
-    config, saved, labels = load_config(folder, title), describe_saved(folder), label_set.labels
+def load_language_model(start: Start, task: TaskName) -> Loaded:
+    return _load(start, load_config(start.folder, start.title, task), task)
+
+
+def load_classifier(start: Start, label_set: LabelSet) -> Loaded:
+    config, labels = load_config(start.folder, start.title, "classification"), label_set.labels
+    saved = describe_saved(start.folder) if start.has_weights else None
     earlier = saved.labels if saved and are_names(saved.labels) else ()
-    by_name = bool(set(earlier) & set(labels))
-    _name_outputs(config, earlier if by_name else labels)
+    _name_outputs(config, earlier if set(earlier) & set(labels) else labels)
     config.problem_type = f"{'multi' if label_set.multi_label else 'single'}_label_classification"
-    text_config = config.get_text_config()
-    if getattr(text_config, "pad_token_id", None) is None:
-        text_config.pad_token_id = pad_id
-    own_dropout = _dropout_rates(text_config)
-    if dropout is not None:
-        text_config.update(dict.fromkeys(own_dropout, dropout))
+    loaded = _load(start, config, "classification")
+    if not earlier:  # as many unnamed outputs are kept by position
+        return replace(loaded, kept_labels=() if loaded.untrained else labels)
+    kept = () if loaded.untrained else tuple(label for label in labels if label in earlier)
+    if kept != earlier or labels != earlier:
+        _rearrange_head(loaded.model, labels, {label: earlier.index(label) for label in kept}, start.title)
+    return replace(loaded, earlier_labels=earlier, kept_labels=kept)
 
-    model, untrained = _load(folder, config, title)
-    if dropout is not None:
+
+def save_columns(folder: Path, classifier: Classifier) -> None:
+    """The layer on a table's other columns has no place in a transformers checkpoint."""
+    if classifier.columns:
+        save_file(classifier.columns.state_dict(), folder / COLUMNS)
+
+
+def load_columns(folder: Path, classifier: Classifier) -> None:
+    try:
+        if classifier.columns:
+            classifier.columns.load_state_dict(load_file(folder / COLUMNS))
+    except (OSError, SafetensorError, RuntimeError) as error:
+        message = f"Cannot be read ({first_line(error)}). Copy the whole model folder again."
+        raise UserError(message, str(folder / COLUMNS)) from None
+
+
+def _load(start: Start, config: Any, task: TaskName) -> Loaded:
+    text_config, kind = config.get_text_config(), getattr(transformers, CLASSES[task])
+    if getattr(text_config, "pad_token_id", None) is None:
+        text_config.pad_token_id = start.pad_id
+    own_dropout = _dropout_rates(text_config)
+    if start.dropout is not None:
+        text_config.update(dict.fromkeys(own_dropout, start.dropout))
+    model, untrained = (_pretrained if start.has_weights else _from_scratch)(kind, start, config)
+    if start.dropout is not None:
         for module in model.modules():
             if isinstance(module, nn.Dropout):
-                module.p = dropout
-    if not earlier:  # as many unnamed outputs are kept by position
-        return Loaded(model, (), () if untrained else labels, own_dropout)
-    kept = () if untrained else tuple(label for label in labels if label in earlier)
-    if kept != earlier or labels != earlier:
-        _rearrange_head(model, labels, {label: earlier.index(label) for label in kept}, title)
-    return Loaded(model, () if untrained and by_name else earlier, kept, own_dropout)
+                module.p = start.dropout
+    return Loaded(model, frozenset(untrained), own_dropout)
 
 
-def _load(folder: Path, config: Any, title: str) -> tuple[Any, set[str]]:
-    """The model, and the names of the weights that the checkpoint could not supply."""
+def _from_scratch(kind: Any, start: Start, config: Any) -> tuple[Any, set[str]]:
     try:
-        model, loading = AutoModelForSequenceClassification.from_pretrained(
-            folder,
+        model = kind.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise UserError(f"No model can be built from this: {first_line(error)}. Correct it.", start.title) from None
+    return model, set(model.state_dict())
+
+
+def _pretrained(kind: Any, start: Start, config: Any) -> tuple[Any, set[str]]:
+    try:
+        model, loading = kind.from_pretrained(
+            start.folder,
             config=config,
             dtype=torch.float32,
             ignore_mismatched_sizes=True,
@@ -68,10 +111,10 @@ def _load(folder: Path, config: Any, title: str) -> tuple[Any, set[str]]:
     except MemoryError:
         raise
     except Exception as error:
-        message = f"Cannot load the weights of {title}: {first_line(error)}. Is the file whole, and only tensors?"
+        message = f"Cannot load the weights of {start.title}: {first_line(error)}. Is the file whole, and only tensors?"
         raise UserError(message) from None
     untrained = {*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])}
-    _require_encoder(model, untrained, title)
+    _require_encoder(model, untrained, start.title)
     return model, untrained
 
 

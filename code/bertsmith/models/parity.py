@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bertsmith.data.store import Store, Tokens
+from bertsmith.data.examples import Tokens
+from bertsmith.data.store import Store
 from bertsmith.faults import first_line, is_out_of_memory
-from bertsmith.models.forward import Classifier
+from bertsmith.models.forward import Network
 
 LENGTHS = (150, 24, 4)  # longer than ModernBERT's window, unless memory is short
 TOLERANCE = 2e-3  # relative; rounding gives about 1e-5
@@ -18,10 +19,10 @@ HALF_TOLERANCE = 0.02
 Context = Callable[[], AbstractContextManager[object]]
 
 
-def disagreement(fast: Classifier, store: Store, half_precision: Context | None) -> str | None:
+def disagreement(fast: Network, store: Store, max_length: int, half_precision: Context | None) -> str | None:
     """What is wrong with the fast pass's logits or gradients on a few ragged rows; None if nothing is."""
     whole = store.tokens(np.argsort(store.lengths, kind="stable")[[-1, len(store) // 2, 0]])
-    for length in LENGTHS:
+    for length in (min(length, max_length) for length in LENGTHS):  # a row of windows is longer than one can be
         segments = whole.segment_ids and [row[:length] for row in whole.segment_ids]
         try:
             return _compare(fast, Tokens([row[:length] for row in whole.token_ids], segments), half_precision)
@@ -32,17 +33,17 @@ def disagreement(fast: Classifier, store: Store, half_precision: Context | None)
 
 
 @torch.no_grad()
-def predicts_alike(fast: Classifier, tokens: Tokens) -> bool:
+def predicts_alike(fast: Network, tokens: Tokens) -> bool:
     """For a model that only predicts, the logits are all that matter."""
-    expected = Classifier(fast.model).eval()(tokens)
+    expected = type(fast)(fast.model).eval()(tokens)
     try:
         return _error([fast.eval()(tokens)], [expected]) <= TOLERANCE
     except Exception:  # as below
         return False
 
 
-def _compare(fast: Classifier, tokens: Tokens, half_precision: Context | None) -> str | None:
-    stock = Classifier(fast.model)
+def _compare(fast: Network, tokens: Tokens, half_precision: Context | None) -> str | None:
+    stock = type(fast)(fast.model)
     fast.eval()
     expected = _outputs(stock, tokens, nullcontext)
     limits: list[tuple[Context, float]] = [(nullcontext, TOLERANCE)]
@@ -65,14 +66,14 @@ def _compare(fast: Classifier, tokens: Tokens, half_precision: Context | None) -
     return None
 
 
-def _outputs(classifier: Classifier, tokens: Tokens, context: Context) -> list[Tensor]:
+def _outputs(network: Network, tokens: Tokens, context: Context) -> list[Tensor]:
     """The logits, and the gradients of the smaller half of the parameters, which are found in every layer."""
-    parameters = list(classifier.parameters())
+    parameters = list(network.model.parameters())
     median = np.median([parameter.numel() for parameter in parameters])
     matrices = [parameter for parameter in parameters if parameter.ndim > 1][3:9]
     watched = [parameter for parameter in parameters if parameter.numel() <= median] + matrices
     with context():
-        logits = classifier(tokens)
+        logits = network(tokens)
     uneven = torch.arange(logits.numel(), device=logits.device).view_as(logits).cos()
     gradients = torch.autograd.grad((logits * uneven).sum(), watched)
     return [logits.detach(), torch.cat([gradient.flatten() for gradient in gradients])]

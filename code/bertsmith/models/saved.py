@@ -8,10 +8,12 @@ from typing import Any
 
 from bertsmith.faults import UserError, first_line
 from bertsmith.files import read_json_object, scratch_folder
-from bertsmith.models.limits import choose_length
+from bertsmith.models.limits import default_length, position_limit
 from bertsmith.models.manifest import MANIFEST, Manifest, read_manifest
 from bertsmith.models.source import find_checkpoint
 from bertsmith.settings import values
+
+UNFINISHED = "Warning: This model's training was stopped before it had finished."
 
 
 @contextmanager
@@ -20,7 +22,9 @@ def opening(path: Path) -> Iterator[tuple[Path, Manifest]]:
     with scratch_folder() as scratch:
         checkpoint = find_checkpoint(path, scratch).absolute()
         if (manifest := describe_saved(checkpoint)) is None:
-            raise UserError("This model has no classification head. Train it first, with bertsmith train.", str(path))
+            raise UserError(
+                "This model has no classification head, and is none of bertsmith's. Train it first.", str(path)
+            )
         yield checkpoint, manifest
 
 
@@ -38,7 +42,7 @@ def describe_saved(checkpoint: Path) -> Manifest | None:
     return Manifest(
         labels=tuple(str(by_id[key]) for key in sorted(by_id, key=int)),
         multi_label=config.get("problem_type") == "multi_label_classification" or len(by_id) == 1,
-        max_seq_length=choose_length(None, config, str(checkpoint)),
+        max_seq_length=default_length(config),
     )
 
 
@@ -56,7 +60,7 @@ def _from_fast_bert(root: Path, config: dict[str, Any]) -> Manifest:
         return Manifest(
             labels=labels,
             multi_label=values.read_switch(settings.get("multi_label") or False),
-            max_seq_length=choose_length(asked, config, str(root)),
+            max_seq_length=min(asked, position_limit(config) or asked) or default_length(config),
             text_col=values.read_names(settings.get("text_col") or "text"),
         )
     except (OSError, ValueError) as error:

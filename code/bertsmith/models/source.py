@@ -1,16 +1,16 @@
 """Finding the model to start from, without loading it.
 
-The `model` channel comes first, then `finetuned_model`, then `model_name`. The last also supplies the
-config or tokenizer that a set of starting weights lacks.
+Unless `model_config_file` asks for none, the `model` channel comes first, then `finetuned_model`, then `model_name`.
+The last also supplies the config or tokenizer that a set of starting weights lacks.
 """
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from bertsmith.faults import Findings, UserError, names, quote, suggestion
-from bertsmith.files import LFS_POINTER, read_json_object
+from bertsmith.files import LFS_POINTER, read_json_object, write_json
 from bertsmith.layout import Inputs
 from bertsmith.models import archive, hub
 from bertsmith.models.manifest import MANIFEST, read_manifest
@@ -29,9 +29,53 @@ class ModelSource:
     config: dict[str, Any]
     checkpoint: Location
     tokenizer: Location
+    has_weights: bool = True
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where a model comes from, and what this run changes in its config."""
+
+    folder: Path
+    title: str
+    pad_id: int
+    dropout: float | None = None
+    has_weights: bool = True
 
 
 def find_model(settings: Settings, inputs: Inputs, scratch: Path, findings: Findings) -> ModelSource:
+    if settings.model_config_file:
+        return _from_config(settings.model_config_file, settings, inputs, scratch)
+    model = _pretrained(settings, inputs, scratch, findings)
+    return replace(model, tokenizer=_tokenizer_location(name, inputs)) if (name := settings.tokenizer_name) else model
+
+
+def _from_config(name: str, settings: Settings, inputs: Inputs, scratch: Path) -> ModelSource:
+    if settings.finetuned_model or "model" in inputs.channels:
+        raise UserError("model_config_file trains from scratch, but the job has starting weights too. Leave one out.")
+    places = (inputs.folder / name, inputs.folder / "config" / name, _home_expanded(name))
+    if (path := next(filter(os.path.isfile, places), None)) is None:
+        raise UserError(f"model_config_file {quote(name)} is not in {inputs.folder} or its config/. Put it there.")
+    config = {"model_type": settings.model_type} | read_json_object(path)
+    if not config["model_type"]:
+        raise UserError('Names no model_type. Add one, such as "model_type": "gpt2".', name)
+    if not settings.tokenizer_name:
+        raise UserError("model_config_file needs a tokenizer. Set tokenizer_name to a hub name or a folder.")
+    (folder := scratch / "config").mkdir()
+    write_json(folder / "config.json", config)
+    return ModelSource(name, config, folder, _tokenizer_location(settings.tokenizer_name, inputs), has_weights=False)
+
+
+def _tokenizer_location(name: str, inputs: Inputs) -> Location:
+    for path in _places(name, inputs):
+        if os.path.isdir(path) and _has_tokenizer(path):
+            return path
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1 or any(map(os.path.exists, _places(name, inputs))):
+        raise UserError(f"tokenizer_name {quote(name)} is no folder with a tokenizer's files. Correct it.")
+    return name
+
+
+def _pretrained(settings: Settings, inputs: Inputs, scratch: Path, findings: Findings) -> ModelSource:
     if channel := inputs.channels.get("model"):
         if settings.finetuned_model:
             findings.warn("finetuned_model is ignored, because the job has a model channel.")
@@ -81,9 +125,16 @@ def _finetuned_path(name: str, inputs: Inputs) -> Path:
     raise UserError(f"finetuned_model {quote(name)} is not in {finetuned}/.{suggestion(name, present)} {fix}")
 
 
+def _baked(inputs: Inputs) -> list[Path]:
+    return [*inputs.baked_models, *map(Path, filter(None, [os.environ.get(BAKED_VARIABLE)]))]
+
+
+def _places(name: str, inputs: Inputs) -> list[Path]:
+    return [*(folder / baked_name(name) for folder in _baked(inputs)), inputs.folder / name, _home_expanded(name)]
+
+
 def _named_location(name: str, inputs: Inputs, scratch: Path) -> Location:
-    baked = [*inputs.baked_models, *map(Path, filter(None, [os.environ.get(BAKED_VARIABLE)]))]
-    for path in (*(folder / baked_name(name) for folder in baked), inputs.folder / name, _home_expanded(name)):
+    for path in _places(name, inputs):
         if os.path.exists(path):
             unpacked = _unpacked(path, scratch / "named")
             if folder := _checkpoint_folder(unpacked):
@@ -94,7 +145,7 @@ def _named_location(name: str, inputs: Inputs, scratch: Path) -> Location:
     try:
         hub.fetch_config(name)
     except UserError as error:
-        present = [path.name.replace(":", "/") for folder in baked for path in sorted(folder.glob("*"))]
+        present = [path.name.replace(":", "/") for folder in _baked(inputs) for path in sorted(folder.glob("*"))]
         on_offer = f" Baked models: {names(present)}." if present else ""
         raise UserError(error.fault.message + on_offer) from None
     return name
@@ -112,6 +163,8 @@ def _from_path(path: Path, title: str, settings: Settings, inputs: Inputs, scrat
     _require_weights(folder)
     if described and (described / "config.json").is_file() and _has_tokenizer(described):
         return ModelSource(title, _read_config(folder), folder, described)
+    if settings.tokenizer_name:
+        return ModelSource(title, _read_config(folder), folder, settings.tokenizer_name)
 
     base = _named_location(settings.model_name, inputs, scratch)
     config, base_config = _read_config(folder), _read_config(base)

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from bertsmith.data.corpus import Corpus, read_corpus
 from bertsmith.data.dataset import Dataset, read_dataset
+from bertsmith.data.label_set import LabelSet
 from bertsmith.faults import Findings, quote
 from bertsmith.layout import Inputs
 from bertsmith.models.limits import choose_length
@@ -14,25 +16,31 @@ from bertsmith.settings.resolve import Resolved
 
 # With one of these at its default for want of a valid value, further faults would be false alarms.
 DATA_KEYS = {"train_file", "text_col", "label_col", "label_separator", "header", "encoding", "delimiter", "quoting"}
-MODEL_KEYS = {"model_name", "finetuned_model"}
+MODEL_KEYS = {"model_name", "finetuned_model", "model_config_file", "tokenizer_name"}
 
 
 @dataclass(frozen=True)
 class Inspection:
-    dataset: Dataset | None
+    dataset: Dataset | Corpus | None
     model: ModelSource | None
+
+    @property
+    def label_set(self) -> LabelSet | None:
+        return self.dataset.label_set if isinstance(self.dataset, Dataset) else None
 
 
 def inspect(resolved: Resolved, inputs: Inputs, scratch: Path, findings: Findings) -> Inspection:
     settings, dataset, model = resolved.settings, None, None
-    if not resolved.faulty & DATA_KEYS and (dataset := read_dataset(settings, inputs, findings)):
+    if not resolved.faulty & DATA_KEYS:
+        dataset = (read_dataset if settings.classifies else read_corpus)(settings, inputs, findings)
+    if isinstance(dataset, Dataset):
         check_labels(dataset, findings)
         check_texts(dataset, findings)
     if not resolved.faulty & MODEL_KEYS:
         with findings.collecting():
             model = find_model(settings, inputs, scratch, findings)
             _compare_model_type(settings.model_type, model, findings)
-            choose_length(settings.max_seq_length, model.config, model.title)
+            choose_length(settings, model.config, model.title)
     return Inspection(dataset, model)
 
 

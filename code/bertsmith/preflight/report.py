@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict
 from typing import Any
 
+from bertsmith.data.corpus import Corpus
 from bertsmith.data.dataset import Dataset
 from bertsmith.faults import Findings, counted, listing, merged, quote
 from bertsmith.preflight.inspection import Inspection
@@ -16,7 +17,7 @@ LABELS_SHOWN = 12
 def settings_lines(resolved: Resolved) -> list[str]:
     """Given values first, each with its origin; then the defaults, which need no line each."""
     values = resolved.settings.model_dump(mode="json")
-    shown = {key: json.dumps(value, ensure_ascii=False) for key, value in values.items() if value is not None}
+    shown = {key: json.dumps(value, ensure_ascii=False) for key, value in values.items() if value not in (None, [])}
     given = [f"  {key} = {shown[key]} ({resolved.origins[key]})" for key in shown if key in resolved.origins]
     defaults = [f"{key} = {shown[key]}" for key in shown if key not in {*resolved.origins, *resolved.faulty}]
     rows = (", ".join(defaults[start : start + 4]) for start in range(0, len(defaults), 4))
@@ -35,9 +36,16 @@ def summary_lines(inspection: Inspection, prepared: Prepared | None, findings: F
         plan = prepared.plan
         last = plan.rows - (plan.steps_per_epoch - 1) * plan.batch_size
         ragged = f" (the last of each epoch has {last})" if last < min(plan.batch_size, plan.rows) else ""
+        unit = (
+            "a window"
+            if prepared.reading.long_text == "windows"
+            else "of each text"
+            if inspection.label_set
+            else "a row"
+        )
         lines += [
             "Plan:",
-            f"  {inspection.model.title}, reading up to {prepared.max_length} tokens of each text",
+            f"  {inspection.model.title}, reading up to {prepared.reading.max_seq_length} tokens {unit}",
             f"  {counted(plan.rows, 'training row')}, {counted(prepared.tokens, 'token')}, lr {prepared.lr:g}",
             f"  {counted(plan.steps, 'update')} of {counted(min(plan.batch_size, plan.rows), 'row')}{ragged} in "
             f"{counted(plan.epochs, 'epoch')}, on {counted(plan.replicas, 'replica')}",
@@ -46,13 +54,13 @@ def summary_lines(inspection: Inspection, prepared: Prepared | None, findings: F
 
 
 def as_json(inspection: Inspection, prepared: Prepared | None, findings: Findings) -> dict[str, Any]:
-    dataset = inspection.dataset
+    dataset, label_set = inspection.dataset, inspection.label_set
     return {
         "ok": not findings.errors,
-        "multi_label": dataset and dataset.label_set.multi_label,
-        "labels": list(dataset.label_set.labels) if dataset else [],
+        "multi_label": label_set and label_set.multi_label,
+        "labels": list(label_set.labels) if label_set else [],
         "rows": {split: len(rows) for split, rows in dataset.splits.items()} if dataset else {},
-        "label_counts": _label_counts(dataset) if dataset else {},
+        "label_counts": _label_counts(dataset),
         "plan": prepared and _plan(prepared),
         "errors": [asdict(fault) for fault in findings.errors],
         "warnings": [asdict(fault) for fault in findings.warnings],
@@ -65,7 +73,7 @@ def _plan(prepared: Prepared) -> dict[str, float]:
     return {
         "rows": plan.rows,
         "tokens": prepared.tokens,
-        "max_seq_length": prepared.max_length,
+        "max_seq_length": prepared.reading.max_seq_length,
         "global_batch_size": plan.batch_size,
         "replicas": plan.replicas,
         "epochs": plan.epochs,
@@ -75,7 +83,9 @@ def _plan(prepared: Prepared) -> dict[str, float]:
     }
 
 
-def _label_counts(dataset: Dataset) -> dict[str, dict[str, int]]:
+def _label_counts(dataset: Dataset | Corpus | None) -> dict[str, dict[str, int]]:
+    if not isinstance(dataset, Dataset):
+        return {}
     label_set = dataset.label_set
     return {
         split: {

@@ -11,7 +11,8 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from bertsmith.serving.inputs import Example, Predict, Prediction
+from bertsmith.data.examples import Example
+from bertsmith.serving.inputs import Predict, Prediction
 
 MOST_CHARACTERS = 200_000  # in one batch, however few its rows
 

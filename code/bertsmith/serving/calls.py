@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from bertsmith.serving.inputs import Example
+from bertsmith.data.examples import Example
 
 JSON, JSON_LINES, CSV = "application/json", "application/jsonlines", "text/csv"
 GARBLED = "Not valid UTF-8. Encode it so, or name the charset in Content-Type."

@@ -1,63 +1,100 @@
 """Reading CSV and plain-text requests, so that no bad line takes its neighbours with it."""
 
 import csv
-import re
 from collections.abc import Iterator, Sequence
 
+from bertsmith.data.formats.lines import header_like
 from bertsmith.data.formats.request import fold
 from bertsmith.faults import UserError, counted, names
+from bertsmith.log import say
 from bertsmith.models.manifest import Manifest
 from bertsmith.serving.calls import GARBLED, Record, Refusal, is_garbled, split_lines
 from bertsmith.serving.inputs import read_input
+from bertsmith.serving.options import Options
 
 MOST_LINES = 1000  # in one quoted cell; past them its quote is taken for a stray one
-_COLUMN_NAME = re.compile(r"[^\W\d][\w.-]{0,40}")
 
 
 def read_plain(text: str, manifest: Manifest) -> list[Record]:
     return [_record(line.rstrip("\r\n"), line, manifest) for line in split_lines(text)]
 
 
-def find_header(lines: Sequence[str], manifest: Manifest) -> list[str] | None:
-    cells, _ = _cells_at(lines[:1], 0)
-    if not cells or any(cell.strip().isdecimal() for cell in cells):
+class CsvReader:
+    """In a batch transform only a file's first chunk has the header, so this remembers it."""
+
+    def __init__(self, manifest: Manifest, options: Options) -> None:
+        self._manifest, self._batch = manifest, options.batch
+        self._stated = list(options.csv_columns) if options.csv_columns else None
+        self._remembered: list[str] | None = None
+
+    def expects(self, text: str) -> bool:
+        return bool(self._remembered or self._header(split_lines(text)))
+
+    def read(self, text: str) -> tuple[list[Record], bool]:
+        """The records, and whether a header stood above them."""
+        lines = split_lines(text)
+        if header := self._header(lines):
+            self._remembered = header if self._batch else None
+            return list(self._rows(lines[1:], header)), True
+        return list(self._rows(lines, self._columns(lines))), False
+
+    def _header(self, lines: Sequence[str]) -> list[str] | None:
+        cells = _cells_at(lines[:1], 0)[0] or []
+        folded, known = set(map(fold, cells)), self._stated or self._remembered
+        if not ("text" in folded or folded.issuperset(map(fold, self._manifest.text_col))):
+            return None
+        # A row may have a cell that says "text". Where it could be a row, only the same names make it a header.
+        could_be_row = known and len(known) == len(cells) and folded != set(map(fold, known))
+        return None if could_be_row and (self._stated or not header_like(cells)) else cells
+
+    def _columns(self, lines: Sequence[str]) -> list[str] | None:
+        if self._stated:
+            return self._stated
+        # A chunk of lines that mostly have no comma comes from another file.
+        if self._remembered and 2 * sum("," in line or not line.strip() for line in lines) >= len(lines):
+            return self._remembered
+        if len(self._remembered or ()) != 1:
+            self._question_other_table(lines)
         return None
-    folded = set(map(fold, cells))
-    return cells if "text" in folded or folded.issuperset(map(fold, manifest.text_col)) else None
+
+    def _question_other_table(self, lines: Sequence[str]) -> None:
+        """One without our column, or with another delimiter, would be answered as so many texts."""
+        for delimiter in ",;\t":
+            first, *rest = (line.rstrip("\r\n").split(delimiter) for line in lines[:3] or [""])
+            if len(first) > 1 and header_like(first) and rest and all(len(row) >= len(first) for row in rest):
+                fix = f"has no column {names(self._manifest.text_col)}" if delimiter == "," else "needs commas"
+                if not self._batch:
+                    raise Refusal(400, f"The header {fix}. Its columns are {names(first)}.")
+                say(f"Warning: Each line is read as a text. If the first is a header, it {fix}.")
+
+    def _rows(self, lines: Sequence[str], columns: Sequence[str] | None) -> Iterator[Record]:
+        """Without `columns`, the fields are the model's own if there are as many, and else the line is a text."""
+        manifest, position = self._manifest, 0
+        named = columns or (*manifest.text_col, *manifest.other_cols)
+        while position < len(lines):
+            cells, count = _cells_at(lines, position)
+            spanned, line = lines[position : position + count], lines[position].rstrip("\r\n")
+            if (
+                cells is not None
+                and len(cells) == len(named)
+                and not (self._batch and _holds_rows(spanned, len(named)))
+            ):
+                yield _record(dict(zip(named, cells, strict=True)), "".join(spanned), manifest)
+                position += count
+                continue
+            if not line or len(named) == 1 or (columns is None and not manifest.other_cols):
+                yield _record(line, line, manifest)
+            elif cells is None or count > 1:
+                yield Record([], fault='A quote is not closed. Write a quote inside a text as "".', raw=line)
+            else:
+                cause = f"There should be {counted(len(named), 'field')} ({names(named)}), but there are {len(cells)}."
+                yield Record([], fault=f"{cause} Put quotes around a text that holds a comma.", raw=line)
+            position += 1
 
 
-def fits(lines: Sequence[str], columns: Sequence[str]) -> bool:
-    """Whether most of these lines could belong under that header."""
-    widths = [len(_cells_at([line], 0)[0] or ()) for line in lines[:100] if line.strip()]
-    return len(widths) < 3 or 2 * widths.count(len(columns)) >= len(widths)
-
-
-def refuse_other_header(lines: Sequence[str], manifest: Manifest) -> None:
-    """A table without our column would otherwise be answered as so many texts."""
-    cells, _ = _cells_at(lines[:1], 0)
-    is_header = cells and len(cells) > 1 and all(map(_COLUMN_NAME.fullmatch, cells))
-    if cells and is_header and len(lines) > 1 and len(_cells_at(lines, 1)[0] or ()) == len(cells):
-        raise Refusal(400, f"The header has no column {names(manifest.text_col)}. Its columns are {names(cells)}.")
-
-
-def read_rows(lines: Sequence[str], columns: Sequence[str] | None, manifest: Manifest) -> Iterator[Record]:
-    """Without `columns`, the fields are the model's own columns if there are as many, and else the line is a text."""
-    named, position = columns or manifest.text_col, 0
-    while position < len(lines):
-        cells, count = _cells_at(lines, position)
-        line = lines[position].rstrip("\r\n")
-        if cells is not None and len(cells) == len(named):
-            yield _record(dict(zip(named, cells, strict=True)), "".join(lines[position : position + count]), manifest)
-            position += count
-            continue
-        if columns is None or len(columns) == 1 or not line:
-            yield _record(line, line, manifest)
-        elif cells is None or count > 1:
-            yield Record([], fault='A quote is not closed. Write a quote inside a text as "".', raw=line)
-        else:
-            cause = f"The header has {counted(len(named), 'field')}, but there are {len(cells)}."
-            yield Record([], fault=f"{cause} Put quotes around a text that holds a comma.", raw=line)
-        position += 1
+def _holds_rows(lines: Sequence[str], width: int) -> bool:
+    """Two stray quotes make one valid record of the rows between them."""
+    return width > 1 and len(lines) > 2 and all(line.count(",") == width - 1 for line in lines[1:-1])
 
 
 def _cells_at(lines: Sequence[str], position: int) -> tuple[list[str] | None, int]:

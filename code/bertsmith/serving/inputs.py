@@ -1,52 +1,95 @@
 """One input to a model: a text, or an object with the columns that it was trained on."""
 
+import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
+from bertsmith.data.columns import NumericColumn, is_number
+from bertsmith.data.examples import Example
 from bertsmith.data.formats.json_table import ABSENT, look_up
 from bertsmith.faults import UserError, names, quote
 from bertsmith.models.manifest import Manifest
+from bertsmith.settings.values import read_integer
 
 Input = str | Mapping[str, Any]
 Prediction = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Example:
-    text: str
-
-    @property
-    def is_empty(self) -> bool:
-        return not self.text.strip()
-
-
 Predict = Callable[[Iterable[Example]], Iterator[Prediction]]
 
+MOST_NEW_TOKENS = 256
+_ANY_MASK = re.compile(r"\[MASK\]|<mask>")
 
-def read_input(manifest: Manifest, item: object) -> Example:
-    """`text` stands in for the model's own text columns."""
-    if isinstance(item, str):
-        return Example(_whole_characters(item))
-    if not isinstance(item, Mapping):
+
+def read_input(manifest: Manifest, item: object, max_new_tokens: object = None) -> Example:
+    """`text` stands in for the model's own text columns. A numeric or categorical one that is absent is missing."""
+    if not isinstance(item, str | Mapping):
         raise UserError(f"An input must be a text or an object, but one is {quote(item)}.")
-    record = {str(key): value for key, value in item.items()}
-    for columns in (manifest.text_col, ("text",)):
-        cells = [look_up(record, column) for column in columns]
-        if ABSENT not in cells:
-            return Example(_joined(columns, cells))
-    wanted = names(manifest.text_col) + " or 'text'" * (manifest.text_col != ("text",))
+    if isinstance(item, str) and manifest.text_pair_col:
+        raise UserError(
+            f"This model reads pairs. Send an object with {names([*manifest.text_col, *manifest.other_cols])}."
+        )
+    record = {"text": item} if isinstance(item, str) else {str(key): value for key, value in item.items()}
+    pair = _texts(record, [(manifest.text_pair_col,), ("text_pair",)]) if manifest.text_pair_col else ""
+    text = _texts(record, [manifest.text_col, ("text",)])
+    if manifest.mask_token and text.strip():
+        text = _ANY_MASK.sub(lambda _: manifest.mask_token or "", text)
+        if manifest.mask_token not in text:
+            raise UserError(f"The text has no mask to fill. Write {manifest.mask_token} in place of a word.")
+    cells = {column.name: _cell(record, column.name, isinstance(column, NumericColumn)) for column in manifest.columns}
+    bound = read_bound(record.get("max_new_tokens", max_new_tokens)) if manifest.task == "causal_lm" else None
+    return Example(text, pair, cells, bound)
+
+
+def read_inputs(manifest: Manifest, items: Iterable[object], max_new_tokens: object = None) -> Iterator[Example]:
+    for number, item in enumerate(items, 1):
+        try:
+            yield read_input(manifest, item, max_new_tokens)
+        except UserError as error:
+            raise UserError(f"Input {number}: {error.fault.message}") from None
+
+
+def read_bound(value: object) -> int | None:
+    try:
+        if value is None or 1 <= read_integer(value) <= MOST_NEW_TOKENS:
+            return None if value is None else read_integer(value)
+    except ValueError:
+        pass
+    raise UserError(f"max_new_tokens is {quote(value)}, but must be a whole number from 1 to {MOST_NEW_TOKENS}.")
+
+
+def _texts(record: dict[str, Any], candidates: list[tuple[str, ...]]) -> str:
+    """The first set of columns that the record has, joined as in training."""
+    for columns in candidates:
+        if all(look_up(record, column) is not ABSENT for column in columns):
+            texts = [_text(look_up(record, column), column) for column in columns]
+            return texts[0] if len(texts) == 1 else "\n".join(texts).strip()
+    wanted = " or ".join(dict.fromkeys(map(names, candidates)))
     raise UserError(f"An input has no {wanted}. Its keys are {names(record) or 'none'}.")
 
 
-def _joined(columns: tuple[str, ...], cells: list[object]) -> str:
-    for column, cell in zip(columns, cells, strict=True):
-        if not (isinstance(cell, str) or (cell is None and len(cells) > 1)):
-            raise UserError(f"{quote(column)} must be a text, but it is {quote(cell)}. Send several as inputs.")
-    texts = [_whole_characters(str(cell or "")) for cell in cells]
-    return texts[0] if len(texts) == 1 else "\n".join(texts).strip()
+def _text(value: object, column: str) -> str:
+    if isinstance(value, str):
+        # JSON can hold half of an emoji, which a tokenizer refuses.
+        return value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if _is_gap(value):
+        return ""
+    if not isinstance(value, Real):
+        raise UserError(f"{quote(column)} must be a text, but it is {quote(value)}.")
+    return str(value)
 
 
-def _whole_characters(text: str) -> str:
-    """JSON can hold half of an emoji, which a tokenizer refuses."""
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+def _cell(record: dict[str, Any], column: str, is_numeric: bool) -> str | float:
+    value = look_up(record, column)
+    if value is ABSENT or _is_gap(value):
+        return ""
+    if isinstance(value, list | dict) or (is_numeric and not is_number(str(value))):
+        raise UserError(
+            f"{quote(column)} must be a {'number' if is_numeric else 'category'}, but it is {quote(value)}."
+        )
+    return float(value) if is_numeric and isinstance(value, Real) else str(value)
+
+
+def _is_gap(value: object) -> bool:
+    """As JSON and data frames write an empty cell."""
+    return value is None or (isinstance(value, float) and math.isnan(value)) or type(value).__name__ == "NAType"

@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from bertsmith.faults import UserError
+from bertsmith.faults import UserError, quote
 from bertsmith.models.manifest import Manifest
 from bertsmith.serving.calls import GARBLED, Record, is_garbled, split_lines
-from bertsmith.serving.inputs import read_input
+from bertsmith.serving.inputs import read_input, read_inputs
 
 LIST_KEYS = ("inputs", "instances")
 FORMS = 'Send {"inputs": ["a text", ...]} or {"text": "a text"}.'
@@ -37,11 +37,16 @@ def starts_as_json(text: str) -> bool:
 
 
 def _record(value: Any, manifest: Manifest, as_line: bool) -> Record:
+    bound = None
     if isinstance(value, dict):
         key = next((key for key in LIST_KEYS if key in value and key not in manifest.text_col), None)
+        bound = (value["parameters"] if isinstance(value.get("parameters"), dict) else value).get("max_new_tokens")
         if key is None:
-            return Record([read_input(manifest, value)], "pairs" if "text" in value and not as_line else "prediction")
+            is_fast_berts = "text" in value and not as_line and manifest.task == "classification"
+            if is_fast_berts and not (isinstance(value["text"], str) or manifest.columns):
+                raise UserError(f"'text' must be a text, but it is {quote(value['text'])}.")
+            return Record([read_input(manifest, value, bound)], "pairs" if is_fast_berts else "prediction")
         value = value[key]
     if isinstance(value, list):
-        return Record([read_input(manifest, item) for item in value], "list")
-    return Record([read_input(manifest, value)], "prediction" if as_line else "list")
+        return Record(list(read_inputs(manifest, value, bound)), "list")
+    return Record([read_input(manifest, value, bound)], "prediction" if as_line else "list")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from bertsmith.faults import UserError, names, quote, suggestion
+from bertsmith.faults import UserError, quote, refuse_unknown_options
 from bertsmith.settings.schema import Integer, Names, Number, Switch, Text
 
 VARIABLES = {
@@ -47,8 +47,7 @@ class Options(BaseModel):
 
 
 def read_options(flags: Mapping[str, object]) -> Options:
-    for key in flags.keys() - VARIABLES.keys():
-        raise UserError(f"serve has no option {quote(key)}.{suggestion(key, VARIABLES)} It has {names(VARIABLES)}.")
+    refuse_unknown_options("serve", flags, VARIABLES)
     origins = {key: name for key, each in VARIABLES.items() for name in reversed(each) if os.environ.get(name)}
     given = {key: os.environ[name] for key, name in origins.items()} | dict(flags)
     try:

@@ -2,26 +2,34 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import overload
 
 import torch
 
-from bertsmith.faults import UserError
+from bertsmith.data.examples import Example
+from bertsmith.faults import UserError, first_line, quote
 from bertsmith.models.manifest import Manifest
 from bertsmith.models.saved import opening
 from bertsmith.serving import tables
 from bertsmith.serving.classifying import SavedClassifier
-from bertsmith.serving.inputs import Example, Input, Predict, Prediction, read_input
+from bertsmith.serving.inputs import Input, Predict, Prediction, read_inputs
+from bertsmith.serving.language import Continuer, MaskFiller
+from bertsmith.serving.writer import write_predictions
 
 BLOCK = 1024  # rows that are tokenized, sorted by length and answered together
+KINDS: dict[str, Callable[..., Callable[[list[Example]], Iterator[Prediction]]]] = {
+    "classification": SavedClassifier,
+    "masked_lm": MaskFiller,
+    "causal_lm": Continuer,
+}
 
 
 def load(folder: Path, manifest: Manifest, device: str | None = None) -> Predict:
     """What `predict`, `serve` and Predictor all call."""
-    model = SavedClassifier(folder, manifest, torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
+    model = KINDS[manifest.task](folder, manifest, _usable(device))
     lock = threading.Lock()  # neither a tokenizer nor a hook may be shared
 
     def predict(examples: Iterable[Example]) -> Iterator[Prediction]:
@@ -32,6 +40,13 @@ def load(folder: Path, manifest: Manifest, device: str | None = None) -> Predict
             yield from predictions
 
     return predict
+
+
+def _usable(name: str | None) -> torch.device:
+    try:
+        return torch.zeros(1, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f"Cannot use the device {quote(name)}: {first_line(error)}.") from None
 
 
 class Predictor:
@@ -55,13 +70,12 @@ class Predictor:
     def predict(self, inputs: Iterable[Input]) -> list[Prediction]: ...
     def predict(self, inputs: Input | Iterable[Input]) -> Prediction | list[Prediction]:
         """One prediction for a text or a mapping of columns; a list of them, in order, for several."""
-        if isinstance(inputs, str | Mapping):
+        if isinstance(inputs, str | Mapping) or not isinstance(inputs, Iterable):
             return self.predict([inputs])[0]
         if hasattr(inputs, "columns"):  # to iterate over a data frame would classify its column names
             raise UserError('Give a table as its rows, as in frame.to_dict("records"), or give one column.')
-        return list(self._predict(read_input(self._manifest, item) for item in inputs))
+        return list(self._predict(read_inputs(self._manifest, inputs)))
 
     def predict_file(self, file: str | os.PathLike[str], out: str | os.PathLike[str], **options: object) -> int:
         """As `bertsmith predict`, whose flags are the options. Returns the number of rows."""
-        reading = tables.check_file(os.fspath(file), self._manifest, options, Path(out))
-        return tables.write_predictions(reading, self._predict)
+        return write_predictions(tables.check_file(os.fspath(file), self._manifest, options, Path(out)), self._predict)

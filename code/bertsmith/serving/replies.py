@@ -6,9 +6,10 @@ import json
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
+from bertsmith.data.examples import Example
 from bertsmith.evaluation.cells import ranked, ranked_cells
 from bertsmith.serving.calls import CSV, Call, Record
-from bertsmith.serving.inputs import Example, Prediction
+from bertsmith.serving.inputs import Prediction
 
 TOP_PAIRS = 10
 
@@ -18,6 +19,8 @@ class Reply:
 
     def __init__(self, call: Call, labels: int, csv_pairs: int | None) -> None:
         self._call, self._pairs = call, min(labels, csv_pairs or labels)
+        ranks = [f"{name}_{place}" for place in range(1, self._pairs + 1) for name in ("label", "confidence")]
+        self._columns = ["text", *(ranks or ["completion"])]  # a language model has no labels
         self._shapes = [record.shape for record in call.records for _ in record.examples]
         self.examples: list[Example] = [example for record in call.records for example in record.examples]
         self._rendered = [""] * len(self.examples)
@@ -25,12 +28,14 @@ class Reply:
 
     def add(self, index: int, prediction: Prediction) -> None:
         for flag, indices in self._flagged.items():
-            if prediction[flag]:
+            if prediction.get(flag):
                 indices.append(index)
         if self._call.reply_type == CSV:
-            text = self.examples[index].text
-            cells = ranked_cells(prediction["scores"], self._pairs).values() if text.strip() else ()
-            self._rendered[index] = self._csv_line([text, *cells])
+            example = self.examples[index]
+            cells = (
+                ranked_cells(prediction["scores"], self._pairs).values() if self._pairs else [prediction["completion"]]
+            )
+            self._rendered[index] = self._csv_line([example.text, *(() if example.is_empty else cells)])
         else:
             pairs = self._shapes[index] == "pairs"
             self._rendered[index] = json.dumps(ranked(prediction["scores"], TOP_PAIRS) if pairs else prediction)
@@ -48,8 +53,7 @@ class Reply:
     def _header(self) -> list[str]:
         if not self._call.header:
             return []
-        names = (f"{name}_{place}" for place in range(1, self._pairs + 1) for name in ("label", "confidence"))
-        return [self._csv_line(["text", *names]) if self._call.reply_type == CSV else '{"header": true}']
+        return [self._csv_line(self._columns) if self._call.reply_type == CSV else '{"header": true}']
 
     def _lines(self, record: Record, rendered: Iterator[str]) -> Iterator[str]:
         is_csv, own = self._call.reply_type == CSV, islice(rendered, len(record.examples))
@@ -62,5 +66,5 @@ class Reply:
 
     def _csv_line(self, cells: Iterable[object]) -> str:
         line, row = io.StringIO(), list(cells)
-        csv.writer(line).writerow(row + [""] * (1 + 2 * self._pairs - len(row)))
+        csv.writer(line).writerow(row + [""] * (len(self._columns) - len(row)))
         return line.getvalue().removesuffix("\r\n")

@@ -9,7 +9,7 @@ from bertsmith import stopping
 from bertsmith.faults import UserError, counted, quote
 from bertsmith.log import say
 from bertsmith.models.manifest import Manifest
-from bertsmith.models.saved import opening
+from bertsmith.models.saved import UNFINISHED, opening
 from bertsmith.serving.app import build_app
 from bertsmith.serving.batcher import Batcher
 from bertsmith.serving.options import Options
@@ -69,10 +69,11 @@ def _load(folder: Path, manifest: Manifest, options: Options) -> tuple[Batcher, 
     if machine.unusable_gpu:
         say(f"Warning: A GPU IS PRESENT BUT UNUSED: {machine.unusable_gpu}. The model runs on the CPU.")
     if not manifest.finished:
-        say("Warning: This model's training was stopped before it had finished.")
+        say(UNFINISHED)
     workers = options.workers or machine.gpus or 1
     torch.set_num_threads(max(1, torch.get_num_threads() // workers))
     devices = [f"cuda:{index % machine.gpus}" if machine.gpus else "cpu" for index in range(workers)]
-    batcher = Batcher([load(folder, manifest, device) for device in devices], BATCH_ROWS[bool(machine.gpus)])
+    rows = BATCH_ROWS[bool(machine.gpus)] // (8 if manifest.task == "causal_lm" else 1)  # a row is many passes
+    batcher = Batcher([load(folder, manifest, device) for device in devices], rows)
     say(f"Loaded {counted(workers, 'worker')} on {machine.gpu_name or 'the CPU'}.")
     return batcher, bool(machine.gpus)

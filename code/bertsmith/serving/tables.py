@@ -1,85 +1,85 @@
-"""A file of rows in, a file of predictions out, a batch at a time."""
+"""Finding out, before a model is loaded, whether a file can be predicted and which of its columns to read."""
 
-import csv
-import json
-import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import TextIO
 
-from bertsmith.data.formats.request import Stream, fold
+import numpy as np
+
+from bertsmith.data.formats.request import Stream
 from bertsmith.data.read import read_part
 from bertsmith.data.sources import Part, find_named
-from bertsmith.data.table import Table
-from bertsmith.evaluation.cells import TOP, as_text, labels_cell, ranked_cells
-from bertsmith.faults import Findings, UserError, names, quote, suggestion
-from bertsmith.files import replacing, require_writable
+from bertsmith.data.table import Places, Table
+from bertsmith.faults import Findings, UserError, names, quote, refuse_unknown_options, suggestion
+from bertsmith.files import require_writable
 from bertsmith.models.manifest import Manifest
-from bertsmith.serving.inputs import Example, Predict, Prediction, read_input
+from bertsmith.serving.inputs import read_bound, read_input
 from bertsmith.settings.resolve import merge
 from bertsmith.settings.schema import READING_KEYS, Settings
 
 FORMATS = ("csv", "jsonl")
-OWN_FIELDS = {"text", "predicted", "labels", "scores", "abstained", "truncated"}
+NOT_WRITTEN = (".xlsx", ".xls", ".parquet", ".gz", ".zip", ".tsv")
 
 
 @dataclass(frozen=True)
-class Reading:
-    """A file that is known to be sound, and what to make of it."""
-
+class SoundFile:
     parts: list[tuple[Part, Manifest]]  # each with the model's columns under the names that the part gives them
     settings: Settings
     id_col: str | None
     format: str
+    max_new_tokens: int | None
     out: Path | None
     findings: Findings
 
 
-def check_file(name: str, manifest: Manifest, options: Mapping[str, object], out: Path | None) -> Reading:
+def check_file(name: str, manifest: Manifest, options: Mapping[str, object], out: Path | None) -> SoundFile:
     """Reads it through once, so that a fault in the last row is found before any prediction is written."""
-    findings = Findings()
-    for key in options.keys() - {"format", *READING_KEYS}:
-        known = ("format", *READING_KEYS)
-        raise UserError(f"predict has no option {quote(key)}.{suggestion(key, known)} It has {names(known)}.")
-    by_suffix = "jsonl" if out and out.suffix.lower() in (".jsonl", ".ndjson", ".json") else "csv"
-    if (chosen := str(options.get("format") or by_suffix)) not in FORMATS:
-        raise UserError(f"format is {quote(chosen)}, but must be csv or jsonl.")
+    refuse_unknown_options("predict", options, ("format", "max_new_tokens", *READING_KEYS))
+    findings, chosen, bound = Findings(), _format(options.get("format"), out), read_bound(options.get("max_new_tokens"))
     resolved = merge({"option": {key: options[key] for key in READING_KEYS if key in options}}, findings)
     findings.raise_errors()
-
     settings, parts = resolved.settings, find_named(name, "FILE", [Path()]).parts
     if out:
         _require_place(out, parts)
+    if settings.text_pair_col and not manifest.text_pair_col:
+        raise UserError("text_pair_col is given, but the model was not trained on pairs. Leave it out.")
     # A position would match some column of any file, so a column named text goes before it.
-    usual = sorted([manifest.text_col, ("text",)], key=lambda columns: columns[0].isdecimal())
-    candidates = [settings.text_col] if "text_col" in resolved.origins else list(dict.fromkeys(usual))
+    usual = sorted(dict.fromkeys([manifest.text_col, ("text",)]), key=lambda columns: columns[0].isdecimal())
+    readings = [
+        manifest.model_copy(
+            update={"text_col": text_col, "text_pair_col": settings.text_pair_col or manifest.text_pair_col}
+        )
+        for text_col in ([settings.text_col] if "text_col" in resolved.origins else usual)
+    ]
     id_col = settings.id_col or (None if (manifest.id_col or "").isdecimal() else manifest.id_col)
     sound, have_ids = [], []
     for part in parts:
         with findings.collecting():
-            table, text_col = _read_through(part, candidates, id_col, settings, findings)
+            table, reading = _read_through(part, readings, id_col, settings, findings)
             if settings.id_col and table.header and not table.has([settings.id_col]):
-                raise _no_column([settings.id_col], table, "id_col")
-            sound.append((part, manifest.model_copy(update={"text_col": text_col})))
+                raise _no_column([settings.id_col], table, "Set id_col.")
+            sound.append((part, reading))
             have_ids.append(table.has([id_col or ""]))
     findings.raise_errors()
-    return Reading(sound, settings, id_col if any(have_ids) else None, chosen, out, findings)
+    return SoundFile(sound, settings, id_col if any(have_ids) else None, chosen, bound, out, findings)
 
 
-def write_predictions(reading: Reading, predict: Predict) -> int:
-    with _opened(reading.out) as file:
-        writer = _Writer(file, reading, predict)
-        for part, manifest in reading.parts:
-            columns = (*manifest.text_col, *filter(None, [reading.id_col]))
-            try:
-                read_part(part, "test", reading.settings, Findings(), Stream(columns, partial(writer.sink, manifest)))
-            except _NotTheFile as passed:
-                raise passed.args[0] from None
-    return writer.rows
+def columns_of(manifest: Manifest, id_col: str | None) -> tuple[str, ...]:
+    return (*manifest.text_col, *manifest.other_cols, *filter(None, [id_col]))
+
+
+def records_of(table: Table) -> Iterator[dict[str, str]]:
+    for cells in zip(*(column.to_pylist() for column in table.cells.values()), strict=True):
+        yield dict(zip(table.cells, cells, strict=True))
+
+
+def _format(asked: object, out: Path | None) -> str:
+    suffix = out.suffix.lower() if out else ""
+    if suffix in NOT_WRITTEN:
+        raise UserError("Predictions are written as plain CSV or JSON Lines. Name it .csv or .jsonl.", str(out))
+    if asked is not None and asked not in FORMATS:
+        raise UserError(f"format is {quote(asked)}, but must be csv or jsonl.")
+    return str(asked or ("jsonl" if suffix in (".jsonl", ".ndjson", ".json") else "csv"))
 
 
 def _require_place(out: Path, parts: Iterable[Part]) -> None:
@@ -92,76 +92,50 @@ def _require_place(out: Path, parts: Iterable[Part]) -> None:
 
 
 def _read_through(
-    part: Part, candidates: list[tuple[str, ...]], id_col: str | None, settings: Settings, findings: Findings
-) -> tuple[Table, tuple[str, ...]]:
-    for text_col in candidates:
-        attempt, columns = Findings(), (*text_col, *filter(None, [id_col]))
-        table = read_part(part, "test", settings, attempt, Stream(columns, lambda _: None))
-        if table.has(text_col) or not (table.header or attempt.errors):
+    part: Part, readings: list[Manifest], id_col: str | None, settings: Settings, findings: Findings
+) -> tuple[Table, Manifest]:
+    """With the first of the readings whose columns the part has."""
+    failures = []
+    for reading in readings:
+        attempt, rows = Findings(), _RowFaults(reading)
+        table = read_part(part, "test", settings, attempt, Stream(columns_of(reading, id_col), rows.look))
+        missing = [column for column in columns_of(reading, None) if column not in table.cells]
+        if not missing or not (table.header or attempt.errors):
             findings.extend(attempt)
-            return table, text_col
-    findings.errors += attempt.errors
-    raise _no_column([column for column in candidates[0] if column not in table.cells], table, "text_col")
+            rows.report(part.name, findings)
+            return table, reading
+        fix = "Set text_col." if missing[0] in reading.text_col else "The model reads it; add it, even if empty."
+        failures.append((len(missing) - len(table.cells), _no_column(missing, table, fix)))
+    raise min(failures, key=lambda failure: failure[0])[1]
 
 
-def _no_column(missing: list[str], table: Table, key: str) -> UserError:
-    fix = f"Set {key}." + " If the file has no header, name its columns by position, from 0." * (not table.keyed)
-    hint = suggestion(missing[0], table.header)
+def _no_column(missing: list[str], table: Table, fix: str) -> UserError:
+    if not table.keyed:
+        fix += " If the file has no header, name its columns by position, from 0."
+    hint = suggestion(missing[0], [column for column in table.header if column not in table.cells])
     return UserError(f"No column {names(missing)}.{hint} The columns are {names(table.header)}. {fix}", table.name)
 
 
-@contextmanager
-def _opened(out: Path | None) -> Iterator[TextIO]:
-    if out is None:
-        sys.stdout.flush()
-        with os.fdopen(os.dup(1), "w", encoding="utf-8", newline="") as file:
-            yield file
-    else:
-        with replacing(out) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-            yield file
+class _RowFaults:
+    MOST = 10_000  # rows remembered
 
+    def __init__(self, reading: Manifest) -> None:
+        self._reading, self._first, self._refused, self._empty = reading, "", list[int](), list[int]()
 
-class _NotTheFile(BaseException):
-    """Carries an error of the model or the output past the reader, which would blame its file for it."""
-
-
-class _Writer:
-    def __init__(self, file: TextIO, reading: Reading, predict: Predict) -> None:
-        self._file, self._reading, self._predict, self.rows = file, reading, predict, 0
-        id_col = reading.id_col or ""
-        self._id_field = "id" if id_col.isdecimal() or fold(id_col) in OWN_FIELDS else id_col
-        self._csv = csv.writer(file)
-        if reading.format == "csv":
-            manifest = reading.parts[0][1]
-            blank = {"labels": [], "scores": dict.fromkeys(manifest.labels, 0.0), "abstained": True, "truncated": False}
-            self._csv.writerow(map(as_text, {**self._id({}), **_cells(Example(""), blank, manifest)}))
-
-    def sink(self, manifest: Manifest, table: Table) -> None:
-        try:
-            self._write(manifest, table)
-        except Exception as error:
-            raise _NotTheFile(error) from None
-
-    def _write(self, manifest: Manifest, table: Table) -> None:
-        columns = {name: column.to_pylist() for name, column in table.cells.items()}
-        records = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
-        examples = [read_input(manifest, record) for record in records]
-        for record, example, prediction in zip(records, examples, self._predict(examples), strict=True):
-            if self._reading.format == "csv":
-                self._csv.writerow(map(as_text, (self._id(record) | _cells(example, prediction, manifest)).values()))
+    def look(self, table: Table) -> None:
+        for number, record in zip(table.places.numbers.tolist(), records_of(table), strict=False):
+            try:
+                example = read_input(self._reading, record)
+            except UserError as error:
+                self._first = self._first or error.fault.message
+                self._refused += [number] * (len(self._refused) < self.MOST)
             else:
-                self._file.write(json.dumps(self._id(record) | prediction, ensure_ascii=False) + "\n")
-        self.rows += len(records)
+                self._empty += [number] * (example.is_empty and len(self._empty) < self.MOST)
 
-    def _id(self, record: Mapping[str, str]) -> dict[str, object]:
-        id_col = self._reading.id_col
-        return {self._id_field: record.get(id_col, "")} if id_col else {}
-
-
-def _cells(example: Example, prediction: Prediction, manifest: Manifest) -> dict[str, object]:
-    return {
-        "text": example.text,
-        "predicted": "" if prediction["abstained"] else labels_cell(prediction["labels"], manifest.multi_label),
-        **ranked_cells(prediction["scores"], TOP),
-        **{flag: str(prediction[flag]).lower() for flag in ("abstained", "truncated")},
-    }
+    def report(self, name: str, findings: Findings) -> None:
+        for numbers, faults, cause, outcome in (
+            (self._refused, findings.errors, "The model cannot read what is", f"The first: {self._first}"),
+            (self._empty, findings.warnings, "There is no text", "Each keeps its place, with an empty answer."),
+        ):
+            if numbers:
+                faults.append(Places.of(name, numbers).fault(np.arange(len(numbers)), cause, outcome))

@@ -41,11 +41,12 @@ OTHER_NAMES = {
 }
 HARMLESS = ("eval_batch_size", "val_batch_size", "test_batch_size")  # they only look like a misspelling
 
-# These ask for another kind of job, so they cannot be ignored either.
-UNSUPPORTED = {
-    *("mlm", "mlm_probability", "line_by_line", "block_size", "model_config_file", "tokenizer_name"),
-    *("text_pair_col", "numeric_cols", "categorical_cols"),
-}
+LANGUAGE_KEYS = ("mlm", "mlm_probability", "line_by_line", "block_size")
+CLASSIFIER_KEYS = (
+    *("text_pair_col", "numeric_cols", "categorical_cols", "long_text", "max_windows"),
+    *("head_init", "class_weights", "target_precision"),
+)
+LANGUAGE_MODELS = {"masked_lm": "distilbert/distilbert-base-uncased", "causal_lm": "distilbert/distilgpt2"}
 
 
 @dataclass(frozen=True)
@@ -98,15 +99,33 @@ def merge(sources: Mapping[str, Mapping[str, object]], findings: Findings) -> Re
             findings.error(f"{key} is {quote(given.pop(key))} ({origins.pop(key)}), but {reason}.")
         faulty.update(reasons)
         settings = Settings.model_validate(given)
-    return Resolved(settings, origins, frozenset(faulty))
+    if not faulty.isdisjoint({"task", "mlm"}):
+        return Resolved(settings, origins, frozenset(KEYS))
+    return Resolved(_for_its_task(settings, origins, findings), origins, frozenset(faulty))
+
+
+def _for_its_task(settings: Settings, origins: dict[str, str], findings: Findings) -> Settings:
+    """fast-bert had a container for each, so its language-model jobs name no task."""
+    implied = "causal_lm" if settings.mlm is False else "masked_lm"
+    if "task" not in origins and (key := next((key for key in LANGUAGE_KEYS if key in origins), None)):
+        settings, origins["task"] = settings.model_copy(update={"task": implied}), f"follows from {key}"
+    if not settings.classifies and settings.mlm is not None and settings.task != implied:
+        findings.error(f"task is {settings.task}, but mlm is {str(settings.mlm).lower()}. Leave one of them out.")
+    if not settings.classifies and settings.min_score is not None:
+        findings.error("min_score is a macro F1, which a language model does not have. Leave it out.")
+    defaults = {
+        key: Settings.model_fields[key].default for key in (LANGUAGE_KEYS if settings.classifies else CLASSIFIER_KEYS)
+    }
+    if idle := [key for key, default in defaults.items() if getattr(settings, key) != default]:
+        findings.warn(f"The task {settings.task} has no use for {', '.join(idle)}.")
+    if not settings.classifies and "model_name" not in origins:
+        defaults["model_name"] = LANGUAGE_MODELS[settings.task]
+    return settings.model_copy(update=defaults)
 
 
 def _judge_unknown(key: str, value: object, origin: str, findings: Findings) -> list[str]:
     """Report the key, and return the setting that it was probably meant to be."""
-    if key.startswith(PLATFORM_PREFIXES) or (key in UNSUPPORTED and is_null(value)):
-        return []
-    if key in UNSUPPORTED:
-        findings.error(f"This version does not support the setting {key} ({origin}). Remove it.")
+    if key.startswith(PLATFORM_PREFIXES):
         return []
     plain = key.strip().lower().replace("-", "_")
     meant = OTHER_NAMES.get(plain) or nearest(plain, KEYS, cutoff=0.8)

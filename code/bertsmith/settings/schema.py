@@ -11,15 +11,19 @@ Integer = Annotated[int, BeforeValidator(values.read_integer)]
 Number = Annotated[float, BeforeValidator(values.read_number)]
 Text = Annotated[str, BeforeValidator(values.read_text)]
 Names = Annotated[tuple[str, ...], BeforeValidator(values.read_names)]
+Columns = Annotated[tuple[str, ...], BeforeValidator(values.read_any_names)]
 Choice = BeforeValidator(values.read_choice)
 
+TaskName = Literal["classification", "masked_lm", "causal_lm"]
+LongText = Literal["truncate", "head_tail", "windows"]
 Quoting = Literal["double", "backslash", "none"]
 Schedule = Literal["none", "warmup_constant", "warmup_linear", "warmup_cosine", "warmup_cosine_hard_restarts"]
 
 DEFAULT_BATCH_SIZE = 32
 DEFAULT_EPOCHS = 3
 DEFAULT_LENGTH = 512
-READING_KEYS = ("text_col", "id_col", "header", "encoding", "delimiter", "quoting")  # those that predict takes too
+# Those that `predict` takes too.
+READING_KEYS = ("text_col", "text_pair_col", "id_col", "header", "encoding", "delimiter", "quoting")
 
 
 class Settings(BaseModel):
@@ -27,8 +31,8 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=(), use_attribute_docstrings=True)
 
-    task: Annotated[Literal["classification"], Choice] = "classification"
-    """What to train."""
+    task: Annotated[TaskName, Choice] = "classification"
+    """What to train. Without it, `mlm` or another [language-model](language-models.md) key decides."""
 
     # Data
     train_file: Text | None = None
@@ -43,6 +47,12 @@ class Settings(BaseModel):
     """The share kept for training when there is no validation file."""
     text_col: Names = ("text",)
     """The column of text, or a list of columns to join."""
+    text_pair_col: Text | None = None
+    """A second text, which the model reads as the other half of a pair."""
+    numeric_cols: Columns = ()
+    """Columns of numbers, to use beside the text."""
+    categorical_cols: Columns = ()
+    """Columns of categories, to use beside the text."""
     label_col: Names = ("label",)
     """The column of labels, or a list of 0/1 columns."""
     id_col: Text | None = None
@@ -64,17 +74,34 @@ class Settings(BaseModel):
 
     # Model
     model_name: Text = "sentence-transformers/all-MiniLM-L6-v2"
-    """A hub name, a model baked into the image, or a folder."""
+    """A hub name, a model baked into the image, or a folder. A language model has
+    [another default](language-models.md)."""
+    model_config_file: Text | None = None
+    """A transformers `config.json`, to train from scratch."""
+    tokenizer_name: Text | None = None
+    """A hub name or a folder. Default: the model's own."""
     finetuned_model: Text | None = None
     """Starting weights: a folder, archive or weights file under `finetuned/` in the data folder."""
     max_seq_length: Integer | None = Field(None, ge=3)
     """Tokens kept of each text. Default: 512, or the model's limit if that is lower."""
-    long_text: Annotated[Literal["truncate"], Choice] = "truncate"
-    """What happens to a text that is longer."""
+    long_text: Annotated[LongText, Choice] = "truncate"
+    """How a classifier [reads a longer text](inputs.md#long-texts)."""
+    max_windows: Integer = Field(16, ge=1, le=1024)
+    """With `long_text` `windows`, the most that are read of one text."""
     dropout: Number | None = Field(None, ge=0, lt=1)
     """Overrides every dropout rate of the model, for this run."""
     head_init: Annotated[Literal["probe", "random"], Choice] = "probe"
     """How a new head starts. `probe` fits its last layer on the frozen encoder's features first."""
+
+    # Language models
+    mlm: Switch | None = None
+    """fast-bert's way to choose the task: true is `masked_lm`, and false `causal_lm`."""
+    mlm_probability: Number = Field(0.15, gt=0, le=1)
+    """The share of each row's tokens that a masked model must recover."""
+    line_by_line: Switch = False
+    """Whether each line is a row. Otherwise the text is run together and cut into blocks."""
+    block_size: Integer | None = Field(None, ge=-1)
+    """Tokens in a row, in place of `max_seq_length`. -1 means that setting if it is given, else the model's limit."""
 
     # Training
     epochs: Integer | None = Field(None, ge=0)
@@ -92,7 +119,8 @@ class Settings(BaseModel):
     """The optimizer. The gradient norm is always clipped to 1."""
     lr: Number | None = Field(None, gt=0)
     """The peak learning rate. Default for AdamW: 5e-5 for a small model such as MiniLM, 2e-5 for a base one and
-    1e-5 for a large one, rising below 20,000 rows to three times that. For LAMB 2e-3, and for SGD 1e-2."""
+    1e-5 for a large one, rising below 20,000 rows to three times that; for a language model 5e-5; from scratch
+    5e-4 for a small model and 1e-4 for others. For LAMB 2e-3, and for SGD 1e-2."""
     lr_schedule: Annotated[Schedule, Choice] = "warmup_linear"
     """How the rate changes over the run."""
     warmup_steps: Integer | None = Field(None, ge=0)
@@ -143,8 +171,20 @@ class Settings(BaseModel):
     fp16_opt_level: Text | None = None
     """No effect."""
 
+    @property
+    def classifies(self) -> bool:
+        return self.task == "classification"
+
+    @property
+    def input_cols(self) -> tuple[str, ...]:
+        return (*self.text_col, *filter(None, [self.text_pair_col]), *self.numeric_cols, *self.categorical_cols)
+
     def peak_lr(self, width: int, rows: int) -> float:
         """`width` is the model's hidden size. docs/performance.md has the runs behind AdamW's rates."""
         on_large_data = 5e-5 if width <= 512 else 2e-5 if width <= 768 else 1e-5
         adamw = float(f"{on_large_data * min(3, max(1, (20_000 / rows) ** 0.5)):.1e}")
+        if self.model_config_file:
+            adamw = 5e-4 if width <= 512 else 1e-4
+        elif not self.classifies:
+            adamw = 5e-5
         return self.lr or {"adamw": adamw, "lamb": 2e-3, "sgd": 1e-2}[self.optimizer_type]

@@ -108,6 +108,11 @@ def read_names(value: object) -> tuple[str, ...]:
     return tuple(items)
 
 
+def read_any_names(value: object) -> tuple[str, ...]:
+    """The same, where an empty list is allowed."""
+    return () if value in ([], (), "[]", "()") else read_names(value)
+
+
 def parse_list(text: str) -> list[str] | None:
     """The items of a list as JSON, Python, numpy or a person writes it; None if it is not a list.
 

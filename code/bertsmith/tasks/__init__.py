@@ -1,1 +1,1 @@
-"""One module a task: its model, its loss sum and weight, its metrics and its outputs."""
+"""One module a task: its loss sum and weight, its metrics, and its signs of health."""

@@ -1,6 +1,7 @@
 """Single- and multi-label classification."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,23 +12,12 @@ from bertsmith.data.label_set import LabelSet
 from bertsmith.data.store import Store
 from bertsmith.data.table import Indices
 from bertsmith.evaluation.familiarity import Landmarks, logits_and_distances
+from bertsmith.evaluation.health import require_distinctions, sample_logits, spread
 from bertsmith.evaluation.metrics import Metrics, multi_label_metrics, single_label_metrics
 from bertsmith.evaluation.scoring import Matrix
 from bertsmith.faults import UserError
-from bertsmith.models.forward import Classifier
 from bertsmith.replica import Replica, to_device
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    metrics: Metrics  # empty if no row has a label
-    logits: Matrix
-    distances: Matrix
-
-    @property
-    def merit(self) -> tuple[float, float]:
-        """Macro F1 picks the best epoch, since accuracy hides rare labels. Loss breaks ties."""
-        return self.metrics.get("f1_macro") or 0.0, -(self.metrics.get("loss") or 0.0)
+from bertsmith.tasks.task import Evaluation
 
 
 @dataclass(frozen=True)
@@ -51,7 +41,7 @@ class Classification:
             return len(rows)
         return float((store.targets(rows, labels) @ self.class_weights).sum())
 
-    def loss_sum(self, model: nn.Module, store: Store, rows: Indices) -> Tensor:
+    def loss_sum(self, model: nn.Module, store: Store, rows: Indices, epoch: int) -> Tensor:
         logits = model(store.tokens(rows))
         return self.loss_of(logits, self.targets(store, rows, logits.device))
 
@@ -64,10 +54,8 @@ class Classification:
             return functional.binary_cross_entropy_with_logits(logits, targets, pos_weight=weights, reduction="sum")
         return functional.cross_entropy(logits, targets, weights, reduction="sum")
 
-    def evaluate(
-        self, classifier: Classifier, store: Store, replica: Replica, landmarks: Landmarks | None = None
-    ) -> Evaluation:
-        logits, distances = logits_and_distances(classifier, landmarks, store, replica)
+    def evaluate(self, network: Any, store: Store, replica: Replica, landmarks: Landmarks | None = None) -> Evaluation:
+        logits, distances = logits_and_distances(network, landmarks, store, replica)
         if not np.isfinite(logits).all():
             raise UserError("Training diverged: the model's scores are not finite. Lower lr. No model is saved.")
         labelled = np.flatnonzero(store.labelled)
@@ -75,3 +63,16 @@ class Classification:
         measure = multi_label_metrics if self.label_set.multi_label else single_label_metrics
         metrics = measure(logits[labelled], targets) if labelled.size else {}
         return Evaluation(metrics, logits, distances)
+
+    def merit(self, metrics: Metrics) -> tuple[float, ...]:
+        """Macro F1 picks the best epoch, since accuracy hides rare labels. Loss breaks ties."""
+        return metrics.get("f1_macro") or 0.0, -(metrics.get("loss") or 0.0)
+
+    def gauge(self, network: Any, train: Store, replica: Replica) -> float:
+        return spread(sample_logits(network, train, replica))
+
+    def require_health(
+        self, network: Any, train: Store, replica: Replica, start_gauge: float, best: Evaluation | None
+    ) -> None:
+        logits, val_logits = sample_logits(network, train, replica), best.logits if best else None
+        require_distinctions(logits, start_gauge, val_logits, self.label_set.multi_label)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from bertsmith import stopping
+from bertsmith.data.label_set import LabelSet
 from bertsmith.data.store import Store
 from bertsmith.evaluation.assessment import Assessment, Scored, assess
 from bertsmith.evaluation.comparison import Comparison, LabelChanges, compare
@@ -17,11 +18,12 @@ from bertsmith.faults import UserError
 from bertsmith.models.saved import describe_saved
 from bertsmith.replica import Replica
 from bertsmith.serving.classifying import SavedClassifier
-from bertsmith.serving.inputs import Example
 from bertsmith.serving.predictor import BLOCK
-from bertsmith.tasks.classification import Evaluation
+from bertsmith.tasks.task import Evaluation
 from bertsmith.training.job import Job
+from bertsmith.training.record import Record
 
+NOTABLE_LOSS = 0.02  # of macro F1
 NOTABLE_SHORTFALL = 0.02  # of precision
 
 
@@ -52,6 +54,7 @@ class Outcome:
 
 def weigh_up(
     job: Job,
+    label_set: LabelSet,
     stores: Mapping[str, Store],
     evaluations: Mapping[str, Evaluation],
     changes: LabelChanges | None,
@@ -61,19 +64,22 @@ def weigh_up(
     scored = {
         split: Scored(stores[split], each.logits, each.distances, each.metrics) for split, each in evaluations.items()
     }
-    assessment = assess(job.label_set, stores["train"], scored, job.settings.target_precision, not stopping.requested())
-    compares = changes and "val" in scored and not stopping.requested()
+    assessment = assess(label_set, stores["train"], scored, job.settings.target_precision, not stopping.requested())
+    compares = changes and changes.kept and "val" in scored and not stopping.requested()
     return Outcome(assessment, changes, _beside_earlier(job, assessment, replica) if compares else None)
 
 
-def remarks(outcome: Outcome) -> Iterator[str]:
+def remarks(outcome: Outcome, record: Record) -> Iterator[str]:
     """For the log."""
     assessment, verdict, comparison = outcome.assessment, outcome.assessment.verdict, outcome.comparison
+    before, after = (scores.get("f1_macro") or 0.0 for scores in (record.start, record.saved_metrics))
+    if before > after + NOTABLE_LOSS:
+        yield f"Warning: Fine-tuning lowered macro F1 from {before:.3f} to {after:.3f}. Lower lr, or set epochs to 0."
     if (val := assessment.splits.get("val")) and len(val.store) < LEAST_ROWS:
         yield f"Scores are not calibrated, which takes {LEAST_ROWS} validation rows."
     if comparison and comparison.f1_macro is not None:
-        before, after = comparison.earlier_f1_macro, comparison.f1_macro
-        yield f"On the labels of both models, validation macro F1 went from {before:.3f} to {after:.3f}."
+        change = f"from {comparison.earlier_f1_macro:.3f} to {comparison.f1_macro:.3f}"
+        yield f"On the labels of both models, validation macro F1 went {change}."
     if verdict is None:
         return
     if rule := assessment.decisions.abstention:
@@ -104,15 +110,15 @@ def shortfall(job: Job, outcome: Outcome) -> UserError | None:
 
 def _beside_earlier(job: Job, assessment: Assessment, replica: Replica) -> Comparison | None:
     """The earlier model reads the rows as it would in service, with its own length and thresholds."""
-    manifest, val = describe_saved(job.model_folder), assessment.splits["val"]
+    manifest, val = describe_saved(job.start.folder), assessment.splits["val"]
     assert manifest
+    examples, chosen = val.store.examples(), []
     try:
-        earlier = SavedClassifier(job.model_folder, manifest, replica.device)
-    except UserError:  # such as weights that came without their tokenizer
+        earlier = SavedClassifier(job.start.folder, manifest, replica.device)
+        while block := list(islice(examples, BLOCK)):
+            if stopping.requested():
+                return None
+            chosen.append(earlier.answer(block)[0].chosen)
+    except (UserError, ValueError):  # it came without its tokenizer, or read as numbers what are now categories
         return None
-    examples, chosen = (Example(record["text"]) for record in val.store.records()), []
-    while block := list(islice(examples, BLOCK)):
-        if stopping.requested():
-            return None
-        chosen.append(earlier.answer(block)[0].chosen)
-    return compare(manifest.labels, np.concatenate(chosen), val, job.label_set)
+    return compare(manifest.labels, np.concatenate(chosen), val, assessment.label_set)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from bertsmith.data.store import Tokens
+from bertsmith.data.examples import Tokens
 from bertsmith.replica import Replica
 
 WARM_UP_PASSES = 2

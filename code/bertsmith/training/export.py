@@ -2,93 +2,73 @@
 
 import shutil
 from collections.abc import Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from bertsmith.data.label_file import write_label_file
 from bertsmith.data.store import Store
-from bertsmith.evaluation.familiarity import LANDMARKS, Landmarks, save_landmarks
-from bertsmith.evaluation.predictions import write_test_result, write_val_predictions
-from bertsmith.evaluation.report.classifier import write_card, write_report
+from bertsmith.evaluation.familiarity import LANDMARKS
 from bertsmith.evaluation.report.pages import Story
 from bertsmith.files import publishing, write_json
+from bertsmith.models.load import COLUMNS, Loaded
 from bertsmith.models.manifest import MANIFEST, Manifest, write_manifest
-from bertsmith.training.assessing import Outcome
+from bertsmith.training.course import Conclusion
 from bertsmith.training.job import Job
 from bertsmith.training.record import Record
 
-METRICS = "metrics.json"
-OPTIONAL_FILES = ("labels_metadata.json", "test_result.csv", "val_predictions.csv", LANDMARKS)
+METRICS, TEST_RESULT = "metrics.json", "test_result.csv"
+OPTIONAL_FILES = ("labels.csv", "labels_metadata.json", TEST_RESULT, "val_predictions.csv", LANDMARKS, COLUMNS)
 
 
 def export(
-    job: Job,
-    model: Any | None,
-    landmarks: Landmarks | None,
-    record: Record,
-    stores: Mapping[str, Store],
-    outcome: Outcome,
-    finished: bool,
+    job: Job, loaded: Loaded, record: Record, stores: Mapping[str, Store], conclusion: Conclusion, finished: bool
 ) -> None:
-    """Without a model, only the results."""
-    label_set, assessment = job.label_set, outcome.assessment
+    """After a failure, only the results."""
     summary = {
-        "labels": list(label_set.labels),
-        "multi_label": label_set.multi_label,
+        "task": job.settings.task,
         "finished": finished,
         "steps": record.steps,
         "best_epoch": record.saved_epoch,
         "rows": {split: len(store) for split, store in stores.items()},
-        **outcome.summary(),
+        **conclusion.summary,
         "start": record.start,
         "history": [epoch.model_dump() for epoch in record.history],
     }
-    title = job.settings.run_text or job.data_title
-    story = Story(title, job.model_title, summary, record.losses, _as_run(job, record), job.origins, job.warnings)
-    with ExitStack() as stack:
-        results = stack.enter_context(publishing(job.outputs.results, METRICS, OPTIONAL_FILES))
+    story = Story(
+        title=job.settings.run_text or job.data_title,
+        base_model=job.start.title,
+        is_saved=conclusion.failure is None,
+        summary=summary,
+        losses=record.losses,
+        settings=_as_run(job, record),
+        origins=job.origins,
+        warnings=job.warnings,
+    )
+    with publishing(job.outputs.results, METRICS, OPTIONAL_FILES) as results:
         write_json(results / METRICS, summary)
-        write_report(results / "report.html", story, assessment)
-        if val := assessment.splits.get("val"):
-            write_val_predictions(results / "val_predictions.csv", val.store, val.served, label_set)
-        if test := assessment.splits.get("test"):
-            write_test_result(results / "test_result.csv", test.store, test.served, label_set)
-        if model is None:
+        conclusion.write_results(results, story)
+        if not story.is_saved:
             return
-        folder = stack.enter_context(publishing(job.outputs.model, MANIFEST, OPTIONAL_FILES))
-        _write_model(folder, job, model, story)
-        write_card(folder / "model_out/README.md", story, assessment)
-        if landmarks:
-            save_landmarks(folder, landmarks)
-        if test:
-            shutil.copy(results / "test_result.csv", folder)
-        reading = job.settings.model_dump(include={"task", "text_col", "id_col", "long_text"})
-        manifest = Manifest(
-            **reading,
-            labels=label_set.labels,
-            multi_label=label_set.multi_label,
-            max_seq_length=job.prepared.max_length,
-            decisions=assessment.decisions,
-            finished=finished,
-        )
-        write_manifest(folder, manifest)
+        with publishing(job.outputs.model, MANIFEST, OPTIONAL_FILES) as folder:
+            _write_checkpoint(folder / "model_out", job, loaded)
+            conclusion.write_model_files(folder, story)
+            for path in filter(None, [job.labels_metadata, results / TEST_RESULT]):
+                if path.exists():
+                    shutil.copyfile(path, folder / path.name)
+            write_json(folder / "model_config.json", {**story.settings, "model_type": loaded.model.config.model_type})
+            write_manifest(folder, Manifest(**dict(job.prepared.reading), **conclusion.manifest, finished=finished))
 
 
-def _write_model(folder: Path, job: Job, model: Any, story: Story) -> None:
-    model.save_pretrained(folder / "model_out")
-    shutil.copytree(job.prepared.tokenizer, folder / "model_out", dirs_exist_ok=True)
-    write_label_file(folder / "labels.csv", job.label_set.labels)
-    if job.labels_metadata:
-        shutil.copyfile(job.labels_metadata, folder / job.labels_metadata.name)
-    write_json(folder / "model_config.json", {**story.settings, "model_type": model.config.model_type})
+def _write_checkpoint(folder: Path, job: Job, loaded: Loaded) -> None:
+    loaded.model.config.get_text_config().update(loaded.own_dropout)
+    loaded.model.save_pretrained(folder)
+    shutil.copytree(job.prepared.tokenizer, folder, dirs_exist_ok=True)
 
 
 def _as_run(job: Job, record: Record) -> dict[str, Any]:
     settings, prepared = job.settings, job.prepared
     as_run = {
-        "multi_label": job.label_set.multi_label,
-        "max_seq_length": prepared.max_length,
+        "multi_label": bool(job.label_set and job.label_set.multi_label),
+        "max_seq_length": prepared.reading.max_seq_length,
         "epochs": prepared.plan.epochs,
         "global_batch_size": prepared.plan.batch_size,
         "warmup_steps": prepared.plan.warmup_steps,

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 from bertsmith.data.label_set import LabelSet
 from bertsmith.layout import Hosts, Outputs
+from bertsmith.models.source import Start
 from bertsmith.preflight.preparation import Prepared
 from bertsmith.settings.schema import Settings
 
@@ -17,13 +18,12 @@ class Job(BaseModel):
     model_config = ConfigDict(frozen=True, protected_namespaces=())
 
     settings: Settings
-    label_set: LabelSet
+    label_set: LabelSet | None  # None for a language model
     prepared: Prepared
     origins: dict[str, str]  # of the settings that were given
     warnings: list[str]
     data_title: str
-    model_title: str
-    model_folder: Path
+    start: Start
     digests: dict[str, str]  # of the rows and the starting model
     hosts: Hosts | None
     labels_metadata: Path | None

@@ -8,19 +8,18 @@ import torch
 from torch import Tensor
 
 from bertsmith.data.store import Store
-from bertsmith.evaluation.scoring import Matrix
 from bertsmith.faults import counted
 from bertsmith.log import say
-from bertsmith.models.forward import Classifier
+from bertsmith.models.forward import Network
 from bertsmith.replica import Replica
-from bertsmith.tasks.classification import Classification, Evaluation
+from bertsmith.tasks.task import Evaluation, Task
 from bertsmith.training.checkpoints.folders import BEST, OPTIMIZER, STATE, WEIGHTS
 from bertsmith.training.checkpoints.resuming import Resumption
 from bertsmith.training.checkpoints.saving import SaveError, Saver
-from bertsmith.training.health import Overflows, require_distinctions, sample_logits, spread
 from bertsmith.training.job import Job
 from bertsmith.training.losses import MeanLoss
 from bertsmith.training.optimizers import restore_state, state_tensors
+from bertsmith.training.overflows import Overflows
 from bertsmith.training.precision import LossScale
 from bertsmith.training.progress import Progress
 from bertsmith.training.record import Epoch, Record
@@ -34,32 +33,37 @@ LOGITS = "validation logits"  # beside the best weights, under a name that no pa
 @dataclass(frozen=True)
 class Best:
     evaluation: Evaluation
-    weights: dict[str, Tensor]  # empty where they are the classifier's own
+    weights: dict[str, Tensor]  # empty where they are the network's own
 
 
 class Loop:
     def __init__(
         self,
         job: Job,
-        task: Classification,
-        classifier: Classifier,
+        task: Task,
+        network: Network,
         stores: Mapping[str, Store],
         replica: Replica,
         progress: Progress,
         resumption: Resumption | None,
     ) -> None:
         self.job, self.settings, self.plan = job, job.settings, job.prepared.plan
-        self.task, self.classifier, self.replica, self.progress = task, classifier, replica, progress
+        self.task, self.network, self.replica, self.progress = task, network, replica, progress
         self.train, self.val = stores["train"], stores.get("val")
-        self.stepper = Stepper(job, classifier, task, self.train, replica, progress)
+        self.stepper = Stepper(job, network, task, self.train, replica, progress)
         self.epoch_loss, self.recent_loss, self.overflows = MeanLoss(replica), MeanLoss(replica), Overflows(replica)
         self.record, self.finished = Record(precision=job.precision), False
         self.best: Best | None = None
         if resumption:
             self._restore(resumption)
         else:
-            self.record.start_spread = spread(self._sample_logits())
+            self.record.start_gauge = task.gauge(network, self.train, replica)
         self.saver = Saver(job, replica, resumption, self.record.steps)
+
+    @property
+    def evaluations(self) -> dict[str, Evaluation]:
+        """Of the best weights so far."""
+        return {"val": self.best.evaluation} if self.best else {}
 
     def score_start(self) -> None:
         if self.val and not (self.record.steps or self.record.start):
@@ -70,7 +74,7 @@ class Loop:
                 self.best, self.record.best_epoch = Best(evaluation, {}), 0
 
     def run(self) -> None:
-        """Leaves the best epoch's weights in the classifier. After a Stop, it can still be saved and settled."""
+        """Leaves the best epoch's weights in the network. After a Stop, it can still be saved and settled."""
         record, patience = self.record, self.settings.early_stopping_patience
         if self.finished:
             return
@@ -87,12 +91,12 @@ class Loop:
         self.save_if_possible()
 
     def settle(self) -> None:
-        """Take the best weights so far, and refuse them if they tell no rows apart."""
+        """Take the best weights so far, and refuse them if training has ruined them."""
         if self.best and self.best.weights:
-            self.classifier.load_state_dict(self.best.weights)
+            self.network.load_state_dict(self.best.weights)
             self.best = Best(self.best.evaluation, {})
-        logits, val_logits = self._sample_logits(), self.best.evaluation.logits if self.best else None
-        require_distinctions(logits, self.record.start_spread, val_logits, self.job.label_set.multi_label)
+        best = self.evaluations.get("val")
+        self.task.require_health(self.network, self.train, self.replica, self.record.start_gauge, best)
 
     def _train_epoch(self, epoch: int) -> None:
         settings, plan, record = self.settings, self.plan, self.record
@@ -120,18 +124,17 @@ class Loop:
         evaluation = self._evaluate(self.val) if self.val else None
         record, metrics = self.record, evaluation.metrics if evaluation else {}
         number, loss = len(record.history) + 1, self.epoch_loss.mean()
-        if evaluation and (self.best is None or evaluation.merit > self.best.evaluation.merit):
-            weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.classifier.state_dict().items()}
+        if evaluation and (
+            self.best is None or self.task.merit(metrics) > self.task.merit(self.best.evaluation.metrics)
+        ):
+            weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.network.state_dict().items()}
             self.best, record.best_epoch = Best(evaluation, weights), number
         record.history.append(Epoch(epoch=number, step=record.steps, train_loss=loss, val=metrics))
         self.epoch_loss.reset()
         self.progress.metrics(f"epoch={number}; step={record.steps};", record.steps, train={"loss": loss}, val=metrics)
 
     def _evaluate(self, store: Store) -> Evaluation:
-        return self.task.evaluate(self.classifier, store, self.replica)
-
-    def _sample_logits(self) -> Matrix:
-        return sample_logits(self.classifier, self.train, self.replica)
+        return self.task.evaluate(self.network, store, self.replica)
 
     def save_if_possible(self) -> None:
         """At the end, when the model itself may still find room."""
@@ -146,9 +149,9 @@ class Loop:
             return
         record.counters = {name: counter.dump() for name, counter in self._counters().items()}
         best = {**self.best.weights, LOGITS: torch.from_numpy(self.best.evaluation.logits)} if self.best else {}
-        tensors = {WEIGHTS: self.classifier.state_dict(), BEST: best}
+        tensors = {WEIGHTS: self.network.state_dict(), BEST: best}
         if not self.finished:
-            tensors[OPTIMIZER] = state_tensors(self.stepper.optimizer, self.classifier)
+            tensors[OPTIMIZER] = state_tensors(self.stepper.optimizer, self.network)
         seconds = self.saver.save(record.steps, record.model_dump_json(indent=2), tensors, self.finished)
         if not self.finished:
             self.progress.line(f"Checkpoint at update {record.steps}, in {seconds:.2f} s.")
@@ -158,14 +161,13 @@ class Loop:
         record = self.record = Record.model_validate_json(resumption.read(STATE, replica))
         for name, counter in self._counters().items():
             counter.restore(record.counters[name])
-        self.classifier.load_state_dict(resumption.tensors(WEIGHTS, replica))
+        self.network.load_state_dict(resumption.tensors(WEIGHTS, replica))
         if not self.finished:
-            restore_state(self.stepper.optimizer, self.classifier, resumption.tensors(OPTIMIZER, replica))
+            restore_state(self.stepper.optimizer, self.network, resumption.tensors(OPTIMIZER, replica))
         if record.best_epoch is not None:
             weights = resumption.tensors(BEST, replica)
-            metrics = record.history[record.best_epoch - 1].val if record.best_epoch else record.start
             logits = weights.pop(LOGITS).numpy()
-            self.best = Best(Evaluation(metrics, logits, np.zeros(len(logits))), weights)
+            self.best = Best(Evaluation(record.saved_metrics, logits, np.zeros(len(logits))), weights)
 
     def _counters(self) -> dict[str, MeanLoss | Overflows | LossScale]:
         losses = {"epoch_loss": self.epoch_loss, "recent_loss": self.recent_loss}

@@ -14,7 +14,7 @@ from bertsmith.training.job import Job
 
 SETTINGS = {
     *("task", "optimizer_type", "lr_schedule", "weight_decay", "dropout", "head_init", "class_weights"),
-    *("early_stopping_patience", "random_state", "precision", "fp16"),
+    *("early_stopping_patience", "random_state", "mlm_probability", "precision", "fp16"),
 }
 DIGESTS = {"train": "the training rows", "val": "the validation rows", "test": "the test rows"}
 MODEL, LABELS = "the starting model", "the labels"
@@ -33,11 +33,11 @@ def take_digests(prepared: Prepared, model_folder: Path) -> dict[str, str]:
 
 
 def recipe_of(job: Job) -> dict[str, Any]:
-    plan, labels = job.prepared.plan, json.dumps([job.label_set.labels, job.label_set.multi_label])
+    plan, labels = job.prepared.plan, json.dumps(job.label_set and [job.label_set.labels, job.label_set.multi_label])
     return {
         **job.settings.model_dump(include=SETTINGS),
         "lr": job.prepared.lr,
-        "max_seq_length": job.prepared.max_length,
+        "max_seq_length": job.prepared.reading.max_seq_length,
         "global_batch_size": plan.batch_size,
         "epochs": plan.epochs,
         "updates": plan.steps,

@@ -18,11 +18,15 @@ class Record(BaseModel):
     precision: str
     steps: int = 0
     start: Metrics = {}  # on the validation rows before any update, where the head was worth scoring
-    start_spread: float = 0.0
+    start_gauge: float = 0.0
     history: list[Epoch] = []
     losses: list[tuple[int, float]] = []  # the logged ones, by update
     best_epoch: int | None = None
     counters: dict[str, list[float]] = {}  # what lives on the device between checkpoints
+
+    @property
+    def saved_metrics(self) -> Metrics:
+        return self.history[self.best_epoch - 1].val if self.best_epoch else self.start
 
     @property
     def saved_epoch(self) -> int:

@@ -2,7 +2,7 @@
 
 import ctypes
 import platform
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial, reduce
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from bertsmith.data.store import Store
-from bertsmith.models.forward import Classifier, has_packed_pass
+from bertsmith.models.forward import Network, has_packed_pass
 from bertsmith.models.packed.options import Options
 from bertsmith.models.parity import disagreement
 from bertsmith.models.vocabulary import only_embeddings_of
@@ -23,18 +23,21 @@ from bertsmith.training.progress import Progress
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
-def choose_pass(job: Job, model: Any, train: Store, replica: Replica, progress: Progress) -> Classifier:
+def choose_pass(
+    job: Job, build: Callable[[Options | None], Network], train: Store, replica: Replica, progress: Progress
+) -> Network:
     """The quickest forward pass that is right on every replica's device."""
-    settings = job.settings
+    settings, stock = job.settings, build(None)
+    model = stock.model
     half_precision = partial(autocast, job) if job.precision in HALF_TYPES else None
     plain = Options(recompute=settings.gradient_checkpointing)
     candidates = [replace(plain, compile=True), plain] if settings.compile else [plain]
     for options in candidates if settings.fast_path and has_packed_pass(model.config) else ():
-        classifier, name = Classifier(model, options), "compiled" if options.compile else "padding-free"
-        fault = disagreement(classifier, train, half_precision)
+        network, name = build(options), "compiled" if options.compile else "padding-free"
+        fault = disagreement(network, train, job.prepared.reading.max_seq_length, half_precision)
         if not any(replica.gather(fault is not None)[0]):
             progress.line(f"The {name} forward pass agrees with the stock one, and is used.")
-            return classifier
+            return network
         progress.line(f"Warning: The {name} forward pass is not used: {fault or 'it failed on another replica'}.")
 
     progress.line("The stock forward pass is used, on length-sorted batches.")
@@ -42,7 +45,7 @@ def choose_pass(job: Job, model: Any, train: Store, replica: Replica, progress: 
         model.gradient_checkpointing_enable({"use_reentrant": False})
     elif settings.gradient_checkpointing:
         progress.line("Warning: gradient_checkpointing is ignored, because this model does not support it.")
-    return Classifier(model)
+    return stock
 
 
 def lean_embeddings(job: Job, model: Any, stores: Iterable[Store]) -> AbstractContextManager[None]:

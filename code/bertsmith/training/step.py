@@ -16,9 +16,9 @@ from bertsmith.data.plan import share_out
 from bertsmith.data.store import Store
 from bertsmith.data.table import Indices
 from bertsmith.faults import is_out_of_memory, row_too_large
-from bertsmith.models.forward import Classifier
+from bertsmith.models.forward import Network
 from bertsmith.replica import Replica
-from bertsmith.tasks.classification import Classification
+from bertsmith.tasks.task import Task
 from bertsmith.training.exchange import Exchange
 from bertsmith.training.job import Job
 from bertsmith.training.optimizers import make_optimizer
@@ -30,14 +30,14 @@ MAX_GRAD_NORM = 1.0
 
 class Stepper:
     def __init__(
-        self, job: Job, classifier: Classifier, task: Classification, store: Store, replica: Replica, progress: Progress
+        self, job: Job, network: Network, task: Task, store: Store, replica: Replica, progress: Progress
     ) -> None:
-        self._job, self._classifier, self._task, self._store = job, classifier, task, store
+        self._job, self._network, self._task, self._store = job, network, task, store
         self._replica, self._progress = replica, progress
-        self._exchange = Exchange(classifier, replica, store.tokens(store.lengths.argmin(0, keepdims=True)))
-        self._parameters = list(classifier.parameters())
+        self._exchange = Exchange(network, replica, store.tokens(store.lengths.argmin(0, keepdims=True)))
+        self._parameters = list(network.parameters())
         self._most_tokens = inf  # in one pass; lowered when memory runs out
-        self.optimizer: Any = make_optimizer(classifier, job.settings, job.prepared.lr)
+        self.optimizer: Any = make_optimizer(network, job.settings, job.prepared.lr)
         self.scale = LossScale(replica, enabled=job.precision == "fp16")
 
     def update(self, step: int, rows: Indices, lr: float) -> tuple[Tensor, Tensor]:
@@ -45,12 +45,12 @@ class Stepper:
 
         Returns this replica's part of the loss sum, and whether the update overflowed and was skipped.
         """
-        if not self._classifier.model.training:  # to set it walks every module
-            self._classifier.train()
+        if not self._network.model.training:  # to set it walks every module
+            self._network.train()
         while True:
             self.optimizer.zero_grad()
             _seed_dropout(self._job.prepared.plan.seed, step, self._replica)
-            loss_sum, too_many = self._accumulate(rows)
+            loss_sum, too_many = self._accumulate(rows, step // self._job.prepared.plan.steps_per_epoch)
             self._exchange.finish()
             if not (failures := list(filter(None, self._replica.poll(too_many)))):
                 return loss_sum, self._apply(lr)
@@ -60,11 +60,11 @@ class Stepper:
                 f"Warning: Out of memory. Passes now take up to {self._most_tokens:,} tokens; the update is the same."
             )
 
-    def _accumulate(self, rows: Indices) -> tuple[Tensor, int]:
+    def _accumulate(self, rows: Indices, epoch: int) -> tuple[Tensor, int]:
         """The loss sum, and the tokens of the pass that ran out of memory, or 0."""
         replica, store, lengths = self._replica, self._store, self._store.lengths
         share = share_out(rows, lengths, replica.world_size)[replica.rank]
-        batches = self._classifier.passes(share, lengths, self._job.prepared.plan.micro_batch_size, self._most_tokens)
+        batches = self._network.passes(share, lengths, self._job.prepared.plan.micro_batch_size, self._most_tokens)
         # DDP averages the replicas' gradients; world_size turns that back into their sum.
         factor = self.scale.value * (replica.world_size / self._task.weight(store, rows))
 
@@ -73,7 +73,7 @@ class Stepper:
             if stopping.requested():
                 break
             try:
-                loss_sum += self._backward(batch, factor, last=number == len(batches))
+                loss_sum += self._backward(batch, epoch, factor, last=number == len(batches))
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
@@ -82,10 +82,10 @@ class Stepper:
                 return loss_sum, int(lengths[batch].sum())
         return loss_sum, 0
 
-    def _backward(self, batch: Indices, factor: Tensor, last: bool) -> Tensor:
+    def _backward(self, batch: Indices, epoch: int, factor: Tensor, last: bool) -> Tensor:
         with self._exchange.running(last) as model, tensor_cores(self._job):
             with autocast(self._job):
-                loss = self._task.loss_sum(model, self._store, batch)
+                loss = self._task.loss_sum(model, self._store, batch, epoch)
             (loss * factor).backward()
         return loss.detach()
 

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from bertsmith.data import limits
-from bertsmith.data.formats.request import Request
+from bertsmith.data.formats.request import Request, SinkFailure
 from bertsmith.data.table import TEXT, Places, Table
 from bertsmith.faults import Fault
 
@@ -69,7 +69,10 @@ class Collector:
         if stream := self._request.stream:
             name, numbers, self._numbers = self._request.name, self._numbers, array("i")
             columns = {column: pa.chunked_array([chunks.pop()]) for column, chunks in self._chunks.items()}
-            stream.sink(Table(name, tuple(columns), columns, Places.of(name, numbers)))
+            try:
+                stream.sink(Table(name, tuple(columns), columns, Places.of(name, numbers)))
+            except Exception as error:
+                raise SinkFailure(error) from None
 
     def _mended(self, cells: Sequence[str]) -> list[str]:
         """JSON can hold half of an emoji, as is left where a tool cut a text short."""

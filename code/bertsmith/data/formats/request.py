@@ -13,12 +13,17 @@ from bertsmith.settings.schema import Settings
 SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "validation", "valid", "dev"), "test": ("test",)}
 
 
+class SinkFailure(BaseException):
+    """Carries a sink's error past the reader's handlers, which would blame the file for it."""
+
+
 @dataclass(frozen=True)
 class Stream:
     """Hands the rows on a batch at a time, and leaves the reader's own table empty. Empty rows keep their place."""
 
     columns: tuple[str, ...]
     sink: Callable[[Table], None]
+    is_corpus: bool = False  # then a .txt file is plain text, whatever its first line looks like
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,7 @@ class Request:
     @property
     def wanted(self) -> tuple[str, ...]:
         settings = self.settings
-        columns = (*settings.text_col, *settings.label_col, *filter(None, [settings.id_col]))
+        columns = (*settings.input_cols, *settings.label_col, *filter(None, [settings.id_col]))
         return tuple(dict.fromkeys(self.stream.columns if self.stream else columns))
 
     def locate(self, header: Sequence[str]) -> dict[str, int]:

@@ -20,6 +20,7 @@ class Story:
 
     title: str
     base_model: str
+    is_saved: bool
     summary: Mapping[str, Any]  # metrics.json
     losses: Sequence[tuple[int, float]]  # by update
     settings: Mapping[str, Any]

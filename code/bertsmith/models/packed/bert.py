@@ -30,6 +30,25 @@ class Layer(NamedTuple):
 
 
 def logits(model: Any, pack: Pack, options: Options) -> Tensor:
+    (hidden, last), heads = _up_to_last_layer(model, pack, options), model.config.num_attention_heads
+    # The head reads only first tokens, so of the others the last layer needs just the keys and values.
+    firsts = hidden.index_select(0, pack.starts)
+    queries, kv = _project(last.qkv[:1], firsts, heads).squeeze(1), _project(last.qkv[1:], hidden, heads)
+    attended = attend_from_first(queries, kv, pack, last.attention_rate)
+    return _head(model, options.compiled(_finish)(last, firsts, attended))
+
+
+def token_logits(model: Any, pack: Pack, chosen: Tensor, options: Options) -> Tensor:
+    """A masked language model's. After the last layer's attention, only the tokens `chosen` go on."""
+    hidden, last = _up_to_last_layer(model, pack, options)
+    attended = attend(_project(last.qkv, hidden, model.config.num_attention_heads), pack, last.attention_rate)
+    hidden = options.compiled(_finish)(last, hidden.index_select(0, chosen), attended.index_select(0, chosen))
+    if model.config.model_type == "distilbert":
+        return model.vocab_projector(model.vocab_layer_norm(model.activation(model.vocab_transform(hidden))))
+    return model.cls(hidden) if model.config.model_type == "bert" else model.lm_head(hidden)
+
+
+def _up_to_last_layer(model: Any, pack: Pack, options: Options) -> tuple[Tensor, Layer]:
     encoder, heads = model.base_model, model.config.num_attention_heads
     if model.config.model_type == "distilbert":
         *layers, last = map(_distilbert_layer, encoder.transformer.layer)
@@ -43,10 +62,7 @@ def logits(model: Any, pack: Pack, options: Options) -> Tensor:
     hidden = _embed(encoder.embeddings, pack)
     for layer in layers:
         hidden = options.run(whole, layer, hidden)
-    # The head reads only first tokens, so of the others the last layer needs just the keys and values.
-    firsts = hidden.index_select(0, pack.starts)
-    queries, kv = _project(last.qkv[:1], firsts, heads).squeeze(1), _project(last.qkv[1:], hidden, heads)
-    return _head(model, finish(last, firsts, attend_from_first(queries, kv, pack, last.attention_rate)))
+    return hidden, last
 
 
 def _embed(embeddings: Any, pack: Pack) -> Tensor:

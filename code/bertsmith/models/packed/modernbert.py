@@ -12,6 +12,17 @@ from bertsmith.models.packed.pack import Pack, joined
 
 
 def logits(model: Any, pack: Pack, options: Options) -> Tensor:
+    hidden, by_mean = _encode(model, pack, options), model.config.classifier_pooling == "mean"
+    pooled = _row_means(hidden, pack) if by_mean else hidden.index_select(0, pack.starts)
+    return model.classifier(model.drop(model.head(pooled)))
+
+
+def token_logits(model: Any, pack: Pack, chosen: Tensor, options: Options) -> Tensor:
+    """A masked language model's, for the tokens `chosen`."""
+    return model.decoder(model.head(_encode(model, pack, options).index_select(0, chosen)))
+
+
+def _encode(model: Any, pack: Pack, options: Options) -> Tensor:
     encoder, config = model.base_model, model.config
     hidden = encoder.embeddings(pack.token_ids)
     angles = {kind: encoder.rotary_emb(hidden, pack.positions[None], kind) for kind in set(config.layer_types)}
@@ -24,9 +35,7 @@ def logits(model: Any, pack: Pack, options: Options) -> Tensor:
 
     for layer in encoder.layers:
         hidden = options.run(whole, layer, hidden)
-    hidden = encoder.final_norm(hidden)
-    pooled = _row_means(hidden, pack) if config.classifier_pooling == "mean" else hidden.index_select(0, pack.starts)
-    return model.classifier(model.drop(model.head(pooled)))
+    return encoder.final_norm(hidden)
 
 
 def _project(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bertsmith.data.store import Tokens
+from bertsmith.data.examples import Tokens
 from bertsmith.data.table import Indices
 from bertsmith.replica import to_device
 

@@ -1,0 +1,46 @@
+"""Numbers as people write them: 1,234.5 and 1.234,5, with a currency or per cent sign, or missing."""
+
+import math
+import re
+from collections.abc import Iterable
+
+MISSING = {"", "-", "--", "?", "na", "n/a", "#n/a", "nan", "<na>", "null", "none", "\\n"}
+SWITCHES = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+
+_DECORATION = re.compile(r"[$€£¥₹%]|(?<=\d)[ \xa0\u202f'\u2019](?=\d{3}(?!\d))")
+_GROUPED = {
+    mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(?:[{mark}]\d\d)*(?:[{mark}]\d{{3}})+(?:[{other}]\d*)?")
+    for mark, other in (",.", ".,")
+}
+_PLAIN = re.compile(r"[+-]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[+-]?\d+)?")
+
+
+def read_number(cell: str, thousands: str) -> float:
+    """NaN for a missing value; ValueError for what is no number. `thousands` settles 1,234 and 1.234."""
+    word = cell.strip().lower()
+    if word in MISSING or word in SWITCHES:
+        return SWITCHES.get(word, math.nan)
+    word = _bare(word)
+    for mark, grouped in _GROUPED.items():
+        if grouped.fullmatch(word) and (mark == thousands or not _PLAIN.fullmatch(word)):
+            word = word.replace(mark, "")
+    if not _PLAIN.fullmatch(word) or not math.isfinite(value := float(word.replace(",", "."))):
+        raise ValueError(cell)
+    return value
+
+
+def thousands_mark(cells: Iterable[str]) -> str:
+    """A comma, unless the column has a decimal comma; then a dot if the column uses one so, and else nothing."""
+    decimal, grouping = set[str](), set[str]()
+    for word in map(_bare, cells):
+        for mark, other in (",.", ".,"):
+            if _GROUPED[mark].fullmatch(word):
+                grouping.add(mark)
+                decimal.update(other * (other in word or word.count(mark) > 1))
+            elif mark in word and _PLAIN.fullmatch(word.lower()):
+                decimal.add(mark)
+    return "," if "," not in decimal else "." if "." in grouping - decimal else ""
+
+
+def _bare(word: str) -> str:
+    return _DECORATION.sub("", word.replace("\u2212", "-")).strip()

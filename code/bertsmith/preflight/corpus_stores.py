@@ -1,0 +1,127 @@
+"""Streaming a corpus through the tokenizer into token stores, line by line or in blocks."""
+
+import re
+from collections.abc import Callable, Iterator
+from hashlib import blake2b
+from math import floor
+from pathlib import Path
+from typing import Any
+
+from bertsmith.data.corpus import Corpus, Texts, stream_texts
+from bertsmith.data.store import TokenWriter
+from bertsmith.faults import Findings, UserError, counted
+from bertsmith.models.encoding import Ids, Template, tokenize
+from bertsmith.preflight.token_checks import MOST_UNKNOWN, OTHER_MODEL
+from bertsmith.settings.schema import Settings
+
+PIECE_CHARACTERS = 50_000
+_WORD_END = re.compile(r"\S(?=\s)")
+
+
+def write_corpus_stores(
+    corpus: Corpus, settings: Settings, tokenizer: Any, max_length: int, scratch: Path, findings: Findings
+) -> dict[str, Path]:
+    if settings.task == "masked_lm" and tokenizer.mask_token_id is None:
+        raise UserError("The tokenizer has no mask token, which masked_lm needs. Set tokenizer_name to another.")
+    writers = {split: TokenWriter(scratch / f"{split}.arrow") for split in dict.fromkeys([*corpus.splits, "val"])}
+    for split, texts in corpus.splits.items():
+        holds_out = split == "train" and "val" not in corpus.splits
+        cutter = _Cutter(settings, tokenizer, max_length, writers[split], writers["val"] if holds_out else None)
+        cutter.read(texts, split)
+        cutter.report(texts.name, findings)
+    for writer in writers.values():
+        writer.close()
+    if empty := [texts.name for split, texts in corpus.splits.items() if not writers[split].rows]:
+        raise UserError("Leaves no row with a token to predict. Add text, or check the tokenizer.", empty[0])
+    if "val" not in corpus.splits and writers["val"].rows:
+        findings.note(f"There is no validation file, so {counted(writers['val'].rows, 'row')} will be held out.")
+    return {split: writer.path for split, writer in writers.items() if writer.rows}
+
+
+class _Cutter:
+    """Cuts one split's text into rows."""
+
+    def __init__(
+        self, settings: Settings, tokenizer: Any, max_length: int, writer: TokenWriter, held_out: TokenWriter | None
+    ) -> None:
+        self._settings, self._tokenizer, self._writer, self._held_out = settings, tokenizer, writer, held_out
+        self._template, self._special = Template.of(tokenizer, 1), set(tokenizer.all_special_ids)
+        self._max_length, self._room = max_length, max_length - self._template.size
+        separators = (tokenizer.eos_token_id, tokenizer.sep_token_id)
+        self._separator = [token for token in separators if token is not None][:1]
+        self._text, self._ids = "", Ids()  # what waits for the rest of its word, and of its block
+        self._is_new_document = False
+        self._rows = self._cut_rows = self._tokens = self._unknown = 0
+
+    def read(self, texts: Texts, split: str) -> None:
+        for part, is_plain in texts.parts.items():
+            stream_texts(part, split, self._settings, Findings(), self._sink(is_plain))
+            self._run_on(next(self._tokenized([self._text])), ends=True)
+            self._text = ""
+        self._emit(self._ids)
+
+    def report(self, name: str, findings: Findings) -> None:
+        if self._cut_rows:
+            cut = f"{counted(self._cut_rows, 'line')} of {self._rows:,} cut to {self._max_length} tokens"
+            findings.warn(f"{cut}. To train on all of the text, set line_by_line to false.", name)
+        # A corpus may spell the unknown token out, as WikiText does; that was not counted.
+        if self._unknown > MOST_UNKNOWN * self._tokens:
+            share = self._unknown / self._tokens
+            findings.warn(f"The model's tokenizer does not know {share:.0%} of the tokens. {OTHER_MODEL}", name)
+
+    def _sink(self, is_plain: bool) -> Callable[[list[str]], None]:
+        def take(texts: list[str]) -> None:
+            if is_plain and not self._settings.line_by_line:
+                return self._read_on("\n".join(texts) + "\n")
+            texts = [text for text in texts if text.strip()]
+            for text, ids in zip(texts, self._tokenized(texts), strict=True):
+                if self._settings.line_by_line:
+                    self._cut_rows += len(ids) > self._room
+                    self._emit(ids[: self._room], text)
+                else:
+                    self._run_on(ids, ends=True)
+
+        return take
+
+    def _read_on(self, more: str) -> None:
+        """Pieces end where a word does, so their tokens are those that the whole text would give."""
+        text, pieces, start = self._text + more, [], 0
+        while end := _WORD_END.search(text, start + PIECE_CHARACTERS):
+            pieces.append(text[start : end.end()])
+            start = end.end()
+        self._text = text[start:]
+        for ids in self._tokenized(pieces):
+            self._run_on(ids, ends=False)
+
+    def _tokenized(self, texts: list[str]) -> Iterator[Ids]:
+        unknown, unknown_id = self._tokenizer.unk_token, self._tokenizer.unk_token_id
+        for text, ids in zip(texts, tokenize(self._tokenizer, texts), strict=True):
+            self._tokens += len(ids)
+            self._unknown += ids.count(unknown_id) - text.count(unknown) if unknown else 0
+            yield ids
+
+    def _run_on(self, ids: Ids, ends: bool) -> None:
+        if ids:
+            pending = self._ids + self._separator * self._is_new_document + ids
+            whole = len(pending) - len(pending) % self._room
+            for start in range(0, whole, self._room):
+                self._emit(pending[start : start + self._room])
+            self._ids, self._is_new_document = pending[whole:], False
+        self._is_new_document |= ends and bool(self._ids or self._rows)
+
+    def _emit(self, ids: Ids, line: str | None = None) -> None:
+        """A row with nothing to predict is left out."""
+        row = self._template.around(ids)
+        if not ids or (self._special.issuperset(ids) if self._settings.task == "masked_lm" else len(row) < 2):
+            return
+        writer = self._held_out if self._held_out and self._is_held_out(line) else self._writer
+        writer.add(row)
+        self._rows += 1
+
+    def _is_held_out(self, line: str | None) -> bool:
+        """Every tenth block. Lines go by their text, so that repeats stay on one side."""
+        share = 1 - self._settings.train_size
+        if line is None:
+            return floor((self._rows + 1) * share + 0.5) > floor(self._rows * share + 0.5)
+        digest = blake2b(f"{self._settings.random_state} {line.strip()}".encode(), digest_size=4).digest()
+        return int.from_bytes(digest) < share * 2**32
