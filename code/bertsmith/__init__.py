@@ -4,12 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from bertsmith.faults import UserError
+from bertsmith.metric_definitions import METRIC_DEFINITIONS
 
 if TYPE_CHECKING:
     from bertsmith.serving.predictor import Predictor
 
 __version__ = "0.1.0"
-__all__ = ["Predictor", "UserError"]
+__all__ = ["METRIC_DEFINITIONS", "Predictor", "UserError"]
 
 
 def __getattr__(name: str) -> object:

@@ -11,18 +11,25 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from bertsmith import __version__, stopping
-from bertsmith.aws import container
+from bertsmith.aws import container, script
+from bertsmith.aws.options import SubmitOptions
 from bertsmith.faults import JobError, as_job_error
 from bertsmith.layout import local_outputs
 from bertsmith.log import complain, silence_libraries
 from bertsmith.serving.options import Options
 from bertsmith.settings.reference import describe
 from bertsmith.settings.schema import READING_KEYS, Settings
+from bertsmith.settings.values import SWITCH_WORDS
 
 DATA_HELP = "a training file, or a folder with train.csv; without it, the SageMaker job in /opt/ml"
 MODEL_HELP = "the model/ folder that training wrote, or its model.tar.gz"
 OWN_FLAGS = ("--help", "--json", "--out")
-AFTER_A_STOP = {"predict": "The predictions are not complete.", "serve": "The server has shut down."}
+AFTER_A_STOP = {
+    "predict": "The predictions are not complete.",
+    "serve": "The server has shut down.",
+    "submit": "No job was started.",
+}
+BARE_FLAGS = ("--spot", "--dry-run")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -53,6 +60,14 @@ def build_parser() -> argparse.ArgumentParser:
     serve = command("serve", "[MODEL]", "answer over HTTP, as a SageMaker endpoint")
     serve.add_argument("model", metavar="MODEL", nargs="?", type=Path, help=f"{MODEL_HELP}; default: /opt/ml/model")
     _list_flags(serve, Options, Options.model_fields)
+
+    submit = command("submit", "DATA", "check the job, run it on SageMaker, and fetch the model")
+    submit.add_argument(
+        "data", metavar="DATA", nargs="?", type=Path, help="a training file, or a folder with train.csv"
+    )
+    submit.add_argument("--out", metavar="DIR", type=Path, help="where model/ and results/ go; default: out/JOB")
+    _list_flags(submit, SubmitOptions, SubmitOptions.model_fields, title="SageMaker")
+    _list_flags(submit, Settings, Settings.model_fields)
     return parser
 
 
@@ -66,6 +81,8 @@ def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[str, objec
         name, equals, value = word.partition("=")
         if not name.startswith("--") or name in OWN_FLAGS:
             rest.append(word)
+        elif name in BARE_FLAGS and not equals and not (words and words[0].lower() in SWITCH_WORDS):
+            flags[name[2:].replace("-", "_")] = "true"
         elif equals or (words and not words[0].startswith("--")):
             flags[name[2:].replace("-", "_")] = value if equals else words.pop(0)
         else:
@@ -80,13 +97,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     stopping.listen(answers=False)
     options, flags = parse(sys.argv[1:] if arguments is None else arguments)
     stopping.listen(answers=options.command == "train")
-    silence_libraries()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a label must not crash an ASCII terminal
     is_job = options.command == "train" and options.data is None
     try:
         if is_job:
             container.report_failure(None)
+            if script.is_asked_for():
+                return script.run_script()
         return _run(options, flags)
     except stopping.Stop:
         failure: JobError = stopping.Stopped(AFTER_A_STOP.get(options.command))
@@ -101,23 +119,32 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(options: argparse.Namespace, flags: dict[str, object]) -> int:
-    from bertsmith import commands  # only now that the libraries it imports have been silenced
+    silence_libraries()  # before they are imported
+    from bertsmith.commands import checking, training, using
 
     match options.command:
         case "check":
-            return commands.check(options.data, flags, options.json)
+            return checking.check(options.data, flags, options.json)
         case "predict":
-            return commands.predict(options.model, options.file, options.out, flags)
+            return using.predict(options.model, options.file, options.out, flags)
         case "serve":
-            return commands.serve(options.model, flags)
-    return commands.train(options.data, local_outputs(options.out) if options.out else container.job_outputs(), flags)
+            return using.serve(options.model, flags)
+        case "submit":
+            from bertsmith.commands.submitting import submit
+
+            return submit(options.data, options.out, flags)
+    return training.train(options.data, local_outputs(options.out) if options.out else container.job_outputs(), flags)
 
 
 def _list_flags(
-    command: argparse.ArgumentParser, schema: type[BaseModel], keys: Iterable[str], remark: str = ""
+    command: argparse.ArgumentParser,
+    schema: type[BaseModel],
+    keys: Iterable[str],
+    remark: str = "",
+    title: str = "settings",
 ) -> None:
     """Only for --help: `parse` takes these flags out before argparse sees them."""
-    group = command.add_argument_group("settings", remark or None)
+    group = command.add_argument_group(title, remark or None)
     for key in keys:
         explanation = describe(schema.model_fields[key]).replace("%", "%%").replace("`", "")
         explanation = re.sub(r"\[(.*?)\]\((.*?)\)", r"\1 (docs/\2)", explanation)

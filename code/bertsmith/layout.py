@@ -7,6 +7,11 @@ from pathlib import Path
 
 from bertsmith.faults import UserError
 
+METRICS, TEST_RESULT = "metrics.json", "test_result.csv"
+LANDMARKS, COLUMNS = "landmarks.safetensors", "columns.safetensors"
+# What one job writes and the next may not, and so has to clear away.
+OPTIONAL_FILES = ("labels.csv", "labels_metadata.json", "val_predictions.csv", TEST_RESULT, LANDMARKS, COLUMNS)
+
 
 @dataclass(frozen=True)
 class Hosts:

@@ -51,9 +51,9 @@ def signal_in_probe():
 
 
 def signal_in_checks():
-    from bertsmith import commands
+    from bertsmith.commands import training
 
-    on_call(commands, "prepare", 1, partial(os.kill, os.getpid(), signal.SIGTERM))
+    on_call(training, "prepare", 1, partial(os.kill, os.getpid(), signal.SIGTERM))
 
 
 def kill_in_save(file):

@@ -6,7 +6,8 @@ from bertsmith.log import silence_libraries
 
 silence_libraries()
 for module in (
-    "bertsmith.commands",
+    "bertsmith.commands.training",
+    "bertsmith.commands.submitting",
     "bertsmith.training.run",
     "bertsmith.serving.server",
     "sklearn.metrics",

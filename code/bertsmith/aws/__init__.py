@@ -1,1 +1,1 @@
-"""The only code that knows /opt/ml and the SageMaker toolkit."""
+"""The only code that knows /opt/ml, the SageMaker toolkit and boto3."""

@@ -16,11 +16,11 @@ from torch.nn.functional import normalize
 from bertsmith.data.store import Store
 from bertsmith.evaluation.scoring import Matrix, Source, compute_features, compute_logits
 from bertsmith.faults import UserError, first_line
+from bertsmith.layout import LANDMARKS
 from bertsmith.models.forward import Classifier, output_layer
 from bertsmith.models.manifest import Decisions
 from bertsmith.replica import Replica, to_device
 
-LANDMARKS = "landmarks.safetensors"
 ROWS_A_LABEL, LEAST_ROWS, MOST_ROWS = 50, 2000, 30_000
 
 

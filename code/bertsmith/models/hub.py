@@ -13,6 +13,7 @@ PATIENCE_SECONDS = 5
 DESCRIPTION_FILES = ["*.json", "*vocab*.txt", "merges.txt", "*.model", "*.spm", "*.codes", "*.tokenizer"]
 WEIGHT_FILES = (["model.safetensors", "model-*.safetensors"], ["pytorch_model*.bin"])  # by preference
 
+UNREACHABLE = "is not here, and the hub cannot be reached"
 HOW_TO_SUPPLY = (
     "To supply a model without the hub: pass it as the `model` channel (model_uri in the SDK), put it under "
     "finetuned/ in the data folder and set finetuned_model, set model_name to a folder, or bake it into the "
@@ -30,7 +31,14 @@ def fetch_config(name: str) -> Path:
 
 def fetch_description(name: str) -> Path:
     """The folder with the config and the tokenizer."""
-    return _snapshot(name, DESCRIPTION_FILES)
+    folder = _snapshot(name, DESCRIPTION_FILES)
+    if not _hub_answers() and [path.name for path in folder.iterdir()] == ["config.json"]:
+        raise _unreachable(name)
+    return folder
+
+
+def go_offline() -> None:
+    constants.HF_HUB_OFFLINE = True
 
 
 def fetch_weights(name: str) -> Path:
@@ -52,8 +60,12 @@ def _snapshot(name: str, patterns: list[str]) -> Path:
             f"Check model_name; a private model needs HF_TOKEN. {HOW_TO_SUPPLY}"
         ) from None
     if not isinstance(cached, str):
-        raise UserError(f"The model {quote(name)} is not here, and the hub cannot be reached. {HOW_TO_SUPPLY}")
+        raise _unreachable(name)
     return Path(cached).parent
+
+
+def _unreachable(name: str) -> UserError:
+    return UserError(f"The model {quote(name)} {UNREACHABLE}. {HOW_TO_SUPPLY}")
 
 
 @cache

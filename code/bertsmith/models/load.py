@@ -12,6 +12,7 @@ from torch import nn
 
 from bertsmith.data.label_set import LabelSet
 from bertsmith.faults import UserError, first_line, is_out_of_memory, listing
+from bertsmith.layout import COLUMNS
 from bertsmith.models.forward import Classifier, output_layer
 from bertsmith.models.saved import are_names, describe_saved
 from bertsmith.models.source import Start
@@ -20,7 +21,6 @@ from bertsmith.settings.schema import TaskName
 
 # Parts of a base model that only a classifier uses, so a pretrained checkpoint may lack them.
 OPTIONAL_PARTS = ("pooler", "position_ids")
-COLUMNS = "columns.safetensors"
 CLASSES = {
     "classification": "AutoModelForSequenceClassification",
     "masked_lm": "AutoModelForMaskedLM",

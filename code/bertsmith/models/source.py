@@ -53,8 +53,7 @@ def find_model(settings: Settings, inputs: Inputs, scratch: Path, findings: Find
 def _from_config(name: str, settings: Settings, inputs: Inputs, scratch: Path) -> ModelSource:
     if settings.finetuned_model or "model" in inputs.channels:
         raise UserError("model_config_file trains from scratch, but the job has starting weights too. Leave one out.")
-    places = (inputs.folder / name, inputs.folder / "config" / name, _home_expanded(name))
-    if (path := next(filter(os.path.isfile, places), None)) is None:
+    if (path := given_path("model_config_file", name, inputs)) is None or not path.is_file():
         raise UserError(f"model_config_file {quote(name)} is not in {inputs.folder} or its config/. Put it there.")
     config = {"model_type": settings.model_type} | read_json_object(path)
     if not config["model_type"]:
@@ -99,6 +98,12 @@ def find_checkpoint(path: Path, scratch: Path) -> Path:
     return folder
 
 
+def given_path(key: str, name: str, inputs: Inputs) -> Path | None:
+    """The user's own file or folder that a setting names, if there is one."""
+    usual = inputs.folder / {"finetuned_model": "finetuned", "model_config_file": "config"}.get(key, "")
+    return next(filter(os.path.exists, (usual / name, inputs.folder / name, _home_expanded(name))), None)
+
+
 def baked_name(name: str) -> str:
     return name.replace("/", ":")
 
@@ -117,9 +122,8 @@ def _home_expanded(name: str) -> Path:
 
 def _finetuned_path(name: str, inputs: Inputs) -> Path:
     finetuned = inputs.folder / "finetuned"
-    for path in (finetuned / name, inputs.folder / name, _home_expanded(name)):
-        if os.path.exists(path):
-            return path
+    if path := given_path("finetuned_model", name, inputs):
+        return path
     present = sorted(path.name for path in finetuned.glob("*"))
     fix = "Put it there, or leave finetuned_model out."
     raise UserError(f"finetuned_model {quote(name)} is not in {finetuned}/.{suggestion(name, present)} {fix}")

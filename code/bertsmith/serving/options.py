@@ -3,9 +3,10 @@
 import os
 from collections.abc import Mapping
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
-from bertsmith.faults import UserError, quote, refuse_unknown_options
+from bertsmith.faults import refuse_unknown_options
+from bertsmith.settings.resolve import validated
 from bertsmith.settings.schema import Integer, Names, Number, Switch, Text
 
 VARIABLES = {
@@ -50,9 +51,4 @@ def read_options(flags: Mapping[str, object]) -> Options:
     refuse_unknown_options("serve", flags, VARIABLES)
     origins = {key: name for key, each in VARIABLES.items() for name in reversed(each) if os.environ.get(name)}
     given = {key: os.environ[name] for key, name in origins.items()} | dict(flags)
-    try:
-        return Options.model_validate(given)
-    except ValidationError as error:
-        key, reason = str(error.errors()[0]["loc"][0]), error.errors()[0]["msg"]
-        reason = reason.removeprefix("Value error, ").replace("Input should", "must")
-        raise UserError(f"{key if key in flags else origins[key]} is {quote(given[key])}, but {reason}.") from None
+    return validated(Options, given, {key: name for key, name in origins.items() if key not in flags})

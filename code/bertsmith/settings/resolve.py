@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
-from bertsmith.faults import Findings, nearest, quote
+from bertsmith.faults import Findings, UserError, nearest, quote
 from bertsmith.files import read_json_object
 from bertsmith.layout import Inputs
 from bertsmith.settings.schema import Settings
@@ -47,6 +48,8 @@ CLASSIFIER_KEYS = (
     *("head_init", "class_weights", "target_precision"),
 )
 LANGUAGE_MODELS = {"masked_lm": "distilbert/distilbert-base-uncased", "causal_lm": "distilbert/distilgpt2"}
+
+Schema = TypeVar("Schema", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -95,13 +98,25 @@ def merge(sources: Mapping[str, Mapping[str, object]], findings: Findings) -> Re
     except ValidationError as error:
         reasons = {str(item["loc"][0]): item["msg"] for item in error.errors()}
         for key, reason in reasons.items():
-            reason = reason.removeprefix("Value error, ").replace("Input should", "must")
-            findings.error(f"{key} is {quote(given.pop(key))} ({origins.pop(key)}), but {reason}.")
+            findings.error(f"{key} is {quote(given.pop(key))} ({origins.pop(key)}), but {_plainly(reason)}.")
         faulty.update(reasons)
         settings = Settings.model_validate(given)
     if not faulty.isdisjoint({"task", "mlm"}):
         return Resolved(settings, origins, frozenset(KEYS))
     return Resolved(_for_its_task(settings, origins, findings), origins, frozenset(faulty))
+
+
+def validated(schema: type[Schema], given: Mapping[str, object], shown: Mapping[str, str] | None = None) -> Schema:
+    """A command's own options. `shown` has another name for a key, such as the variable that it came from."""
+    try:
+        return schema.model_validate(given)
+    except ValidationError as error:
+        key, reason = str(error.errors()[0]["loc"][0]), _plainly(error.errors()[0]["msg"])
+        raise UserError(f"{(shown or {}).get(key, key)} is {quote(given[key])}, but {reason}.") from None
+
+
+def _plainly(reason: str) -> str:
+    return reason.removeprefix("Value error, ").replace("Input should", "must")
 
 
 def _for_its_task(settings: Settings, origins: dict[str, str], findings: Findings) -> Settings:

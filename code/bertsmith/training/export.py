@@ -6,17 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from bertsmith.data.store import Store
-from bertsmith.evaluation.familiarity import LANDMARKS
 from bertsmith.evaluation.report.pages import Story
 from bertsmith.files import publishing, write_json
-from bertsmith.models.load import COLUMNS, Loaded
+from bertsmith.layout import METRICS, OPTIONAL_FILES, TEST_RESULT
+from bertsmith.models.load import Loaded
 from bertsmith.models.manifest import MANIFEST, Manifest, write_manifest
 from bertsmith.training.course import Conclusion
 from bertsmith.training.job import Job
 from bertsmith.training.record import Record
-
-METRICS, TEST_RESULT = "metrics.json", "test_result.csv"
-OPTIONAL_FILES = ("labels.csv", "labels_metadata.json", TEST_RESULT, "val_predictions.csv", LANDMARKS, COLUMNS)
 
 
 def export(

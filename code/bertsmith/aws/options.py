@@ -1,0 +1,50 @@
+"""The options of `submit`, beside the job's own settings."""
+
+from collections.abc import Mapping
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from bertsmith.faults import UserError, nearest, quote
+from bertsmith.settings.resolve import KEYS, validated
+from bertsmith.settings.schema import Integer, Number, Switch, Text
+
+
+class SubmitOptions(BaseModel):
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+    image: Text | None = None
+    """The image's URI in ECR."""
+    role: Text | None = None
+    """The ARN of the role that the job runs as."""
+    bucket: Text | None = None
+    """Where the job's data and outputs go: a name, or `s3://name/prefix`."""
+    stack: Text | None = None
+    """A stack of container/pipeline.yaml, whose outputs supply those three."""
+    region: Text | None = None
+    """Default: that of your AWS profile, or of the image."""
+    instance_type: Text = "ml.g5.xlarge"
+    """What to train on."""
+    instance_count: Integer = Field(1, ge=1)
+    """Hosts; the updates stay the same."""
+    volume_gb: Integer | None = Field(None, ge=1)
+    """Each host's disk. Default: 50, and more for large data."""
+    max_hours: Number = Field(24, gt=0, le=28 * 24)
+    """The time limit. A spot job may wait as long again for capacity."""
+    spot: Switch = False
+    """Use spot instances. Takes no value."""
+    dry_run: Switch = False
+    """Print the request, and contact nothing. Takes no value."""
+    resume: Text | None = None
+    """An earlier job, whose checkpoints to carry on from."""
+    follow: Text | None = None
+    """In place of DATA: a job to follow and fetch."""
+
+
+def split_flags(flags: Mapping[str, object]) -> tuple[SubmitOptions, dict[str, object]]:
+    """The options, and the rest. A misspelt option must not pass for a harmless setting, and start the wrong job."""
+    own = SubmitOptions.model_fields
+    rest = {key: value for key, value in flags.items() if key not in own}
+    for key in rest:
+        if key not in KEYS and (meant := nearest(key, own, cutoff=0.7)) and not nearest(key, KEYS, cutoff=0.8):
+            raise UserError(f"submit has no option {quote(key)}. Did you mean --{meant.replace('_', '-')}?")
+    return validated(SubmitOptions, {key: flags[key] for key in own if key in flags}), rest

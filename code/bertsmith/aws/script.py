@@ -1,0 +1,84 @@
+"""Script mode: a user's own `entry_point`, prepared by the toolkit but started here.
+
+The toolkit's runner forwards no signals, so a stop would reach the script only as SIGKILL.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from bertsmith import stopping
+from bertsmith.aws import container
+from bertsmith.faults import JobError, UserError, first_line, quote
+from bertsmith.files import read_json_object
+
+FORWARDED = (*stopping.SIGNALS, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def is_asked_for() -> bool:
+    with suppress(UserError):  # training reports what is wrong with the file
+        if read_json_object(container.base_dir() / "input/config/hyperparameters.json").get("sagemaker_program"):
+            return True
+    return bool(os.environ.get("SAGEMAKER_PROGRAM")) and (container.base_dir() / "input").is_dir()
+
+
+def run_script() -> int:
+    """Returns the script's exit status."""
+    with stopping.interrupting():
+        environment, script = _prepare()
+    interpreter = {".py": [sys.executable], ".sh": ["bash"]}.get(script.suffix, [])
+    folder = container.base_dir() / "code"
+    variables = os.environ | environment.to_env_vars()
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    status = _supervise([*interpreter, str(script), *environment.to_cmd_args()], folder, variables)
+    if status and not (container.base_dir() / "output/failure").exists():
+        container.report_failure(f"Error: {script.name} exited with status {status}. The log has its output.")
+    return status
+
+
+def _prepare() -> tuple[Any, Path]:
+    from sagemaker_training import entry_point, environment, files
+
+    try:
+        job = environment.Environment()
+        files.download_and_extract(job.module_dir, environment.code_dir)
+        if not (script := Path(environment.code_dir, job.user_entry_point)).is_file():
+            raise UserError(f"The entry point {quote(job.user_entry_point)} is not in its source_dir. Correct it.")
+        entry_point.install(job.user_entry_point, environment.code_dir)
+        if len(job.hosts) > 1:
+            entry_point._wait_hostname_resolution()
+    except JobError:
+        raise
+    except Exception as error:  # the toolkit passes on those of S3, tarfile and pip
+        raise JobError(f"Error: Cannot prepare the entry point: {type(error).__name__}: {first_line(error)}.") from None
+    return job, script
+
+
+def _supervise(command: list[str], folder: Path, variables: dict[str, str]) -> int:
+    """Signals go to all that the script has started, since a shell would not pass them on."""
+    script = subprocess.Popen(command, cwd=folder, env=variables, start_new_session=True)
+
+    def forward(number: int, _frame: object = None) -> None:
+        if number in stopping.SIGNALS:
+            stopping.request(number)
+        with suppress(ProcessLookupError):
+            os.killpg(script.pid, number)
+
+    for number in FORWARDED:
+        signal.signal(number, forward)
+    if stopping.requested():
+        forward(stopping.requested())
+    status = script.wait()
+    # A shell dies at once, while what it started may still be saving. As PID 1, those orphans are ours to wait for.
+    while stopping.requested():
+        try:
+            os.waitpid(-script.pid, os.WNOHANG)
+        except ChildProcessError:
+            break
+        time.sleep(0.1)
+    return status if status >= 0 else 128 - status

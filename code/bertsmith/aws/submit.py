@@ -1,0 +1,114 @@
+"""`bertsmith submit`, once the checks have passed: upload, start, follow, fetch."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from botocore.exceptions import ClientError
+
+from bertsmith import stopping
+from bertsmith.aws import transfer
+from bertsmith.aws.bundle import Bundle
+from bertsmith.aws.clients import Clients, code_of, connect, explained
+from bertsmith.aws.following import follow, printable
+from bertsmith.aws.job_request import build_request, new_place
+from bertsmith.aws.options import SubmitOptions
+from bertsmith.faults import JobError, UserError, quote
+from bertsmith.files import require_writable
+from bertsmith.layout import METRICS, OPTIONAL_FILES
+from bertsmith.log import say
+from bertsmith.models.manifest import MANIFEST
+
+STACK_OUTPUTS = {"image": "Image", "role": "Role", "bucket": "Bucket"}
+
+
+def require_destination(options: SubmitOptions) -> None:
+    """Before the checks, which can take a while."""
+    missing = [f"--{key}" for key in STACK_OUTPUTS if not getattr(options, key)]
+    if missing and (options.dry_run or not options.stack):
+        other = "A dry run cannot ask a stack." if options.dry_run else "Or give --stack, as docs/sagemaker.md shows."
+        raise UserError(f"submit needs {', '.join(missing)}. {other}")
+
+
+def submit(options: SubmitOptions, bundle: Bundle, flags: Mapping[str, object], title: str, out: Path | None) -> None:
+    clients = None if options.dry_run else connect(options)
+    if clients and options.stack:
+        options = _with_stack(clients, options, options.stack)
+    place = new_place(str(options.bucket), title)
+    checkpoints = options.resume and (
+        _checkpoints_of(clients, options.resume)
+        if clients
+        else f"s3://{place.bucket}/{place.prefix}/{options.resume}/checkpoints/"
+    )
+    request = build_request(options, place, {**flags, **bundle.settings}, bundle.size, checkpoints)
+    if clients is None:
+        say(json.dumps(request, indent=2))
+        return
+    require_writable(out or Path("out"))
+    with explained(f"upload to {place.uri('input/')}", "No job was started."):
+        transfer.upload(clients.s3, bundle, place)
+    see_through(clients, place.job_name, out, request)
+
+
+def see_through(clients: Clients, name: str, out: Path | None, request: Mapping[str, Any] | None = None) -> None:
+    """With a request, the job is started first."""
+    words = ["--follow", name, "--region", clients.region, *(["--out", str(out)] if out else [])]
+    again = f"To follow it and fetch its model:\n  bertsmith submit {shlex.join(words)}"
+    stop = ["aws", "sagemaker", "stop-training-job", "--training-job-name", name, "--region", clients.region]
+    try:
+        if request:
+            _start(clients, request)
+        with explained(f"follow the job {name}", f"If it exists, it is not affected. {again}"):
+            job = follow(clients, name)
+        with explained(f"fetch what the job {name} made", again):
+            _conclude(clients, job, out or Path("out", name))
+    except stopping.Stop:
+        raise stopping.Stopped(f"The job {name} is left running. {again}\nTo stop it:\n  {shlex.join(stop)}") from None
+
+
+def _start(clients: Clients, request: Mapping[str, Any]) -> None:
+    with explained("start the job"):
+        try:
+            clients.sagemaker.create_training_job(**request)
+        except ClientError as error:
+            if code_of(error) != "ResourceInUse":  # the name is new, so an attempt whose reply was lost got through
+                raise
+    say(f"Started {request['TrainingJobName']}. Ctrl-C leaves it running.")
+
+
+def _conclude(clients: Clients, job: Mapping[str, Any], out: Path) -> None:
+    name, status = job["TrainingJobName"], job["TrainingJobStatus"]
+    outputs = f"{job['OutputDataConfig']['S3OutputPath'].rstrip('/')}/{name}/output"
+    if status == "Completed":
+        transfer.fetch(clients.s3, f"{outputs}/model.tar.gz", out / "model", MANIFEST, OPTIONAL_FILES)
+        transfer.fetch(clients.s3, f"{outputs}/output.tar.gz", out / "results", METRICS, OPTIONAL_FILES)
+        say(f"The model is in {out / 'model'}, and at {outputs}/model.tar.gz.")
+        say(f"Its report is {out / 'results/report.html'}.")
+        return
+    if status == "Stopped":
+        cause = job.get("SecondaryStatus", status)
+        raise JobError(f"Error: The job stopped ({cause}). To carry on, submit it again with --resume {name}.")
+    with suppress(ClientError):  # a model below min_score leaves a report
+        transfer.fetch(clients.s3, f"{outputs}/output.tar.gz", out / "results", METRICS, OPTIONAL_FILES)
+    raise JobError(f"Error: The job failed: {printable(job.get('FailureReason') or 'SageMaker gives no reason.')}")
+
+
+def _with_stack(clients: Clients, options: SubmitOptions, stack: str) -> SubmitOptions:
+    with explained(f"read the stack {quote(stack)}"):
+        (found,) = clients.cloudformation.describe_stacks(StackName=stack)["Stacks"]
+    outputs = {each["OutputKey"]: each["OutputValue"] for each in found.get("Outputs", ())}
+    values = {key: getattr(options, key) or outputs.get(output) for key, output in STACK_OUTPUTS.items()}
+    if not all(values.values()):
+        raise UserError(f"The stack {quote(stack)} has not the outputs of container/pipeline.yaml. Is it complete?")
+    return options.model_copy(update=values)
+
+
+def _checkpoints_of(clients: Clients, name: str) -> str:
+    with explained(f"find the job {quote(name)}"):
+        job = clients.sagemaker.describe_training_job(TrainingJobName=name)
+    if job["TrainingJobStatus"] in ("InProgress", "Stopping") or not job.get("CheckpointConfig"):
+        raise UserError(f"The job {quote(name)} is still running, or kept no checkpoints. Leave --resume out.")
+    return job["CheckpointConfig"]["S3Uri"]

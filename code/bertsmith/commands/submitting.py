@@ -1,0 +1,51 @@
+"""`submit`."""
+
+import sys
+from contextlib import nullcontext, redirect_stdout
+from pathlib import Path
+
+from bertsmith import stopping
+from bertsmith.aws.bundle import gather
+from bertsmith.aws.clients import connect
+from bertsmith.aws.options import split_flags
+from bertsmith.aws.submit import require_destination, see_through
+from bertsmith.aws.submit import submit as send
+from bertsmith.commands.checking import Flags, conclude, examine
+from bertsmith.faults import Findings, UserError
+from bertsmith.layout import Inputs, local_inputs
+from bertsmith.log import say
+from bertsmith.models import hub
+from bertsmith.preflight import report
+from bertsmith.settings.resolve import resolve
+from bertsmith.settings.schema import Settings
+
+
+def submit(data: Path | None, out: Path | None, flags: Flags) -> int:
+    options, settings_flags = split_flags(flags)
+    with stopping.interrupting():
+        if options.follow and not (data or options.dry_run):
+            see_through(connect(options), options.follow, out)
+            return 0
+        if data is None or options.follow:
+            raise UserError("Give either DATA, or --follow with a job's name.")
+        require_destination(options)
+        if options.dry_run:
+            hub.go_offline()
+        inputs = local_inputs(data)
+        with redirect_stdout(sys.stderr) if options.dry_run else nullcontext():
+            settings = _checked(inputs, settings_flags)
+        send(options, gather(settings, inputs), settings_flags, settings.run_text or data.absolute().stem, out)
+    return 0
+
+
+def _checked(inputs: Inputs, flags: Flags) -> Settings:
+    findings = Findings()
+    resolved = resolve(inputs, flags, findings)
+    say("\n".join(report.settings_lines(resolved)))
+    inspection, prepared = examine(resolved, inputs, findings)
+    # The image may have the model, or the job a way to the hub, where this machine has neither.
+    if unreachable := [fault for fault in findings.errors if hub.UNREACHABLE in fault.message]:
+        findings.errors.remove(unreachable[0])
+        findings.warn("The model is not on this machine and the hub is not in use, so only the job can check it.")
+    conclude(report.summary_lines(inspection, prepared, findings), findings)
+    return resolved.settings
