@@ -5,12 +5,14 @@ TORCH_VERSION ?= 2.13.0
 TORCH_BUILD ?= cpu
 MODELS ?= sentence-transformers/all-MiniLM-L6-v2
 COMPILER ?= no
+# For push, where REPOSITORY_URI is not set: a stack of container/pipeline.yaml.
+STACK ?= bertsmith
 
 BIN := .venv/bin
 PIP := $(BIN)/pip --disable-pip-version-check
 
-.PHONY: demo install lint test test-slow test-container test-gpu soak bench bench-accuracy bench-decisions bench-serving \
-	bench-tasks bench-scale image docs pin
+.PHONY: demo install install-sdk3 lint test test-slow test-container test-gpu soak bench bench-accuracy bench-decisions bench-serving \
+	bench-tasks bench-scale image smoke push docs pin
 
 demo: .venv/runtime
 	CUDA_VISIBLE_DEVICES= $(BIN)/bertsmith train local_test/ml/input/data/training --out out/demo
@@ -30,11 +32,22 @@ install: .venv/dev
 	$(PIP) install -q --no-deps -r requirements-dev.txt
 	touch $@
 
+# Version 3 of the SageMaker SDK cannot share an environment with version 2.
+install-sdk3: .venv-sdk3/done
+
+.venv-sdk3/done: requirements-sdk3.txt
+	$(PYTHON) -m venv .venv-sdk3
+	.venv-sdk3/bin/pip --disable-pip-version-check install -q --no-compile --no-deps -r requirements-sdk3.txt -e .
+	touch $@
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+	$(BIN)/cfn-lint container/pipeline.yaml
+	$(BIN)/hadolint --config container/hadolint.yaml container/Dockerfile
+	$(if $(shell command -v shellcheck),shellcheck .ci/run container/*.sh local_test/*.sh,@echo "No shellcheck: skipped.")
 
 test: lint
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
@@ -42,8 +55,8 @@ test: lint
 test-slow: install
 	$(BIN)/pytest -m slow --numprocesses 2 --dist worksteal
 
-# Needs `make install image` first, and then no network.
-test-container: install
+# Needs `make install install-sdk3 image` first, and then no network.
+test-container: install install-sdk3
 	BERTSMITH_IMAGE=$(IMAGE) $(BIN)/pytest -m container
 
 soak: install
@@ -70,10 +83,20 @@ bench-tasks: install
 bench-scale: install
 	$(BIN)/python benchmarks/scale.py
 
+# The first two flags give a Docker v2 manifest; SageMaker has refused OCI ones.
 image:
-	docker build --provenance=false --file container/Dockerfile --tag $(IMAGE) \
+	docker build --provenance=false --output=type=docker --file container/Dockerfile --tag $(IMAGE) \
+		--build-arg BUILDKIT_INLINE_CACHE=1 $(if $(CACHE_FROM),--cache-from $(CACHE_FROM)) \
 		--build-arg TORCH_VERSION=$(TORCH_VERSION) --build-arg TORCH_BUILD=$(TORCH_BUILD) \
 		--build-arg MODELS="$(MODELS)" --build-arg COMPILER=$(COMPILER) $(if $(BASE),--build-arg BASE=$(BASE)) .
+
+smoke:
+	IMAGE=$(IMAGE) OUT=out/smoke bash local_test/train.sh --min-score 0.6
+	echo "My parcel never came" | docker run --rm --interactive --network none \
+		--volume "$(CURDIR)/out/smoke/model:/opt/ml/model:ro" $(IMAGE) predict /opt/ml/model -
+
+push:
+	IMAGE=$(IMAGE) STACK=$(STACK) TORCH_VERSION=$(TORCH_VERSION) TORCH_BUILD=$(TORCH_BUILD) bash container/push.sh
 
 docs: install
 	$(BIN)/python -m bertsmith.settings.reference > docs/settings.md

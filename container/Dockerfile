@@ -11,32 +11,37 @@ RUN pip install --no-deps -r /tmp/requirements.txt
 # cpu, cu126 (from V100 to H100; driver 525) or cu130 (from T4 to Blackwell; driver 580).
 ARG TORCH_BUILD=cpu
 ARG TORCH_VERSION=2.13.0
-# A wheel in pip's find-links folder spares the download.
+# A wheel in pip's find-links folder spares the download. The version is pinned, in the variable.
+# hadolint ignore=DL3013
 RUN wheel="torch==${TORCH_VERSION}+${TORCH_BUILD}" \
     && { pip install --no-index "$wheel" \
          || pip install --index-url "https://download.pytorch.org/whl/${TORCH_BUILD}" "$wheel"; }
 
-FROM libraries AS package
-COPY pyproject.toml README.md /src/
-COPY code /src/code
-RUN pip wheel --no-deps --wheel-dir /wheels /src && pip install --no-deps /wheels/*.whl && pip check
-# Hub names, separated by spaces. A baked model needs no network at run time.
-ARG MODELS=sentence-transformers/all-MiniLM-L6-v2
-RUN python -m bertsmith.models.bake /models "${MODELS}"
-
-FROM ${BASE}
+# The gigabytes come first and alone, so that a change to our code pushes none of them again. All that follows
+# starts from these layers, which a build can take from the last image that was pushed.
+FROM ${BASE} AS runtime
 # Only the `compile` setting needs one.
 ARG COMPILER=no
 RUN if [ "${COMPILER}" = yes ]; then \
         apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*; \
     fi
-# The gigabytes come first and alone, so that a change to our code pushes none of them again.
 COPY --from=libraries /opt/venv /opt/venv
+ENV PATH=/opt/venv/bin:$PATH
+
+FROM runtime AS package
+COPY pyproject.toml README.md /src/
+COPY code /src/code
+RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheels /src \
+    && pip install --no-cache-dir --no-deps /wheels/*.whl && pip check
+# Hub names, separated by spaces. A baked model needs no network at run time.
+ARG MODELS=sentence-transformers/all-MiniLM-L6-v2
+RUN python -m bertsmith.models.bake /models "${MODELS}"
+
+FROM runtime
 # Not under /opt/ml, where SageMaker's mounts would hide them.
 COPY --from=package /models /opt/bertsmith/models
 COPY --from=package /wheels /opt/bertsmith/wheels
-ENV PATH=/opt/venv/bin:$PATH \
-    PYTHONUNBUFFERED=1 \
+ENV PYTHONUNBUFFERED=1 \
     BERTSMITH_BAKED_MODELS=/opt/bertsmith/models \
     BERTSMITH_HOST=0.0.0.0 \
     NVIDIA_VISIBLE_DEVICES=all \

@@ -6,6 +6,7 @@ from hypothesis import settings
 
 # Before any library reads them. Only the tests of the hub itself go online.
 os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", AWS_EC2_METADATA_DISABLED="true")
+os.environ["SAGEMAKER_SUPPRESS_V2_WARNING"] = "1"
 os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # the fork server imports support.warm
 pytest.register_assert_rewrite("support")
 
@@ -35,6 +36,19 @@ def trained(tmp_path_factory, bert):
     data = write_folder(folder / "data", train=90, val=45)
     run("train", data, out=folder, model_name=bert, max_seq_length=16, lr=3e-3, global_batch_size=8).ok()
     return folder
+
+
+@pytest.fixture(scope="session")
+def aws_server():
+    from support.aws import serving_aws
+
+    with serving_aws() as server:
+        yield server
+
+
+@pytest.fixture
+def aws(aws_server):
+    return aws_server.reset()
 
 
 @pytest.fixture

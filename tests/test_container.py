@@ -8,6 +8,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
+from support.aws import ROLE
 from support.data import LABELS, ROOT, SAMPLE, read_csv, read_json, val_scores, write_csv, write_folder, write_job
 from support.reference import update_error, weights_of
 from support.running import run_cold
@@ -90,7 +91,7 @@ def local_session(tmp_path, monkeypatch):
     return session
 
 
-def fit(session, out, channels, hosts, **hyperparameters):
+def fit(session, out, channels, hosts, script=None, **hyperparameters):
     from sagemaker.estimator import Estimator
 
     out.mkdir()
@@ -102,6 +103,7 @@ def fit(session, out, channels, hosts, **hyperparameters):
         output_path=f"file://{out}",
         sagemaker_session=session,
         hyperparameters=hyperparameters,
+        **(script or {}),
     )
     estimator.fit({name: f"file://{folder}" for name, folder in channels.items()})
     for name in ("model", "output"):
@@ -165,3 +167,23 @@ def test_the_image_serves_a_read_only_model_on_the_port_it_is_given(trained):
             subprocess.Popen(["docker", "stop", name], stdout=subprocess.DEVNULL)
             process.communicate(timeout=60)
     assert process.returncode == 143
+
+
+def test_an_entry_point_runs_in_the_image(tmp_path, out, data, bert, local_session):
+    (data / "val.csv").unlink()
+    (data / "train.csv").write_text((data / "train.csv").read_text().replace("why", "ann@example.com"))
+    script = {
+        "entry_point": "entry.py",
+        "source_dir": f"file://{shutil.copytree(ROOT / 'examples/script_mode', tmp_path / 'code')}",
+    }
+    fit(local_session, out, {"training": data, "model": bert}, 1, script, epochs=1, train_size=0.5)
+    texts = (out / "output/data/val_predictions.csv").read_text()
+    assert "EMAIL" in texts and "@" not in texts
+
+
+def test_version_3_of_the_sdk_trains_in_local_mode(tmp_path, data, aws):
+    (tmp_path / "work").mkdir()
+    example = [ROOT / ".venv-sdk3/bin/python", ROOT / "examples/model_trainer.py"]
+    run_cold(IMAGE, ROLE, data, command=example, cwd=tmp_path / "work", env=aws.env).ok()
+    assert read_json(tmp_path / "work/model/bertsmith.json")["labels"] == LABELS
+    assert read_json(tmp_path / "work/model/model_config.json")["epochs"] == 1

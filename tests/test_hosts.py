@@ -13,7 +13,7 @@ from support.data import LABELS, messages, read_json, write_folder, write_job, w
 from support.planting import plant
 from support.reference import update_error, weights_of
 from support.running import run, running
-from support.tiny import save_model
+from support.tiny import make_tokenizer, save_model
 
 NAMES = ["127.0.0.1", "localhost"]
 RECIPE = {"epochs": 2, "optimizer_type": "sgd", "lr": 0.1, "dropout": 0, "global_batch_size": 7, "logging_steps": 1}
@@ -50,6 +50,18 @@ def hosts(bases, second=None, env=None, **settings):
 def results(bases, **options):
     with hosts(bases, **options) as jobs:
         return [job.result() for job in jobs]
+
+
+@pytest.mark.slow
+def test_a_language_model_from_scratch_is_the_same_on_two_hosts(bases, tmp_path, out):
+    make_tokenizer("gpt2").save_pretrained(tmp_path / "tokenizer")
+    config = {"model_type": "gpt2", "n_positions": 64, "n_embd": 32, "n_layer": 1, "n_head": 2}
+    (tmp_path / "small.json").write_text(json.dumps(config))
+    job = {"task": "causal_lm", "model_config_file": tmp_path / "small.json", "tokenizer_name": tmp_path / "tokenizer"}
+    first, _ = (result.ok() for result in results(bases, grad_accumulation_steps=2, **job))
+    alone = run("train", bases[0] / "input/data/training", out=out, **RECIPE, **job).ok()
+    assert first.values("val_loss") == pytest.approx(alone.values("val_loss"), rel=1e-5)
+    assert first.values("val_loss")[-1] < first.values("val_loss")[0]
 
 
 def test_a_stop_on_one_host_stops_both_and_either_may_hold_the_checkpoint(bases, start, out):

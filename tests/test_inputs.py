@@ -1,12 +1,15 @@
 """Long documents, pairs and table columns, from training through to the endpoint."""
 
+import json
 import random
 
 import pytest
 import transformers
 
 from bertsmith import Predictor, UserError
+from bertsmith.data.holdout import hold_out
 from support.data import FILLER, read_csv, read_json, val_scores, write_csv, write_messages, write_rich
+from support.reading import read
 from support.running import check, predict, run
 from support.serving import serving
 
@@ -48,6 +51,7 @@ def test_pairs_are_those_that_a_plain_pipeline_reads(tmp_path, out, bert):
     assert agree([{"scores": {each["label"]: each["score"] for each in row}} for row in pipeline(pairs)], out)
     predictor = Predictor(out)
     assert agree(predictor.predict(pairs), out) and agree(predict(out, tmp_path / "val.csv"), out)
+    assert agree(predict(out, write_csv(tmp_path / "new.csv", [pairs[0], *(pair.values() for pair in pairs)])), out)
     with pytest.raises(UserError, match="reads pairs"):
         predictor.predict("one text")
 
@@ -95,3 +99,23 @@ def test_faults_in_columns_are_found_by_the_checks(tmp_path, bert):
     run("check", path, model_name=bert, numeric_cols="team").refused("row 3", "no number", "categorical_cols")
     run("check", path, model_name=bert, categorical_cols="label").refused("gives the answer away")
     run("check", path, model_name=bert, text_pair_col="repl").refused("Did you mean 'reply'", "text_pair_col")
+
+
+def test_a_typed_number_is_never_read_by_the_columns_thousands_mark(tmp_path, out, bert):
+    rows = [("why", price, label) for price, label in (("1,5", "low"), ("2,5", "low"), ("1.125", "high"))] * 9
+    path = write_csv(tmp_path / "train.csv", [("text", "price", "label"), *rows])
+    run("train", path, out=out, model_name=bert, numeric_cols="price", epochs=0, train_size=1).ok()
+    records = [{"text": "why", "price": 1.125}, {"text": "why", "price": "1.125"}]
+    (tmp_path / "new.json").write_text(json.dumps(records))
+    for predictions in (predict(out, tmp_path / "new.json"), Predictor(out).predict(records)):
+        assert [each["labels"] for each in predictions] == [["low"], ["high"]]
+    assert "read the column 'price', and this job does not" in run("check", write_rich(path, 9), model_name=out).stdout
+
+
+def test_a_column_does_not_split_a_repeated_text_between_the_sides(tmp_path):
+    rows = [(f"text {row % 40}", row, "ab"[row % 2]) for row in range(320)]
+    train = read(write_csv(tmp_path / "a.csv", [("text", "n", "label"), *rows]), numeric_cols="n").dataset.splits[
+        "train"
+    ]
+    held = hold_out(train, 0.1, 0)
+    assert held.any() and not {*train.keep(held).texts.to_pylist()} & {*train.keep(~held).texts.to_pylist()}

@@ -156,6 +156,8 @@ def test_gpt2_from_scratch_on_japanese_files(tmp_path, out):
     assert (saved["vocab_size"], saved["eos_token_id"]) == (257, 0)
     (data / "small.json").write_text(json.dumps(config | {"vocab_size": 100}))
     run("check", data, **job).refused("257", "100")
+    (data / "small.json").write_text(json.dumps(config | {"n_layers": 1}))
+    assert "Did you mean n_layer?" in str(check(data, **job)["warnings"])
 
 
 def test_settings_that_cannot_work_are_refused(corpus, bert, gpt2):
@@ -164,6 +166,22 @@ def test_settings_that_cannot_work_are_refused(corpus, bert, gpt2):
     run("check", corpus, model_name=gpt2, task="causal_lm", mlm=True).refused("mlm is true")
     (corpus / "train.txt").write_text("\n \n")
     run("check", corpus, model_name=gpt2, task="causal_lm").refused("train.txt", "no text")
+
+
+def test_a_corpus_keeps_its_splits_apart_and_guesses_no_file(tmp_path, gpt2):
+    job = {"task": "causal_lm", "model_name": gpt2}
+    for name, count in (("ptb.train.txt", 9), ("ptb.valid.txt", 4), ("ptb.test.txt", 3)):
+        write_lines(tmp_path / "ptb" / name, count)
+    assert check(tmp_path / "ptb", **job)["rows"] == {"train": 9, "val": 4}
+    (tmp_path / "parts.json").write_text(json.dumps({"train": [{"text": "one"}] * 2, "validation": [{"text": "two"}]}))
+    assert check(tmp_path / "parts.json", **job)["rows"] == {"train": 2, "val": 1}
+    for name in ("a.txt", "test-drive/b.txt", "c.test.txt", "d.md"):
+        write_lines(tmp_path / "mixed" / name, 5)
+    found = check(tmp_path / "mixed", **job)
+    assert found["rows"] == {"train": 10} and "Not part of the corpus: 'd.md'" in str(found["warnings"])
+    assert check(tmp_path / "mixed", train_file="*.md", **job)["rows"] == {"train": 5}
+    write_csv(tmp_path / "mixed/reviews.csv", [["text"], ["one"]])
+    run("check", tmp_path / "mixed", **job).refused("could each be")
 
 
 def test_a_diverged_language_model_is_not_saved(corpus, out, gpt2):

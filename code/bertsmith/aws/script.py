@@ -17,10 +17,13 @@ from bertsmith.aws import container
 from bertsmith.faults import JobError, UserError, first_line, quote
 from bertsmith.files import read_json_object
 
+INSIDE = "BERTSMITH_IN_SCRIPT"  # so that the script can itself run `bertsmith train`
 FORWARDED = (*stopping.SIGNALS, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def is_asked_for() -> bool:
+    if os.environ.get(INSIDE):
+        return False
     with suppress(UserError):  # training reports what is wrong with the file
         if read_json_object(container.base_dir() / "input/config/hyperparameters.json").get("sagemaker_program"):
             return True
@@ -33,7 +36,7 @@ def run_script() -> int:
         environment, script = _prepare()
     interpreter = {".py": [sys.executable], ".sh": ["bash"]}.get(script.suffix, [])
     folder = container.base_dir() / "code"
-    variables = os.environ | environment.to_env_vars()
+    variables = os.environ | environment.to_env_vars() | {INSIDE: "1"}
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
     status = _supervise([*interpreter, str(script), *environment.to_cmd_args()], folder, variables)
     if status and not (container.base_dir() / "output/failure").exists():

@@ -1,6 +1,7 @@
 """From files to labelled rows, with every fault on the way recorded."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -35,6 +36,8 @@ def read_dataset(settings: Settings, inputs: Inputs, findings: Findings) -> Data
     if both := [column for column in settings.input_cols if column in settings.label_col]:
         key = "text_col" if both[0] in settings.text_col else "the inputs"
         findings.error(f"{names(both)} is in both {key} and label_col, which gives the answer away.")
+    if twice := [column for column, count in Counter(settings.input_cols).items() if count > 1]:
+        findings.warn(f"{names(twice)} is named as more than one kind of input, and is read as each.")
     tables = read_tables(settings, inputs, findings)
     tables = {split: _without_empty_texts(table, settings, findings) for split, table in tables.items()}
     with findings.collecting():

@@ -36,10 +36,13 @@ def thousands_mark(cells: Iterable[str]) -> str:
         for mark, other in (",.", ".,"):
             if _GROUPED[mark].fullmatch(word):
                 grouping.add(mark)
-                decimal.update(other * (other in word or word.count(mark) > 1))
+                if other in word or word.count(mark) > 1:  # as in 1.234,5 and 1.234.567
+                    decimal.add(other)
             elif mark in word and _PLAIN.fullmatch(word.lower()):
                 decimal.add(mark)
-    return "," if "," not in decimal else "." if "." in grouping - decimal else ""
+    if "," not in decimal:
+        return ","
+    return "." if "." in grouping - decimal else ""
 
 
 def _bare(word: str) -> str:

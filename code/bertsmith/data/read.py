@@ -89,7 +89,7 @@ def _read(request: Request) -> Table:
         start = file.read(4096)
     suffixes = Path(request.name.lower().partition("#")[0]).suffixes
     described = request.settings.header or request.settings.delimiter or not TABLE_SUFFIXES.isdisjoint(suffixes)
-    if request.stream and request.stream.is_corpus and ".txt" in suffixes and not described:
+    if request.stream and request.stream.is_corpus and {".txt", ".md"} & {*suffixes} and not described:
         return read_plain(request, encoding)
     if JSON_START.match(start) or (not JSON_SUFFIXES.isdisjoint(suffixes) and re.search(r'[{\[]|^"', start)):
         return read_json(request, encoding)

@@ -59,12 +59,21 @@ class Rows:
 
     @cached_property
     def fingerprints(self) -> NDArray[np.uint64]:
-        """Equal for rows whose inputs differ only in letter case or spacing."""
-        return np.fromiter(self._fingerprints(), np.uint64, len(self))
+        """Equal for rows whose texts differ only in letter case or spacing. Other columns count where there is none."""
+        return np.fromiter(self._fingerprints(with_cells=False), np.uint64, len(self))
 
-    def _fingerprints(self) -> Iterator[int]:
-        columns = [each for each in (self.texts, self.pairs, *self.cells.values()) if each is not None]
+    @cached_property
+    def whole_fingerprints(self) -> NDArray[np.uint64]:
+        """Equal for rows in which the model can see no difference."""
+        return (
+            np.fromiter(self._fingerprints(with_cells=True), np.uint64, len(self)) if self.cells else self.fingerprints
+        )
+
+    def _fingerprints(self, with_cells: bool) -> Iterator[int]:
+        texts = [self.texts] if self.pairs is None else [self.texts, self.pairs]
+        columns = [*texts, *self.cells.values()]
         for batch in pa.table(columns, names=list(map(str, range(len(columns))))).to_batches():
             for cells in zip(*(column.to_pylist() for column in batch.columns), strict=True):
-                plain = " ".join("\0".join(cells).casefold().split())
+                used = cells if with_cells or not cells[0].strip() else cells[: len(texts)]
+                plain = " ".join("\0".join(used).casefold().split())
                 yield int.from_bytes(blake2b(plain.encode(), digest_size=8).digest())

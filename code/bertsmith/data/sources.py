@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bertsmith.data.formats.request import SPLIT_NAMES
-from bertsmith.faults import Findings, UserError, names, suggestion
+from bertsmith.faults import Findings, UserError, listing, names, suggestion
 from bertsmith.layout import Inputs
 from bertsmith.settings.schema import Settings
 
@@ -56,6 +56,9 @@ def find_split(split: str, settings: Settings, inputs: Inputs) -> Source | None:
     if inputs.train_file or split == "test":
         return None
     found = _named_after(split, inputs.folder)
+    if not (found or settings.classifies):
+        texts = [path for path in _entries(inputs.folder) if _of_corpus(split).fullmatch(path.name)]
+        found = _of(listing([path.name for path in texts], 3), texts, inputs.folder) if texts else None
     return found or (_sole_data(inputs.folder, settings) if split == "train" else None)
 
 
@@ -92,8 +95,19 @@ def report_unused_files(sources: Iterable[Source], settings: Settings, inputs: I
         if parts:
             fix = "To train on several files, set train_file to a folder of them or a glob such as 'train*'."
             findings.warn(f"Not used, though named like training data: {names(path.name for path in parts)}. {fix}")
+        if not settings.classifies and folder == inputs.folder and not settings.train_file:
+            _report_skipped_in_corpus(folder, used, findings)
         if others := [path.name for path in unused if path not in parts]:
             findings.note(f"Not used: {names(others)}. To use one, set train_file, val_file or test_file.")
+
+
+def _report_skipped_in_corpus(folder: Path, used: set[Path], findings: Findings) -> None:
+    """Beside its text files, in their own folders."""
+    places = {path.parent for path in used if _TEXT_FILE.fullmatch(path.name) and path.is_relative_to(folder.resolve())}
+    paths = (path for place in sorted(places) for path in sorted(place.iterdir()) if path not in used)
+    odd = (path.name for path in paths if path.suffix == ".md" or (_stem(path) and path.name.startswith("_")))
+    if skipped := [name for name in odd if not name.lower().startswith("readme")]:
+        findings.warn(f"Not part of the corpus: {names(skipped)}. To train on other files, set train_file to a glob.")
 
 
 def find_named(name: str, key: str, folders: list[Path]) -> Source:
@@ -116,7 +130,7 @@ def _matching(name: str, folder: Path) -> Source | None:
         files = _files_under(path)
     else:
         matches = (folder / match for match in glob.glob(name, root_dir=folder, recursive=True))  # noqa: PTH207
-        files = sorted(match for match in matches if match.is_file() and not _is_aside(match))
+        files = sorted(match for match in matches if match.is_file() and (name.endswith(".md") or not _is_aside(match)))
     return _of(name, files, folder) if files else None
 
 
@@ -137,18 +151,31 @@ def _sole_data(folder: Path, settings: Settings) -> Source:
     """A folder whose only data is one file, numbered parts or the texts of a corpus, needs no train_file."""
     taken = {settings.val_file, settings.test_file, settings.label_file, settings.model_config_file}
     other_splits = re.compile(rf"({'|'.join(SPLIT_NAMES['val'] + SPLIT_NAMES['test'])})(?![a-z]).*", re.IGNORECASE)
-    if not settings.classifies:
-        texts = [path for path in _files_under(folder) if _TEXT_FILE.fullmatch(path.name)]
-        tops = {path: path.relative_to(folder).parts[0] for path in texts}
-        if texts := [path for path, top in tops.items() if top not in taken and not other_splits.fullmatch(top)]:
-            return _of(str(texts[0].relative_to(folder)) if len(texts) == 1 else "*.txt", texts, folder)
     files = [path for path in _entries(folder) if path.is_file() and path.name not in taken]
     files = [
         path for path in files if (_stem(path) or path.name.startswith("part-")) and not other_splits.match(path.name)
     ]
+    if not settings.classifies and (texts := _corpus_texts(folder, taken)):
+        if tables := [path.name for path in files if not _TEXT_FILE.fullmatch(path.name)]:
+            raise UserError(f"{names(tables)} or the text files could each be the train data. Set train_file.")
+        return _of(str(texts[0].relative_to(folder)) if len(texts) == 1 else "*.txt", texts, folder)
     if not files or not _are_parts(files):
         raise _missing("train_file", "train.csv", folder)
     return _of(files[0].name if len(files) == 1 else _pattern_of(files[0]), files, folder)
+
+
+def _corpus_texts(folder: Path, taken: set[str | None]) -> list[Path]:
+    def is_training(path: Path) -> bool:
+        top = path.relative_to(folder).parts[0]
+        return top not in taken and not any(_of_corpus(split).fullmatch(top) for split in ("val", "test"))
+
+    return [path for path in _files_under(folder) if _TEXT_FILE.fullmatch(path.name) and is_training(path)]
+
+
+def _of_corpus(split: str) -> re.Pattern[str]:
+    """A corpus also comes as ptb.valid.txt or wiki.test.raw."""
+    name = "|".join(SPLIT_NAMES[split])
+    return re.compile(rf"({name})|(.*[._-])?({name})([-_.]?\d+)?\.(txt|raw|tokens)(\.gz)?", re.IGNORECASE)
 
 
 def _are_parts(paths: list[Path]) -> bool:

@@ -1,6 +1,6 @@
 """Each split as one table: its parts read, checked for the columns, and joined."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import PurePath
 from urllib.parse import unquote
@@ -16,6 +16,9 @@ from bertsmith.faults import Findings, UserError, names, quote, suggestion
 from bertsmith.layout import Inputs
 from bertsmith.settings.schema import Settings
 
+Pairs = list[tuple[Part, Table]]
+ReadParts = Callable[[Source, str, Settings, Findings], Pairs]
+
 
 def find_sources(settings: Settings, inputs: Inputs, findings: Findings) -> dict[str, Source]:
     sources: dict[str, Source] = {}
@@ -29,17 +32,22 @@ def find_sources(settings: Settings, inputs: Inputs, findings: Findings) -> dict
     return sources
 
 
-def read_tables(settings: Settings, inputs: Inputs, findings: Findings) -> dict[str, Table]:
-    sources = find_sources(settings, inputs, findings)
-    read: dict[str, list[tuple[Part, Table]]] = {}
+def read_splits(
+    settings: Settings, inputs: Inputs, findings: Findings, read: ReadParts
+) -> dict[str, tuple[str, Pairs]]:
+    """Each split's name and parts. Which splits there are may show only once the training file has been read."""
+    sources, splits = find_sources(settings, inputs, findings), dict[str, tuple[str, Pairs]]()
     for split in SPLIT_NAMES:
-        source = sources.get(split) or _beside_training(split, read.get("train", []), settings)
-        if source:
-            sources[split], read[split] = source, _read_parts(source, split, settings, findings)
-    _report_unused_sections([pair for pairs in read.values() for pair in pairs], findings)
-    return {
-        split: _joined(sources[split].name, [table for _, table in pairs]) for split, pairs in read.items() if pairs
-    }
+        training = splits["train"][1] if "train" in splits else []
+        if source := sources.get(split) or _beside_training(split, training, settings):
+            splits[split] = source.name, read(source, split, settings, findings)
+    _report_unused_sections([pair for _, pairs in splits.values() for pair in pairs], findings)
+    return splits
+
+
+def read_tables(settings: Settings, inputs: Inputs, findings: Findings) -> dict[str, Table]:
+    splits = read_splits(settings, inputs, findings, _read_parts)
+    return {split: _joined(name, [table for _, table in pairs]) for split, (name, pairs) in splits.items() if pairs}
 
 
 def _disjoint(sources: Mapping[str, Source], settings: Settings) -> dict[str, Source]:
@@ -57,7 +65,7 @@ def _disjoint(sources: Mapping[str, Source], settings: Settings) -> dict[str, So
     return {split: source for split, source in sources.items() if split != "val" or settings.val_file}
 
 
-def _beside_training(split: str, training: list[tuple[Part, Table]], settings: Settings) -> Source | None:
+def _beside_training(split: str, training: Pairs, settings: Settings) -> Source | None:
     """A file with a part called train may hold the other splits too."""
     if not training or getattr(settings, f"{split}_file"):
         return None
@@ -69,7 +77,7 @@ def _beside_training(split: str, training: list[tuple[Part, Table]], settings: S
     return Source(name, (Part(name, part.path, section),))
 
 
-def _read_parts(source: Source, split: str, settings: Settings, findings: Findings) -> list[tuple[Part, Table]]:
+def _read_parts(source: Source, split: str, settings: Settings, findings: Findings) -> Pairs:
     pairs, earlier_errors = [], len(findings.errors)
     for part in source.parts:
         with findings.collecting():
@@ -114,6 +122,7 @@ def require_columns(table: Table, split: str, settings: Settings, findings: Find
         fix += ' Write several columns as a list: ["a", "b"].'
     if len(table.header) == 1 and not table.keyed:
         fix += " If it has more columns than that, set delimiter."
+        fix += " If it is unlabelled text, set task to masked_lm or causal_lm." * table.name.endswith(".txt")
     findings.error(f"No column {names(absent)}.{hints} The columns are {names(table.header)}. {fix}", table.name)
 
 
@@ -125,7 +134,7 @@ def _hint(name: str, table: Table, is_label: bool) -> str:
     return f" Did you mean {quote(nested)}?" if nested else suggestion(name, free)
 
 
-def _report_unused_sections(pairs: list[tuple[Part, Table]], findings: Findings) -> None:
+def _report_unused_sections(pairs: Pairs, findings: Findings) -> None:
     for path in dict.fromkeys(part.path for part, _ in pairs):
         tables = [table for part, table in pairs if part.path == path]
         used = [table.section for table in tables]

@@ -43,6 +43,12 @@ class Template:
     def size(self) -> int:
         return sum(map(len, self.ids))
 
+    def room(self, max_length: int) -> int:
+        """For the texts' own tokens."""
+        if max_length - self.size < len(self.text_segments):
+            raise UserError(f"max_seq_length {max_length} leaves no room beside {self.size} special tokens. Raise it.")
+        return max_length - self.size
+
     def around(self, *texts: Ids) -> Ids:
         return _interleave(self.ids, texts)
 
@@ -57,11 +63,8 @@ class Encoder:
     def __init__(self, tokenizer: Any, reading: Reading) -> None:
         self._tokenizer, self._reading = tokenizer, reading
         self.template = template = Template.of(tokenizer, 2 if reading.text_pair_col else 1)
-        self._room = reading.max_seq_length - template.size
+        self._room = template.room(reading.max_seq_length)
         self._has_segments = any(map(any, [template.text_segments, *template.segments]))
-        if self._room < len(template.text_segments):
-            length = reading.max_seq_length
-            raise UserError(f"max_seq_length {length} leaves no room beside {template.size} special tokens. Raise it.")
 
     def __call__(self, examples: Sequence[Example]) -> Encoded:
         reading, template = self._reading, self.template

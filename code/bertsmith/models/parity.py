@@ -35,9 +35,8 @@ def disagreement(fast: Network, store: Store, max_length: int, half_precision: C
 @torch.no_grad()
 def predicts_alike(fast: Network, tokens: Tokens) -> bool:
     """For a model that only predicts, the logits are all that matter."""
-    expected = type(fast)(fast.model).eval()(tokens)
     try:
-        return _error([fast.eval()(tokens)], [expected]) <= TOLERANCE
+        return _error([fast.eval()(tokens)], [type(fast)(fast.model).eval()(tokens)]) <= TOLERANCE
     except Exception:  # as below
         return False
 

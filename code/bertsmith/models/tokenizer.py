@@ -1,9 +1,10 @@
 """Loading a checkpoint's config and tokenizer."""
 
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from bertsmith.faults import UserError, first_line, quote
+from bertsmith.faults import Findings, UserError, first_line, nearest, quote
 from bertsmith.files import read_json_object, write_json
 from bertsmith.settings.schema import TaskName
 
@@ -35,8 +36,7 @@ def load_config(folder: Path, title: str, task: TaskName) -> Any:
 
 def _suits(config: Any, task: TaskName) -> bool:
     """transformers would make a causal model of BERT, whose perplexity is superb because it sees the answer."""
-    from transformers.models.auto import modeling_auto as tables
-
+    tables = import_module("transformers.models.auto.modeling_auto")  # as an attribute, it would demand torch
     kind, is_decoder = config.model_type, getattr(config, "is_decoder", False)
     if task == "classification":
         return kind in tables.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
@@ -47,11 +47,18 @@ def _suits(config: Any, task: TaskName) -> bool:
     return kind in table and reads_both_ways == (task == "masked_lm") and not config.is_encoder_decoder
 
 
-def complete_config(folder: Path, tokenizer_folder: Path, title: str, task: TaskName) -> None:
+def complete_config(folder: Path, tokenizer_folder: Path, title: str, task: TaskName, findings: Findings) -> None:
     """For training from scratch: what the config leaves out comes from the tokenizer, not from the class's defaults."""
-    tokenizer = _read_tokenizer(tokenizer_folder, load_config(folder, title, task), title)
+    config = load_config(folder, title, task)
+    tokenizer, known = (
+        _read_tokenizer(tokenizer_folder, config, title),
+        {*type(config)().to_dict(), *config.attribute_map},
+    )
     special = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("pad", "bos", "eos")}
     given = {key: value for key, value in read_json_object(folder / "config.json").items() if value is not None}
+    for key in sorted(given.keys() - known):
+        if meant := nearest(key, known, cutoff=0.85):
+            findings.warn(f"{quote(key)} means nothing to a {config.model_type} model. Did you mean {meant}?", title)
     write_json(folder / "config.json", {"vocab_size": len(tokenizer)} | special | given)
 
 
@@ -64,8 +71,6 @@ def load_tokenizer(folder: Path, config: Any, max_length: int, title: str) -> An
             f"The tokenizer of {title} has {len(tokenizer):,} tokens, but the model has {embeddings:,}. "
             "Use the tokenizer that the model was trained with; from scratch, leave vocab_size out."
         )
-    if max_length <= (special := tokenizer.num_special_tokens_to_add()):
-        raise UserError(f"max_seq_length {max_length} leaves no room beside {special} special tokens. Raise it.")
     tokenizer.model_max_length = max_length
     tokenizer.truncation_side = "right"
     if getattr(config, "type_vocab_size", 0) < 2 and config.model_type != "xlnet":

@@ -46,7 +46,7 @@ class _Cutter:
     ) -> None:
         self._settings, self._tokenizer, self._writer, self._held_out = settings, tokenizer, writer, held_out
         self._template, self._special = Template.of(tokenizer, 1), set(tokenizer.all_special_ids)
-        self._max_length, self._room = max_length, max_length - self._template.size
+        self._max_length, self._room = max_length, self._template.room(max_length)
         separators = (tokenizer.eos_token_id, tokenizer.sep_token_id)
         self._separator = [token for token in separators if token is not None][:1]
         self._text, self._ids = "", Ids()  # what waits for the rest of its word, and of its block

@@ -44,11 +44,13 @@ def prepare(
 ) -> Prepared:
     checkpoint, tokenizer_folder = description_folder(model.checkpoint), description_folder(model.tokenizer)
     if not model.has_weights:
-        complete_config(checkpoint, tokenizer_folder, model.title, settings.task)
+        complete_config(checkpoint, tokenizer_folder, model.title, settings.task, findings)
     config = load_config(checkpoint, model.title, settings.task)
     # Again, now that the config has its class's defaults.
     max_length = choose_length(settings, config.to_dict(), model.title)
     tokenizer = load_tokenizer(tokenizer_folder, config, max_length, model.title)
+    if settings.tokenizer_name and model.has_weights and len(tokenizer) < 0.98 * config.get_text_config().vocab_size:
+        findings.warn(f"tokenizer_name has fewer tokens than {model.title}, whose weights know only their own.")
     tokenizer.save_pretrained(scratch / "tokenizer")
 
     reading = Reading(

@@ -9,7 +9,7 @@ from bertsmith.data.dataset import Dataset
 from bertsmith.faults import Findings, counted, listing, merged, quote
 from bertsmith.preflight.inspection import Inspection
 from bertsmith.preflight.preparation import Prepared
-from bertsmith.settings.resolve import Resolved
+from bertsmith.settings.resolve import CLASSIFIER_KEYS, LANGUAGE_KEYS, Resolved
 
 LABELS_SHOWN = 12
 
@@ -17,6 +17,9 @@ LABELS_SHOWN = 12
 def settings_lines(resolved: Resolved) -> list[str]:
     """Given values first, each with its origin; then the defaults, which need no line each."""
     values = resolved.settings.model_dump(mode="json")
+    idle: tuple[str, ...] = LANGUAGE_KEYS if resolved.settings.classifies else (*CLASSIFIER_KEYS, "label_col")
+    idle += ("max_windows",) * (resolved.settings.long_text != "windows")
+    values = {key: value for key, value in values.items() if key not in idle or key in resolved.origins}
     shown = {key: json.dumps(value, ensure_ascii=False) for key, value in values.items() if value not in (None, [])}
     given = [f"  {key} = {shown[key]} ({resolved.origins[key]})" for key in shown if key in resolved.origins]
     defaults = [f"{key} = {shown[key]}" for key in shown if key not in {*resolved.origins, *resolved.faulty}]
@@ -27,7 +30,8 @@ def settings_lines(resolved: Resolved) -> list[str]:
 def summary_lines(inspection: Inspection, prepared: Prepared | None, findings: Findings) -> list[str]:
     lines = ["Data:"] if inspection.dataset or findings.notes else []
     if dataset := inspection.dataset:
-        lines += [f"  {split}: {counted(len(rows), 'row')} from {rows.name}" for split, rows in dataset.splits.items()]
+        unit = "row" if inspection.label_set else "line"
+        lines += [f"  {split}: {counted(len(rows), unit)} from {rows.name}" for split, rows in dataset.splits.items()]
         if counts := _label_counts(dataset).get("train"):
             labels = [f"{quote(label)} {count:,}" for label, count in counts.items()]
             lines.append(f"  {counted(len(labels), 'label')}: {listing(labels, LABELS_SHOWN)}")

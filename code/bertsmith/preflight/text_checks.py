@@ -67,7 +67,7 @@ def _check_mojibake(rows: Rows, findings: Findings) -> None:
 
 
 def _check_repeats(rows: Rows, split: str, findings: Findings) -> None:
-    _, first, group = np.unique(rows.fingerprints, return_index=True, return_inverse=True)
+    _, first, group = np.unique(rows.whole_fingerprints, return_index=True, return_inverse=True)
     if len(first) == len(rows):
         return
     if len(first) == 1 and split == "train":

@@ -22,6 +22,8 @@ def check_lengths(rows: Rows, store: Store, reading: Reading, limit: int | None,
     if reading.long_text == "windows":
         cause = f"The text is cut after {counted(reading.max_windows, 'window')} of {max_length} tokens"
         fix = f"The longest has {lengths.max():,} tokens. Raise max_windows or max_seq_length."
+        if reading.text_pair_col:
+            cause += ", or the shorter of its pair to half a window,"
         findings.warnings.append(rows.places.fault(cut, cause, fix))
         return
     enough = int(np.quantile(lengths, 0.99, method="inverted_cdf"))

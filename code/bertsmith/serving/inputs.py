@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
@@ -50,11 +51,11 @@ def read_inputs(manifest: Manifest, items: Iterable[object], max_new_tokens: obj
 
 
 def read_bound(value: object) -> int | None:
-    try:
-        if value is None or 1 <= read_integer(value) <= MOST_NEW_TOKENS:
-            return None if value is None else read_integer(value)
-    except ValueError:
-        pass
+    if value is None:
+        return None
+    with suppress(ValueError):
+        if 1 <= (bound := read_integer(value)) <= MOST_NEW_TOKENS:
+            return bound
     raise UserError(f"max_new_tokens is {quote(value)}, but must be a whole number from 1 to {MOST_NEW_TOKENS}.")
 
 

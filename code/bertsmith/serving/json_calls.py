@@ -23,7 +23,7 @@ def read_document(text: str, manifest: Manifest, as_line: bool = False) -> Recor
     try:
         return _record(value, manifest, as_line)
     except UserError as error:
-        return Record([], fault=f"{error.fault.message} {FORMS}")
+        return Record([], fault=error.fault.message)
 
 
 def read_lines(text: str, manifest: Manifest, as_lines: bool = True) -> list[Record]:

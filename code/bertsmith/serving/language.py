@@ -38,7 +38,7 @@ class MaskFiller:
         self._tokenizer, model = _load(folder, manifest, device)
         self._network = quickest(partial(LanguageModel, model), self._tokenizer).eval()
         self._template = Template.of(self._tokenizer, 1)
-        self._room = manifest.max_seq_length - self._template.size
+        self._room = self._template.room(manifest.max_seq_length)
 
     def __call__(self, examples: Sequence[Example]) -> Iterator[Prediction]:
         """Of a long text, the tokens around its first mask are read. A mask beyond them has no candidates."""
@@ -49,7 +49,9 @@ class MaskFiller:
             text, *rest = example.text.split(mask)
             fills = (fills + [[]] * len(rest))[: len(rest)]
             for candidates, after in zip(fills, rest, strict=True):
-                text += (candidates[0]["token"] if candidates else mask) + after
+                word = candidates[0]["token"] if candidates else mask
+                is_suffix = word.startswith("##") and len(word) > 2  # WordPiece's mark
+                text = (text.rstrip() + word[2:] if is_suffix else text + word) + after
             yield {"completion": text, "fills": fills, "truncated": len(ids) > self._room}
 
     def _around_first_mask(self, ids: Ids) -> Ids:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -38,18 +39,20 @@ def check_file(name: str, manifest: Manifest, options: Mapping[str, object], out
     findings, chosen, bound = Findings(), _format(options.get("format"), out), read_bound(options.get("max_new_tokens"))
     resolved = merge({"option": {key: options[key] for key in READING_KEYS if key in options}}, findings)
     findings.raise_errors()
-    settings, parts = resolved.settings, find_named(name, "FILE", [Path()]).parts
+    numeric = tuple(column.name for column in manifest.columns if column.kind == "numeric")
+    settings = resolved.settings.model_copy(update={"numeric_cols": numeric})
+    parts = find_named(name, "FILE", [Path()]).parts
     if out:
         _require_place(out, parts)
     if settings.text_pair_col and not manifest.text_pair_col:
         raise UserError("text_pair_col is given, but the model was not trained on pairs. Leave it out.")
     # A position would match some column of any file, so a column named text goes before it.
     usual = sorted(dict.fromkeys([manifest.text_col, ("text",)]), key=lambda columns: columns[0].isdecimal())
+    pair_cols = [settings.text_pair_col or manifest.text_pair_col]
+    pair_cols += ["text_pair"] if manifest.text_pair_col and not settings.text_pair_col else []
     readings = [
-        manifest.model_copy(
-            update={"text_col": text_col, "text_pair_col": settings.text_pair_col or manifest.text_pair_col}
-        )
-        for text_col in ([settings.text_col] if "text_col" in resolved.origins else usual)
+        manifest.model_copy(update={"text_col": text_col, "text_pair_col": pair_col})
+        for text_col, pair_col in product([settings.text_col] if "text_col" in resolved.origins else usual, pair_cols)
     ]
     id_col = settings.id_col or (None if (manifest.id_col or "").isdecimal() else manifest.id_col)
     sound, have_ids = [], []

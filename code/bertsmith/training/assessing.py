@@ -14,7 +14,8 @@ from bertsmith.evaluation.assessment import Assessment, Scored, assess
 from bertsmith.evaluation.comparison import Comparison, LabelChanges, compare
 from bertsmith.evaluation.decisions import LEAST_ROWS
 from bertsmith.evaluation.metrics import label_metrics
-from bertsmith.faults import UserError
+from bertsmith.faults import UserError, first_line
+from bertsmith.log import say
 from bertsmith.models.saved import describe_saved
 from bertsmith.replica import Replica
 from bertsmith.serving.classifying import SavedClassifier
@@ -111,7 +112,8 @@ def shortfall(job: Job, outcome: Outcome) -> UserError | None:
 def _beside_earlier(job: Job, assessment: Assessment, replica: Replica) -> Comparison | None:
     """The earlier model reads the rows as it would in service, with its own length and thresholds."""
     manifest, val = describe_saved(job.start.folder), assessment.splits["val"]
-    assert manifest
+    if not (manifest and set(manifest.other_cols) <= set(job.settings.input_cols)):
+        return None
     examples, chosen = val.store.examples(), []
     try:
         earlier = SavedClassifier(job.start.folder, manifest, replica.device)
@@ -119,6 +121,7 @@ def _beside_earlier(job: Job, assessment: Assessment, replica: Replica) -> Compa
             if stopping.requested():
                 return None
             chosen.append(earlier.answer(block)[0].chosen)
-    except (UserError, ValueError):  # it came without its tokenizer, or read as numbers what are now categories
+    except Exception as error:  # it may lack its tokenizer, or memory; no comparison is worth the new model
+        say(f"Warning: The starting model is not compared: {first_line(error).removeprefix('Error: ')}.")
         return None
     return compare(manifest.labels, np.concatenate(chosen), val, assessment.label_set)

@@ -18,6 +18,10 @@ BATCH_CHARACTERS = 4_000_000
 BATCH_ROWS = 16_384
 
 
+class Numeral(str):
+    """A number from a typed format, whose dot is known to be a decimal point."""
+
+
 class Collector:
     def __init__(self, request: Request, columns: Sequence[str]) -> None:
         self._request = request
@@ -60,7 +64,11 @@ class Collector:
     def _flush(self) -> None:
         if not self._batch:
             return
-        for chunks, cells in zip(self._chunks.values(), zip(*self._batch, strict=True), strict=True):
+        for (column, chunks), cells in zip(self._chunks.items(), zip(*self._batch, strict=True), strict=True):
+            if column in self._request.settings.numeric_cols:  # 1.125e0 cannot be taken for a thousand
+                cells = tuple(
+                    f"{cell}e0" if type(cell) is Numeral and "e" not in cell.lower() else cell for cell in cells
+                )
             try:
                 chunks.append(pa.array(cells, TEXT))
             except UnicodeEncodeError:
@@ -91,7 +99,7 @@ def cell_text(value: object) -> str:
         case None:
             return ""
         case float():
-            return "" if math.isnan(value) else str(int(value)) if value.is_integer() else repr(value)
+            return "" if math.isnan(value) else str(int(value)) if value.is_integer() else Numeral(value)
         case bytes():
             return value.decode("utf-8", "replace")
         case datetime.datetime() if value.time() == datetime.time():

@@ -7,12 +7,13 @@ from itertools import islice
 from typing import Any
 
 from bertsmith.data import limits
+from bertsmith.data.formats.collector import Numeral
 from bertsmith.data.formats.encoding import open_text, read_lines
 from bertsmith.data.formats.request import Request
 from bertsmith.faults import UserError, names
 
 # Numbers stay as written, so that the label 1.10 is not 1.1. pandas writes a missing value as NaN.
-DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
+DECODER = json.JSONDecoder(parse_int=str, parse_float=Numeral, parse_constant=lambda _: None, strict=False)
 PEEK_CHARACTERS = 2**20
 _SPACE = re.compile(r"\s*")
 

@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# `make push`: test, build, run the image on the sample, and push it only if all of that passed.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+: "${IMAGE:?run this as make push}" "${TORCH_VERSION:?}" "${TORCH_BUILD:?}"
+if [ -z "${REPOSITORY_URI:-}" ]; then
+  REPOSITORY_URI=$(aws cloudformation describe-stacks --stack-name "${STACK:?}" --output text \
+    --query "Stacks[0].Outputs[?OutputKey=='RepositoryUri'].OutputValue")
+fi
+registry=${REPOSITORY_URI%%/*}
+if [[ $registry =~ \.ecr\.([a-z0-9-]+)\.amazonaws\. ]]; then
+  export AWS_REGION=${BASH_REMATCH[1]} AWS_DEFAULT_REGION=${BASH_REMATCH[1]}
+fi
+commit=${CODEBUILD_RESOLVED_SOURCE_VERSION:-}
+commit=${commit:0:12}
+commit=${commit:-$(git describe --always --abbrev=12 --dirty --exclude '*')}
+tag=$commit-torch$TORCH_VERSION-$TORCH_BUILD
+
+# First, so that a missing permission costs seconds.
+aws ecr get-login-password | docker login --username AWS --password-stdin "$registry"
+
+make test
+export DOCKER_DEFAULT_PLATFORM=linux/amd64 # SageMaker's, even from an Arm laptop
+make image CACHE_FROM="$REPOSITORY_URI"
+make smoke
+
+for name in "$tag" latest; do
+  docker tag "$IMAGE" "$REPOSITORY_URI:$name"
+  docker push "$REPOSITORY_URI:$name"
+done
+echo "Pushed $REPOSITORY_URI:$tag, also as latest."

@@ -1,0 +1,206 @@
+"""`bertsmith submit`, against moto."""
+
+import json
+import re
+import shutil
+import signal
+import time
+from itertools import chain, repeat
+
+import pytest
+from werkzeug.wrappers import Response
+
+from bertsmith import METRIC_DEFINITIONS
+from support.aws import BUCKET, IMAGE_URI, ROLE, assert_fits_the_service, refusal
+from support.data import ROOT, messages, read_json, write_job, write_messages
+from support.running import run, run_cold, running
+
+WHERE = {"image": IMAGE_URI, "role": ROLE, "bucket": BUCKET}
+
+
+def hurry():
+    """Neither polling nor botocore's backoff waits long."""
+    sleep = time.sleep
+    time.sleep = lambda seconds: sleep(min(seconds, 0.01))
+
+
+@pytest.fixture
+def submit(aws, bert, data, out):
+    def submit(*arguments, start=run, env=None, **flags):
+        flags = {"model_name": bert, "out": out} | WHERE | flags
+        flags = {key: value for key, value in flags.items() if value is not None}
+        flags |= {} if start is run_cold else {"before": hurry}
+        return start("submit", *(arguments or [data]), env=aws.env | (env or {}), **flags)
+
+    return submit
+
+
+def describing(aws, *stages):
+    """moto would call every job complete at once."""
+    stages = chain(stages, repeat(stages[-1]))
+
+    def answer(request):
+        stage, output = next(stages), {"S3OutputPath": f"s3://{BUCKET}/bertsmith"}
+        return request | {"OutputDataConfig": output} | stage if isinstance(stage, dict) else stage
+
+    aws.answers["DescribeTrainingJob"] = answer
+
+
+def run_what_was_submitted(aws, request, base):
+    """As SageMaker would: the channel from S3, the job, and its archives back."""
+    prefix = request["InputDataConfig"][0]["DataSource"]["S3DataSource"]["S3Uri"].removeprefix(f"s3://{BUCKET}/")
+    channel = write_job(base, request["HyperParameters"])
+    for name, content in aws.objects(prefix).items():
+        (channel / name).parent.mkdir(parents=True, exist_ok=True)
+        (channel / name).write_bytes(content)
+    result = run("train", env={"SAGEMAKER_BASE_DIR": base}).ok()
+    for name, folder in (("model", "model"), ("output", "output/data")):
+        archive = shutil.make_archive(base / name, "gztar", base / folder)
+        aws.client("s3").upload_file(archive, BUCKET, f"bertsmith/{request['TrainingJobName']}/output/{name}.tar.gz")
+    return result
+
+
+def test_a_job_goes_up_runs_and_comes_back(submit, aws, data, tmp_path, out, bert):
+    (data / "config").mkdir()
+    (data / "config/training_config.json").write_text('{"epochs": 1, "finetuned_model": "mine", "lr": 1}')
+    shutil.copytree(bert, data / "finetuned/mine")
+    (data / "secrets.csv").write_text("not for the job")
+    test = write_messages(tmp_path / "elsewhere/val.csv", messages(4, 2))
+    describing(aws, {"TrainingJobStatus": "InProgress", "SecondaryStatus": "Training"})
+    with submit(start=running, model_name=None, test_file=test, lr="2e-4", label_col=["label"]) as command:
+        stopped = command.wait_for("[Training]").send(signal.SIGINT).result()
+    (request,) = aws.requests("CreateTrainingJob")
+    assert_fits_the_service("CreateTrainingJob", request)
+    name = request["TrainingJobName"]
+    assert stopped.status == 130 and f"stop-training-job --training-job-name {name}" in stopped.stderr
+    assert not aws.requests("StopTrainingJob") and not any("secrets" in key for key in aws.objects())
+
+    log = run_what_was_submitted(aws, request, tmp_path / "ml").stdout
+    describing(aws, {"TrainingJobStatus": "Completed"})
+    again = re.search(r"bertsmith (submit --follow .*)", stopped.stderr)[1].split()
+    assert "report.html" in run(*again, env=aws.env, before=hurry).ok().stdout
+    metrics = read_json(out / "results/metrics.json")
+    assert (
+        metrics["rows"] == {"train": 30, "val": 9, "test": 4}
+        and read_json(out / "model/model_config.json")["lr"] == 2e-4
+    )
+
+    charted = {
+        each["Name"]: re.findall(each["Regex"], log) for each in request["AlgorithmSpecification"]["MetricDefinitions"]
+    }
+    expected = {f"{split}:{key}": value for split in ("val", "test") for key, value in metrics[split].items()}
+    expected["train:loss"] = metrics["history"][-1]["train_loss"]
+    assert {key: float(found[-1]) for key, found in charted.items() if found} == pytest.approx(expected, rel=1e-5)
+
+
+def test_one_file_goes_without_its_neighbours_but_with_a_local_model(submit, aws, data, tmp_path):
+    (data / "labels.csv").write_text("of\nanother\njob\n")
+    submit(data / "train.csv", test_file="val.csv", epochs=0)
+    run_what_was_submitted(aws, aws.requests("CreateTrainingJob")[0], tmp_path / "ml")
+    assert read_json(tmp_path / "ml/output/data/metrics.json")["rows"] == {"train": 27, "val": 3, "test": 9}
+
+
+def test_a_dry_run_prints_only_the_request_and_contacts_nothing(submit, aws, data, tmp_path):
+    hub = {"HF_HUB_OFFLINE": 0, "HF_ENDPOINT": aws.url, "HF_HOME": tmp_path}
+    flags = {
+        "model_name": "acme/baked",
+        "instance_count": 2,
+        "run_text": "Ünïcode & spaces " * 9,
+        "bucket": "s3://b-1/x/",
+    }
+    result = submit("--dry-run", "--spot", data, env=hub, start=run_cold, **flags).ok()
+    request = json.loads(result.stdout)
+    assert_fits_the_service("CreateTrainingJob", request)
+    assert aws.calls == [] and "only the job can check it" in result.stderr
+    assert request["EnableManagedSpotTraining"] and request["ResourceConfig"]["InstanceCount"] == 2
+    assert request["StoppingCondition"] == {"MaxRuntimeInSeconds": 86400, "MaxWaitTimeInSeconds": 172800}
+    assert request["CheckpointConfig"]["S3Uri"] == f"s3://b-1/x/{request['TrainingJobName']}/checkpoints/"
+    assert request["AlgorithmSpecification"]["MetricDefinitions"] == METRIC_DEFINITIONS
+
+
+@pytest.mark.parametrize(
+    ("flags", "phrase"),
+    [
+        ({"label_col": "topic"}, "No column 'topic'"),
+        ({"instance_type": "ml.g5.xlarg"}, "Did you mean 'ml.g5.xlarge'"),
+        ({"instance_typ": "ml.g5.xlarge"}, "--instance-type"),
+        ({"role": "SageMakerRole-for-the-whole-team"}, "--role"),
+        ({"role": None}, "needs --role"),
+        ({"bucket": "My Bucket"}, "--bucket"),
+        ({"run_text": "a" * 2501}, "training_config.json"),
+        ({"max_hours": 1000}, "max_hours"),
+        ({"env": {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}}, "aws configure"),
+        ({"env": {"AWS_PROFILE": "absent"}}, "AWS_PROFILE"),
+    ],
+)
+def test_nothing_is_uploaded_for_a_job_that_cannot_start(submit, aws, flags, phrase):
+    submit(**flags).refused(phrase)
+    assert aws.calls == []
+
+
+def test_a_refused_upload_starts_no_job(submit, aws):
+    submit(bucket="absent").refused("Check --bucket", "No job was started")
+    aws.answers["PUT"] = lambda _: Response("<Error><Code>AccessDenied</Code><Message>No</Message></Error>", 403)
+    submit().refused("Access is denied", "No job was started")
+    assert not aws.requests("CreateTrainingJob")
+
+
+@pytest.mark.parametrize(
+    ("code", "status", "phrase", "attempts"),
+    [
+        ("ResourceLimitExceeded", 2, "Service Quotas", 1),
+        ("AccessDeniedException", 2, "SubmitPolicy", 1),
+        ("ExpiredTokenException", 2, "aws sso login", 1),
+        ("ThrottlingException", 1, "throttling", 8),
+    ],
+)
+def test_a_refused_job_says_why(submit, aws, code, status, phrase, attempts):
+    aws.answers["CreateTrainingJob"] = lambda _: refusal(code, "In the service's words.")
+    result = submit()
+    assert (result.status, len(aws.requests("CreateTrainingJob"))) == (status, attempts)
+    assert phrase in result.stderr and "In the service's words" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_following_outlasts_throttling_and_reads_every_page_once(submit, aws):
+    creations = iter([refusal("InternalFailure", status=500), refusal("ResourceInUse")])
+    aws.answers["CreateTrainingJob"] = lambda _: next(creations)
+    failed = {"TrainingJobStatus": "Failed", "FailureReason": "AlgorithmError: train.csv, row 17"}
+    describing(aws, {"TrainingJobStatus": "InProgress"}, *[refusal("ThrottlingException")] * 12, failed)
+    pages = [["one", "\x1b[2Jtwo"], [], ["three"]]
+
+    def streams(request):
+        name = f"{request['logStreamNamePrefix']}algo-{2 if 'nextToken' in request else 1}-1700000000"
+        return {"logStreams": [{"logStreamName": name}]} | ({} if "nextToken" in request else {"nextToken": "more"})
+
+    def events(request):
+        page = int(request.get("nextToken", 0))
+        lines = pages[page] if page < len(pages) else []
+        return {"events": [{"message": line} for line in lines], "nextForwardToken": str(min(page + 1, len(pages)))}
+
+    aws.answers |= {"DescribeLogStreams": streams, "GetLogEvents": events}
+    result = submit()
+    shown = [line for line in result.stdout.splitlines() if line.startswith("algo-")]
+    assert shown == [f"algo-{host}: {line}" for host in "12" for line in ("one", "[2Jtwo", "three")]
+    assert result.status == 1 and "train.csv, row 17" in result.stderr and "still trying" in result.stdout
+
+
+def test_a_job_that_ran_out_of_time_can_be_resumed(submit, aws):
+    aws.answers["DescribeLogStreams"] = lambda _: refusal("AccessDeniedException")
+    checkpoints = {"CheckpointConfig": {"S3Uri": "s3://tickets/first/checkpoints/"}}
+    describing(aws, {"TrainingJobStatus": "Stopped", "SecondaryStatus": "MaxRuntimeExceeded"} | checkpoints)
+    result = submit()
+    assert result.status == 1 and "MaxRuntimeExceeded" in result.stderr and "only its status" in result.stdout
+    submit(resume=re.search(r"--resume ([\w-]+)", result.stderr)[1])
+    assert aws.requests("CreateTrainingJob")[1]["CheckpointConfig"]["S3Uri"] == "s3://tickets/first/checkpoints/"
+
+
+@pytest.mark.slow
+def test_the_template_deploys_and_its_stack_supplies_the_destination(submit, aws):
+    template = (ROOT / "container/pipeline.yaml").read_text()
+    aws.client("cloudformation").create_stack(
+        StackName="bertsmith", TemplateBody=template, Capabilities=["CAPABILITY_IAM"]
+    )
+    submit(stack="bertsmith", **dict.fromkeys(WHERE))
+    (request,) = aws.requests("CreateTrainingJob")
+    assert_fits_the_service("CreateTrainingJob", request)
+    assert re.fullmatch(r"\d+\.dkr\.ecr\..*:latest", request["AlgorithmSpecification"]["TrainingImage"])
