@@ -2,6 +2,9 @@ AWSTemplateFormatVersion: "2010-09-09"
 Description: bertsmith's image repository, job bucket, roles and build project.
 
 Parameters:
+  RepositoryName:
+    Type: String
+    Default: bertsmith
   SourceLocation:
     Type: String
     Default: ""
@@ -28,6 +31,7 @@ Resources:
     DeletionPolicy: RetainExceptOnCreate # endpoints pull their image again whenever they scale
     UpdateReplacePolicy: Retain
     Properties:
+      RepositoryName: !Ref RepositoryName
       ImageScanningConfiguration:
         ScanOnPush: true
 

@@ -57,6 +57,8 @@ def interrupting() -> Iterator[None]:
         if _state.number:
             raise Stop
         yield
+    except Stopped:
+        raise
     except Exception:
         if _state.number:  # a library may have turned our Stop into an error of its own
             raise Stop from None
