@@ -30,3 +30,4 @@ for name in "$tag" latest; do
   docker push "$REPOSITORY_URI:$name"
 done
 echo "Pushed $REPOSITORY_URI:$tag, also as latest."
+[ "$TORCH_BUILD" != cpu ] || echo "That image cannot use a GPU. For one that can: make push TORCH_BUILD=cu126"

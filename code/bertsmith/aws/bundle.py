@@ -10,10 +10,9 @@ from bertsmith.data.tables import find_sources
 from bertsmith.faults import Findings
 from bertsmith.layout import Inputs
 from bertsmith.models.source import given_path
-from bertsmith.settings.schema import Settings
+from bertsmith.settings.schema import MODEL_KEYS, Settings
 
 SIDE_FILES = ("config/training_config.json", "labels_metadata.json", LABEL_FILE)
-MODEL_KEYS = ("model_name", "finetuned_model", "model_config_file", "tokenizer_name")
 
 
 @dataclass

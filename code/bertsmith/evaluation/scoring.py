@@ -27,11 +27,8 @@ def compute_logits(
     classifier: Classifier, store: Source, rows: Indices, replica: Replica, stoppable: bool = True
 ) -> Matrix:
     logits = torch.zeros(len(rows), classifier.model.config.num_labels, device=replica.device)
-    return (
-        fill(logits, lambda batch: classifier(store.tokens(batch)), classifier, store, rows, replica, stoppable)
-        .cpu()
-        .numpy()
-    )
+    logits = fill(logits, lambda batch: classifier(store.tokens(batch)), classifier, store, rows, replica, stoppable)
+    return logits.cpu().numpy()
 
 
 def compute_features(
@@ -44,16 +41,12 @@ def compute_features(
     stoppable: bool = True,
 ) -> Tensor:
     """`reduce` is given each pass's logits and what the output layer made them from. It keeps `width` columns."""
+
+    def compute(batch: Indices) -> Tensor:
+        return reduce(*classifier.with_features(store.tokens(batch)))
+
     result = torch.zeros(len(rows), width, device=replica.device)
-    return fill(
-        result,
-        lambda batch: reduce(*classifier.with_features(store.tokens(batch))),
-        classifier,
-        store,
-        rows,
-        replica,
-        stoppable,
-    )
+    return fill(result, compute, classifier, store, rows, replica, stoppable)
 
 
 @torch.no_grad()

@@ -8,9 +8,9 @@ from typing import Any
 
 from bertsmith.faults import UserError, first_line
 from bertsmith.files import read_json_object, scratch_folder
+from bertsmith.models.folders import find_checkpoint
 from bertsmith.models.limits import default_length, position_limit
 from bertsmith.models.manifest import MANIFEST, Manifest, read_manifest
-from bertsmith.models.source import find_checkpoint
 from bertsmith.settings import values
 
 UNFINISHED = "Warning: This model's training was stopped before it had finished."

@@ -10,15 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from bertsmith.faults import Findings, UserError, names, quote, suggestion
-from bertsmith.files import LFS_POINTER, read_json_object, write_json
+from bertsmith.files import read_json_object, write_json
 from bertsmith.layout import Inputs
-from bertsmith.models import archive, hub
-from bertsmith.models.manifest import MANIFEST, read_manifest
+from bertsmith.models import hub
+from bertsmith.models.folders import (
+    checkpoint_folder,
+    has_tokenizer,
+    lone_weights,
+    pair_with_config,
+    require_weights,
+    unpack_if_archive,
+)
 from bertsmith.settings.schema import Settings
 
 BAKED_VARIABLE = "BERTSMITH_BAKED_MODELS"
-WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
-TOKENIZER_PATTERNS = ("tokenizer*", "*vocab*", "*.model")
 
 Location = Path | str  # a folder, or a name on the hub
 
@@ -67,7 +72,7 @@ def _from_config(name: str, settings: Settings, inputs: Inputs, scratch: Path) -
 
 def _tokenizer_location(name: str, inputs: Inputs) -> Location:
     for path in _places(name, inputs):
-        if os.path.isdir(path) and _has_tokenizer(path):
+        if os.path.isdir(path) and has_tokenizer(path):
             return path
     if name.startswith(("/", ".", "~")) or name.count("/") > 1 or any(map(os.path.exists, _places(name, inputs))):
         raise UserError(f"tokenizer_name {quote(name)} is no folder with a tokenizer's files. Correct it.")
@@ -83,19 +88,8 @@ def _pretrained(settings: Settings, inputs: Inputs, scratch: Path, findings: Fin
         return _from_path(_finetuned_path(name, inputs), f"finetuned_model {quote(name)}", settings, inputs, scratch)
     location = _named_location(settings.model_name, inputs, scratch)
     if isinstance(location, Path):
-        _require_weights(location)
+        require_weights(location)
     return ModelSource(settings.model_name, _read_config(location), location, location)
-
-
-def find_checkpoint(path: Path, scratch: Path) -> Path:
-    """The folder with config.json and the weights, in a trained model's folder or archive."""
-    if not os.path.exists(path):
-        raise UserError("No such folder or archive. Give the model/ folder that training wrote.", str(path))
-    folder = _checkpoint_folder(_unpacked(path, scratch / "unpacked"))
-    if folder is None:
-        raise UserError("Holds no model. Give the model/ folder that training wrote, or its model.tar.gz.", str(path))
-    _require_weights(folder)
-    return folder
 
 
 def given_path(key: str, name: str, inputs: Inputs) -> Path | None:
@@ -140,8 +134,8 @@ def _places(name: str, inputs: Inputs) -> list[Path]:
 def _named_location(name: str, inputs: Inputs, scratch: Path) -> Location:
     for path in _places(name, inputs):
         if os.path.exists(path):
-            unpacked = _unpacked(path, scratch / "named")
-            if folder := _checkpoint_folder(unpacked):
+            unpacked = unpack_if_archive(path, scratch / "named")
+            if folder := checkpoint_folder(unpacked):
                 return folder
             raise UserError(f"model_name {quote(name)} leads to {path}, which is no folder with a config.json.")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
@@ -156,16 +150,16 @@ def _named_location(name: str, inputs: Inputs, scratch: Path) -> Location:
 
 
 def _from_path(path: Path, title: str, settings: Settings, inputs: Inputs, scratch: Path) -> ModelSource:
-    path = _unpacked(path, scratch / "unpacked")
-    folder = described = _checkpoint_folder(path)
+    path = unpack_if_archive(path, scratch / "unpacked")
+    folder = described = checkpoint_folder(path)
     if folder is None:
-        weights = _lone_weights(path, title)
+        weights = lone_weights(path, title)
         described, config_file = weights.parent, weights.with_name("config.json")
         if not config_file.is_file():
             config_file = _config_path(_named_location(settings.model_name, inputs, scratch))
-        folder = _pair_with_config(weights, config_file, scratch / "paired")
-    _require_weights(folder)
-    if described and (described / "config.json").is_file() and _has_tokenizer(described):
+        folder = pair_with_config(weights, config_file, scratch / "paired")
+    require_weights(folder)
+    if described and (described / "config.json").is_file() and has_tokenizer(described):
         return ModelSource(title, _read_config(folder), folder, described)
     if settings.tokenizer_name:
         return ModelSource(title, _read_config(folder), folder, settings.tokenizer_name)
@@ -178,61 +172,6 @@ def _from_path(path: Path, title: str, settings: Settings, inputs: Inputs, scrat
             "another model. Add the tokenizer's files, or set model_name to the model it was trained from."
         )
     return ModelSource(f"{title}, on {settings.model_name}", config, folder, base)
-
-
-def _unpacked(path: Path, destination: Path) -> Path:
-    """`path` itself, unless it is an archive or a folder that holds one in place of a model."""
-    archives = [path] if path.is_file() else [] if _checkpoint_folder(path) else sorted(path.rglob("*"))
-    archives = [candidate for candidate in archives if archive.is_archive(candidate)]
-    if len(archives) > 1:
-        raise UserError(f"Holds several archives: {names(path.name for path in archives)}. Leave one.", str(path))
-    if not archives:
-        return path
-    archive.unpack(archives[0], destination)
-    return destination
-
-
-def _checkpoint_folder(path: Path) -> Path | None:
-    """The shallowest folder with a config.json; that is model_out/ in what bertsmith or fast-bert saved."""
-    for pattern in ("", "model_out/", "*/model_out/", "*/", "*/*/", "*/*/*/"):
-        folders = sorted(config.parent for config in path.glob(f"{pattern}config.json"))
-        if len(folders) > 1:
-            found = names(folder.relative_to(path) for folder in folders)
-            raise UserError(f"Holds several models: {found}. Name one of them.", str(path))
-        if folders:
-            if (folders[0].parent / MANIFEST).is_file():
-                read_manifest(folders[0].parent)
-            return folders[0]
-    return None
-
-
-def _has_tokenizer(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in TOKENIZER_PATTERNS)
-
-
-def _require_weights(folder: Path) -> None:
-    if weights := next((folder / name for name in WEIGHT_NAMES if (folder / name).is_file()), None):
-        with weights.open("rb") as file:
-            if file.read(len(LFS_POINTER)) == LFS_POINTER:
-                raise UserError("A Git LFS pointer, not the weights. Run `git lfs pull`.", str(weights.resolve()))
-    if not any((folder / f"{name}{index}").is_file() for name in WEIGHT_NAMES for index in ("", ".index.json")):
-        raise UserError(f"Has a config.json but no weights. Add {' or '.join(WEIGHT_NAMES)}.", str(folder))
-
-
-def _lone_weights(path: Path, title: str) -> Path:
-    suffixes = (".safetensors", ".bin", ".pt", ".pth")
-    found = [path] if path.is_file() else [file for file in path.rglob("*") if file.suffix in suffixes]
-    if len(found) != 1:
-        raise UserError(f"Found no model in {title}. It needs config.json and the weights, loose or in a tar.gz.")
-    return found[0]
-
-
-def _pair_with_config(weights: Path, config: Path, folder: Path) -> Path:
-    """fast-bert's finetuned_model is a bare state dict. With a config beside it, it is a checkpoint."""
-    folder.mkdir(parents=True)
-    (folder / "config.json").symlink_to(config.resolve())
-    (folder / WEIGHT_NAMES[weights.suffix != ".safetensors"]).symlink_to(weights.resolve())
-    return folder
 
 
 def _config_path(location: Location) -> Path:

@@ -14,11 +14,10 @@ from bertsmith.models.source import ModelSource, find_model
 from bertsmith.preflight.label_checks import check_labels
 from bertsmith.preflight.text_checks import check_texts
 from bertsmith.settings.resolve import Resolved
-from bertsmith.settings.schema import Settings
+from bertsmith.settings.schema import MODEL_KEYS, Settings
 
 # With one of these at its default for want of a valid value, further faults would be false alarms.
 DATA_KEYS = {"train_file", "text_col", "label_col", "label_separator", "header", "encoding", "delimiter", "quoting"}
-MODEL_KEYS = {"model_name", "finetuned_model", "model_config_file", "tokenizer_name"}
 
 
 @dataclass(frozen=True)
@@ -33,12 +32,12 @@ class Inspection:
 
 def inspect(resolved: Resolved, inputs: Inputs, scratch: Path, findings: Findings) -> Inspection:
     settings, dataset, model = resolved.settings, None, None
-    if not resolved.faulty & DATA_KEYS:
+    if resolved.faulty.isdisjoint(DATA_KEYS):
         dataset = (read_dataset if settings.classifies else read_corpus)(settings, inputs, findings)
     if isinstance(dataset, Dataset):
         check_labels(dataset, findings)
         check_texts(dataset, findings)
-    if not resolved.faulty & MODEL_KEYS:
+    if resolved.faulty.isdisjoint(MODEL_KEYS):
         with findings.collecting():
             model = find_model(settings, inputs, scratch, findings)
             _compare_model_type(settings.model_type, model, findings)

@@ -22,6 +22,7 @@ Schedule = Literal["none", "warmup_constant", "warmup_linear", "warmup_cosine", 
 DEFAULT_BATCH_SIZE = 32
 DEFAULT_EPOCHS = 3
 DEFAULT_LENGTH = 512
+MODEL_KEYS = ("model_name", "finetuned_model", "model_config_file", "tokenizer_name")
 # Those that `predict` takes too.
 READING_KEYS = ("text_col", "text_pair_col", "id_col", "header", "encoding", "delimiter", "quoting")
 
