@@ -42,7 +42,7 @@ def test_any_accumulation(tmp_path, multi_label, spread, accumulation):
 
 
 @both_tasks
-@pytest.mark.parametrize(("replicas", "accumulation"), [(2, 2), (3, 1)])
+@pytest.mark.parametrize(("replicas", "accumulation"), [(2, 2), pytest.param(3, 1, marks=pytest.mark.slow)])
 def test_replicas_with_a_last_batch_of_one_row(tmp_path, multi_label, replicas, accumulation):
     layout = {"processes": replicas, "grad_accumulation_steps": accumulation}
     layout |= {"class_weights": "balanced"} if replicas == 2 else {"gradient_checkpointing": True}
@@ -67,10 +67,12 @@ def test_the_stock_pass(tmp_path, gradient_checkpointing):
     assert_matches_plain_pytorch(tmp_path, 7, 4, fast_path=False, gradient_checkpointing=gradient_checkpointing)
 
 
+@pytest.mark.slow
 def test_replicas_of_a_model_with_idle_parameters(tmp_path):
     assert_matches_plain_pytorch(tmp_path, 7, 3, family="xlnet", spread=0.1, processes=2)
 
 
+@pytest.mark.slow
 def test_fp16_overflows_no_sooner_on_more_replicas(tmp_path):
     rows, start = messages(2), save_model(tmp_path / "start", labels=LABELS, initializer_range=0.02)
     path = write_messages(tmp_path / "rows.csv", rows)

@@ -23,7 +23,7 @@ def start(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("in_backward", "processes"), [(0, 1), (1, 1), (1, 2), pytest.param(0, 2, marks=pytest.mark.slow)]
+    ("in_backward", "processes"), [(0, 1), (1, 1), *(pytest.param(n, 2, marks=pytest.mark.slow) for n in (0, 1))]
 )
 def test_out_of_memory_splits_the_pass_and_keeps_the_update(data, start, tmp_path, in_backward, processes):
     run("train", data, out=tmp_path / "a", model_name=start, **EXACT).ok()

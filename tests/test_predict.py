@@ -155,7 +155,8 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
 
 def test_the_predictor_takes_one_input_or_many(predictor):
     many = predictor.predict(text for text in ["parcel", {"text": "parcel", "other": 1}])
-    assert many[0]["scores"] == pytest.approx(many[1]["scores"]) == predictor.predict("parcel")["scores"]
+    alone = pytest.approx(predictor.predict("parcel")["scores"], abs=1e-6)  # a batch's shape moves the rounding
+    assert [each["scores"] for each in many] == [alone, alone]
     assert predictor.predict([]) == [] and predictor.labels == LABELS
     gap, number = predictor.predict([{"text": float("nan")}, {"text": 2024}])
     assert gap["abstained"] and number["scores"] == pytest.approx(predictor.predict("2024")["scores"])

@@ -72,6 +72,7 @@ def test_epochs_0_fits_the_head_and_leaves_the_encoder(tmp_path, out, family):
     assert all(torch.equal(saved[name], tensor) for name, tensor in weights_of(start).items())
 
 
+@pytest.mark.slow
 def test_replicas_fit_the_same_head(tmp_path, bert):
     data = write_folder(tmp_path / "data", 101)
     for processes in (1, 2):

@@ -38,7 +38,8 @@ def product(out):
         "results/val_predictions.csv",
         "results/report.html",
     )
-    return [(out / name).read_bytes() for name in names]
+    # The report ends with the settings, which include how often to save.
+    return [(out / name).read_bytes().partition(b"<h2>Settings</h2>")[0] for name in names]
 
 
 def checkpoints(out):

@@ -15,11 +15,12 @@ from bertsmith.aws import container, script
 from bertsmith.aws.options import SubmitOptions
 from bertsmith.faults import JobError, as_job_error
 from bertsmith.layout import local_outputs
-from bertsmith.log import complain, silence_libraries
+from bertsmith.log import complain
 from bertsmith.serving.options import Options
 from bertsmith.settings.reference import describe
 from bertsmith.settings.schema import READING_KEYS, Settings
 from bertsmith.settings.values import SWITCH_WORDS
+from bertsmith.startup import prepare_process
 
 DATA_HELP = "a training file, or a folder with train.csv; without it, the SageMaker job in /opt/ml"
 MODEL_HELP = "the model/ folder that training wrote, or its model.tar.gz"
@@ -119,7 +120,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(options: argparse.Namespace, flags: dict[str, object]) -> int:
-    silence_libraries()  # before they are imported
+    prepare_process()
     from bertsmith.commands import checking, training, using
 
     match options.command:

@@ -2,9 +2,9 @@
 
 import importlib
 
-from bertsmith.log import silence_libraries
+from bertsmith.startup import prepare_process
 
-silence_libraries()
+prepare_process()
 for module in (
     "bertsmith.commands.training",
     "bertsmith.commands.submitting",

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from bertsmith import stopping
 from bertsmith.faults import as_job_error
-from bertsmith.log import silence_libraries
+from bertsmith.startup import prepare_process
 from bertsmith.training.job import Job
 from bertsmith.training.launching import mailbox
 from bertsmith.training.launching.timing import PORT, TICK_SECONDS
@@ -66,7 +66,7 @@ def keep_in_touch(scratch: Path, rank: int, launcher: int) -> None:
 
 def main() -> None:
     stopping.listen(answers=False)
-    silence_libraries()
+    prepare_process()
     scratch, launcher, local_rank, status = Path(sys.argv[1]), int(sys.argv[2]), int(os.environ["LOCAL_RANK"]), 0
     job = Job.model_validate_json((scratch / mailbox.JOB).read_bytes())
     threading.Thread(target=keep_in_touch, args=(scratch, job.first_rank + local_rank, launcher), daemon=True).start()

@@ -1,0 +1,28 @@
+"""What a process of ours does before it imports torch and transformers."""
+
+import atexit
+import gc
+import logging
+import os
+import warnings
+
+
+def prepare_process() -> None:
+    _silence_libraries()
+    # Those imports make a million lasting objects, and each full collection, the one at exit too, walks them all.
+    gc.set_threshold(20_000, 10, 100)
+    atexit.register(gc.freeze)
+
+
+def _silence_libraries() -> None:
+    """BERTSMITH_DEBUG=1 lets them speak."""
+    if os.environ.get("BERTSMITH_DEBUG"):
+        return
+    for name, value in {
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "TORCH_CPP_LOG_LEVEL": "ERROR",
+        "TRANSFORMERS_VERBOSITY": "critical",
+    }.items():
+        os.environ.setdefault(name, value)
+    logging.disable(logging.ERROR)
+    warnings.simplefilter("ignore")

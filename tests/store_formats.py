@@ -1,0 +1,62 @@
+"""Store what this version writes, for test_stored.py. Run it when a format_version rises; never replace an archive."""
+
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import conftest  # noqa: F401  (for its environment)
+from support import planting
+from support.data import write_folder, write_lines, write_rich
+from support.planting import plant
+from support.running import predict, run
+from support.tiny import save_language_model, save_model
+
+SMALL = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "max_position_embeddings": 32}
+SMALL_GPT2 = {"n_embd": 8, "n_layer": 1, "n_positions": 32}
+RICH = {"text_pair_col": "reply", "numeric_cols": "amount", "categorical_cols": "team", "long_text": "windows"}
+JOBS = {
+    "rich": RICH | {"target_precision": 0.99, "max_seq_length": 16},
+    "multi_label": {"target_precision": 0.5},
+    "masked": {"task": "masked_lm", "line_by_line": True},
+    "causal": {"task": "causal_lm", "block_size": 32},
+}
+
+
+def prepare(name, job):
+    """Returns the file to predict."""
+    if "task" in JOBS[name]:
+        family, shape = ("bert", SMALL) if name == "masked" else ("gpt2", SMALL_GPT2)
+        save_language_model(job / "start", family, **shape)
+        write_lines(job / "data/train.txt", 40), write_lines(job / "data/val.txt", 8, 1)
+        (job / "rows.txt").write_text("my [MASK] is late\nwhy is the [MASK] wrong\n")
+        return job / "rows.txt"
+    save_model(job / "start", **SMALL)
+    if name == "rich":
+        write_rich(job / "data/train.csv", 48), write_rich(job / "data/val.csv", 33, 1)
+    else:
+        write_folder(job / "data", 48, 33, multi_label=True)
+    return job / "data/val.csv"
+
+
+def store(name, job):
+    """The finished model with its answers, and the checkpoint of the same job stopped in its second epoch."""
+    rows = prepare(name, job)
+    settings = JOBS[name] | {"epochs": 3, "global_batch_size": 16, "lr": 0.01, "dropout": 0}
+    train = {"model_name": job / "start", **settings}
+    run("train", job / "data", out=job / "finished", **train).ok()
+    assert run("train", job / "data", out=job / "stopped", **train, **plant(planting.signal_in_update, 5)).status == 143
+    for spent in ("finished/checkpoints", "finished/results", "stopped/model", "stopped/results"):
+        shutil.rmtree(job / spent)
+    about = {"settings": settings, "rows": str(rows.relative_to(job)), "answers": predict(job / "finished/model", rows)}
+    (job / "about.json").write_text(json.dumps(about))
+
+
+if __name__ == "__main__":
+    target = Path(__file__).parent / "stored" / sys.argv[1]
+    assert not list(target.parent.glob(f"{target.name}.*")), "that archive exists"
+    with tempfile.TemporaryDirectory() as folder:
+        for each in JOBS:
+            store(each, Path(folder, each))
+        shutil.make_archive(target, "xztar", folder)

@@ -1,0 +1,40 @@
+"""Models and checkpoints of every released format still open whole. store_formats.py wrote the archives."""
+
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from bertsmith.models import manifest
+from bertsmith.training.checkpoints import folders
+from support.data import read_json
+from support.running import predict, run
+
+ARCHIVES = sorted(Path(__file__).with_name("stored").glob("*.tar.xz"))
+
+
+def roughly(value):
+    """pytest.approx, at any depth."""
+    if isinstance(value, dict):
+        return {key: roughly(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [roughly(each) for each in value]
+    return pytest.approx(value, abs=1e-3) if isinstance(value, float) else value
+
+
+def test_the_current_formats_are_stored():
+    name = f"model-{manifest.FORMAT_VERSION}-checkpoint-{folders.FORMAT_VERSION}.tar.xz"
+    assert name in [archive.name for archive in ARCHIVES]
+
+
+@pytest.mark.parametrize("kind", ["rich", "multi_label", "masked", "causal"])
+@pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name)
+def test_a_stored_model_answers_as_it_did_and_a_stored_checkpoint_resumes_to_it(tmp_path, archive, kind):
+    with tarfile.open(archive) as file:
+        file.extractall(tmp_path, filter="data")
+    job = tmp_path / kind
+    about = read_json(job / "about.json")
+    resumed = run("train", job / "data", out=job / "stopped", model_name=job / "start", **about["settings"])
+    assert "Resuming at update 4" in resumed.ok().stdout
+    for model in ("finished/model", "stopped/model"):
+        assert predict(job / model, job / about["rows"]) == roughly(about["answers"])
