@@ -57,7 +57,7 @@ test-slow: install
 
 # Needs `make install install-sdk3 image` first, and then no network.
 test-container: install install-sdk3
-	BERTSMITH_IMAGE=$(IMAGE) $(BIN)/pytest -m container
+	BERTSMITH_IMAGE=$(IMAGE) $(BIN)/pytest -m container --numprocesses 2 --dist loadfile
 
 soak: install
 	$(BIN)/python tests/soak.py

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+from contextlib import suppress
 from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
@@ -78,17 +79,22 @@ def test_docker_stop_saves_and_a_rerun_ends_where_an_unbroken_run_does(tmp_path,
 
 
 @pytest.fixture
-def local_session(tmp_path, monkeypatch):
-    """The SDK's local mode, with dummy credentials and no telemetry, so that nothing reaches AWS."""
-    config = tmp_path / "sagemaker.yaml"
-    config.write_text('SchemaVersion: "1.0"\nSageMaker: {PythonSDK: {Modules: {TelemetryOptOut: true}}}\n')
-    monkeypatch.setenv("SAGEMAKER_USER_CONFIG_OVERRIDE", str(config))
+def local_session(tmp_path, monkeypatch, aws):
+    """The SDK's local mode, without telemetry. What it still asks of AWS goes to moto."""
+    for name, value in aws.env.items():
+        monkeypatch.setenv(name, value)
     import boto3
-    from sagemaker.local import LocalSession
+    from sagemaker.local import LocalSession, entities, local_session
 
+    for module in (entities, local_session):  # the SDK asks Docker for its context, and Podman has none
+        monkeypatch.setattr(module, "get_docker_host", lambda: "localhost")
     session = LocalSession(boto3.Session("testing", "testing", region_name="us-east-1"), default_bucket="unused")
     session.config = {"local": {"local_code": True, "container_root": str(tmp_path)}}
-    return session
+    yield session
+    for endpoint in session.sagemaker_client._endpoints.values():  # one that failed to start would outlive the tests
+        with suppress(FileNotFoundError):  # it is stopped already
+            endpoint.stop()
+    session.sagemaker_client._endpoints.clear()
 
 
 def fit(session, out, channels, hosts, script=None, **hyperparameters):
@@ -146,7 +152,7 @@ def test_the_sdk_deploys_predicts_and_transforms(tmp_path, out, data, bert, loca
     write_csv(tmp_path / "in/rows.csv", [("id", "text", "notes"), *rows[:-1], ("broken",), rows[-1]])
     (tmp_path / "answers").mkdir()
     transformer = estimator.transformer(1, "local", output_path=f"file://{tmp_path}/answers")
-    transformer.transform(f"file://{tmp_path}/in", content_type="text/csv", split_type="Line")
+    transformer.transform(f"file://{tmp_path}/in", content_type="text/csv", split_type="Line", logs=False)
     answered = read_csv(next((tmp_path / "answers").rglob("rows.csv.out")))
     assert [row["text"] for row in answered] == [*(row[1] for row in rows[:-1]), "broken", rows[-1][1]]
     assert float(answered[-1]["confidence_1"]) == pytest.approx(max(expected[499 % 9].values()), abs=1e-4)
@@ -172,10 +178,8 @@ def test_the_image_serves_a_read_only_model_on_the_port_it_is_given(trained):
 def test_an_entry_point_runs_in_the_image(tmp_path, out, data, bert, local_session):
     (data / "val.csv").unlink()
     (data / "train.csv").write_text((data / "train.csv").read_text().replace("why", "ann@example.com"))
-    script = {
-        "entry_point": "entry.py",
-        "source_dir": f"file://{shutil.copytree(ROOT / 'examples/script_mode', tmp_path / 'code')}",
-    }
+    source = shutil.copytree(ROOT / "examples/script_mode", tmp_path / "code")
+    script = {"entry_point": "entry.py", "source_dir": str(source)}
     fit(local_session, out, {"training": data, "model": bert}, 1, script, epochs=1, train_size=0.5)
     texts = (out / "output/data/val_predictions.csv").read_text()
     assert "EMAIL" in texts and "@" not in texts
