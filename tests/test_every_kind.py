@@ -62,6 +62,18 @@ def test_replicas_and_accumulation_give_the_same_update(train, tmp_path):
     assert two["loss"] == pytest.approx(one["loss"], rel=1e-5)
 
 
+def test_a_row_of_1487_tokens_beside_columns_is_cut_and_the_job_resumes_exactly(tmp_path, bert):
+    rows = write_rich(tmp_path / "rows.csv", 15)
+    rows.write_text(rows.read_text() + f"{'late ' * 1485},why,3,d,delivery\n")
+    job = {"model_name": bert, "numeric_cols": "amount", "categorical_cols": "team", "train_size": 1}
+    job |= {"global_batch_size": 8, "epochs": 2}
+    assert "cut to 512 tokens" in run("train", rows, out=tmp_path / "a", **job).ok().stdout
+    assert run("train", rows, out=tmp_path / "b", **job, **plant(planting.signal_in_update, 2)).status == 143
+    assert "Resuming at update 1" in run("train", rows, out=tmp_path / "b", **job).ok().stdout
+    unbroken, resumed = (all_weights(tmp_path / name) for name in "ab")
+    assert all(unbroken[name].equal(resumed[name]) for name in unbroken)
+
+
 def test_a_masked_model_that_runs_out_of_memory_splits_its_passes(tmp_path):
     start, text = save_language_model(tmp_path / "start", "bert"), write_lines(tmp_path / "train.txt", 32)
     job = {"model_name": start, "mlm": True, "line_by_line": True, "optimizer_type": "sgd", "dropout": 0, "lr": 0.1}

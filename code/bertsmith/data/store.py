@@ -116,14 +116,13 @@ class Store:
 
     def digest(self) -> str:
         """Of all that training sees: tokens and targets, in order, and not where they came from."""
-        if self._table.num_columns == 1:  # a corpus, which is read and not mapped, to keep it out of memory
-            with self._path.open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
         digest = hashlib.sha256()
-        for name in sorted(self._lists):
-            for offsets, values in self._lists[name]:
-                digest.update(offsets)
-                digest.update(values)
+        with pa.OSFile(str(self._path)) as file:  # read and not mapped, to keep a corpus out of memory
+            reader = pa.ipc.open_file(file)
+            for block in map(reader.get_batch, range(reader.num_record_batches)):
+                for name in sorted(self._lists):
+                    digest.update(block[name].offsets.to_numpy())
+                    digest.update(block[name].values.to_numpy())
         return digest.hexdigest()
 
     def label_totals(self, width: int) -> NDArray[np.float64]:
