@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+for inherited in [name for name in os.environ if name.startswith("AWS_")]:  # a profile, or CodeBuild's own role
+    del os.environ[inherited]
 # Before any library reads them. Only the tests of the hub itself go online.
 os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", AWS_EC2_METADATA_DISABLED="true")
 os.environ["SAGEMAKER_SUPPRESS_V2_WARNING"] = "1"

@@ -1,4 +1,4 @@
-"""`make test-slow`: the examples for version 2 of the SDK, as they stand, against moto."""
+"""`make test-slow`: the examples for the SDKs, as they stand, against moto."""
 
 import sys
 
@@ -11,13 +11,14 @@ from support.running import run_cold
 
 pytestmark = pytest.mark.slow
 
+SDK3 = ROOT / ".venv-sdk3/bin/python"
 # The SDK sleeps for half a minute between looks at a job.
 HURRIED = "import runpy, sys, time; time.sleep = lambda _: None; runpy.run_path(sys.argv.pop(1))"
 
 
-def run_example(name, aws):
+def run_example(name, aws, python=sys.executable):
     arguments = [ROOT / "examples" / name, IMAGE_URI, ROLE, f"s3://{BUCKET}/data/", f"s3://{BUCKET}/jobs"]
-    return run_cold(*arguments, command=[sys.executable, "-c", HURRIED], env=aws.env).ok()
+    return run_cold(*arguments, command=[python, "-c", HURRIED], env=aws.env).ok()
 
 
 def test_the_estimator_trains_on_spot_and_deploys(aws):
@@ -30,6 +31,15 @@ def test_the_estimator_trains_on_spot_and_deploys(aws):
     assert model["PrimaryContainer"]["Image"] == IMAGE_URI and aws.requests("DeleteEndpoint")
 
 
+@pytest.mark.skipif(not SDK3.exists(), reason="needs make install-sdk3")
+def test_the_model_trainer_starts_a_job_that_writes_to_the_bucket(aws):
+    run_example("model_trainer.py", aws, SDK3)
+    (job,) = aws.requests("CreateTrainingJob")
+    assert_fits_the_service("CreateTrainingJob", job)
+    assert job["OutputDataConfig"]["S3OutputPath"] == f"s3://{BUCKET}/jobs"
+    assert job["AlgorithmSpecification"]["MetricDefinitions"] == METRIC_DEFINITIONS
+
+
 def test_the_tuner_aims_at_a_metric_that_is_defined(aws):
     finished = {"HyperParameterTuningJobStatus": "Completed", "BestTrainingJob": {"TrainingJobName": "the-best"}}
     aws.answers["DescribeHyperParameterTuningJob"] = lambda _: finished
@@ -38,4 +48,5 @@ def test_the_tuner_aims_at_a_metric_that_is_defined(aws):
     assert_fits_the_service("CreateHyperParameterTuningJob", job)
     defined = job["TrainingJobDefinition"]["AlgorithmSpecification"]["MetricDefinitions"]
     aim = job["HyperParameterTuningJobConfig"]["HyperParameterTuningJobObjective"]
+    assert len(defined) <= 20  # a quota, which the service model does not know
     assert aim["Type"] == "Maximize" and aim["MetricName"] in [each["Name"] for each in defined]

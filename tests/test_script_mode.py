@@ -28,13 +28,16 @@ def job(tmp_path):
 
 
 def test_a_script_gets_its_variables_and_arguments_and_keeps_its_status(job, tmp_path):
-    script = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)])); sys.exit(7)"
+    script = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)]))\n"
+    script += "print('noise ' * 9000, 'the cause', file=sys.stderr); sys.exit(7)"
     result = run("train", env=job("mine.py", script, rate=0.5, note="$(a); b"))
     arguments, variables = json.loads(result.stdout.splitlines()[-1])
     assert (result.status, arguments) == (7, ["--note", "$(a); b", "--rate", "0.5"])
     assert variables["SM_CHANNEL_TRAINING"] == str(tmp_path / "ml/input/data/training")
     assert (variables["SM_MODEL_DIR"], variables["SM_HP_RATE"]) == (str(tmp_path / "ml/model"), "0.5")
-    assert "mine.py exited with status 7" in (tmp_path / "ml/output/failure").read_text()
+    reason = (tmp_path / "ml/output/failure").read_text()[:1024]
+    assert "mine.py exited with status 7" in reason and "the cause" in reason
+    assert result.stderr.count("noise") == 9000
 
 
 @pytest.mark.parametrize(

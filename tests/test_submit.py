@@ -89,6 +89,7 @@ def test_a_job_goes_up_runs_and_comes_back(submit, aws, data, tmp_path, out, ber
         each["Name"]: re.findall(each["Regex"], log) for each in request["AlgorithmSpecification"]["MetricDefinitions"]
     }
     expected = {f"{split}:{key}": value for split in ("val", "test") for key, value in metrics[split].items()}
+    del expected["test:calibration_error"]
     expected["train:loss"] = metrics["history"][-1]["train_loss"]
     assert {key: float(found[-1]) for key, found in charted.items() if found} == pytest.approx(expected, rel=1e-5)
 
@@ -98,6 +99,43 @@ def test_one_file_goes_without_its_neighbours_but_with_a_local_model(submit, aws
     submit(data / "train.csv", test_file="val.csv", epochs=0)
     run_what_was_submitted(aws, aws.requests("CreateTrainingJob")[0], tmp_path / "ml")
     assert read_json(tmp_path / "ml/output/data/metrics.json")["rows"] == {"train": 27, "val": 3, "test": 9}
+
+
+@pytest.mark.parametrize(
+    ("names", "pattern", "flags"),
+    [
+        (["2024/x.csv", "_extra/x.csv"], "*/x.csv", {}),
+        (["lang=en/a.csv", "lang=en/b.csv"], "*/*.csv", {"categorical_cols": "lang"}),
+        (["a.md", "b.md"], "*.md", {"task": "masked_lm", "line_by_line": True}),
+    ],
+)
+def test_the_job_reads_every_file_of_a_glob(submit, aws, tmp_path, names, pattern, flags):
+    for seed, name in enumerate(names):
+        write_messages(tmp_path / "parts" / name, messages(12, seed))
+    submit(tmp_path / "parts" / pattern, epochs=0, train_size=1, **flags)
+    run_what_was_submitted(aws, aws.requests("CreateTrainingJob")[0], tmp_path / "ml")
+    headers = 2 if "task" in flags else 0  # lines like any other, in plain text
+    assert read_json(tmp_path / "ml/output/data/metrics.json")["rows"]["train"] == 24 + headers
+
+
+@pytest.mark.parametrize(
+    ("key", "name"),
+    [("model_name", "."), ("model_name", "model_out"), ("finetuned_model", "model_out/model.safetensors")],
+)
+def test_a_local_model_goes_whole_and_alone(submit, aws, trained, tmp_path, key, name):
+    model = shutil.copytree(trained / "model", tmp_path / "earlier")
+    (model / "model_out").rename(tmp_path / "linked")
+    (model / "model_out").symlink_to(tmp_path / "linked")
+    for stray in ("private.csv", "model_out/private.json", "model_out/private.h5"):
+        (model / stray).write_text("{}")
+    submit(epochs=0, **({"model_name": None} | {key: model / name}))
+    assert not any("private" in each for each in aws.objects())
+    log = run_what_was_submitted(aws, aws.requests("CreateTrainingJob")[0], tmp_path / "ml").stdout
+    assert "The head is new" not in log
+
+
+def test_the_region_is_the_one_that_the_aws_cli_would_take(submit):
+    assert "region, eu-west-1, and --image is not" in submit(env={"AWS_REGION": "eu-west-1"}).stdout
 
 
 def test_a_dry_run_prints_only_the_request_and_contacts_nothing(submit, aws, data, tmp_path):
@@ -125,6 +163,8 @@ def test_a_dry_run_prints_only_the_request_and_contacts_nothing(submit, aws, dat
         ({"instance_type": "ml.g5.xlarg"}, "Did you mean 'ml.g5.xlarge'"),
         ({"instance_typ": "ml.g5.xlarge"}, "--instance-type"),
         ({"role": "SageMakerRole-for-the-whole-team"}, "--role"),
+        ({"kms_key": "mine"}, "no option '--kms-key'"),
+        ({"profile": "absent"}, "AWS_PROFILE"),
         ({"role": None}, "needs --role"),
         ({"bucket": "My Bucket"}, "--bucket"),
         ({"run_text": "a" * 2501}, "training_config.json"),
@@ -184,13 +224,18 @@ def test_following_outlasts_throttling_and_reads_every_page_once(submit, aws):
     assert result.status == 1 and "train.csv, row 17" in result.stderr and "still trying" in result.stdout
 
 
-def test_a_job_that_ran_out_of_time_can_be_resumed(submit, aws):
+def test_a_job_that_ran_out_of_time_gives_its_model_and_can_be_resumed(submit, aws, trained, tmp_path, out):
     aws.answers["DescribeLogStreams"] = lambda _: refusal("AccessDeniedException")
     checkpoints = {"CheckpointConfig": {"S3Uri": "s3://tickets/first/checkpoints/"}}
     describing(aws, {"TrainingJobStatus": "Stopped", "SecondaryStatus": "MaxRuntimeExceeded"} | checkpoints)
     result = submit()
     assert result.status == 1 and "MaxRuntimeExceeded" in result.stderr and "only its status" in result.stdout
-    submit(resume=re.search(r"--resume ([\w-]+)", result.stderr)[1])
+    name = re.search(r"--resume ([\w-]+)", result.stderr)[1]
+    archive = shutil.make_archive(tmp_path / "model", "gztar", trained / "model")
+    aws.client("s3").upload_file(archive, BUCKET, f"bertsmith/{name}/output/model.tar.gz")
+    assert run("submit", follow=name, out=out, env=aws.env, before=hurry).status == 1
+    assert (out / "model/model_out/model.safetensors").is_file()
+    submit(resume=name)
     assert aws.requests("CreateTrainingJob")[1]["CheckpointConfig"]["S3Uri"] == "s3://tickets/first/checkpoints/"
 
 

@@ -1,14 +1,16 @@
 """The files that a job reads, laid out as its training channel. Nothing else in the folder leaves the machine."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bertsmith.data.sources import LABEL_FILE, Source, find_label_file
+from bertsmith.data.sources import LABEL_FILE, Part, Source, find_label_file
 from bertsmith.data.tables import find_sources
-from bertsmith.faults import Findings
+from bertsmith.faults import Findings, UserError
+from bertsmith.files import scratch_folder
 from bertsmith.layout import Inputs
+from bertsmith.models.folders import files_of_model, files_of_tokenizer
 from bertsmith.models.source import given_path
 from bertsmith.settings.schema import MODEL_KEYS, Settings
 
@@ -26,38 +28,75 @@ class Bundle:
 
 
 def gather(settings: Settings, inputs: Inputs) -> Bundle:
-    bundle = Bundle()
-    sources = {f"{split}_file": source for split, source in find_sources(settings, inputs, Findings()).items()}
-    if settings.classifies and (part := find_label_file(settings, inputs)):
-        sources["label_file"] = Source(part.name, (part,))
+    bundle, sources = Bundle(), _sources(settings, inputs)
     for key, source in sources.items():
         _add_source(bundle, key, source, getattr(settings, key), inputs)
     for key in MODEL_KEYS:
         if (name := getattr(settings, key)) and (path := given_path(key, name, inputs)):
-            files = [path] if path.is_file() else _visible_files(path)
-            if _stays(name, [path], inputs):
-                bundle.files |= _under("", files, inputs.folder)
-            else:
-                bundle.files |= _under(f"{key}/", files, _plain(path).parent)
-                bundle.settings[key] = f"{key}/{_plain(path).name}"
+            _add_model(bundle, key, name, path, inputs)
     if not inputs.train_file:
         bundle.files |= {name: inputs.folder / name for name in SIDE_FILES if (inputs.folder / name).is_file()}
+    _require_same_sources(bundle, settings, sources)
     return bundle
+
+
+def _sources(settings: Settings, inputs: Inputs) -> dict[str, Source]:
+    sources = {f"{split}_file": source for split, source in find_sources(settings, inputs, Findings()).items()}
+    if settings.classifies and (part := find_label_file(settings, inputs)):
+        sources["label_file"] = Source(part.name, (part,))
+    return sources
 
 
 def _add_source(bundle: Bundle, key: str, source: Source, given: str | None, inputs: Inputs) -> None:
     paths = list(dict.fromkeys(part.path for part in source.parts))
     sections = "+".join(dict.fromkeys(part.section for part in source.parts if part.section))
-    mark = f"#{sections}" if sections else ""
     if _stays(given or "", paths, inputs):
         bundle.files |= _under("", paths, inputs.folder)
         return
     # Under the setting's name, where the job cannot take it for another split's default.
-    parent = Path(os.path.commonpath([_plain(path).parent for path in paths]))
-    is_lone_data = key == "train_file" and len(paths) == 1
-    files = _under("" if is_lone_data and inputs.train_file else f"{key}/", paths, parent)
+    is_lone_data = key == "train_file" and len(paths) == 1 and inputs.train_file
+    files = _under("" if is_lone_data else f"{key}/", paths, _common(map(_above_partitions, source.parts)))
     bundle.files |= files
-    bundle.settings[key] = (next(iter(files)) if len(files) == 1 else key) + mark
+    # A glob, since a folder would be read without its Markdown and its `_name` folders.
+    everything = f"{key}/**/*{'.md' if paths[0].suffix == '.md' else ''}"
+    bundle.settings[key] = (next(iter(files)) if len(files) == 1 else everything) + (sections and f"#{sections}")
+
+
+def _above_partitions(part: Part) -> Path:
+    """Folders such as label=spam are columns, so they must travel."""
+    folders = Path(part.name).parent.parts
+    return _plain(part.path).parents[next((len(folders) - at for at, name in enumerate(folders) if "=" in name), 0)]
+
+
+def _add_model(bundle: Bundle, key: str, name: str, path: Path, inputs: Inputs) -> None:
+    list_files = {"model_config_file": lambda file: [file], "tokenizer_name": files_of_tokenizer}.get(
+        key, files_of_model
+    )
+    files = list_files(path)
+    if _stays(name, files, inputs):
+        bundle.files |= _under("", files, inputs.folder)
+        return
+    root = _common(_plain(each).parent for each in (path, *files))
+    bundle.files |= _under(f"{key}/", files, root)
+    bundle.settings[key] = f"{key}/{_plain(path).relative_to(root).as_posix()}"
+
+
+def _require_same_sources(bundle: Bundle, settings: Settings, expected: Mapping[str, Source]) -> None:
+    """Look for the data as the job will, in a channel of links."""
+
+    def files(source: Source | None) -> list[tuple[Path, str | None]]:
+        return [(part.path.resolve(), part.section) for part in source.parts] if source else []
+
+    with scratch_folder() as channel:
+        for name, path in bundle.files.items():
+            (channel / name).parent.mkdir(parents=True, exist_ok=True)
+            (channel / name).symlink_to(path.resolve())
+        found = _sources(settings.model_copy(update=bundle.settings), Inputs(channel))
+        for key in (*expected, *found):
+            if files(found.get(key)) != files(expected.get(key)):
+                raise UserError(
+                    f"The job would not find the same files for {key}. Copy the data into one plain folder."
+                )
 
 
 def _stays(given: str, paths: Sequence[Path], inputs: Inputs) -> bool:
@@ -78,6 +117,5 @@ def _plain(path: Path) -> Path:
     return Path(os.path.normpath(path.absolute()))
 
 
-def _visible_files(folder: Path) -> list[Path]:
-    paths = (path for path in sorted(folder.rglob("*")) if path.is_file())
-    return [path for path in paths if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
+def _common(folders: Iterable[Path]) -> Path:
+    return Path(os.path.commonpath(list(folders)))

@@ -1,5 +1,6 @@
 """Clients for AWS, and its errors in plain words."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,6 +31,7 @@ NO_CREDENTIALS = (
 @dataclass(frozen=True)
 class Clients:
     region: str
+    profile: str | None
     sagemaker: Any
     s3: Any
     logs: Any
@@ -38,14 +40,21 @@ class Clients:
 
 def connect(options: SubmitOptions) -> Clients:
     with explained("sign in"):
-        of_image = re.search(r"\.dkr\.ecr\.([a-z0-9-]+)\.amazonaws\.", options.image or "")
-        session = boto3.Session(region_name=options.region)
+        # The AWS CLI reads this variable, and boto3 does not.
+        session = boto3.Session(
+            region_name=options.region or os.environ.get("AWS_REGION"), profile_name=options.profile
+        )
         if session.get_credentials() is None:
             raise exceptions.NoCredentialsError
-        if not (region := session.region_name or (of_image and of_image[1])):
+        if not (region := session.region_name or region_of(options.image)):
             raise UserError("No AWS region is set. Give --region, or run `aws configure`.")
         names = ("sagemaker", "s3", "logs", "cloudformation")
-        return Clients(region, *(session.client(name, region, config=RETRIES) for name in names))
+        return Clients(region, options.profile, *(session.client(name, region, config=RETRIES) for name in names))
+
+
+def region_of(image: str | None) -> str | None:
+    match = re.search(r"\.dkr\.ecr\.([a-z0-9-]+)\.amazonaws\.", image or "")
+    return match[1] if match else None
 
 
 def code_of(error: BaseException) -> str:
@@ -78,7 +87,7 @@ def _advice(error: Exception) -> tuple[str, int]:
     if code in DENIED:
         return "Access is denied. The SubmitPolicy of container/pipeline.yaml grants all that submit needs.", 2
     if code == "ResourceLimitExceeded":
-        return "That is over your account's quota. Ask for more in Service Quotas, or change --instance-type.", 2
+        return "That is over a quota (spot has its own). Ask for more in Service Quotas, or change --instance-type.", 2
     if code == "NoSuchBucket":
         return "Check --bucket, or create the bucket in the job's region.", 2
     if is_passing(error):

@@ -15,6 +15,7 @@ from bertsmith.faults import UserError, quote, suggestion
 from bertsmith.metric_definitions import METRIC_DEFINITIONS
 
 LEAST_VOLUME_GB, VOLUME_PER_GB = 50, 8  # the data is unpacked and tokenized there too
+MOST_SECONDS = 28 * 24 * 3600
 FLAGS = {
     "RoleArn": "--role, an ARN such as arn:aws:iam::123456789012:role/name,",
     "TrainingImage": "--image",
@@ -80,7 +81,7 @@ def build_request(
             "VolumeSizeInGB": options.volume_gb or LEAST_VOLUME_GB + int(VOLUME_PER_GB * data_bytes / 1e9),
         },
         "StoppingCondition": {"MaxRuntimeInSeconds": seconds}
-        | ({"MaxWaitTimeInSeconds": 2 * seconds} if options.spot else {}),
+        | ({"MaxWaitTimeInSeconds": min(2 * seconds, MOST_SECONDS)} if options.spot else {}),
         "EnableManagedSpotTraining": options.spot,
     }
     shape = botocore.session.Session().get_service_model("sagemaker").operation_model("CreateTrainingJob").input_shape
@@ -105,6 +106,7 @@ def _faults(value: Any, shape: Any, name: str) -> Iterator[str]:
         for member in value:
             yield from _faults(member, shape.member, name)
     elif value not in limits.get("enum", [value]):
-        yield f"{what} is {quote(value)}, which this boto3 does not know.{suggestion(value, limits['enum'])}"
+        hint = suggestion(value, limits["enum"])
+        yield f"{what} is {quote(value)}, which this boto3 does not know.{hint} If it is new, upgrade boto3."
     elif isinstance(value, str) and not re.fullmatch(limits.get("pattern", ".*"), value):
         yield f"{what} cannot be {quote(value)}. Correct it."

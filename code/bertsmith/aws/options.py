@@ -20,8 +20,10 @@ class SubmitOptions(BaseModel):
     """Where the job's data and outputs go: a name, or `s3://name/prefix`."""
     stack: Text | None = None
     """A stack of container/pipeline.yaml, whose outputs supply those three."""
+    profile: Text | None = None
+    """The AWS profile. Default: AWS_PROFILE."""
     region: Text | None = None
-    """Default: that of your AWS profile, or of the image."""
+    """Default: AWS_REGION, that of the profile, or that of the image."""
     instance_type: Text = "ml.g5.xlarge"
     """What to train on."""
     instance_count: Integer = Field(1, ge=1)
@@ -41,10 +43,16 @@ class SubmitOptions(BaseModel):
 
 
 def split_flags(flags: Mapping[str, object]) -> tuple[SubmitOptions, dict[str, object]]:
-    """The options, and the rest. A misspelt option must not pass for a harmless setting, and start the wrong job."""
+    """The options, and the settings. To pass over an unknown flag would start, and bill, the wrong job."""
     own = SubmitOptions.model_fields
     rest = {key: value for key, value in flags.items() if key not in own}
     for key in rest:
-        if key not in KEYS and (meant := nearest(key, own, cutoff=0.7)) and not nearest(key, KEYS, cutoff=0.8):
-            raise UserError(f"submit has no option {quote(key)}. Did you mean --{meant.replace('_', '-')}?")
+        if key not in KEYS:
+            meant = nearest(key, [*own, *KEYS])
+            hint = f"Did you mean {_flag(meant)}?" if meant else "See bertsmith submit --help."
+            raise UserError(f"submit has no option {quote(_flag(key))}. {hint}")
     return validated(SubmitOptions, {key: flags[key] for key in own if key in flags}), rest
+
+
+def _flag(key: str) -> str:
+    return "--" + key.replace("_", "-")

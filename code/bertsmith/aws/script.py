@@ -7,10 +7,11 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from bertsmith import stopping
 from bertsmith.aws import container
@@ -18,6 +19,7 @@ from bertsmith.faults import JobError, UserError, first_line, quote
 from bertsmith.files import read_json_object
 
 INSIDE = "BERTSMITH_IN_SCRIPT"  # so that the script can itself run `bertsmith train`
+TAIL_BYTES = 900  # SageMaker shows the first 1,024 characters of the failure file
 FORWARDED = (*stopping.SIGNALS, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
@@ -38,9 +40,9 @@ def run_script() -> int:
     folder = container.base_dir() / "code"
     variables = os.environ | environment.to_env_vars() | {INSIDE: "1"}
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
-    status = _supervise([*interpreter, str(script), *environment.to_cmd_args()], folder, variables)
+    status, last_words = _supervise([*interpreter, str(script), *environment.to_cmd_args()], folder, variables)
     if status and not (container.base_dir() / "output/failure").exists():
-        container.report_failure(f"Error: {script.name} exited with status {status}. The log has its output.")
+        container.report_failure(f"Error: {script.name} exited with status {status}.\n{last_words}".rstrip())
     return status
 
 
@@ -62,9 +64,12 @@ def _prepare() -> tuple[Any, Path]:
     return job, script
 
 
-def _supervise(command: list[str], folder: Path, variables: dict[str, str]) -> int:
-    """Signals go to all that the script has started, since a shell would not pass them on."""
-    script = subprocess.Popen(command, cwd=folder, env=variables, start_new_session=True)
+def _supervise(command: list[str], folder: Path, variables: dict[str, str]) -> tuple[int, str]:
+    """Its status and the end of its standard error. Signals go to all that it starts, since a shell passes on none."""
+    script = subprocess.Popen(command, cwd=folder, env=variables, start_new_session=True, stderr=subprocess.PIPE)
+    tail = bytearray()
+    relay = threading.Thread(target=_relay, args=(script.stderr, tail), daemon=True)
+    relay.start()
 
     def forward(number: int, _frame: object = None) -> None:
         if number in stopping.SIGNALS:
@@ -84,4 +89,12 @@ def _supervise(command: list[str], folder: Path, variables: dict[str, str]) -> i
         except ChildProcessError:
             break
         time.sleep(0.1)
-    return status if status >= 0 else 128 - status
+    relay.join(1)  # something that it left running may hold the pipe open
+    return status if status >= 0 else 128 - status, tail.decode(errors="replace")
+
+
+def _relay(pipe: IO[bytes], tail: bytearray) -> None:
+    while chunk := os.read(pipe.fileno(), 2**12):
+        tail[:] = (tail + chunk)[-TAIL_BYTES:]
+        with suppress(OSError):
+            os.write(2, chunk)

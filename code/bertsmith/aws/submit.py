@@ -2,8 +2,8 @@
 
 import json
 import shlex
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +12,15 @@ from botocore.exceptions import ClientError
 from bertsmith import stopping
 from bertsmith.aws import transfer
 from bertsmith.aws.bundle import Bundle
-from bertsmith.aws.clients import Clients, code_of, connect, explained
+from bertsmith.aws.clients import Clients, code_of, connect, explained, region_of
 from bertsmith.aws.following import follow, printable
-from bertsmith.aws.job_request import build_request, new_place
+from bertsmith.aws.job_request import Place, build_request, new_place
 from bertsmith.aws.options import SubmitOptions
 from bertsmith.faults import JobError, UserError, quote
 from bertsmith.files import require_writable
 from bertsmith.layout import METRICS, OPTIONAL_FILES
 from bertsmith.log import say
-from bertsmith.models.manifest import MANIFEST
+from bertsmith.models.manifest import MANIFEST, holds_finished_model
 
 STACK_OUTPUTS = {"image": "Image", "role": "Role", "bucket": "Bucket"}
 
@@ -47,36 +47,46 @@ def submit(options: SubmitOptions, bundle: Bundle, flags: Mapping[str, object], 
     if clients is None:
         say(json.dumps(request, indent=2))
         return
+    if region_of(options.image) != clients.region:
+        say(f"Warning: SageMaker needs an image in ECR in the job's region, {clients.region}, and --image is not.")
     require_writable(out or Path("out"))
     with explained(f"upload to {place.uri('input/')}", "No job was started."):
         transfer.upload(clients.s3, bundle, place)
-    see_through(clients, place.job_name, out, request)
+    with _leaving(clients, place.job_name, out, "may have started"):
+        _start(clients, request, place)
+    see_through(clients, place.job_name, out, is_new=True)
 
 
-def see_through(clients: Clients, name: str, out: Path | None, request: Mapping[str, Any] | None = None) -> None:
-    """With a request, the job is started first."""
-    words = ["--follow", name, "--region", clients.region, *(["--out", str(out)] if out else [])]
-    again = f"To follow it and fetch its model:\n  bertsmith submit {shlex.join(words)}"
-    stop = ["aws", "sagemaker", "stop-training-job", "--training-job-name", name, "--region", clients.region]
-    try:
-        if request:
-            _start(clients, request)
+def see_through(clients: Clients, name: str, out: Path | None, is_new: bool = False) -> None:
+    with _leaving(clients, name, out, "is left running") as again:
+        if is_new:
+            say(f"Started {name}. Ctrl-C leaves it running.")
         with explained(f"follow the job {name}", f"If it exists, it is not affected. {again}"):
             job = follow(clients, name)
         with explained(f"fetch what the job {name} made", again):
             _conclude(clients, job, out or Path("out", name))
+
+
+@contextmanager
+def _leaving(clients: Clients, name: str, out: Path | None, state: str) -> Iterator[str]:
+    """Yields how to come back to the job, and says that too after a Ctrl-C."""
+    account = ["--region", clients.region, *(["--profile", clients.profile] if clients.profile else [])]
+    words = ["--follow", name, *account, *(["--out", str(out)] if out else [])]
+    again = f"To follow it and fetch its model:\n  bertsmith submit {shlex.join(words)}"
+    stop = ["aws", "sagemaker", "stop-training-job", "--training-job-name", name, *account]
+    try:
+        yield again
     except stopping.Stop:
-        raise stopping.Stopped(f"The job {name} is left running. {again}\nTo stop it:\n  {shlex.join(stop)}") from None
+        raise stopping.Stopped(f"The job {name} {state}. {again}\nTo stop it:\n  {shlex.join(stop)}") from None
 
 
-def _start(clients: Clients, request: Mapping[str, Any]) -> None:
-    with explained("start the job"):
+def _start(clients: Clients, request: Mapping[str, Any], place: Place) -> None:
+    with explained("start the job", f"The data stays in {place.uri('input/')} until you delete it."):
         try:
             clients.sagemaker.create_training_job(**request)
         except ClientError as error:
             if code_of(error) != "ResourceInUse":  # the name is new, so an attempt whose reply was lost got through
                 raise
-    say(f"Started {request['TrainingJobName']}. Ctrl-C leaves it running.")
 
 
 def _conclude(clients: Clients, job: Mapping[str, Any], out: Path) -> None:
@@ -88,11 +98,15 @@ def _conclude(clients: Clients, job: Mapping[str, Any], out: Path) -> None:
         say(f"The model is in {out / 'model'}, and at {outputs}/model.tar.gz.")
         say(f"Its report is {out / 'results/report.html'}.")
         return
+    # A stopped job leaves its best model so far, and one below min_score a report. Neither replaces a finished one.
+    for archive, folder, marker in (("model", out / "model", MANIFEST), ("output", out / "results", METRICS)):
+        with suppress(ClientError, UserError):
+            if not holds_finished_model(out / "model"):
+                transfer.fetch(clients.s3, f"{outputs}/{archive}.tar.gz", folder, marker, OPTIONAL_FILES)
+                say(f"What the job left in {archive}.tar.gz is in {folder}.")
     if status == "Stopped":
         cause = job.get("SecondaryStatus", status)
         raise JobError(f"Error: The job stopped ({cause}). To carry on, submit it again with --resume {name}.")
-    with suppress(ClientError):  # a model below min_score leaves a report
-        transfer.fetch(clients.s3, f"{outputs}/output.tar.gz", out / "results", METRICS, OPTIONAL_FILES)
     raise JobError(f"Error: The job failed: {printable(job.get('FailureReason') or 'SageMaker gives no reason.')}")
 
 

@@ -13,7 +13,7 @@ from rich.filesize import decimal
 
 from bertsmith.aws.bundle import Bundle
 from bertsmith.aws.job_request import Place
-from bertsmith.faults import counted
+from bertsmith.faults import UserError, counted
 from bertsmith.files import publishing, scratch_folder
 from bertsmith.log import say
 from bertsmith.models.archive import unpack
@@ -39,6 +39,8 @@ def fetch(s3: Any, uri: str, folder: Path, marker: str, replaces: tuple[str, ...
         with _showing(size) as advance:
             s3.download_file(bucket, key, str(scratch / "archive.tar.gz"), Callback=advance)
         unpack(scratch / "archive.tar.gz", scratch / "unpacked")
+        if not (scratch / "unpacked" / marker).is_file():
+            raise UserError(f"Has no {marker}, so it is not bertsmith's. Download it with `aws s3 cp`.", uri)
         with publishing(folder, marker, replaces) as staging:
             for entry in (scratch / "unpacked").iterdir():
                 shutil.move(entry, staging)

@@ -1,15 +1,28 @@
 """Recognising a checkpoint on disk: in a folder, some folders down, in an archive, or as bare weights."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from bertsmith.faults import UserError, names
 from bertsmith.files import LFS_POINTER
+from bertsmith.layout import COLUMNS, LANDMARKS
 from bertsmith.models import archive
 from bertsmith.models.manifest import MANIFEST, read_manifest
 
 WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
+WEIGHT_FILES = (("model.safetensors*", "model-*.safetensors"), ("pytorch_model*.bin*",))  # by preference
 TOKENIZER_PATTERNS = ("tokenizer*", "*vocab*", "*.model")
+DESCRIPTION_FILES = (
+    *TOKENIZER_PATTERNS,
+    "config.json",
+    "*_tokens*.json",
+    "merges.txt",
+    "*.spm",
+    "*.codes",
+    "*.tokenizer",
+)
+BESIDE_MODEL_OUT = (MANIFEST, "model_config.json", "labels.csv", LANDMARKS, COLUMNS)
 
 
 def find_checkpoint(path: Path, scratch: Path) -> Path:
@@ -25,8 +38,7 @@ def find_checkpoint(path: Path, scratch: Path) -> Path:
 
 def unpack_if_archive(path: Path, destination: Path) -> Path:
     """`path` itself, unless it is an archive or a folder that holds one in place of a model."""
-    archives = [path] if path.is_file() else [] if checkpoint_folder(path) else sorted(path.rglob("*"))
-    archives = [candidate for candidate in archives if archive.is_archive(candidate)]
+    archives = _archives(path)
     if len(archives) > 1:
         raise UserError(f"Holds several archives: {names(path.name for path in archives)}. Leave one.", str(path))
     if not archives:
@@ -76,3 +88,29 @@ def pair_with_config(weights: Path, config: Path, folder: Path) -> Path:
     (folder / "config.json").symlink_to(config.resolve())
     (folder / WEIGHT_NAMES[weights.suffix != ".safetensors"]).symlink_to(weights.resolve())
     return folder
+
+
+def files_of_model(path: Path) -> list[Path]:
+    """Those that loading it would read. Its folder may also hold optimizer states, other formats, or data."""
+    if archives := _archives(path):
+        return archives
+    if (folder := checkpoint_folder(path)) is None:
+        weights = lone_weights(path, str(path))
+        return [weights, *(files_of_tokenizer(weights.parent) if weights.with_name("config.json").is_file() else ())]
+    beside = _matching(folder.parent, BESIDE_MODEL_OUT) if folder.name == "model_out" else []
+    preferred = next(filter(None, (_matching(folder, patterns) for patterns in WEIGHT_FILES)), [])
+    return [*preferred, *files_of_tokenizer(folder), *beside]
+
+
+def files_of_tokenizer(folder: Path) -> list[Path]:
+    """With the config, which says what kind it is."""
+    return _matching(folder, DESCRIPTION_FILES)
+
+
+def _archives(path: Path) -> list[Path]:
+    candidates = [path] if path.is_file() else [] if checkpoint_folder(path) else sorted(path.rglob("*"))
+    return list(filter(archive.is_archive, candidates))
+
+
+def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
