@@ -114,8 +114,7 @@ def test_the_job_reads_every_file_of_a_glob(submit, aws, tmp_path, names, patter
         write_messages(tmp_path / "parts" / name, messages(12, seed))
     submit(tmp_path / "parts" / pattern, epochs=0, train_size=1, **flags)
     run_what_was_submitted(aws, aws.requests("CreateTrainingJob")[0], tmp_path / "ml")
-    headers = 2 if "task" in flags else 0  # lines like any other, in plain text
-    assert read_json(tmp_path / "ml/output/data/metrics.json")["rows"]["train"] == 24 + headers
+    assert read_json(tmp_path / "ml/output/data/metrics.json")["rows"]["train"] == 24
 
 
 @pytest.mark.parametrize(
