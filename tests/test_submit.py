@@ -162,6 +162,7 @@ def test_a_dry_run_prints_only_the_request_and_contacts_nothing(submit, aws, dat
         ({"instance_type": "ml.g5.xlarg"}, "Did you mean 'ml.g5.xlarge'"),
         ({"instance_typ": "ml.g5.xlarge"}, "--instance-type"),
         ({"role": "SageMakerRole-for-the-whole-team"}, "--role"),
+        ({"learning_rate": 1}, "Did you mean --lr?"),
         ({"kms_key": "mine"}, "no option '--kms-key'"),
         ({"profile": "absent"}, "AWS_PROFILE"),
         ({"role": None}, "needs --role"),

@@ -69,10 +69,8 @@ def _above_partitions(part: Part) -> Path:
 
 
 def _add_model(bundle: Bundle, key: str, name: str, path: Path, inputs: Inputs) -> None:
-    list_files = {"model_config_file": lambda file: [file], "tokenizer_name": files_of_tokenizer}.get(
-        key, files_of_model
-    )
-    files = list_files(path)
+    list_files = files_of_tokenizer if key == "tokenizer_name" else files_of_model
+    files = [path] if key == "model_config_file" else list_files(path)
     if _stays(name, files, inputs):
         bundle.files |= _under("", files, inputs.folder)
         return
@@ -94,9 +92,7 @@ def _require_same_sources(bundle: Bundle, settings: Settings, expected: Mapping[
         found = _sources(settings.model_copy(update=bundle.settings), Inputs(channel))
         for key in (*expected, *found):
             if files(found.get(key)) != files(expected.get(key)):
-                raise UserError(
-                    f"The job would not find the same files for {key}. Copy the data into one plain folder."
-                )
+                raise UserError(f"The job would find other files for {key}. Copy the data into one plain folder.")
 
 
 def _stays(given: str, paths: Sequence[Path], inputs: Inputs) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pydantic import BaseModel, ConfigDict, Field
 
 from bertsmith.faults import UserError, nearest, quote
-from bertsmith.settings.resolve import KEYS, validated
+from bertsmith.settings.resolve import KEYS, OTHER_NAMES, validated
 from bertsmith.settings.schema import Integer, Number, Switch, Text
 
 
@@ -48,7 +48,7 @@ def split_flags(flags: Mapping[str, object]) -> tuple[SubmitOptions, dict[str, o
     rest = {key: value for key, value in flags.items() if key not in own}
     for key in rest:
         if key not in KEYS:
-            meant = nearest(key, [*own, *KEYS])
+            meant = OTHER_NAMES.get(key) or nearest(key, [*own, *KEYS])
             hint = f"Did you mean {_flag(meant)}?" if meant else "See bertsmith submit --help."
             raise UserError(f"submit has no option {quote(_flag(key))}. {hint}")
     return validated(SubmitOptions, {key: flags[key] for key in own if key in flags}), rest
