@@ -278,6 +278,7 @@ def test_sagemaker_gets_checkpoints_by_time_only_where_it_has_the_folder(tmp_pat
     assert [read_json(folder / "manifest.json")["format_version"] for folder in checkpoints(tmp_path)] == [1, 1]
 
 
+@pytest.mark.slow
 def test_fewer_replicas_keep_the_size_of_an_update(rows, tmp_path):
     start = save_model(tmp_path / "start", labels=LABELS)
     train = partial(run, "train", rows, model_name=start, epochs=1, optimizer_type="sgd", dropout=0)

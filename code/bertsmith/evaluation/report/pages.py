@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,13 @@ class Story:
 
 
 def write_page(path: Path, template: str, story: Story, **details: object) -> None:
-    is_html = template.endswith(".html")
+    page = templates(template.endswith(".html")).get_template(template)
+    text = page.render(story=story, version=__version__, frame=charts, **details)
+    path.write_text(text, encoding="utf-8", errors="replace")
+
+
+@cache
+def templates(is_html: bool) -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=is_html,
@@ -40,8 +47,7 @@ def write_page(path: Path, template: str, story: Story, **details: object) -> No
         keep_trailing_newline=True,
     )
     environment.filters |= {"figure": _figure, "percent": _percent, "count": "{:,}".format, "value": _value}
-    text = environment.get_template(template).render(story=story, version=__version__, frame=charts, **details)
-    path.write_text(text, encoding="utf-8", errors="replace")
+    return environment
 
 
 def learning_curves(story: Story, title: str, metrics: Mapping[str, str]) -> list[Chart]:
