@@ -65,6 +65,10 @@ def rehearse(aws, tmp_path, passes=True, **variables):
     env |= {"REPOSITORY_URI": f"{ADDRESS}/bertsmith", "CODEBUILD_RESOLVED_SOURCE_VERSION": COMMIT}
     env |= {"PYTEST_ADDOPTS": str(tmp_path / "test_one.py"), "IMAGE": os.environ.get("BERTSMITH_IMAGE", "bertsmith")}
     env |= {"DOCKER_CONFIG": str(tmp_path), "REGISTRY_AUTH_FILE": str(tmp_path / "auth.json")}
+    # An AWS CLI before 2.13, such as Debian's, ignores AWS_ENDPOINT_URL.
+    (tmp_path / "aws").write_text(f'#!/bin/sh\nexec "{shutil.which("aws")}" --endpoint-url {aws.url} "$@"\n')
+    (tmp_path / "aws").chmod(0o755)
+    env["PATH"] = f"{tmp_path}{os.pathsep}{env['PATH']}"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.run([spec["env"]["shell"], "-c", script], cwd=ROOT, env=env, **pipes)
 
