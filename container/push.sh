@@ -8,6 +8,10 @@ if [ -z "${REPOSITORY_URI:-}" ]; then
   REPOSITORY_URI=$(aws cloudformation describe-stacks --stack-name "${STACK:?}" --output text \
     --query "Stacks[0].Outputs[?OutputKey=='RepositoryUri'].OutputValue")
 fi
+if [[ $REPOSITORY_URI != */* ]]; then
+  echo "Error: '$REPOSITORY_URI' is no repository. Set REPOSITORY_URI, or STACK to a complete stack of container/pipeline.yaml." >&2
+  exit 2
+fi
 registry=${REPOSITORY_URI%%/*}
 if [[ $registry =~ \.ecr\.([a-z0-9-]+)\.amazonaws\. ]]; then
   export AWS_REGION=${BASH_REMATCH[1]} AWS_DEFAULT_REGION=${BASH_REMATCH[1]}

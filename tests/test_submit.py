@@ -133,6 +133,11 @@ def test_a_local_model_goes_whole_and_alone(submit, aws, trained, tmp_path, key,
     assert "The head is new" not in log
 
 
+def test_a_complete_job_without_a_model_is_no_success(submit, out):
+    result = submit()
+    assert result.status == 1 and "/output/model.tar.gz" in result.stderr and not out.exists()
+
+
 def test_the_region_is_the_one_that_the_aws_cli_would_take(submit):
     assert "region, eu-west-1, and --image is not" in submit(env={"AWS_REGION": "eu-west-1"}).stdout
 

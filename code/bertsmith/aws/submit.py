@@ -18,7 +18,7 @@ from bertsmith.aws.job_request import Place, build_request, new_place
 from bertsmith.aws.options import SubmitOptions
 from bertsmith.faults import JobError, UserError, quote
 from bertsmith.files import require_writable
-from bertsmith.layout import METRICS, OPTIONAL_FILES
+from bertsmith.layout import METRICS
 from bertsmith.log import say
 from bertsmith.models.manifest import MANIFEST, holds_finished_model
 
@@ -91,23 +91,29 @@ def _start(clients: Clients, request: Mapping[str, Any], place: Place) -> None:
 
 def _conclude(clients: Clients, job: Mapping[str, Any], out: Path) -> None:
     name, status = job["TrainingJobName"], job["TrainingJobStatus"]
-    outputs = f"{job['OutputDataConfig']['S3OutputPath'].rstrip('/')}/{name}/output"
+    usual = f"{job['OutputDataConfig']['S3OutputPath'].rstrip('/')}/{name}/output/model.tar.gz"
+    model = job.get("ModelArtifacts", {}).get("S3ModelArtifacts") or usual
     if status == "Completed":
-        transfer.fetch(clients.s3, f"{outputs}/model.tar.gz", out / "model", MANIFEST, OPTIONAL_FILES)
-        transfer.fetch(clients.s3, f"{outputs}/output.tar.gz", out / "results", METRICS, OPTIONAL_FILES)
-        say(f"The model is in {out / 'model'}, and at {outputs}/model.tar.gz.")
-        say(f"Its report is {out / 'results/report.html'}.")
+        if not _fetch_outputs(clients, model, out, "model"):
+            raise JobError(f"Error: The job is complete, but there is no model of bertsmith's at {model}.")
         return
-    # A stopped job leaves its best model so far, and one below min_score a report. Neither replaces a finished one.
-    for archive, folder, marker in (("model", out / "model", MANIFEST), ("output", out / "results", METRICS)):
+    # A stopped job leaves its best model so far, and one below min_score a report. The reason matters more.
+    if not holds_finished_model(out / "model"):
         with suppress(ClientError, UserError):
-            if not holds_finished_model(out / "model"):
-                transfer.fetch(clients.s3, f"{outputs}/{archive}.tar.gz", folder, marker, OPTIONAL_FILES)
-                say(f"What the job left in {archive}.tar.gz is in {folder}.")
+            _fetch_outputs(clients, model, out, "unfinished model")
     if status == "Stopped":
         cause = job.get("SecondaryStatus", status)
         raise JobError(f"Error: The job stopped ({cause}). To carry on, submit it again with --resume {name}.")
     raise JobError(f"Error: The job failed: {printable(job.get('FailureReason') or 'SageMaker gives no reason.')}")
+
+
+def _fetch_outputs(clients: Clients, model: str, out: Path, title: str) -> bool:
+    """Returns whether there was a model."""
+    if has_model := transfer.fetch(clients.s3, model, out / "model", MANIFEST):
+        say(f"The {title} is in {out / 'model'}, and at {model}.")
+    if transfer.fetch(clients.s3, f"{model.rpartition('/')[0]}/output.tar.gz", out / "results", METRICS):
+        say(f"The report is {out / 'results/report.html'}.")
+    return has_model
 
 
 def _with_stack(clients: Clients, options: SubmitOptions, stack: str) -> SubmitOptions:
@@ -116,7 +122,7 @@ def _with_stack(clients: Clients, options: SubmitOptions, stack: str) -> SubmitO
     outputs = {each["OutputKey"]: each["OutputValue"] for each in found.get("Outputs", ())}
     values = {key: getattr(options, key) or outputs.get(output) for key, output in STACK_OUTPUTS.items()}
     if not all(values.values()):
-        raise UserError(f"The stack {quote(stack)} has not the outputs of container/pipeline.yaml. Is it complete?")
+        raise UserError(f"The stack {quote(stack)} lacks the outputs of container/pipeline.yaml. Is it complete?")
     return options.model_copy(update=values)
 
 

@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from boto3.s3.transfer import ProgressCallbackInvoker, TransferConfig, create_transfer_manager
+from botocore.exceptions import ClientError
 from rich import progress as bars
 from rich.filesize import decimal
 
 from bertsmith.aws.bundle import Bundle
+from bertsmith.aws.clients import code_of
 from bertsmith.aws.job_request import Place
-from bertsmith.faults import UserError, counted
+from bertsmith.faults import counted
 from bertsmith.files import publishing, scratch_folder
+from bertsmith.layout import OPTIONAL_FILES
 from bertsmith.log import say
 from bertsmith.models.archive import unpack
 
@@ -31,19 +34,25 @@ def upload(s3: Any, bundle: Bundle, place: Place) -> None:
             transfer.result()
 
 
-def fetch(s3: Any, uri: str, folder: Path, marker: str, replaces: tuple[str, ...]) -> None:
-    """Unpack the archive at `uri` into `folder`, which keeps what it held if that fails."""
+def fetch(s3: Any, uri: str, folder: Path, marker: str) -> bool:
+    """Unpack the archive at `uri` into `folder`. Where there is none that holds `marker`, `folder` stays as it is."""
     bucket, _, key = uri.removeprefix("s3://").partition("/")
-    size = s3.head_object(Bucket=bucket, Key=key)["ContentLength"]
+    try:
+        size = s3.head_object(Bucket=bucket, Key=key)["ContentLength"]
+    except ClientError as error:
+        if code_of(error) != "404":
+            raise
+        return False
     with scratch_folder() as scratch:
         with _showing(size) as advance:
             s3.download_file(bucket, key, str(scratch / "archive.tar.gz"), Callback=advance)
         unpack(scratch / "archive.tar.gz", scratch / "unpacked")
         if not (scratch / "unpacked" / marker).is_file():
-            raise UserError(f"Has no {marker}, so it is not bertsmith's. Download it with `aws s3 cp`.", uri)
-        with publishing(folder, marker, replaces) as staging:
+            return False
+        with publishing(folder, marker, OPTIONAL_FILES) as staging:
             for entry in (scratch / "unpacked").iterdir():
                 shutil.move(entry, staging)
+    return True
 
 
 @contextmanager
