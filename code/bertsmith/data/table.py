@@ -74,6 +74,10 @@ class Table:
         return Table(self.name, self.header, cells, self.places.take(np.flatnonzero(mask)))
 
 
+def fault_in_rows(file: str, numbers: Sequence[int], cause: str, fix: str) -> Fault:
+    return Places.of(file, numbers).fault(np.arange(len(numbers)), cause, fix)
+
+
 def join_texts(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
     if len(columns) == 1:
         return columns[0]

@@ -40,13 +40,8 @@ def summary_lines(inspection: Inspection, prepared: Prepared | None, findings: F
         plan = prepared.plan
         last = plan.rows - (plan.steps_per_epoch - 1) * plan.batch_size
         ragged = f" (the last of each epoch has {last})" if last < min(plan.batch_size, plan.rows) else ""
-        unit = (
-            "a window"
-            if prepared.reading.long_text == "windows"
-            else "of each text"
-            if inspection.label_set
-            else "a row"
-        )
+        whole = "of each text" if inspection.label_set else "a row"
+        unit = "a window" if prepared.reading.long_text == "windows" else whole
         lines += [
             "Plan:",
             f"  {inspection.model.title}, reading up to {prepared.reading.max_seq_length} tokens {unit}",

@@ -12,7 +12,7 @@ from bertsmith.data.examples import Example
 from bertsmith.data.formats.json_table import ABSENT, look_up
 from bertsmith.faults import UserError, names, quote
 from bertsmith.models.manifest import Manifest
-from bertsmith.settings.values import read_integer
+from bertsmith.settings.values import read_integer, whole_characters
 
 Input = str | Mapping[str, Any]
 Prediction = dict[str, Any]
@@ -71,8 +71,7 @@ def _texts(record: dict[str, Any], candidates: list[tuple[str, ...]]) -> str:
 
 def _text(value: object, column: str) -> str:
     if isinstance(value, str):
-        # JSON can hold half of an emoji, which a tokenizer refuses.
-        return value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        return whole_characters(value)
     if _is_gap(value):
         return ""
     if not isinstance(value, Real):

@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
-import numpy as np
-
 from bertsmith.data.formats.request import Stream
 from bertsmith.data.read import read_part
 from bertsmith.data.sources import Part, find_named
-from bertsmith.data.table import Places, Table
+from bertsmith.data.table import Table, fault_in_rows
 from bertsmith.faults import Findings, UserError, names, quote, refuse_unknown_options, suggestion
 from bertsmith.files import require_writable
 from bertsmith.models.manifest import Manifest
@@ -141,4 +139,4 @@ class _RowFaults:
             (self._empty, findings.warnings, "There is no text", "Each keeps its place, with an empty answer."),
         ):
             if numbers:
-                faults.append(Places.of(name, numbers).fault(np.arange(len(numbers)), cause, outcome))
+                faults.append(fault_in_rows(name, numbers, cause, outcome))

@@ -146,5 +146,9 @@ def _unescape(text: str) -> str:
         code = match[1]
         return chr(int(code[1:], 16)) if len(code) > 1 else _CONTROLS.get(code, code)
 
-    # JSON writes an emoji as two surrogates; the round trip joins them.
-    return _ESCAPE.sub(replace, text).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return whole_characters(_ESCAPE.sub(replace, text))
+
+
+def whole_characters(text: str) -> str:
+    """JSON writes an emoji as two surrogates. This joins them, and replaces a lone one, which libraries refuse."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

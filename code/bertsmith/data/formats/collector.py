@@ -6,13 +6,13 @@ import math
 from array import array
 from collections.abc import Sequence
 
-import numpy as np
 import pyarrow as pa
 
 from bertsmith.data import limits
 from bertsmith.data.formats.request import Request, SinkFailure
-from bertsmith.data.table import TEXT, Places, Table
+from bertsmith.data.table import TEXT, Places, Table, fault_in_rows
 from bertsmith.faults import Fault
+from bertsmith.settings.values import whole_characters
 
 BATCH_CHARACTERS = 4_000_000
 BATCH_ROWS = 16_384
@@ -56,7 +56,7 @@ class Collector:
         name = self._request.name
         for (kind, cause, fix), numbers in self._flagged.items():
             faults: list[Fault] = getattr(self._request.findings, kind)
-            faults.append(Places.of(name, numbers).fault(np.arange(len(numbers)), cause, fix))
+            faults.append(fault_in_rows(name, numbers, cause, fix))
         kept = self._chunks if found is None else found
         cells = {column: pa.chunked_array(self._chunks[column], TEXT) for column in kept}
         return Table(name, tuple(header), cells, Places.of(name, self._numbers))
@@ -84,7 +84,7 @@ class Collector:
 
     def _mended(self, cells: Sequence[str]) -> list[str]:
         """JSON can hold half of an emoji, as is left where a tool cut a text short."""
-        mended = [cell.encode("utf-16", "surrogatepass").decode("utf-16", "replace") for cell in cells]
+        mended = list(map(whole_characters, cells))
         for number, cell, after in zip(self._numbers[-len(cells) :], cells, mended, strict=True):
             if after != cell:
                 self.warn(number, "Half of a character is missing", "It is read as U+FFFD.")

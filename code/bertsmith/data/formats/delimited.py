@@ -6,14 +6,12 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 
-import numpy as np
-
 from bertsmith.data import limits
 from bertsmith.data.formats.dialect import EXCEL_HINT, NO_DELIMITER, Dialect, choose_dialect
 from bertsmith.data.formats.encoding import read_lines
 from bertsmith.data.formats.grid import Record, read_grid
 from bertsmith.data.formats.request import Request
-from bertsmith.data.table import Places, Table
+from bertsmith.data.table import Table, fault_in_rows
 from bertsmith.faults import Findings, quote
 
 QUOTING_NOTES = {"none": "Quotes are read as part of the text.", "backslash": 'A quote in a text is written \\".'}
@@ -60,7 +58,7 @@ def _report_swallowed(records: Iterator[Record], table: Table, dialect: Dialect,
     numbers = [number for number, row in records if row and _holds_rows(row, position, labels, dialect.delimiter)]
     if numbers:
         cause, fix = "A quote spans lines that look like rows, with labels,", SWALLOWED_FIX.format(dialect.quoting)
-        request.findings.warnings.append(Places.of(request.name, numbers).fault(np.arange(len(numbers)), cause, fix))
+        request.findings.warnings.append(fault_in_rows(request.name, numbers, cause, fix))
 
 
 def _holds_rows(row: list[str], position: int, labels: set[str], delimiter: str) -> bool:
