@@ -6,12 +6,12 @@ import importlib
 from bertsmith.startup import prepare_process
 
 prepare_process()
+# Not `launching`, which reads its environment variables on import.
 for module in (
     "bertsmith.commands.training",
     "bertsmith.commands.submitting",
     "bertsmith.training.run",
     "bertsmith.serving.server",
-    "bertsmith.training.launching.launch",
     "transformers.models.auto.tokenization_auto",
     "transformers.models.bert.tokenization_bert",
     "transformers.models.roberta.modeling_roberta",
