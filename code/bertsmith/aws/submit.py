@@ -54,13 +54,11 @@ def submit(options: SubmitOptions, bundle: Bundle, flags: Mapping[str, object], 
         transfer.upload(clients.s3, bundle, place)
     with _leaving(clients, place.job_name, out, "may have started"):
         _start(clients, request, place)
-    see_through(clients, place.job_name, out, is_new=True)
+    see_through(clients, place.job_name, out)
 
 
-def see_through(clients: Clients, name: str, out: Path | None, is_new: bool = False) -> None:
+def see_through(clients: Clients, name: str, out: Path | None) -> None:
     with _leaving(clients, name, out, "is left running") as again:
-        if is_new:
-            say(f"Started {name}. Ctrl-C leaves it running.")
         with explained(f"follow the job {name}", f"If it exists, it is not affected. {again}"):
             job = follow(clients, name)
         with explained(f"fetch what the job {name} made", again):
@@ -87,6 +85,7 @@ def _start(clients: Clients, request: Mapping[str, Any], place: Place) -> None:
         except ClientError as error:
             if code_of(error) != "ResourceInUse":  # the name is new, so an attempt whose reply was lost got through
                 raise
+    say(f"Started {place.job_name}. Ctrl-C leaves it running.")
 
 
 def _conclude(clients: Clients, job: Mapping[str, Any], out: Path) -> None:
