@@ -23,11 +23,17 @@ RUN python3 -m venv /opt/venv \
 # cpu, cu126 (from V100 to H100; driver 525) or cu130 (from T4 to Blackwell; driver 580).
 ARG TORCH_BUILD=cpu
 ARG TORCH_VERSION=2.13.0
-# A wheel in pip's find-links folder spares the download. The version is pinned, in the variable.
+# A wheel in pip's find-links folder spares the download. PyPI's own torch is the CUDA 13 build, and === keeps pip
+# from taking a local +cpu wheel for it. The version is pinned, in the variable.
 # hadolint ignore=DL3013
 RUN wheel="torch==${TORCH_VERSION}+${TORCH_BUILD}" \
-    && { pip install --no-index "$wheel" \
-         || pip install --index-url "https://download.pytorch.org/whl/${TORCH_BUILD}" "$wheel"; }
+    && if [ "${TORCH_BUILD}" = cu130 ]; then \
+        pip install "torch===${TORCH_VERSION}"; \
+    else \
+        pip install --no-index "$wheel" \
+        || pip install --index-url "https://download.pytorch.org/whl/${TORCH_BUILD}" "$wheel"; \
+    fi \
+    && python -c "import torch; assert torch.__version__.endswith('+${TORCH_BUILD}'), torch.__version__"
 
 FROM runtime AS package
 COPY pyproject.toml README.md /src/
