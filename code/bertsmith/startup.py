@@ -9,6 +9,7 @@ import warnings
 
 def prepare_process() -> None:
     _silence_libraries()
+    os.environ["USE_HUB_KERNELS"] = "NO"  # or transformers would download code, and run it
     # Those imports make a million lasting objects, and each full collection, the one at exit too, walks them all.
     gc.set_threshold(20_000, 10, 100)
     atexit.register(gc.freeze)

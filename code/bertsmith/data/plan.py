@@ -74,20 +74,25 @@ def share_out(rows: Indices, lengths: Indices, replicas: int) -> list[Indices]:
 
 
 def micro_batches(
-    rows: Indices, lengths: Indices, most_rows: int, pass_cost: float = inf, most_tokens: float = inf
+    rows: Indices,
+    lengths: Indices,
+    most_rows: int,
+    pass_cost: float = inf,
+    most_tokens: float = inf,
+    padded: bool = False,
 ) -> list[Indices]:
     """Cut rows, given longest first, into forward passes.
 
     `pass_cost` is what one more pass costs, in tokens. A pass ends early where that saves more padding.
-    Only a pass of one row may exceed `most_tokens`.
+    Only a pass of one row may exceed `most_tokens`. If rows are `padded`, each counts as the longest in its pass.
     """
     sizes = lengths[rows].tolist()
     cuts, start, tokens = [], 0, 0
     for index, size in enumerate(sizes):
         still_to_join = min(start + most_rows, len(sizes)) - index
-        is_full = still_to_join == 0 or (index > start and tokens + size > most_tokens)
+        is_full = still_to_join == 0 or (index > start and tokens + (sizes[start] if padded else size) > most_tokens)
         if is_full or still_to_join * (sizes[start] - size) > pass_cost:
             cuts.append(start := index)
             tokens = 0
-        tokens += size
+        tokens += sizes[start] if padded else size
     return np.split(rows, cuts) if sizes else []

@@ -1,12 +1,15 @@
 """Tokens in, logits out: the forward passes that training and prediction share."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 from bertsmith.data.examples import Tokens, dense
 from bertsmith.data.plan import micro_batches
@@ -41,7 +44,17 @@ class Network(nn.Module):
         """Cut rows, given longest first, into forward passes."""
         device = self.model.device.type
         most_tokens = min(most_tokens, MOST_CPU_TOKENS if self.packed and device == "cpu" else self._most_tokens())
-        return micro_batches(rows, lengths, most_rows, np.inf if self.packed else PASS_COST[device], most_tokens)
+        pass_cost = np.inf if self.packed else PASS_COST[device]
+        return micro_batches(rows, lengths, most_rows, pass_cost, most_tokens, self._pads)
+
+    def pass_tokens(self, lengths: Indices) -> int:
+        """What a pass of such rows counts against `most_tokens`."""
+        return int(len(lengths) * lengths.max() if self._pads else lengths.sum())
+
+    @property
+    def _pads(self) -> bool:
+        """Even the packed pass pads for attention, and on a GPU it pads a lot."""
+        return not self.packed or self.model.device.type == "cuda"
 
     def _most_tokens(self) -> float:
         return np.inf
@@ -58,7 +71,8 @@ class Network(nn.Module):
         if tokens.segment_ids is not None:
             inputs["token_type_ids"] = self._pad(tokens.segment_ids, 0)
         # Never `labels`: the model's own loss is a local mean, which replicas cannot combine exactly.
-        return self.model(**inputs, **options, return_dict=True).logits
+        with _known_padding(self.model, len(set(map(len, tokens.token_ids))) > 1):
+            return self.model(**inputs, **options, return_dict=True).logits
 
     def _pad(self, rows: Sequence[Indices], filler: int) -> Tensor:
         width = max(map(len, rows))
@@ -106,7 +120,7 @@ class Classifier(Network):
         if tokens.window_lengths is not None:
             grid, counts = _by_row(given, tokens.window_lengths, 0.0)
             given = grid.sum(1) / counts
-        return logits, given
+        return logits, given.float()
 
 
 class LanguageModel(Network):
@@ -152,6 +166,28 @@ def output_layer(model: Any) -> nn.Linear | None:
 
 def has_packed_pass(config: Any) -> bool:
     return config.model_type in PACKED_FAMILIES and not getattr(config, "is_decoder", False)
+
+
+@contextmanager
+def _known_padding(model: Any, has_padding: bool) -> Iterator[None]:
+    """To learn whether it may skip the attention mask, transformers would read it back from the GPU."""
+    if model.config._attn_implementation != "sdpa" or not model.is_backend_compatible():
+        yield
+        return
+    model.config._attn_implementation = "sdpa_padded" if has_padding else "sdpa_unpadded"
+    try:
+        yield
+    finally:
+        model.config._attn_implementation = "sdpa"
+
+
+def _register_sdpa(name: str, **mask_options: object) -> None:
+    AttentionInterface.register(name, sdpa_attention_forward)
+    AttentionMaskInterface.register(name, lambda **options: sdpa_mask(**options | mask_options))
+
+
+_register_sdpa("sdpa_padded", allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+_register_sdpa("sdpa_unpadded", attention_mask=None)
 
 
 def _windows(tokens: Tokens) -> Tokens:

@@ -1,8 +1,10 @@
 """Loading a model's weights, under the head that its task needs."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -78,12 +80,22 @@ def _load(start: Start, config: Any, task: TaskName) -> Loaded:
     own_dropout = _dropout_rates(text_config)
     if start.dropout is not None:
         text_config.update(dict.fromkeys(own_dropout, start.dropout))
-    model, untrained = (_pretrained if start.has_weights else _from_scratch)(kind, start, config)
+    with _without_hub_kernels(config):
+        model, untrained = (_pretrained if start.has_weights else _from_scratch)(kind, start, config)
     if start.dropout is not None:
         for module in model.modules():
             if isinstance(module, nn.Dropout):
                 module.p = start.dropout
     return Loaded(model, frozenset(untrained), own_dropout)
+
+
+def _without_hub_kernels(config: Any) -> AbstractContextManager[object]:
+    """Hub kernels are downloaded code. A config may name one, and a few models fetch their own as they are built."""
+    if config._attn_implementation not in ("eager", "sdpa"):
+        config._attn_implementation = None
+    config._experts_implementation = None
+    refusal = ImportError("bertsmith runs no kernels from the hub")
+    return mock.patch("transformers.integrations.hub_kernels.get_kernel", side_effect=refusal)
 
 
 def _from_scratch(kind: Any, start: Start, config: Any) -> tuple[Any, set[str]]:
@@ -106,6 +118,7 @@ def _pretrained(kind: Any, start: Start, config: Any) -> tuple[Any, set[str]]:
             output_loading_info=True,
             local_files_only=True,
             trust_remote_code=False,
+            use_kernels=False,
             weights_only=True,
         )
     except MemoryError:

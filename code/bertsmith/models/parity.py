@@ -19,13 +19,16 @@ HALF_TOLERANCE = 0.02
 Context = Callable[[], AbstractContextManager[object]]
 
 
-def disagreement(fast: Network, store: Store, max_length: int, half_precision: Context | None) -> str | None:
-    """What is wrong with the fast pass's logits or gradients on a few ragged rows; None if nothing is."""
+def disagreement(fast: Network, store: Store, max_length: int, in_training: Context | None) -> str | None:
+    """What is wrong with the fast pass's logits or gradients on a few ragged rows; None if nothing is.
+
+    `in_training` sets the precision of an update, where that is lower than fp32.
+    """
     whole = store.tokens(np.argsort(store.lengths, kind="stable")[[-1, len(store) // 2, 0]])
     for length in (min(length, max_length) for length in LENGTHS):  # a row of windows is longer than one can be
         segments = whole.segment_ids and [row[:length] for row in whole.segment_ids]
         try:
-            return _compare(fast, Tokens([row[:length] for row in whole.token_ids], segments), half_precision)
+            return _compare(fast, Tokens([row[:length] for row in whole.token_ids], segments), in_training)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -41,23 +44,25 @@ def predicts_alike(fast: Network, tokens: Tokens) -> bool:
         return False
 
 
-def _compare(fast: Network, tokens: Tokens, half_precision: Context | None) -> str | None:
+def _compare(fast: Network, tokens: Tokens, in_training: Context | None) -> str | None:
     stock = type(fast)(fast.model)
     fast.eval()
     expected = _outputs(stock, tokens, nullcontext)
     limits: list[tuple[Context, float]] = [(nullcontext, TOLERANCE)]
-    if half_precision:
-        # Half precision moves the stock pass too, by an amount that depends on the model.
-        limits.append((half_precision, 3 * _error(_outputs(stock, tokens, half_precision), expected) + HALF_TOLERANCE))
+    if in_training:
+        # Lower precision moves the stock pass too, by an amount that depends on the model.
+        limits.append((in_training, 3 * _error(_outputs(stock, tokens, in_training), expected) + HALF_TOLERANCE))
+    if fast.packed and fast.packed.compile:  # each precision would be compiled anew, and only the last is used
+        limits = limits[-1:]
     try:
         for context, limit in limits:
             if not (error := _error(_outputs(fast, tokens, context), expected)) <= limit:
                 return f"it differs from the stock one by {error:.1%}"
         # Dropout takes other kernels, and another compiled graph. Its results can only be checked for sanity.
-        if not all(each.isfinite().all() for each in _outputs(fast.train(), tokens, nullcontext)):
-            return "it is not finite with dropout on"
-        if half_precision:
-            _outputs(fast, tokens, half_precision)
+        for context, _ in limits:
+            outputs = _outputs(fast.train(), tokens, context)
+            if context is nullcontext and not all(each.isfinite().all() for each in outputs):  # fp16 may overflow
+                return "it is not finite with dropout on"
     except Exception as error:  # a kernel that this device or this torch lacks may raise anything
         if is_out_of_memory(error):
             raise

@@ -60,7 +60,7 @@ class ClassifierCourse:
             )
         if self._changes or kept:
             progress.line(str(self._changes or "The starting model's head is kept."))
-        probe, part = Probe(network, self.task, self._stores["train"], self._replica, plan), "The rest of the head"
+        probe, part = Probe(network, self.task, self._stores["train"], self._replica, self._job), "The rest of the head"
         if network.columns:
             probe.fit_columns(beside_text=not self._new)
         if self._new and self._probes:

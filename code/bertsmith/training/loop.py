@@ -1,5 +1,6 @@
 """The training loop: updates, validation after each epoch, keeping the best, and checkpoints."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from bertsmith.data.store import Store
 from bertsmith.faults import counted
 from bertsmith.log import say
 from bertsmith.models.forward import Network
+from bertsmith.models.packed.options import uncompiled_parts
 from bertsmith.replica import Replica
 from bertsmith.tasks.task import Evaluation, Task
 from bertsmith.training.checkpoints.folders import BEST, OPTIMIZER, STATE, WEIGHTS
@@ -82,8 +84,9 @@ class Loop:
             if patience and len(record.history) - record.saved_epoch >= patience:
                 self.progress.line(f"Stopping early: no gain for {counted(patience, 'epoch')}.")
                 break
-            self._train_epoch(len(record.history))
-            self._end_epoch()
+            start = time.perf_counter()
+            tokens = self._train_epoch(len(record.history))
+            self._end_epoch(self._usage(tokens, start))
         if skipped := self.overflows.require_recovery(record.steps, self.job.precision, ended=True):
             self.progress.line(f"{counted(skipped, 'update')} overflowed and changed nothing.")
         self.settle()
@@ -98,12 +101,14 @@ class Loop:
         best = self.evaluations.get("val")
         self.task.require_health(self.network, self.train, self.replica, self.record.start_gauge, best)
 
-    def _train_epoch(self, epoch: int) -> None:
-        settings, plan, record = self.settings, self.plan, self.record
+    def _train_epoch(self, epoch: int) -> int:
+        """Returns the number of tokens that all replicas trained on."""
+        settings, plan, record, tokens = self.settings, self.plan, self.record, 0
         for rows in plan.updates(epoch)[record.steps - epoch * plan.steps_per_epoch :]:
             lr = self.job.prepared.lr * rate_factor(settings.lr_schedule, record.steps, plan.warmup_steps, plan.steps)
             loss_sum, overflowed = self.stepper.update(record.steps, rows, lr)
             record.steps += 1
+            tokens += int(self.train.lengths[rows].sum())
             self.overflows.note(overflowed)
             weight = self.task.weight(self.train, rows)
             for mean in (self.epoch_loss, self.recent_loss):
@@ -118,8 +123,18 @@ class Loop:
             self.progress.reached(record.steps)
             if self.saver.is_due(record.steps) and record.steps < plan.steps:
                 self.save()
+        return tokens
 
-    def _end_epoch(self) -> None:
+    def _usage(self, tokens: int, start: float) -> str:
+        """The epoch's speed, and the peak memory of the fullest GPU since the epoch before."""
+        memory = ""
+        if self.replica.device.type == "cuda":
+            torch.cuda.synchronize()
+            memory = f" peak_gpu_mb={max(self.replica.gather(torch.cuda.max_memory_allocated())[0]) / 1e6:.0f};"
+            torch.cuda.reset_peak_memory_stats()
+        return f"tokens_per_second={tokens / (time.perf_counter() - start):.0f};{memory}" if tokens else ""
+
+    def _end_epoch(self, usage: str) -> None:
         """Changes nothing until validation is over, so that a Stop inside it just means validating again."""
         evaluation = self._evaluate(self.val) if self.val else None
         record, metrics = self.record, evaluation.metrics if evaluation else {}
@@ -131,7 +146,11 @@ class Loop:
             self.best, record.best_epoch = Best(evaluation, weights), number
         record.history.append(Epoch(epoch=number, step=record.steps, train_loss=loss, val=metrics))
         self.epoch_loss.reset()
-        self.progress.metrics(f"epoch={number}; step={record.steps};", record.steps, train={"loss": loss}, val=metrics)
+        opening = f"epoch={number}; step={record.steps};"
+        self.progress.metrics(opening, record.steps, usage, train={"loss": loss}, val=metrics)
+        if uncompiled_parts and self.network.packed and self.network.packed.compile:
+            uncompiled_parts.clear()
+            self.progress.line("Warning: torch.compile gave up on some passes of this epoch, which ran uncompiled.")
 
     def _evaluate(self, store: Store) -> Evaluation:
         return self.task.evaluate(self.network, store, self.replica)

@@ -15,8 +15,8 @@ class MeanLoss:
 
     def add(self, loss_sum: Tensor, weight: float, skipped: Tensor) -> None:
         """`weight` is that of the whole update, so only the leader counts it."""
-        self._sums[0] += torch.where(skipped, 0.0, loss_sum)
-        self._sums[1] += ~skipped * (weight if self._replica.leads else 0.0)
+        self._sums[0].add_(loss_sum.masked_fill(skipped, 0.0))
+        self._sums[1].add_(~skipped, alpha=weight if self._replica.leads else 0.0)
 
     def mean(self) -> float | None:
         """Over all replicas; None if every update was skipped."""

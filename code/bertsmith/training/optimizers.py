@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import SGD, AdamW, Optimizer
+from torch.optim.adam import adam
 
 from bertsmith.settings.schema import Settings
 
@@ -56,20 +57,45 @@ class Lamb(Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            for weights in group["params"]:
-                if weights.grad is not None:
-                    self._update(weights, group["lr"], group["weight_decay"])
+            trained = [weights for weights in group["params"] if weights.grad is not None]
+            # A GPU wants few launches. A CPU wants each tensor finished while it is still in the cache.
+            for together in [trained] if trained and trained[0].is_cuda else [[weights] for weights in trained]:
+                self._update(together, group["lr"], group["weight_decay"])
 
-    def _update(self, weights: Any, lr: float, weight_decay: float) -> None:
-        state = self.state[weights]
-        if not state:
-            state.update(mean=torch.zeros_like(weights), square=torch.zeros_like(weights))
-        counts = 1 - self.found_inf.to(weights.dtype)
-        gradient = weights.grad.div_(self.grad_scale).nan_to_num_(0.0, 0.0, 0.0).mul_(counts)
-        state["mean"].lerp_(gradient, counts * (1 - self.BETA1))
-        state["square"].lerp_(gradient.square(), counts * (1 - self.BETA2))
-        direction = state["mean"] / state["square"].sqrt().add_(self.EPSILON)
-        direction.add_(weights, alpha=weight_decay)
-        size, length = weights.norm().clamp_(max=self.NORM_CAP), direction.norm()
-        trust = torch.where((size > 0) & (length > 0), size / length, 1.0)  # no `if`: it would wait for the GPU
-        weights.addcmul_(direction, trust * counts, value=-lr)
+    def _update(self, weights: list[Any], lr: float, weight_decay: float) -> None:
+        directions = self._adam_directions(weights)
+        if weight_decay:
+            torch._foreach_add_(directions, weights, alpha=weight_decay)
+        sizes = torch.stack(torch._foreach_norm(weights)).clamp_(max=self.NORM_CAP)
+        lengths = torch.stack(torch._foreach_norm(directions))
+        trusts = torch.where((sizes > 0) & (lengths > 0), sizes / lengths, 1.0) * (1 - self.found_inf)
+        for each, direction, trust in zip(weights, directions, trusts, strict=True):
+            each.addcmul_(direction, trust, value=-lr)
+
+    def _adam_directions(self, weights: list[Any]) -> list[Tensor]:
+        """A fused Adam step from zero at a rate of -1 gives them, and so late a step has no bias correction."""
+        for each in weights:
+            if not self.state[each]:
+                self.state[each].update(mean=torch.zeros_like(each), square=torch.zeros_like(each))
+        sizes = [each.numel() for each in weights]
+        zeros = weights[0].new_zeros(sum(sizes)).split(sizes)
+        directions = [part.view(each.shape) for part, each in zip(zeros, weights, strict=True)]
+        adam(
+            directions,
+            [each.grad for each in weights],
+            [self.state[each]["mean"] for each in weights],
+            [self.state[each]["square"] for each in weights],
+            max_exp_avg_sqs=[],
+            state_steps=list(torch.full((len(weights),), 1e9, device=weights[0].device)),
+            fused=True,
+            grad_scale=self.grad_scale,
+            found_inf=self.found_inf,
+            amsgrad=False,
+            beta1=self.BETA1,
+            beta2=self.BETA2,
+            lr=-1.0,
+            weight_decay=0.0,
+            eps=self.EPSILON,
+            maximize=False,
+        )
+        return directions

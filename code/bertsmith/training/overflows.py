@@ -17,7 +17,7 @@ class Overflows:
 
     def note(self, overflowed: Tensor) -> None:
         self._counts += overflowed
-        self._counts[1] *= overflowed
+        self._counts[1].mul_(overflowed)
 
     def require_recovery(self, steps: int, precision: str, ended: bool = False) -> int:
         """Returns how many were skipped. At its end, a short run is judged by its share of them."""

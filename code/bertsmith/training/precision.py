@@ -1,10 +1,11 @@
-"""Lower precision for updates: autocast, TF32, and fp16's loss scale. Evaluation uses none of it."""
+"""Lower precision for updates: autocast, TF32, and fp16's loss scale. Validation uses none of it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bertsmith.replica import Replica
 from bertsmith.training.job import Job
@@ -23,11 +24,30 @@ def tensor_cores(job: Job) -> Iterator[None]:
     """TF32 for a GPU's fp32 multiplies, unless the `precision` setting itself asks for fp32."""
     matmul = torch.backends.cuda.matmul
     before = matmul.allow_tf32
-    matmul.allow_tf32 = job.device_type == "cuda" and job.settings.precision != "fp32"
+    matmul.allow_tf32 = _uses_tf32(job)
     try:
         yield
     finally:
         matmul.allow_tf32 = before
+
+
+@contextmanager
+def job_precision(job: Job) -> Iterator[None]:
+    with tensor_cores(job), autocast(job):
+        yield
+
+
+def lowers_precision(job: Job) -> bool:
+    return job.precision in HALF_TYPES or _uses_tf32(job)
+
+
+def without_cudnn_attention() -> AbstractContextManager[object]:
+    """cuDNN's, the default on an H100, gives NaN gradients for some masked inputs (pytorch/pytorch#196678)."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+def _uses_tf32(job: Job) -> bool:
+    return job.device_type == "cuda" and job.settings.precision != "fp32"
 
 
 class LossScale:

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from bertsmith import stopping
-from bertsmith.data.plan import Plan
 from bertsmith.data.store import Store
 from bertsmith.evaluation.scoring import compute_features, compute_logits
 from bertsmith.models.forward import Classifier, output_layer
 from bertsmith.replica import Replica, to_device
 from bertsmith.tasks.classification import Classification
+from bertsmith.training.job import Job
+from bertsmith.training.precision import job_precision
 from bertsmith.training.regression import Problem, solve
 
 MOST_ROWS = 16_000
@@ -26,7 +27,8 @@ JITTER = 0.1
 class Probe:
     """Each fit sets some weights, alike on all replicas, and leaves the others' logits as they are."""
 
-    def __init__(self, network: Classifier, task: Classification, store: Store, replica: Replica, plan: Plan) -> None:
+    def __init__(self, network: Classifier, task: Classification, store: Store, replica: Replica, job: Job) -> None:
+        self._job, plan = job, job.prepared.plan
         self._network, self._task, self._store, self._replica = network, task, store, replica
         self._rows = np.sort(np.random.default_rng(plan.seed).permutation(len(store))[:MOST_ROWS])
         self._jitter, self._labels = JITTER if plan.steps else 0.0, len(task.label_set.labels)
@@ -35,9 +37,10 @@ class Probe:
     def fit_columns(self, beside_text: bool) -> None:
         """Always, since a learning rate that suits the encoder would barely move these weights from zero."""
         assert self._network.columns
-        features, others = self._column_features().double(), None
+        features, others = self._column_features(), None
         if beside_text:
-            logits = compute_logits(self._network, self._store, self._rows, self._replica)
+            with job_precision(self._job):
+                logits = compute_logits(self._network, self._store, self._rows, self._replica)
             others = to_device(logits, self._replica.device)
         ones = torch.ones_like(features[0])  # they all lie between 0 and 1, and a rare one must not be magnified
         self._fit(self._network.columns, list(range(self._labels)), features, ones, ones, others)
@@ -46,12 +49,14 @@ class Probe:
         """Returns the number of rows used."""
         network, head = self._network, output_layer(self._network.model)
         assert head
-        given = compute_features(network, self._store, self._rows, self._replica, lambda _, row: row, head.in_features)
+        with job_precision(self._job):
+            features = compute_features(
+                network, self._store, self._rows, self._replica, lambda _, row: row, head.in_features
+            )
         with torch.no_grad():
             parts = [network.columns(self._column_features())] if network.columns else []
             if len(new) < self._labels:
-                parts.append(head(given).index_fill(1, torch.tensor(new, device=given.device), 0.0))
-        features = given.double()
+                parts.append(head(features).index_fill(1, torch.tensor(new, device=features.device), 0.0))
         spread = (features - features.mean(0) * (head.bias is not None)).square().mean(0).sqrt()
         # A feature that barely varies, such as a saturated tanh, holds rounding noise that must not be magnified.
         spread = spread.clamp(min=max(0.1 * float(spread.mean()), 1e-4))
@@ -83,8 +88,8 @@ class Probe:
             return self._task.targets(self._store, self._rows[start:stop], replica.device)
 
         def loss_of(block: slice, logits: Tensor) -> Tensor:
-            whole = logits if others is None else others[block].double().index_add(1, places, logits)
-            return self._task.loss_of(whole, targets(block.start, block.stop).double())
+            whole = logits if others is None else others[block].index_add(1, places, logits)
+            return self._task.loss_of(whole, targets(block.start, block.stop))
 
         problem = Problem(len(outputs), loss_of, self._curvature, max(1, BLOCK_CELLS // self._labels))
         fitted = torch.zeros(len(outputs), layer.in_features + 1, device=replica.device)

@@ -30,8 +30,9 @@ class Progress:
         elif self.speaks:
             say(text)
 
-    def metrics(self, opening: str, step: int, **splits: Metrics) -> None:
-        self.line(" ".join(filter(None, [opening, *(metric_line(split, each) for split, each in splits.items())])))
+    def metrics(self, opening: str, step: int, closing: str = "", **splits: Metrics) -> None:
+        scores = (metric_line(split, each) for split, each in splits.items())
+        self.line(" ".join(filter(None, [opening, *scores, closing])))
         for split, metrics in splits.items():
             for name, value in metrics.items():
                 if self.board and value is not None:

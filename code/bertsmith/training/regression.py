@@ -29,13 +29,13 @@ def solve(problem: Problem, features: Tensor, scales: Tensor, penalties: Tensor,
     inputs = torch.cat([(features - mean) / scales, torch.full_like(features[:, :1], with_bias)], dim=1)
     weights = _minimise(problem, inputs, torch.cat([penalties, penalties.new_tensor([BIAS_PENALTY])]))
     scaled = weights[:, :-1] / scales
-    return torch.cat([scaled, weights[:, -1:] - scaled @ mean[:, None]], dim=1).float()
+    return torch.cat([scaled, weights[:, -1:] - scaled @ mean[:, None]], dim=1)
 
 
 def _minimise(problem: Problem, inputs: Tensor, penalties: Tensor) -> Tensor:
     # L-BFGS needs several times fewer iterations in coordinates where the curvature is about the same every way.
     values, vectors = torch.linalg.eigh(inputs.T @ inputs * problem.curvature + penalties.diag())
-    basis = (vectors * values.rsqrt()).T
+    basis = (vectors * values.clamp(min=BIAS_PENALTY).rsqrt()).T  # rounding can take the smallest below zero
     blocks = [slice(start, start + problem.block_rows) for start in range(0, len(inputs), problem.block_rows)]
     point = inputs.new_zeros(problem.outputs, len(basis), requires_grad=True)
     solver = torch.optim.LBFGS(

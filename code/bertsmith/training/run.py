@@ -18,6 +18,7 @@ from bertsmith.training.export import export
 from bertsmith.training.job import Job
 from bertsmith.training.language import LanguageCourse
 from bertsmith.training.loop import Loop
+from bertsmith.training.precision import without_cudnn_attention
 from bertsmith.training.progress import Progress, showing_progress
 from bertsmith.training.speed import choose_pass, keep_freed_memory
 
@@ -33,7 +34,7 @@ def run(job: Job, replica: Replica) -> None:
     course: Course = (ClassifierCourse if job.settings.classifies else LanguageCourse)(job, stores, replica)
 
     with showing_progress(plan.steps, replica.leads, job.progress_bar, job.outputs.tensorboard) as progress:
-        with course.economizing():
+        with course.economizing(), without_cudnn_attention():
             network = choose_pass(job, course.network, stores["train"], replica, progress)
             if not resumption:
                 _start(course, network, progress)
@@ -89,8 +90,6 @@ def _announce(loop: Loop, conclusion: Conclusion) -> None:
         say(remark)
     if conclusion.failure:
         raise conclusion.failure
-    if job.device_type == "cuda":
-        say(f"peak_gpu_mb={torch.cuda.max_memory_allocated() / 1e6:.0f};")
     say(f"Saved epoch {loop.record.saved_epoch} to {job.outputs.model}, and its results to {job.outputs.results}.")
     # Validation goes last: a tuner takes the latest value of a metric.
     for split in ("test", "val"):

@@ -12,12 +12,12 @@ import numpy as np
 
 from bertsmith.data.store import Store
 from bertsmith.models.forward import Network, has_packed_pass
-from bertsmith.models.packed.options import Options
+from bertsmith.models.packed.options import Options, uncompiled_parts
 from bertsmith.models.parity import disagreement
 from bertsmith.models.vocabulary import only_embeddings_of
 from bertsmith.replica import Replica
 from bertsmith.training.job import Job
-from bertsmith.training.precision import HALF_TYPES, autocast
+from bertsmith.training.precision import job_precision, lowers_precision
 from bertsmith.training.progress import Progress
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
@@ -28,19 +28,26 @@ def choose_pass(
 ) -> Network:
     """The quickest forward pass that is right on every replica's device."""
     settings, stock = job.settings, build(None)
-    model = stock.model
-    half_precision = partial(autocast, job) if job.precision in HALF_TYPES else None
-    plain = Options(recompute=settings.gradient_checkpointing)
-    candidates = [replace(plain, compile=True), plain] if settings.compile else [plain]
-    for options in candidates if settings.fast_path and has_packed_pass(model.config) else ():
-        network, name = build(options), "compiled" if options.compile else "padding-free"
-        fault = disagreement(network, train, job.prepared.reading.max_seq_length, half_precision)
-        if not any(replica.gather(fault is not None)[0]):
-            progress.line(f"The {name} forward pass agrees with the stock one, and is used.")
-            return network
-        progress.line(f"Warning: The {name} forward pass is not used: {fault or 'it failed on another replica'}.")
+    model, plain = stock.model, Options(recompute=settings.gradient_checkpointing)
+    in_training = partial(job_precision, job) if lowers_precision(job) else None
+
+    def agrees(options: Options, name: str) -> bool:
+        fault = disagreement(build(options), train, job.prepared.reading.max_seq_length, in_training)
+        if options.compile and uncompiled_parts:
+            fault = fault or "torch.compile did not compile it"
+        if failed := any(replica.gather(fault is not None)[0]):
+            progress.line(f"Warning: The {name} forward pass is not used: {fault or 'it failed on another replica'}.")
+        return not failed
+
+    if settings.fast_path and has_packed_pass(model.config) and agrees(plain, "padding-free"):
+        compiles = settings.compile and agrees(replace(plain, compile=True), "compiled")
+        name = "compiled" if compiles else "padding-free"
+        progress.line(f"The {name} forward pass agrees with the stock one, and is used.")
+        return build(replace(plain, compile=compiles))
 
     progress.line("The stock forward pass is used, on length-sorted batches.")
+    if settings.compile:
+        progress.line("Warning: compile has no effect, because only the padding-free forward pass can be compiled.")
     if settings.gradient_checkpointing and model.supports_gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     elif settings.gradient_checkpointing:

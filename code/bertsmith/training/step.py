@@ -79,7 +79,7 @@ class Stepper:
                     raise
                 if len(batch) == 1:
                     raise row_too_large(int(lengths[batch[0]])) from None
-                return loss_sum, int(lengths[batch].sum())
+                return loss_sum, self._network.pass_tokens(lengths[batch])
         return loss_sum, 0
 
     def _backward(self, batch: Indices, epoch: int, factor: Tensor, last: bool) -> Tensor:
@@ -93,7 +93,7 @@ class Stepper:
         """Unscale, clip and step, in the optimizer's one pass. All replicas hold the same gradients, so all skip."""
         scale, optimizer = self.scale.value, self.optimizer
         norm = nn.utils.get_total_norm([each.grad for each in self._parameters if each.grad is not None]) / scale
-        overflowed = ~norm.isfinite()
+        overflowed = ~(norm < inf)  # true for NaN too, in fewer operations than isfinite
         optimizer.grad_scale = scale * ((norm + 1e-6) / MAX_GRAD_NORM).clamp(min=1)
         optimizer.found_inf = overflowed.float()
         for group in optimizer.param_groups:

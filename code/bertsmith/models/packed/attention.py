@@ -12,7 +12,7 @@ def attend(qkv: Tensor, pack: Pack, rate: float, reach: int | None = None) -> Te
     parts = []
     for grid, part in zip(pack.grids, pack.spread(qkv), strict=True):
         query, key, value = (each.transpose(1, 2) for each in part.unbind(2))
-        parts.append(attention(query, key, value, _allowed(grid, reach, qkv.device), rate).transpose(1, 2))
+        parts.append(attention(query, key, value, _mask(grid, reach, qkv), rate).transpose(1, 2))
     return pack.gather(parts).flatten(1)
 
 
@@ -21,8 +21,16 @@ def attend_from_first(queries: Tensor, kv: Tensor, pack: Pack, rate: float) -> T
     parts, by_grid = [], queries.unsqueeze(2).split([grid.rows for grid in pack.grids])
     for grid, query, part in zip(pack.grids, by_grid, pack.spread(kv), strict=True):
         key, value = (each.transpose(1, 2) for each in part.unbind(2))
-        parts.append(attention(query, key, value, grid.real, rate).flatten(1))
+        parts.append(attention(query, key, value, _mask(grid, None, kv), rate).flatten(1))
     return joined(parts)
+
+
+def _mask(grid: Grid, reach: int | None, like: Tensor) -> Tensor | None:
+    """What to add to the attention scores. Given booleans, torch would convert them again in every layer."""
+    if (key := (reach, like.dtype)) not in grid.masks:
+        allowed = _allowed(grid, reach, like.device)
+        grid.masks[key] = None if allowed is None else allowed.to(like.dtype).log_()
+    return grid.masks[key]
 
 
 def _allowed(grid: Grid, reach: int | None, device: torch.device) -> Tensor | None:

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from bertsmith.models.packed.attention import attend, attend_from_first
-from bertsmith.models.packed.kernels import dropout, linear
+from bertsmith.models.packed.kernels import Dense, dropout, fused_weights, linear
 from bertsmith.models.packed.options import Options
 from bertsmith.models.packed.pack import Pack
 
@@ -33,16 +32,18 @@ def logits(model: Any, pack: Pack, options: Options) -> Tensor:
     (hidden, last), heads = _up_to_last_layer(model, pack, options), model.config.num_attention_heads
     # The head reads only first tokens, so of the others the last layer needs just the keys and values.
     firsts = hidden.index_select(0, pack.starts)
-    queries, kv = _project(last.qkv[:1], firsts, heads).squeeze(1), _project(last.qkv[1:], hidden, heads)
+    query, key_value, *rest = _weights(last, last.qkv[:1], last.qkv[1:])
+    queries, kv = _project(query, firsts, heads).squeeze(1), _project(key_value, hidden, heads)
     attended = attend_from_first(queries, kv, pack, last.attention_rate)
-    return _head(model, options.compiled(_finish)(last, firsts, attended))
+    return _head(model, options.compiled(_finish)(last, rest, firsts, attended))
 
 
 def token_logits(model: Any, pack: Pack, chosen: Tensor, options: Options) -> Tensor:
     """A masked language model's. After the last layer's attention, only the tokens `chosen` go on."""
     hidden, last = _up_to_last_layer(model, pack, options)
-    attended = attend(_project(last.qkv, hidden, model.config.num_attention_heads), pack, last.attention_rate)
-    hidden = options.compiled(_finish)(last, hidden.index_select(0, chosen), attended.index_select(0, chosen))
+    qkv, *rest = _weights(last, last.qkv)
+    attended = attend(_project(qkv, hidden, model.config.num_attention_heads), pack, last.attention_rate)
+    hidden = options.compiled(_finish)(last, rest, hidden.index_select(0, chosen), attended.index_select(0, chosen))
     if model.config.model_type == "distilbert":
         return model.vocab_projector(model.vocab_layer_norm(model.activation(model.vocab_transform(hidden))))
     return model.cls(hidden) if model.config.model_type == "bert" else model.lm_head(hidden)
@@ -57,7 +58,8 @@ def _up_to_last_layer(model: Any, pack: Pack, options: Options) -> tuple[Tensor,
     finish = options.compiled(_finish)
 
     def whole(layer: Layer, hidden: Tensor) -> Tensor:
-        return finish(layer, hidden, attend(_project(layer.qkv, hidden, heads), pack, layer.attention_rate))
+        qkv, *rest = _weights(layer, layer.qkv)
+        return finish(layer, rest, hidden, attend(_project(qkv, hidden, heads), pack, layer.attention_rate))
 
     hidden = _embed(encoder.embeddings, pack)
     for layer in layers:
@@ -73,20 +75,22 @@ def _embed(embeddings: Any, pack: Pack) -> Tensor:
     return dropout(hidden, _rate(embeddings.dropout))
 
 
-def _project(parts: Sequence[nn.Linear], hidden: Tensor, heads: int) -> Tensor:
-    """Several linear layers in one multiply, as [tokens, parts, heads, size]."""
-    weight, bias = torch.cat([part.weight for part in parts]), torch.cat([part.bias for part in parts])
-    return linear(hidden, weight, bias).view(len(hidden), len(parts), heads, -1)
+def _weights(layer: Layer, *projections: Sequence[nn.Linear]) -> list[Dense]:
+    """Those of the given projections, and then the three that `_finish` takes."""
+    return fused_weights(*projections, [layer.mix.dense], [layer.up], [layer.down.dense])
 
 
-def _finish(layer: Layer, hidden: Tensor, attended: Tensor) -> Tensor:
+def _project(weights: Dense, hidden: Tensor, heads: int) -> Tensor:
+    """Several projections in one multiply, as [tokens, projections, heads, size]."""
+    return linear(hidden, *weights).view(len(hidden), -1, heads, hidden.shape[1] // heads)
+
+
+def _finish(layer: Layer, weights: Sequence[Dense], hidden: Tensor, attended: Tensor) -> Tensor:
     """All of a layer that follows attention."""
-    hidden = _join(layer.mix, hidden, attended)
-    return _join(layer.down, hidden, layer.activation(linear(hidden, layer.up.weight, layer.up.bias)))
-
-
-def _join(way: Exit, hidden: Tensor, branch: Tensor) -> Tensor:
-    return way.norm(hidden + dropout(linear(branch, way.dense.weight, way.dense.bias), way.rate))
+    mix, up, down = weights
+    hidden = layer.mix.norm(hidden + dropout(linear(attended, *mix), layer.mix.rate))
+    branch = linear(layer.activation(linear(hidden, *up)), *down)
+    return layer.down.norm(hidden + dropout(branch, layer.down.rate))
 
 
 def _head(model: Any, firsts: Tensor) -> Tensor:

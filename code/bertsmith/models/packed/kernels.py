@@ -1,15 +1,19 @@
 """Linear layers, dropout and attention. On a GPU these are torch's own; on a CPU its defaults are slow."""
 
+from collections.abc import Sequence
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 NOISE_LEVELS = 2**16  # so a dropout rate is rounded to within 1e-5
+
+Dense = tuple[Tensor, Tensor | None]  # a linear layer's weight and bias
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -17,6 +21,45 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if plain and not torch.compiler.is_compiling() and _onednn_wins():
         return _OneDnnLinear.apply(inputs, weight, bias)
     return functional.linear(inputs, weight, bias)
+
+
+def fused_weights(*groups: Sequence[nn.Linear]) -> list[Dense]:
+    """One weight and one bias for each group of linear layers that read the same input, in autocast's precision."""
+    weights = [[layer.weight for layer in group] for group in groups]
+    biases = [[layer.bias for layer in group] for group in groups if group[0].bias is not None]
+    if torch.is_autocast_enabled(device := weights[0][0].device.type):
+        tensors = [tensor for group in weights + biases for tensor in group]
+        fused = _CastTogether.apply(torch.get_autocast_dtype(device), list(map(len, weights + biases)), *tensors)
+    else:
+        fused = [torch.cat(group) if len(group) > 1 else group[0] for group in map(list[Tensor], weights + biases)]
+    rest = iter(fused[len(groups) :])
+    return [(fused[at], None if group[0].bias is None else next(rest)) for at, group in enumerate(groups)]
+
+
+class _CastTogether(torch.autograd.Function):
+    """Casts and concatenates groups of tensors in one launch, where autocast would take one for each tensor."""
+
+    @staticmethod
+    def forward(context: Any, dtype: torch.dtype, counts: list[int], *tensors: Tensor) -> tuple[Tensor, ...]:
+        remaining = iter(tensors)
+        groups = [list(islice(remaining, count)) for count in counts]
+        context.dtype, context.rows = tensors[0].dtype, [list(map(len, group)) for group in groups]
+        parts = _cast(tensors, dtype)[0].split([sum(each.numel() for each in group) for group in groups])
+        return tuple(part.view(-1, *group[0].shape[1:]) for part, group in zip(parts, groups, strict=True))
+
+    @staticmethod
+    def backward(context: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        parts = [part for grad, rows in zip(grads, context.rows, strict=True) for part in grad.split(rows)]
+        return None, None, *_cast(parts, context.dtype)[1]
+
+
+def _cast(tensors: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
+    """Copies into one flat buffer. Returns that, and its view for each tensor."""
+    sizes = [tensor.numel() for tensor in tensors]
+    flat = tensors[0].new_empty(sum(sizes), dtype=dtype)
+    views = [part.view(tensor.shape) for part, tensor in zip(flat.split(sizes), tensors, strict=True)]
+    torch._foreach_copy_(views, list(tensors))
+    return flat, views
 
 
 def dropout(inputs: Tensor, rate: float) -> Tensor:
@@ -27,13 +70,13 @@ def dropout(inputs: Tensor, rate: float) -> Tensor:
     return inputs * _keep_mask(inputs, rate).div_(1 - rate)
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, allowed: Tensor | None, rate: float) -> Tensor:
-    """Each of the first three is [rows, heads, tokens, size]."""
+def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rate: float) -> Tensor:
+    """Each of the first three is [rows, heads, tokens, size]. The mask is added to the scores."""
     if not (rate and query.is_cpu):
-        return functional.scaled_dot_product_attention(query, key, value, allowed, rate)
+        return functional.scaled_dot_product_attention(query, key, value, mask, rate)
     scores = (query * query.shape[-1] ** -0.5) @ key.mT
-    if allowed is not None:
-        scores += torch.where(allowed, 0.0, -torch.inf)
+    if mask is not None:
+        scores += mask
     weights = scores.softmax(-1)
     return (weights * _keep_mask(weights, rate)) @ value / (1 - rate)
 

@@ -1,12 +1,13 @@
 """ModernBERT: rotary positions, a sliding window in most layers, and a head that may read the mean of all tokens."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from bertsmith.models.packed.attention import attend
-from bertsmith.models.packed.kernels import linear
+from bertsmith.models.packed.kernels import Dense, fused_weights, linear
 from bertsmith.models.packed.options import Options
 from bertsmith.models.packed.pack import Pack, joined
 
@@ -31,29 +32,30 @@ def _encode(model: Any, pack: Pack, options: Options) -> Tensor:
     def whole(layer: Any, hidden: Tensor) -> Tensor:
         rate = layer.attn.attention_dropout if layer.training else 0.0
         reach = config.sliding_window if layer.attention_type == "sliding_attention" else None
-        return finish(layer, hidden, attend(project(layer, hidden, *angles[layer.attention_type]), pack, rate, reach))
+        qkv, *rest = fused_weights([layer.attn.Wqkv], [layer.attn.Wo], [layer.mlp.Wi], [layer.mlp.Wo])
+        attended = attend(project(layer, qkv, hidden, *angles[layer.attention_type]), pack, rate, reach)
+        return finish(layer, rest, hidden, attended)
 
     for layer in encoder.layers:
         hidden = options.run(whole, layer, hidden)
     return encoder.final_norm(hidden)
 
 
-def _project(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _project(layer: Any, weights: Dense, hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Queries, keys and values as [tokens, 3, heads, size], the first two rotated by their positions."""
-    own = layer.attn
-    qkv = linear(layer.attn_norm(hidden), own.Wqkv.weight, own.Wqkv.bias).view(len(hidden), 3, -1, own.head_dim)
+    qkv = linear(layer.attn_norm(hidden), *weights).view(len(hidden), 3, -1, layer.attn.head_dim)
     qk, value = qkv.split([2, 1], dim=1)
     low, high = qk.chunk(2, dim=-1)
     rotated = qk * cos[0, :, None, None] + torch.cat([-high, low], dim=-1) * sin[0, :, None, None]
     return torch.cat([rotated.to(qkv.dtype), value], dim=1)
 
 
-def _finish(layer: Any, hidden: Tensor, attended: Tensor) -> Tensor:
+def _finish(layer: Any, weights: Sequence[Dense], hidden: Tensor, attended: Tensor) -> Tensor:
     """All of a layer that follows attention."""
-    own, mlp = layer.attn, layer.mlp
-    hidden = hidden + own.out_drop(linear(attended, own.Wo.weight, own.Wo.bias))
-    wide, gate = linear(layer.mlp_norm(hidden), mlp.Wi.weight, mlp.Wi.bias).chunk(2, dim=-1)
-    return hidden + linear(mlp.drop(mlp.act(wide) * gate), mlp.Wo.weight, mlp.Wo.bias)
+    mix, up, down = weights
+    hidden = hidden + layer.attn.out_drop(linear(attended, *mix))
+    wide, gate = linear(layer.mlp_norm(hidden), *up).chunk(2, dim=-1)
+    return hidden + linear(layer.mlp.drop(layer.mlp.act(wide) * gate), *down)
 
 
 def _row_means(hidden: Tensor, pack: Pack) -> Tensor:

@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 Part = Callable[..., Tensor]
 
+MOST_GRAPHS = 32  # torch's 8 is too few for two parts, each with and without dropout, and with one row or many
+
 
 @dataclass(frozen=True)
 class Options:
@@ -27,6 +29,16 @@ class Options:
         return whole(layer, hidden)
 
 
+# torch.compile gives up quietly, as at its limit of recompilations, and then calls the plain function.
+uncompiled_parts: set[Part] = set()
+
+
 @cache
 def _compiled(part: Part) -> Part:
-    return torch.compile(part, dynamic=True)
+    def watched(*arguments: Any) -> Tensor:
+        if not torch.compiler.is_compiling():
+            uncompiled_parts.add(part)
+        return part(*arguments)
+
+    torch._dynamo.config.recompile_limit = MOST_GRAPHS
+    return torch.compile(watched, dynamic=True)

@@ -4,9 +4,8 @@ Attention needs rectangles. For it alone, neighbouring rows of about one length 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
-from math import inf
 
 import numpy as np
 import torch
@@ -26,8 +25,8 @@ class Tiling:
     grid_cost: float  # of one more grid, in pairs of tokens
 
 
-# A GPU would sooner attend to padding than launch another kernel.
-TILINGS = {"cpu": Tiling(16, 1, 2000), "cuda": Tiling(64, 16, inf)}
+# A GPU would sooner attend to some padding than launch more kernels: a grid costs about as much as 16 rows of 512.
+TILINGS = {"cpu": Tiling(16, 1, 2000), "cuda": Tiling(64, 16, 2**22)}
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,7 @@ class Grid:
     rows: int
     width: int
     real: Tensor | None  # [rows, 1, 1, width], false for padding; None where there is none
+    masks: dict[object, Tensor | None] = field(default_factory=dict)  # for attention; the layers share them
 
 
 @dataclass(frozen=True)
