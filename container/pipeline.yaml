@@ -111,6 +111,9 @@ Resources:
           - Effect: Allow
             Action: cloudformation:DescribeStacks
             Resource: !Ref AWS::StackId
+          - Effect: Allow # to choose the image that suits the instance type
+            Action: ecr:DescribeImages
+            Resource: !GetAtt Repository.Arn
 
   BuildLog:
     Type: AWS::Logs::LogGroup

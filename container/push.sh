@@ -29,9 +29,10 @@ export DOCKER_DEFAULT_PLATFORM=linux/amd64 # SageMaker's, even from an Arm lapto
 make image CACHE_FROM="$REPOSITORY_URI"
 make smoke
 
-for name in "$tag" latest; do
+# `submit --stack` chooses among the builds' moving tags by the instance type.
+for name in "$tag" "latest-$TORCH_BUILD" latest; do
   docker tag "$IMAGE" "$REPOSITORY_URI:$name"
   docker push "$REPOSITORY_URI:$name"
 done
-echo "Pushed $REPOSITORY_URI:$tag, also as latest."
+echo "Pushed $REPOSITORY_URI:$tag, also as latest-$TORCH_BUILD and latest."
 [ "$TORCH_BUILD" != cpu ] || echo "That image cannot use a GPU. For one that can: make push TORCH_BUILD=cu126"

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from bertsmith import __version__, stopping
 from bertsmith.aws import container, script
-from bertsmith.aws.options import SubmitOptions
+from bertsmith.aws.options import InstanceOptions, SubmitOptions
 from bertsmith.faults import JobError, as_job_error
 from bertsmith.layout import local_outputs
 from bertsmith.log import complain
@@ -46,6 +46,7 @@ def build_parser() -> argparse.ArgumentParser:
     train.add_argument("--out", metavar="DIR", type=Path, help="where model/, results/ and checkpoints/ go")
     check = command("check", "[DATA]", "only check the job; loads no weights")
     check.add_argument("--json", action="store_true", help="report as JSON")
+    _list_flags(check, InstanceOptions, InstanceOptions.model_fields, title="SageMaker")
     for each in (train, check):
         each.add_argument("data", metavar="DATA", nargs="?", type=Path, help=DATA_HELP)
         _list_flags(each, Settings, Settings.model_fields)

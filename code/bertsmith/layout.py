@@ -34,6 +34,7 @@ class Inputs:
     channels: Mapping[str, Path] = field(default_factory=dict)  # those beside the training channel
     baked_models: tuple[Path, ...] = ()
     hosts: Hosts | None = None
+    instance_type: str | None = None
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,6 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from bertsmith.faults import UserError
 
 
@@ -19,6 +17,8 @@ class Machine:
 
 
 def survey() -> Machine:
+    import torch  # takes seconds, which `check` spends only where there is a GPU
+
     if not torch.cuda.is_available():
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
         if hidden or not has_gpu_device():

@@ -36,6 +36,7 @@ class Clients:
     s3: Any
     logs: Any
     cloudformation: Any
+    ecr: Any
 
 
 def connect(options: SubmitOptions) -> Clients:
@@ -48,7 +49,7 @@ def connect(options: SubmitOptions) -> Clients:
             raise exceptions.NoCredentialsError
         if not (region := session.region_name or region_of(options.image)):
             raise UserError("No AWS region is set. Give --region, or run `aws configure`.")
-        names = ("sagemaker", "s3", "logs", "cloudformation")
+        names = ("sagemaker", "s3", "logs", "cloudformation", "ecr")
         return Clients(region, options.profile, *(session.client(name, region, config=RETRIES) for name in names))
 
 

@@ -20,7 +20,7 @@ def job_inputs(findings: Findings) -> Inputs:
     base = base_dir()
     if not (base / "input").is_dir():
         raise UserError(f"There is no SageMaker job in {base}. Outside one: bertsmith train DATA --out DIR")
-    hosts, declared = _read_config(base)
+    hosts, instance_type, declared = _read_config(base)
     for name, channel in declared.items():
         if channel.get("TrainingInputMode") == "Pipe":
             raise UserError(f"The channel {name} is in Pipe mode. Set input_mode to File or FastFile.")
@@ -44,6 +44,7 @@ def job_inputs(findings: Findings) -> Inputs:
         channels=channels,
         baked_models=(base / "code/pretrained_models",),
         hosts=hosts,
+        instance_type=instance_type,
     )
 
 
@@ -72,19 +73,21 @@ def report_failure(message: str | None) -> None:
         pass  # the log has the message too
 
 
-def _read_config(base: Path) -> tuple[Hosts | None, dict[str, Any]]:
-    """The hosts and the channels. A hand-made tree may lack either file."""
+def _read_config(base: Path) -> tuple[Hosts | None, str | None, dict[str, Any]]:
+    """The hosts, their instance type and the channels. A hand-made tree may lack either file."""
     config = base / "input/config"
     has_hosts, has_channels = ((config / name).is_file() for name in ("resourceconfig.json", "inputdataconfig.json"))
     if not (has_hosts or has_channels):
-        return None, {}
+        return None, None, {}
     try:
         # Only now: the import fixes the toolkit's paths, and without a job it would invent one under ~.
         from sagemaker_training import environment
 
-        hosts = _several_hosts(environment.read_resource_config()) if has_hosts else None
+        resources = environment.read_resource_config() if has_hosts else {}
+        hosts, instance_type = _several_hosts(resources) if has_hosts else None, resources.get("current_instance_type")
+        instance_type = instance_type if str(instance_type).startswith("ml.") else None  # not local mode's
         declared = environment.read_input_data_config() if has_channels else {}
-        return hosts, {name: dict(channel) for name, channel in declared.items()}
+        return hosts, instance_type, {name: dict(channel) for name, channel in declared.items()}
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise UserError(f"Cannot read resourceconfig.json and inputdataconfig.json ({cause}).", str(config)) from None

@@ -90,6 +90,12 @@ def build_request(
     return request
 
 
+def require_known_type(instance_type: str) -> None:
+    shape = botocore.session.Session().get_service_model("sagemaker").shape_for("TrainingInstanceType")
+    if fault := next(_faults(instance_type, shape, "InstanceType"), None):
+        raise UserError(fault)
+
+
 def _faults(value: Any, shape: Any, name: str) -> Iterator[str]:
     """botocore leaves maximums, patterns and enums to the service, which would find them only after the upload."""
     limits, what = shape.metadata, FLAGS.get(name, name)

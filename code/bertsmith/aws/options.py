@@ -9,6 +9,17 @@ from bertsmith.settings.resolve import KEYS, OTHER_NAMES, validated
 from bertsmith.settings.schema import Integer, Number, Switch, Text
 
 
+class InstanceOptions(BaseModel):
+    """Those that `check` takes."""
+
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+    instance_type: Text | None = None
+    """Check the job as it would run on this SageMaker instance type. Default: this machine."""
+    instance_count: Integer = Field(1, ge=1)
+    """The number of such instances."""
+
+
 class SubmitOptions(BaseModel):
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
 
@@ -24,8 +35,8 @@ class SubmitOptions(BaseModel):
     """The AWS profile. Default: AWS_PROFILE."""
     region: Text | None = None
     """Default: AWS_REGION, that of the profile, or that of the image."""
-    instance_type: Text = "ml.g5.xlarge"
-    """What to train on."""
+    instance_type: Text | None = None
+    """What to train on. Default: ml.g5.xlarge, or ml.m5.2xlarge if the image is built for CPUs."""
     instance_count: Integer = Field(1, ge=1)
     """Hosts; the updates stay the same."""
     volume_gb: Integer | None = Field(None, ge=1)

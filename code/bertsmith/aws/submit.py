@@ -22,21 +22,9 @@ from bertsmith.layout import METRICS
 from bertsmith.log import say
 from bertsmith.models.manifest import MANIFEST, holds_finished_model
 
-STACK_OUTPUTS = {"image": "Image", "role": "Role", "bucket": "Bucket"}
-
-
-def require_destination(options: SubmitOptions) -> None:
-    """Before the checks, which can take a while."""
-    missing = [f"--{key}" for key in STACK_OUTPUTS if not getattr(options, key)]
-    if missing and (options.dry_run or not options.stack):
-        other = "A dry run cannot ask a stack." if options.dry_run else "Or give --stack, as docs/sagemaker.md shows."
-        raise UserError(f"submit needs {', '.join(missing)}. {other}")
-
 
 def submit(options: SubmitOptions, bundle: Bundle, flags: Mapping[str, object], title: str, out: Path | None) -> None:
     clients = None if options.dry_run else connect(options)
-    if clients and options.stack:
-        options = _with_stack(clients, options, options.stack)
     place = new_place(str(options.bucket), title)
     checkpoints = options.resume and (
         _checkpoints_of(clients, options.resume)
@@ -50,6 +38,7 @@ def submit(options: SubmitOptions, bundle: Bundle, flags: Mapping[str, object], 
     if region_of(options.image) != clients.region:
         say(f"Warning: SageMaker needs an image in ECR in the job's region, {clients.region}, and --image is not.")
     require_writable(out or Path("out"))
+    say(f"The job will run {options.image} on {options.instance_count} x {options.instance_type}.")
     with explained(f"upload to {place.uri('input/')}", "No job was started."):
         transfer.upload(clients.s3, bundle, place)
     with _leaving(clients, place.job_name, out, "may have started"):
@@ -113,16 +102,6 @@ def _fetch_outputs(clients: Clients, model: str, out: Path, title: str) -> bool:
     if transfer.fetch(clients.s3, f"{model.rpartition('/')[0]}/output.tar.gz", out / "results", METRICS):
         say(f"The report is {out / 'results/report.html'}.")
     return has_model
-
-
-def _with_stack(clients: Clients, options: SubmitOptions, stack: str) -> SubmitOptions:
-    with explained(f"read the stack {quote(stack)}"):
-        (found,) = clients.cloudformation.describe_stacks(StackName=stack)["Stacks"]
-    outputs = {each["OutputKey"]: each["OutputValue"] for each in found.get("Outputs", ())}
-    values = {key: getattr(options, key) or outputs.get(output) for key, output in STACK_OUTPUTS.items()}
-    if not all(values.values()):
-        raise UserError(f"The stack {quote(stack)} lacks the outputs of container/pipeline.yaml. Is it complete?")
-    return options.model_copy(update=values)
 
 
 def _checkpoints_of(clients: Clients, name: str) -> str:

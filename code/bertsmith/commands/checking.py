@@ -8,14 +8,17 @@ from pathlib import Path
 
 from bertsmith import stopping
 from bertsmith.aws import container
-from bertsmith.faults import Findings, counted
+from bertsmith.aws.options import InstanceOptions
+from bertsmith.commands.gpu_use import Cluster, check_gpu_use, rented
+from bertsmith.faults import Findings, UserError, counted
 from bertsmith.files import scratch_folder
 from bertsmith.layout import Hosts, Inputs, local_inputs
 from bertsmith.log import say
+from bertsmith.machine import has_gpu_device, survey
 from bertsmith.preflight import report
 from bertsmith.preflight.inspection import Inspection, inspect
 from bertsmith.preflight.preparation import Prepared, prepare
-from bertsmith.settings.resolve import Resolved, resolve
+from bertsmith.settings.resolve import Resolved, resolve, validated
 
 Flags = Mapping[str, object]
 
@@ -24,10 +27,12 @@ def check(data: Path | None, flags: Flags, as_json: bool) -> int:
     findings, inspection, prepared = Findings(), Inspection(None, None), None
     with stopping.interrupting(), findings.collecting():
         inputs = find_inputs(data, findings)
-        resolved = resolve(inputs, flags, findings)
+        own = {key: value for key, value in flags.items() if key in InstanceOptions.model_fields}
+        cluster = _named_cluster(validated(InstanceOptions, own))
+        resolved = resolve(inputs, {key: value for key, value in flags.items() if key not in own}, findings)
         if not as_json:
             say("\n".join(report.settings_lines(resolved)))
-        inspection, prepared = examine(resolved, inputs, findings)
+        inspection, prepared = examine(resolved, inputs, cluster, findings)
     if as_json:
         say(json.dumps(report.as_json(inspection, prepared, findings), indent=2))
         return 2 if findings.errors else 0
@@ -37,14 +42,20 @@ def check(data: Path | None, flags: Flags, as_json: bool) -> int:
     return 0
 
 
-def examine(resolved: Resolved, inputs: Inputs, findings: Findings) -> tuple[Inspection, Prepared | None]:
-    """Every check, with the tokens thrown away afterwards."""
+def examine(
+    resolved: Resolved, inputs: Inputs, cluster: Cluster | None, findings: Findings
+) -> tuple[Inspection, Prepared | None]:
+    """Every check, with the tokens thrown away afterwards. Without a cluster, the job is one for this machine."""
     with scratch_folder() as scratch:
         settings, found, prepared = resolved.settings, inspect(resolved, inputs, scratch, findings), None
         if found.dataset and found.model and not findings.errors:
-            with _without_torch(), findings.collecting():
-                replicas = (settings.processes or 1) * count_hosts(inputs.hosts)
-                prepared = prepare(settings, found.dataset, found.model, replicas, scratch, findings)
+            with findings.collecting():
+                cluster = cluster or _own_cluster(inputs)
+                with _without_torch():
+                    prepared = prepare(
+                        settings, found.dataset, found.model, cluster.replicas(settings), scratch, findings
+                    )
+                check_gpu_use(settings, prepared, cluster, findings)
     return found, prepared
 
 
@@ -60,6 +71,23 @@ def conclude(summary: list[str], findings: Findings) -> None:
     for line in summary:
         say(line)
     findings.raise_errors()
+
+
+def _named_cluster(options: InstanceOptions) -> Cluster | None:
+    if options.instance_type is None:
+        if options.instance_count > 1:
+            raise UserError("--instance-count needs an --instance-type, such as ml.g5.xlarge.")
+        return None
+    from bertsmith.aws.job_request import require_known_type
+
+    require_known_type(options.instance_type)
+    return rented(options.instance_type, options.instance_count)
+
+
+def _own_cluster(inputs: Inputs) -> Cluster:
+    if inputs.instance_type:
+        return rented(inputs.instance_type, count_hosts(inputs.hosts))
+    return Cluster(count_hosts(inputs.hosts), survey().gpus if has_gpu_device() else 0)
 
 
 @contextmanager

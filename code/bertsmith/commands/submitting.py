@@ -7,10 +7,13 @@ from pathlib import Path
 from bertsmith import stopping
 from bertsmith.aws.bundle import gather
 from bertsmith.aws.clients import connect
+from bertsmith.aws.destination import choose_destination
+from bertsmith.aws.job_request import require_known_type
 from bertsmith.aws.options import split_flags
-from bertsmith.aws.submit import require_destination, see_through
+from bertsmith.aws.submit import see_through
 from bertsmith.aws.submit import submit as send
 from bertsmith.commands.checking import Flags, conclude, examine
+from bertsmith.commands.gpu_use import Cluster, rented
 from bertsmith.faults import Findings, UserError
 from bertsmith.layout import Inputs, local_inputs
 from bertsmith.log import say
@@ -28,21 +31,23 @@ def submit(data: Path | None, out: Path | None, flags: Flags) -> int:
             return 0
         if data is None or options.follow:
             raise UserError("Give either DATA, or --follow with a job's name.")
-        require_destination(options)
+        if options.instance_type:
+            require_known_type(options.instance_type)
         if options.dry_run:
             hub.go_offline()
         inputs = local_inputs(data)
         with redirect_stdout(sys.stderr) if options.dry_run else nullcontext():
-            settings = _checked(inputs, settings_flags)
+            options = choose_destination(options)
+            settings = _checked(inputs, settings_flags, rented(str(options.instance_type), options.instance_count))
         send(options, gather(settings, inputs), settings_flags, settings.run_text or data.absolute().stem, out)
     return 0
 
 
-def _checked(inputs: Inputs, flags: Flags) -> Settings:
+def _checked(inputs: Inputs, flags: Flags, cluster: Cluster) -> Settings:
     findings = Findings()
     resolved = resolve(inputs, flags, findings)
     say("\n".join(report.settings_lines(resolved)))
-    inspection, prepared = examine(resolved, inputs, findings)
+    inspection, prepared = examine(resolved, inputs, cluster, findings)
     # The image may have the model, or the job a way to the hub, where this machine has neither.
     if unreachable := [fault for fault in findings.errors if hub.UNREACHABLE in fault.message]:
         findings.errors.remove(unreachable[0])

@@ -9,10 +9,12 @@ import pyarrow as pa
 
 from bertsmith import stopping
 from bertsmith.commands.checking import Flags, conclude, count_hosts, find_inputs
+from bertsmith.commands.gpu_use import Cluster, check_gpu_use
 from bertsmith.faults import Findings, merged
 from bertsmith.files import require_writable, scratch_folder
 from bertsmith.layout import Hosts, Inputs, Outputs
 from bertsmith.log import say
+from bertsmith.machine import survey
 from bertsmith.models.source import Start, weights_folder
 from bertsmith.preflight import report
 from bertsmith.preflight.inspection import inspect
@@ -62,14 +64,13 @@ def _plan_job(
         for folder in filter(None, (outputs.model, outputs.results, outputs.checkpoints, outputs.tensorboard)):
             require_writable(folder)
     if dataset and model and not findings.errors:
-        from bertsmith.machine import survey
         from bertsmith.training.hardware import choose_hardware
 
         with findings.collecting():
-            hardware = choose_hardware(settings, survey(), findings)
-            prepared = prepare(
-                settings, dataset, model, hardware.replicas * count_hosts(inputs.hosts), scratch, findings
-            )
+            hardware = choose_hardware(settings, machine := survey(), findings)
+            cluster = Cluster(count_hosts(inputs.hosts), machine.gpus, inputs.instance_type)
+            prepared = prepare(settings, dataset, model, cluster.replicas(settings), scratch, findings)
+            check_gpu_use(settings, prepared, cluster, findings)
     conclude(report.summary_lines(inspection, prepared, findings), findings)
     assert dataset and model and prepared
 

@@ -26,8 +26,6 @@ def choose_hardware(settings: Settings, machine: Machine, findings: Findings) ->
         if settings.fp16 and settings.precision == "auto":
             findings.note("fp16 applies to GPUs; this CPU trains in fp32.")
         return Hardware("cpu", replicas, precision, f"{counted(replicas, 'replica')} on the CPU, {precision}")
-    if replicas > machine.gpus:
-        findings.error(f"processes is {replicas}, but this host has {counted(machine.gpus, 'GPU')}. Lower it.")
     if precision == "bf16" and not machine.has_bf16:
         findings.error(f"precision is bf16, which the {machine.gpu_name} lacks. Use auto or fp16.")
     return Hardware("cuda", replicas, precision, f"{replicas} x {machine.gpu_name}, {precision}")

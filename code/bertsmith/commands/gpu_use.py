@@ -1,0 +1,74 @@
+"""Whether a job will keep busy the GPUs that it pays for."""
+
+from dataclasses import dataclass
+from math import ceil
+
+from bertsmith.aws.instances import CHEAPEST_GPU_TYPE, count_gpus, smaller_type
+from bertsmith.faults import Findings, counted
+from bertsmith.preflight.preparation import Prepared
+from bertsmith.settings.schema import Settings
+
+# A rule of thumb. With fewer tokens an update, a GPU mostly waits for kernel launches and for the other GPUs.
+TOKENS_PER_GPU = 4000
+FEWEST_UPDATES = 20  # in an epoch; a batch that would leave fewer is not worth advising
+
+
+@dataclass(frozen=True)
+class Cluster:
+    hosts: int
+    gpus_per_host: int
+    instance_type: str | None = None
+
+    def replicas(self, settings: Settings) -> int:
+        return self.hosts * (settings.processes or self.gpus_per_host or 1)
+
+
+def rented(instance_type: str, count: int) -> Cluster:
+    return Cluster(count, count_gpus(instance_type), instance_type)
+
+
+def check_gpu_use(settings: Settings, prepared: Prepared, cluster: Cluster, findings: Findings) -> None:
+    plan, gpus = prepared.plan, cluster.hosts * cluster.gpus_per_host
+    if plan.replicas > gpus > 0:
+        have = counted(cluster.gpus_per_host, "GPU")
+        findings.error(f"processes is {settings.processes}, but each host has {have}. Lower it.")
+    elif plan.replicas < gpus and cluster.instance_type:
+        findings.warn(
+            f"processes is {settings.processes}, so {gpus - plan.replicas} of the {gpus} GPUs will sit idle. "
+            f"Leave processes out, or {_fewer_gpus(cluster, plan.replicas)}."
+        )
+    elif gpus and plan.steps:
+        _check_batch(settings, prepared, cluster, findings)
+
+
+def _check_batch(settings: Settings, prepared: Prepared, cluster: Cluster, findings: Findings) -> None:
+    plan, row_tokens = prepared.plan, prepared.tokens / prepared.plan.rows
+    gpus, tokens = plan.replicas, min(plan.batch_size, plan.rows) * row_tokens
+    if tokens >= gpus * TOKENS_PER_GPU:
+        return
+    fixes, rows_per_gpu = [], 8 * ceil(TOKENS_PER_GPU / row_tokens / 8)
+    if rows_per_gpu * gpus * FEWEST_UPDATES <= plan.rows:
+        if settings.train_batch_size and not settings.global_batch_size:
+            fixes.append(f"set train_batch_size to {ceil(rows_per_gpu / settings.grad_accumulation_steps)}")
+        else:
+            fixes.append(f"set global_batch_size to {rows_per_gpu * gpus}")
+    if gpus > 1:
+        fixes.append(_fewer_gpus(cluster, max(1, int(tokens / TOKENS_PER_GPU))))
+    elif cluster.instance_type not in (None, CHEAPEST_GPU_TYPE):
+        fixes.append(f"use a cheaper instance, such as {CHEAPEST_GPU_TYPE}")
+    if not fixes:
+        return
+    # Several starved GPUs are slower than one. A single one only has time to spare.
+    (findings.warn if gpus > 1 else findings.note)(
+        f"A batch of {counted(min(plan.batch_size, plan.rows), 'row')} is too small to keep {counted(gpus, 'GPU')} "
+        f"busy: {'each' if gpus > 1 else 'it'} gets about {tokens / gpus:,.0f} tokens an update, and needs about "
+        f"{TOKENS_PER_GPU:,}. To waste less, {', or '.join(fixes)}."
+    )
+
+
+def _fewer_gpus(cluster: Cluster, gpus: int) -> str:
+    if (hosts := gpus // cluster.gpus_per_host) > 1 or (hosts and not cluster.instance_type and cluster.hosts > 1):
+        return f"use {counted(hosts, 'instance')}"
+    if cluster.instance_type:
+        return f"use one {smaller_type(cluster.instance_type, gpus)}"
+    return f"set processes to {gpus}" + " on a single host" * (cluster.hosts > 1)
