@@ -11,7 +11,7 @@ STACK ?= bertsmith
 BIN := .venv/bin
 PIP := $(BIN)/pip --disable-pip-version-check
 
-.PHONY: demo install install-sdk3 lint test test-slow test-container test-gpu soak bench bench-accuracy bench-decisions bench-serving \
+.PHONY: demo install install-sdk3 lint test test-slow test-container test-gpu test-gpu-simulated soak bench bench-accuracy bench-decisions bench-serving \
 	bench-tasks bench-scale image smoke push docs pin
 
 demo: .venv/runtime
@@ -65,8 +65,12 @@ soak: install
 test-gpu: install
 	$(BIN)/pytest -m gpu
 
+test-gpu-simulated: install
+	$(BIN)/pytest -m gpu --simulate-gpus --numprocesses 2 --dist worksteal
+
 bench: install
 	$(BIN)/python benchmarks/speed.py $(BENCH)
+	$(BIN)/python benchmarks/operations.py
 
 bench-accuracy: install
 	$(BIN)/python benchmarks/accuracy.py $(BENCH)

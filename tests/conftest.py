@@ -9,15 +9,20 @@ for inherited in [name for name in os.environ if name.startswith("AWS_")]:  # a 
 # Before any library reads them. Only the tests of the hub itself go online.
 os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", AWS_EC2_METADATA_DISABLED="true")
 os.environ["SAGEMAKER_SUPPRESS_V2_WARNING"] = "1"
-os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # the fork server imports support.warm
+# The fork server imports support.warm.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
 pytest.register_assert_rewrite("support")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--simulate-gpus", action="store_true", help="run the gpu tests on support/cuda.py")
+
+
 def pytest_configure(config):
-    if config.option.markexpr != "gpu":
+    if config.option.markexpr != "gpu" or config.option.simulate_gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 

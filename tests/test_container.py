@@ -13,7 +13,7 @@ from support.aws import ROLE
 from support.data import LABELS, ROOT, SAMPLE, read_csv, read_json, val_scores, write_csv, write_folder, write_job
 from support.reference import update_error, weights_of
 from support.running import run_cold
-from support.tiny import save_model
+from support.tiny import save_model, save_sentencepiece_model
 
 pytestmark = pytest.mark.container
 
@@ -45,6 +45,13 @@ def test_a_hand_made_tree_trains_on_two_replicas(tmp_path, out, bert):
     result = train_sh(out, INPUT=tmp_path / "input").ok()
     assert "on 2 replicas" in result.stdout
     assert result.stderr == ""
+
+
+def test_the_image_reads_a_checkpoint_with_only_a_sentencepiece_file(tmp_path, out):
+    write_folder(write_job(tmp_path, {"epochs": "1"}))
+    save_sentencepiece_model(tmp_path / "input/data/model", "deberta-v2")
+    train_sh(out, INPUT=tmp_path / "input").ok()
+    assert (out / "model/model_out/tokenizer.json").is_file()
 
 
 def test_the_image_has_no_compiler_and_nothing_under_opt_ml():

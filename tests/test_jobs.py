@@ -1,33 +1,25 @@
 """Whole jobs under a SageMaker tree, and how they fail."""
 
 import json
-import shutil
 import sys
 
 import pytest
 
-from support.data import MULTI_LABEL_SAMPLE, SAMPLE, public_data, read_json, write_csv, write_folder, write_job
+from support.data import (
+    MULTI_LABEL_SAMPLE,
+    SAMPLE,
+    read_json,
+    write_csv,
+    write_folder,
+    write_imdb_job,
+    write_job,
+)
 from support.running import check, run, run_cold
 from support.tiny import save_model
 
-HYPERPARAMETERS = {
-    **{"epochs": 6, "lr": 5e-3, "max_seq_length": 512, "train_batch_size": 8},
-    **{"lr_schedule": "warmup_cosine", "warmup_steps": 500, "optimizer_type": "lamb"},
-}
-TRAINING_CONFIG = {
-    **{"run_text": "imdb_reviews", "finetuned_model": None, "do_lower_case": "True", "label_file": "labels.csv"},
-    **{"train_file": "train_sample.csv", "val_file": "val_sample.csv", "text_col": "text", "label_col": '["label"]'},
-    **{"multi_label": "False", "grad_accumulation_steps": "1", "fp16_opt_level": "O1", "fp16": "False"},
-    **{"model_type": "roberta", "model_name": "roberta-base", "logging_steps": "300"},
-}
-
 
 def test_the_job_that_started_this_project_on_four_replicas(tmp_path):
-    channel = write_job(tmp_path, {key: str(value) for key, value in HYPERPARAMETERS.items()} | {"processes": "4"})
-    for path in public_data("fast-bert-samples/imdb_movie_reviews").iterdir():
-        shutil.copyfile(path, channel / path.name)
-    (channel / "config").mkdir()
-    (channel / "config/training_config.json").write_text(json.dumps(TRAINING_CONFIG))
+    write_imdb_job(tmp_path, processes="4")
     save_model(tmp_path / "code/pretrained_models/roberta-base", "roberta", num_hidden_layers=1, num_attention_heads=1)
 
     result = run("train", env={"SAGEMAKER_BASE_DIR": tmp_path}).ok()

@@ -15,7 +15,7 @@ from bertsmith.models.limits import COUNT_FROM_PADDING, position_limit
 from support.data import LABELS, read_json, write_csv, write_folder, write_job
 from support.reference import weights_of
 from support.running import check, run, run_cold
-from support.tiny import SIZES, make_tokenizer, save_model
+from support.tiny import SIZES, make_tokenizer, save_model, save_sentencepiece_model
 
 STANDSTILL = {"lr": 1e-30, "max_steps": 1}  # so that the saved weights are those that were loaded
 EMBEDDINGS = "embeddings.word_embeddings.weight"
@@ -185,3 +185,17 @@ def test_a_model_of_a_later_format_is_refused(tmp_path, data):
     save_model(tmp_path / "later/model_out")
     (tmp_path / "later/bertsmith.json").write_text('{"format_version": 99}')
     run("check", data, model_name=tmp_path / "later").refused("format_version 99")
+
+
+@pytest.mark.parametrize("family", ["deberta-v2", "xlm-roberta"])
+def test_a_checkpoint_with_only_a_sentencepiece_file_trains(data, tmp_path, out, family):
+    result = run("train", data, out=out, model_name=save_sentencepiece_model(tmp_path / "start", family), epochs=1).ok()
+    assert "tokenizer" not in result.stdout.partition("Data:")[2] and (out / "model/model_out/tokenizer.json").is_file()
+
+
+def test_a_hub_kernel_that_a_config_names_is_not_fetched(data, tmp_path, out, aws):
+    config = save_model(tmp_path / "start") / "config.json"
+    config.write_text(json.dumps(read_json(config) | {"attn_implementation": "acme/flash-attn"}))
+    hub = {"HF_HUB_OFFLINE": 0, "HF_ENDPOINT": aws.url}
+    run_cold("train", data, out=out, model_name=config.parent, max_steps=1, env=hub).ok()
+    assert aws.calls == [] and "acme" not in (out / "model/model_out/config.json").read_text()

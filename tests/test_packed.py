@@ -1,5 +1,7 @@
 """The padding-free pass against transformers' own."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -12,6 +14,7 @@ from bertsmith.models.forward import Classifier, has_packed_pass
 from bertsmith.models.packed import kernels, pack
 from bertsmith.models.packed.options import Options
 from support.data import LABELS
+from support.planting import on_call
 from support.reference import update_error, weights_of
 from support.running import run, run_cold
 from support.tiny import FAMILIES, make_config, save_model
@@ -89,7 +92,7 @@ def test_attention_with_next_to_no_dropout_is_torchs():
     query, key, value = torch.randn(3, 2, 4, 7, 8)
     allowed = torch.arange(7) < torch.tensor([7, 3]).view(2, 1, 1, 1)
     expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, allowed)
-    torch.testing.assert_close(kernels.attention(query, key, value, allowed, 1e-9), expected)
+    torch.testing.assert_close(kernels.attention(query, key, value, allowed.float().log(), 1e-9), expected)
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -149,6 +152,35 @@ def test_compile_without_a_compiler_warns_and_trains(data, out, bert, tmp_path):
     result = run_cold("train", data, out=out, model_name=bert, epochs=1, compile=True, env=env).ok()
     assert "Warning: The compiled forward pass is not used" in result.stdout
     assert "The padding-free forward pass agrees" in result.stdout
+
+
+@pytest.mark.slow
+def test_a_compile_that_did_not_compile_says_so(data, out, bert):
+    result = run_cold("train", data, out=out, model_name=bert, epochs=1, compile=True, env={"TORCHDYNAMO_DISABLE": 1})
+    assert "not used: torch.compile did not compile it" in result.ok().stdout
+
+
+def test_compile_says_that_it_leaves_the_stock_pass_alone(data, out, bert):
+    result = run("train", data, out=out, model_name=bert, max_steps=1, compile=True, fast_path=False).ok()
+    assert "Warning: compile has no effect" in result.stdout
+
+
+def compile_without_generating_code(give_up_at=None):
+    """Dynamo and its limits are what these tests are about, and Inductor would take minutes."""
+    from bertsmith.training.step import Stepper
+
+    torch.compile = partial(torch.compile, backend="eager")
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
+    on_call(Stepper, "update", give_up_at, partial(torch.compiler.set_stance, "force_eager"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("give_up_at", [None, 4])
+def test_compile_lasts_through_a_job_in_half_precision_or_says_that_it_did_not(data, out, bert, give_up_at):
+    settings = {"compile": True, "precision": "bf16", "global_batch_size": 29, "epochs": 2}
+    before = partial(compile_without_generating_code, give_up_at)
+    log = run("train", data, out=out, model_name=bert, before=before, **settings).ok().stdout
+    assert "The compiled forward pass agrees" in log and log.count("ran uncompiled") == bool(give_up_at)
 
 
 @pytest.mark.slow

@@ -38,6 +38,15 @@ def test_division_neither_repeats_nor_drops_a_row(lengths, replicas, most_rows, 
         assert lengths[batch[0]] - lengths[batch[-1]] <= pass_cost
 
 
+@given(lengths, st.integers(1, 4000))
+def test_a_padded_pass_stays_within_the_budget_with_its_padding(lengths, budget):
+    (share,) = share_out(np.arange(len(lengths)), lengths, 1)
+    batches = micro_batches(share, lengths, len(lengths), most_tokens=budget, padded=True)
+    assert np.concatenate(batches).tolist() == share.tolist()
+    assert all(len(batch) == 1 or len(batch) * lengths[batch].max() <= budget for batch in batches)
+    assert all((len(batch) + 1) * lengths[batch].max() > budget for batch in batches[:-1])
+
+
 def test_replicas_get_about_as_many_tokens_each():
     lengths = np.random.default_rng(0).integers(10, 512, 64)
     tokens = [lengths[share].sum() for share in share_out(np.arange(64), lengths, 4)]

@@ -244,6 +244,55 @@ def test_a_job_that_ran_out_of_time_gives_its_model_and_can_be_resumed(submit, a
     assert aws.requests("CreateTrainingJob")[1]["CheckpointConfig"]["S3Uri"] == "s3://tickets/first/checkpoints/"
 
 
+REPOSITORY = IMAGE_URI.removesuffix(":latest")
+CPU, CU126, CU130 = ([f"0123abc-torch2.13.0-{build}", f"latest-{build}"] for build in ("cpu", "cu126", "cu130"))
+
+
+def make_stack(aws, *images):
+    """Each image is a list of its tags."""
+    outputs = {name.title(): {"Value": value} for name, value in WHERE.items()}
+    template = {"Resources": {"Queue": {"Type": "AWS::SQS::Queue"}}, "Outputs": outputs}
+    aws.client("cloudformation").create_stack(StackName="mine", TemplateBody=json.dumps(template))
+    repositories = {"bertsmith": {"imageDetails": [{"imageTags": tags} for tags in images]}}
+    aws.answers["DescribeImages"] = lambda request: repositories[request["repositoryName"]]
+    return {"stack": "mine", **dict.fromkeys(WHERE)}
+
+
+@pytest.mark.parametrize(
+    ("images", "named", "tag", "instance_type", "phrase"),
+    [
+        ([[*CPU, "latest"], CU126], None, "latest-cu126", "ml.g5.xlarge", None),
+        ([CPU, CU126, [*CU130, "latest"]], "ml.c5.xlarge", "latest-cpu", "ml.c5.xlarge", None),
+        ([CPU, CU126, CU130], "ml.p6-b200.48xlarge", "latest-cu130", "ml.p6-b200.48xlarge", None),
+        ([[*CPU, "latest"]], None, "latest-cpu", "ml.m5.2xlarge", "The only image is built for CPUs"),
+        ([[CPU[0], "latest"], CU126[:1]], None, "latest", "ml.m5.2xlarge", "The only image is built for CPUs"),
+        ([CPU], "ml.g5.2xlarge", "latest-cpu", "ml.g5.2xlarge", "Warning: The image is built for CPUs"),
+        ([CU130], "ml.p3.2xlarge", "latest-cu130", "ml.p3.2xlarge", "make push TORCH_BUILD=cu126"),
+        ([["latest"]], None, "latest", "ml.g5.xlarge", "Warning: Cannot tell whether"),
+    ],
+)
+def test_a_stack_gives_the_image_that_suits_the_instance(submit, aws, images, named, tag, instance_type, phrase):
+    log = submit(instance_type=named, **make_stack(aws, *images)).stdout
+    (request,) = aws.requests("CreateTrainingJob")
+    assert request["AlgorithmSpecification"]["TrainingImage"] == f"{REPOSITORY}:{tag}"
+    assert request["ResourceConfig"]["InstanceType"] == instance_type
+    assert phrase in log.partition("Uploading")[0] if phrase else "image" not in log.partition("Settings")[0]
+
+
+def test_an_older_submit_policy_that_may_not_list_images_still_works(submit, aws):
+    flags = make_stack(aws)
+    aws.answers["DescribeImages"] = lambda _: refusal("AccessDeniedException")
+    assert "deploy container/pipeline.yaml again" in submit(**flags).stdout
+    assert aws.requests("CreateTrainingJob")[0]["AlgorithmSpecification"]["TrainingImage"] == IMAGE_URI
+
+
+def test_a_dry_run_goes_by_the_image_tag_and_warns_of_idle_gpus(submit, data):
+    result = submit(data, "--dry-run", image=f"{REPOSITORY}:{CPU[0]}").ok()
+    assert json.loads(result.stdout)["ResourceConfig"]["InstanceType"] == "ml.m5.2xlarge"
+    result = submit(data, "--dry-run", instance_type="ml.g5.12xlarge").ok()
+    assert "too small to keep 4 GPUs busy" in result.stderr and "use one ml.g5.xlarge" in result.stderr
+
+
 @pytest.mark.slow
 def test_the_template_deploys_and_its_stack_supplies_the_destination(submit, aws):
     template = (ROOT / "container/pipeline.yaml").read_text()

@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+import shutil
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,18 @@ CUES = {"billing": "invoice", "delivery": "parcel", "login": "password"}
 LABELS = list(CUES)
 FILLER = ["my", "the", "is", "not", "here", "please", "help", "again", "today", "wrong", "late", "why", "still"]
 WORDS = [*CUES.values(), *FILLER]
+
+# The job in fast-bert's README.
+HYPERPARAMETERS = {
+    **{"epochs": 6, "lr": 5e-3, "max_seq_length": 512, "train_batch_size": 8},
+    **{"lr_schedule": "warmup_cosine", "warmup_steps": 500, "optimizer_type": "lamb"},
+}
+TRAINING_CONFIG = {
+    **{"run_text": "imdb_reviews", "finetuned_model": None, "do_lower_case": "True", "label_file": "labels.csv"},
+    **{"train_file": "train_sample.csv", "val_file": "val_sample.csv", "text_col": "text", "label_col": '["label"]'},
+    **{"multi_label": "False", "grad_accumulation_steps": "1", "fp16_opt_level": "O1", "fp16": "False"},
+    **{"model_type": "roberta", "model_name": "roberta-base", "logging_steps": "300"},
+}
 
 
 def public_data(name):
@@ -83,6 +96,14 @@ def write_job(base, hyperparameters, **config_files):
         (base / f"input/config/{name}.json").write_text(json.dumps(content))
     (base / "input/data/training").mkdir(parents=True)
     return base / "input/data/training"
+
+
+def write_imdb_job(base, **overrides):
+    channel = write_job(base, {key: str(value) for key, value in HYPERPARAMETERS.items()} | overrides)
+    for path in public_data("fast-bert-samples/imdb_movie_reviews").iterdir():
+        shutil.copyfile(path, channel / path.name)
+    (channel / "config").mkdir()
+    (channel / "config/training_config.json").write_text(json.dumps(TRAINING_CONFIG))
 
 
 def read_csv(path):

@@ -11,12 +11,14 @@ import torch
 from bertsmith.models import forward as networks
 from bertsmith.tasks.classification import Classification
 
+PLANTED = Path(__file__).with_name("planted")
+
 
 def plant(fault, *arguments, in_workers=False):
     """Options for `run`."""
     if not in_workers:
         return {"before": partial(fault, *arguments)}
-    path = os.pathsep.join([str(Path(__file__).with_name("planted")), os.environ["PYTHONPATH"]])
+    path = os.pathsep.join([str(PLANTED), os.environ["PYTHONPATH"]])
     return {"env": {"PYTHONPATH": path, "PLANT": " ".join(map(str, [fault.__name__, *arguments]))}}
 
 

@@ -1,12 +1,14 @@
 """Tiny models of each family, with random weights and real tokenizers. Nothing is downloaded."""
 
+import io
 import json
 
+import sentencepiece
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from support.data import WORDS, read_json
+from support.data import WORDS, messages, read_json
 from support.reference import weights_of
 
 FAMILIES = ["bert", "roberta", "xlm-roberta", "distilbert", "modernbert"]
@@ -87,4 +89,20 @@ def as_fast_bert_saves(folder, labels, family="bert", **config):
     (folder / "model_out/config.json").write_text(json.dumps(read_json(folder / "model_out/config.json") | unnamed))
     (folder / "labels.csv").write_text("\n".join(labels))
     (folder / "model_config.json").write_text(json.dumps({"multi_label": False, "max_seq_length": 64} | config))
+    return folder
+
+
+def save_sentencepiece_model(folder, family):
+    """As older checkpoints are: with a SentencePiece file, and no tokenizer.json."""
+    file, model = {"deberta-v2": "spm.model", "xlm-roberta": "sentencepiece.bpe.model"}[family], io.BytesIO()
+    specials = {"pad_id": 0, "bos_id": 1, "eos_id": 2, "unk_id": 3, "pad_piece": "[PAD]", "unk_piece": "[UNK]"}
+    specials |= {"bos_piece": "[CLS]", "eos_piece": "[SEP]"}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=(text for text, _ in messages(200)),
+        model_writer=model,
+        **{"vocab_size": 60, "hard_vocab_limit": False, "minloglevel": 2} | (specials if "deberta" in family else {}),
+    )
+    config = transformers.AutoConfig.for_model(family, **SIZES, vocab_size=64, max_position_embeddings=514)
+    transformers.AutoModel.from_config(config).save_pretrained(folder)
+    (folder / file).write_bytes(model.getvalue())
     return folder

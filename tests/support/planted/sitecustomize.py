@@ -1,8 +1,13 @@
-"""With this folder on PYTHONPATH, each worker calls the function of support.planting that $PLANT names."""
+"""With this folder on PYTHONPATH, a process gets the GPUs of $SIMULATED_GPUS, and a worker the fault of $PLANT."""
 
 import os
 
-if "LOCAL_RANK" in os.environ:
+if "SIMULATED_GPUS" in os.environ:
+    from support import cuda
+
+    cuda.install()
+
+if "LOCAL_RANK" in os.environ and "PLANT" in os.environ:
     from support import planting
 
     name, *arguments = os.environ["PLANT"].split()
