@@ -1,7 +1,6 @@
 """`make test-gpu` on real GPUs, and `make test-gpu-simulated` on those of support/cuda.py."""
 
 import os
-import re
 import signal
 import socket
 import sys
