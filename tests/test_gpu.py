@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from bertsmith.machine import has_gpu_device
 from support import planting
@@ -180,6 +181,15 @@ def test_the_probe_fits_the_head_that_a_cpu_does(data, tmp_path, bert, replicas)
     train(data, out=tmp_path / "gpu", model_name=bert, epochs=0, processes=replicas).ok()
     run_on_the_cpu("train", data, out=tmp_path / "cpu", model_name=bert, epochs=0).ok()
     assert val_scores(tmp_path / "gpu") == [pytest.approx(row, abs=0.05) for row in val_scores(tmp_path / "cpu")]
+
+
+def test_the_probe_outlasts_features_that_overflow_in_fp16(data, tmp_path, out):
+    weights = weights_of(start := save_model(tmp_path / "start"))
+    weights["encoder.layer.0.intermediate.dense.bias"] += 1e5
+    save_file(weights, start / "model.safetensors")
+    assert (
+        train(data, out=out, model_name=start, precision="fp16", epochs=0, fast_path=False).ok().values("peak_gpu_mb")
+    )
 
 
 def test_windows_pairs_and_columns_train_predict_and_serve(tmp_path, out, bert):

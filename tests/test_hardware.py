@@ -84,7 +84,12 @@ def write_rows_of_500_tokens(path, count):
             "warnings",
             "global_batch_size to 32, or",
         ),
-        ({"instance_type": "ml.g6.12xlarge", "train_batch_size": 2}, "warnings", "set train_batch_size to 8, or"),
+        (
+            {"instance_type": "ml.g6.12xlarge", "train_batch_size": 2},
+            "warnings",
+            "to 8, or use one ml.g6.xlarge with global_batch_size 8",
+        ),
+        ({"instance_type": "ml.g5.xlarge", "global_batch_size": 2, "precision": "bf16"}, "notes", "size to 8."),
         (
             {"instance_type": "ml.g5.xlarge", "global_batch_size": 2},
             "notes",
@@ -99,9 +104,8 @@ def test_check_says_when_gpus_would_sit_idle(tmp_path, bert, flags, kind, advice
     kinds = ("errors", "warnings", "notes")
     said = [(each, fault["message"]) for each in kinds for fault in report[each] if "GPU" in fault["message"]]
     assert [(each, advice in message) for each, message in said] == ([(kind, True)] if kind else [])
-    assert report["plan"]["global_batch_size"] == flags.get(
-        "global_batch_size", 8 if "train_batch_size" in flags else 32
-    )
+    batch_size = flags.get("global_batch_size", 8 if "train_batch_size" in flags else 32)
+    assert report["plan"] is None if kind == "errors" else report["plan"]["global_batch_size"] == batch_size
 
 
 def test_check_takes_the_instance_type_from_the_job_and_refuses_an_unknown_one(tmp_path, bert):
@@ -109,3 +113,7 @@ def test_check_takes_the_instance_type_from_the_job_and_refuses_an_unknown_one(t
     write_rows_of_500_tokens(write_job(tmp_path, {"model_name": str(bert)}, resourceconfig=resources) / "train.csv", 40)
     assert "too small to keep 8 GPUs busy" in run("check", env={"SAGEMAKER_BASE_DIR": tmp_path}).ok().stdout
     run("check", tmp_path, instance_type="ml.g5.xlarg").refused("Did you mean 'ml.g5.xlarge'")
+
+
+def test_check_refuses_bf16_on_an_instance_that_lacks_it(data, bert):
+    run("check", data, model_name=bert, precision="bf16", instance_type="ml.g4dn.xlarge").refused("precision is bf16")

@@ -199,3 +199,13 @@ def test_a_hub_kernel_that_a_config_names_is_not_fetched(data, tmp_path, out, aw
     hub = {"HF_HUB_OFFLINE": 0, "HF_ENDPOINT": aws.url}
     run_cold("train", data, out=out, model_name=config.parent, max_steps=1, env=hub).ok()
     assert aws.calls == [] and "acme" not in (out / "model/model_out/config.json").read_text()
+
+
+def test_weights_that_are_stored_transposed_train_the_same(data, tmp_path):
+    plain, transposed = (save_model(tmp_path / name, labels=LABELS) for name in ("plain", "transposed"))
+    weights = {name: each.t().contiguous().t() for name, each in weights_of(transposed).items()}
+    torch.save(weights, transposed / "pytorch_model.bin")
+    (transposed / "model.safetensors").unlink()
+    for start in (plain, transposed):
+        run("train", data, out=start / "out", model_name=start, optimizer_type="lamb", max_steps=3).ok()
+    torch.testing.assert_close(*(weights_of(start / "out/model/model_out") for start in (plain, transposed)))

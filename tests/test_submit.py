@@ -261,11 +261,13 @@ def make_stack(aws, *images):
 @pytest.mark.parametrize(
     ("images", "named", "tag", "instance_type", "phrase"),
     [
-        ([[*CPU, "latest"], CU126], None, "latest-cu126", "ml.g5.xlarge", None),
+        ([[*CPU, "latest"], CU126], None, "latest-cu126", "ml.g5.xlarge", "may hold older code"),
+        ([CU126, [*CU130, "latest"]], None, "latest-cu130", "ml.g5.xlarge", None),
+        ([CPU, ["latest"]], None, "latest", "ml.g5.xlarge", "Warning: Cannot tell whether"),
         ([CPU, CU126, [*CU130, "latest"]], "ml.c5.xlarge", "latest-cpu", "ml.c5.xlarge", None),
         ([CPU, CU126, CU130], "ml.p6-b200.48xlarge", "latest-cu130", "ml.p6-b200.48xlarge", None),
-        ([[*CPU, "latest"]], None, "latest-cpu", "ml.m5.2xlarge", "The only image is built for CPUs"),
-        ([[CPU[0], "latest"], CU126[:1]], None, "latest", "ml.m5.2xlarge", "The only image is built for CPUs"),
+        ([[*CPU, "latest"]], None, "latest-cpu", "ml.m5.2xlarge", "The only current image is built for CPUs"),
+        ([[CPU[0], "latest"], CU126[:1]], None, "latest", "ml.m5.2xlarge", "The only current image is built for CPUs"),
         ([CPU], "ml.g5.2xlarge", "latest-cpu", "ml.g5.2xlarge", "Warning: The image is built for CPUs"),
         ([CU130], "ml.p3.2xlarge", "latest-cu130", "ml.p3.2xlarge", "make push TORCH_BUILD=cu126"),
         ([["latest"]], None, "latest", "ml.g5.xlarge", "Warning: Cannot tell whether"),
@@ -284,6 +286,10 @@ def test_an_older_submit_policy_that_may_not_list_images_still_works(submit, aws
     aws.answers["DescribeImages"] = lambda _: refusal("AccessDeniedException")
     assert "deploy container/pipeline.yaml again" in submit(**flags).stdout
     assert aws.requests("CreateTrainingJob")[0]["AlgorithmSpecification"]["TrainingImage"] == IMAGE_URI
+
+
+def test_the_instance_is_checked_even_without_the_model(submit, data):
+    submit(data, "--dry-run", model_name="acme/absent", instance_type="ml.p4d.24xlarge", processes=16).refused("8 GPUs")
 
 
 def test_a_dry_run_goes_by_the_image_tag_and_warns_of_idle_gpus(submit, data):

@@ -30,17 +30,26 @@ def choose_destination(options: SubmitOptions) -> SubmitOptions:
     return options.model_copy(update=_match(images, options.instance_type))
 
 
+def idles_gpus(options: SubmitOptions) -> bool:
+    """Whether the image's tag shows that it cannot use the instance's GPUs."""
+    return _build_of(str(options.image)) not in (None, *suitable_builds(str(options.instance_type)))
+
+
 def _match(images: dict[str, str], instance_type: str | None) -> dict[str, str]:
-    """`images` has a URI for each build that there is."""
+    """`images` has a URI for each build that there is, and the one that was pushed last comes first."""
     if instance_type is None and set(images) == {"cpu"}:
         say(
-            f"The only image is built for CPUs, so the job runs on an {DEFAULT_CPU_TYPE}. "
+            f"The only current image is built for CPUs, so the job runs on an {DEFAULT_CPU_TYPE}. "
             "To train on a GPU, first run `make push TORCH_BUILD=cu126`."
         )
         instance_type = DEFAULT_CPU_TYPE
     instance_type = instance_type or DEFAULT_GPU_TYPE
     suitable = suitable_builds(instance_type)
-    build = next(build for build in (*suitable, *BUILDS) if build in images)
+    last = next(iter(images))
+    preferred = (last,) if last in suitable and count_gpus(instance_type) else ()
+    build = next(build for build in (*preferred, *suitable, *BUILDS) if build in images)
+    if build != last and build in suitable:
+        say(f"The last push was for {last}. This job runs the {build} build, which may hold older code.")
     if build not in suitable:
         gpus = "GPU" if count_gpus(instance_type) == 1 else "GPUs"
         push = f"run `make push TORCH_BUILD={suitable[0]}`, or " if suitable else ""
@@ -72,6 +81,9 @@ def _pushed_images(clients: Clients, latest: str) -> dict[str, str]:
             if code_of(error) not in (*DENIED, "RepositoryNotFoundException"):
                 raise
             tag_sets = []
+    tag_sets.sort(key=lambda tags: "latest" not in tags)
+    if tag_sets and "latest" in tag_sets[0] and not any(map(_build_of, tag_sets[0])):
+        tag_sets = []  # pushed by hand, and newer than all that we know
     for tags in tag_sets:
         for build in filter(None, map(_build_of, tags)):
             if f"latest-{build}" in tags:
@@ -80,7 +92,7 @@ def _pushed_images(clients: Clients, latest: str) -> dict[str, str]:
                 images.setdefault(build, latest)
     if not images:
         say(
-            f"Warning: Cannot tell whether {latest} exists and can use a GPU. Run `make push` if you have not. "
+            f"Warning: Cannot tell whether {latest} exists and can use a GPU. Push it with `make push`. "
             "If you have, deploy container/pipeline.yaml again, so that its SubmitPolicy may list the images."
         )
     return images

@@ -12,18 +12,19 @@ BUILDS = ("cpu", *CUDA_BUILDS)
 class Family:
     gpus: Mapping[str, int]  # by size, smallest first
     builds: tuple[str, ...] = CUDA_BUILDS
+    has_bf16: bool = True
 
 
 _G4 = {"xlarge": 1, "2xlarge": 1, "4xlarge": 1, "8xlarge": 1, "12xlarge": 4, "16xlarge": 1}
 _G5 = _G4 | {"24xlarge": 4, "48xlarge": 8}
 _G7 = {"2xlarge": 1, "4xlarge": 1, "8xlarge": 1, "12xlarge": 2, "24xlarge": 4, "48xlarge": 8}
 FAMILIES = {
-    "g4dn": Family(_G4),
+    "g4dn": Family(_G4, has_bf16=False),
     **dict.fromkeys(["g5", "g6", "g6e"], Family(_G5)),
     **dict.fromkeys(["g7", "g7e"], Family(_G7, ("cu130",))),
-    "p2": Family({"xlarge": 1, "8xlarge": 8, "16xlarge": 16}, ()),
-    "p3": Family({"2xlarge": 1, "8xlarge": 4, "16xlarge": 8}, ("cu126",)),
-    "p3dn": Family({"24xlarge": 8}, ("cu126",)),
+    "p2": Family({"xlarge": 1, "8xlarge": 8, "16xlarge": 16}, (), has_bf16=False),
+    "p3": Family({"2xlarge": 1, "8xlarge": 4, "16xlarge": 8}, ("cu126",), has_bf16=False),
+    "p3dn": Family({"24xlarge": 8}, ("cu126",), has_bf16=False),
     **dict.fromkeys(["p4d", "p4de"], Family({"24xlarge": 8})),
     "p5": Family({"4xlarge": 1, "48xlarge": 8}),
     **dict.fromkeys(["p5e", "p5en"], Family({"48xlarge": 8})),
@@ -36,6 +37,10 @@ def count_gpus(instance_type: str) -> int:
     """A GPU type that is newer than the table counts as having one."""
     name, size = _parts(instance_type)
     return FAMILIES.get(name, Family({})).gpus.get(size, int(name.startswith(("g", "p"))))
+
+
+def has_bf16(instance_type: str) -> bool:
+    return FAMILIES.get(_parts(instance_type)[0], Family({})).has_bf16
 
 
 def suitable_builds(instance_type: str) -> tuple[str, ...]:

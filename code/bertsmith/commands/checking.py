@@ -9,7 +9,7 @@ from pathlib import Path
 from bertsmith import stopping
 from bertsmith.aws import container
 from bertsmith.aws.options import InstanceOptions
-from bertsmith.commands.gpu_use import Cluster, check_gpu_use, rented
+from bertsmith.commands.gpu_use import Cluster, check_batch, check_cluster, rented
 from bertsmith.faults import Findings, UserError, counted
 from bertsmith.files import scratch_folder
 from bertsmith.layout import Hosts, Inputs, local_inputs
@@ -48,14 +48,17 @@ def examine(
     """Every check, with the tokens thrown away afterwards. Without a cluster, the job is one for this machine."""
     with scratch_folder() as scratch:
         settings, found, prepared = resolved.settings, inspect(resolved, inputs, scratch, findings), None
+        if cluster:
+            check_cluster(settings, cluster, findings)
         if found.dataset and found.model and not findings.errors:
             with findings.collecting():
-                cluster = cluster or _own_cluster(inputs)
+                if cluster is None:  # only now, since to look at this machine's GPUs takes seconds
+                    check_cluster(settings, cluster := _own_cluster(inputs), findings)
                 with _without_torch():
                     prepared = prepare(
                         settings, found.dataset, found.model, cluster.replicas(settings), scratch, findings
                     )
-                check_gpu_use(settings, prepared, cluster, findings)
+                check_batch(settings, prepared, cluster, findings)
     return found, prepared
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import ceil
 
-from bertsmith.aws.instances import CHEAPEST_GPU_TYPE, count_gpus, smaller_type
+from bertsmith.aws.instances import CHEAPEST_GPU_TYPE, count_gpus, has_bf16, smaller_type
 from bertsmith.faults import Findings, counted
 from bertsmith.preflight.preparation import Prepared
 from bertsmith.settings.schema import Settings
@@ -27,34 +27,39 @@ def rented(instance_type: str, count: int) -> Cluster:
     return Cluster(count, count_gpus(instance_type), instance_type)
 
 
-def check_gpu_use(settings: Settings, prepared: Prepared, cluster: Cluster, findings: Findings) -> None:
-    plan, gpus = prepared.plan, cluster.hosts * cluster.gpus_per_host
-    if plan.replicas > gpus > 0:
+def check_cluster(settings: Settings, cluster: Cluster, findings: Findings) -> None:
+    """What can be said without the data or the model."""
+    replicas, gpus = cluster.replicas(settings), cluster.hosts * cluster.gpus_per_host
+    if replicas > gpus > 0:
         have = counted(cluster.gpus_per_host, "GPU")
         findings.error(f"processes is {settings.processes}, but each host has {have}. Lower it.")
-    elif plan.replicas < gpus and cluster.instance_type:
+    elif replicas < gpus and cluster.instance_type:
         findings.warn(
-            f"processes is {settings.processes}, so {gpus - plan.replicas} of the {gpus} GPUs will sit idle. "
-            f"Leave processes out, or {_fewer_gpus(cluster, plan.replicas)}."
+            f"processes is {settings.processes}, so {gpus - replicas} of the {gpus} GPUs will sit idle. "
+            f"Leave processes out. Then, to pay for fewer GPUs, {_fewer_gpus(cluster, replicas)}."
         )
-    elif gpus and plan.steps:
-        _check_batch(settings, prepared, cluster, findings)
+    if settings.precision == "bf16" and gpus and cluster.instance_type and not has_bf16(cluster.instance_type):
+        findings.error(f"precision is bf16, which the GPUs of an {cluster.instance_type} lack. Use auto or fp16.")
 
 
-def _check_batch(settings: Settings, prepared: Prepared, cluster: Cluster, findings: Findings) -> None:
+def check_batch(settings: Settings, prepared: Prepared, cluster: Cluster, findings: Findings) -> None:
     plan, row_tokens = prepared.plan, prepared.tokens / prepared.plan.rows
     gpus, tokens = plan.replicas, min(plan.batch_size, plan.rows) * row_tokens
-    if tokens >= gpus * TOKENS_PER_GPU:
+    is_warned_of = cluster.instance_type and gpus != cluster.hosts * cluster.gpus_per_host
+    if is_warned_of or not (cluster.gpus_per_host and plan.steps) or tokens >= gpus * TOKENS_PER_GPU:
         return
+    grows_with_gpus = settings.train_batch_size and not settings.global_batch_size
     fixes, rows_per_gpu = [], 8 * ceil(TOKENS_PER_GPU / row_tokens / 8)
     if rows_per_gpu * gpus * FEWEST_UPDATES <= plan.rows:
-        if settings.train_batch_size and not settings.global_batch_size:
+        if grows_with_gpus:
             fixes.append(f"set train_batch_size to {ceil(rows_per_gpu / settings.grad_accumulation_steps)}")
         else:
             fixes.append(f"set global_batch_size to {rows_per_gpu * gpus}")
     if gpus > 1:
-        fixes.append(_fewer_gpus(cluster, max(1, int(tokens / TOKENS_PER_GPU))))
-    elif cluster.instance_type not in (None, CHEAPEST_GPU_TYPE):
+        fewer = _fewer_gpus(cluster, max(1, int(tokens / TOKENS_PER_GPU)))
+        same_batch = f" with global_batch_size {plan.batch_size} in place of train_batch_size"
+        fixes.append(fewer + same_batch if grows_with_gpus else fewer)
+    elif cluster.instance_type not in (None, CHEAPEST_GPU_TYPE) and settings.precision != "bf16":
         fixes.append(f"use a cheaper instance, such as {CHEAPEST_GPU_TYPE}")
     if not fixes:
         return

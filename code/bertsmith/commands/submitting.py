@@ -7,7 +7,7 @@ from pathlib import Path
 from bertsmith import stopping
 from bertsmith.aws.bundle import gather
 from bertsmith.aws.clients import connect
-from bertsmith.aws.destination import choose_destination
+from bertsmith.aws.destination import choose_destination, idles_gpus
 from bertsmith.aws.job_request import require_known_type
 from bertsmith.aws.options import split_flags
 from bertsmith.aws.submit import see_through
@@ -38,7 +38,8 @@ def submit(data: Path | None, out: Path | None, flags: Flags) -> int:
         inputs = local_inputs(data)
         with redirect_stdout(sys.stderr) if options.dry_run else nullcontext():
             options = choose_destination(options)
-            settings = _checked(inputs, settings_flags, rented(str(options.instance_type), options.instance_count))
+            cluster = rented(str(options.instance_type), options.instance_count)
+            settings = _checked(inputs, settings_flags, Cluster(cluster.hosts, 0) if idles_gpus(options) else cluster)
         send(options, gather(settings, inputs), settings_flags, settings.run_text or data.absolute().stem, out)
     return 0
 
@@ -51,6 +52,9 @@ def _checked(inputs: Inputs, flags: Flags, cluster: Cluster) -> Settings:
     # The image may have the model, or the job a way to the hub, where this machine has neither.
     if unreachable := [fault for fault in findings.errors if hub.UNREACHABLE in fault.message]:
         findings.errors.remove(unreachable[0])
-        findings.warn("The model is not on this machine and the hub is not in use, so only the job can check it.")
+        findings.warn(
+            "The model is not on this machine and the hub is not in use, so only the job can check it, "
+            "and whether the batch is large enough for the instance."
+        )
     conclude(report.summary_lines(inspection, prepared, findings), findings)
     return resolved.settings

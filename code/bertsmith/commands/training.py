@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from bertsmith import stopping
 from bertsmith.commands.checking import Flags, conclude, count_hosts, find_inputs
-from bertsmith.commands.gpu_use import Cluster, check_gpu_use
+from bertsmith.commands.gpu_use import Cluster, check_batch, check_cluster
 from bertsmith.faults import Findings, merged
 from bertsmith.files import require_writable, scratch_folder
 from bertsmith.layout import Hosts, Inputs, Outputs
@@ -69,8 +69,9 @@ def _plan_job(
         with findings.collecting():
             hardware = choose_hardware(settings, machine := survey(), findings)
             cluster = Cluster(count_hosts(inputs.hosts), machine.gpus, inputs.instance_type)
+            check_cluster(settings, cluster, findings)
             prepared = prepare(settings, dataset, model, cluster.replicas(settings), scratch, findings)
-            check_gpu_use(settings, prepared, cluster, findings)
+            check_batch(settings, prepared, cluster, findings)
     conclude(report.summary_lines(inspection, prepared, findings), findings)
     assert dataset and model and prepared
 

@@ -82,6 +82,8 @@ def _load(start: Start, config: Any, task: TaskName) -> Loaded:
         text_config.update(dict.fromkeys(own_dropout, start.dropout))
     with _without_hub_kernels(config):
         model, untrained = (_pretrained if start.has_weights else _from_scratch)(kind, start, config)
+    for parameter in model.parameters():  # a .bin file may store one transposed, and fused optimizers walk raw memory
+        parameter.data = parameter.data.contiguous()
     if start.dropout is not None:
         for module in model.modules():
             if isinstance(module, nn.Dropout):

@@ -1,7 +1,8 @@
 """A head that starts trained: its last layer, fitted by logistic regression on the frozen encoder's features."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -39,9 +40,8 @@ class Probe:
         assert self._network.columns
         features, others = self._column_features(), None
         if beside_text:
-            with job_precision(self._job):
-                logits = compute_logits(self._network, self._store, self._rows, self._replica)
-            others = to_device(logits, self._replica.device)
+            logits = partial(compute_logits, self._network, self._store, self._rows, self._replica)
+            others = self._in_job_precision(lambda: to_device(logits(), self._replica.device))
         ones = torch.ones_like(features[0])  # they all lie between 0 and 1, and a rare one must not be magnified
         self._fit(self._network.columns, list(range(self._labels)), features, ones, ones, others)
 
@@ -49,10 +49,11 @@ class Probe:
         """Returns the number of rows used."""
         network, head = self._network, output_layer(self._network.model)
         assert head
-        with job_precision(self._job):
-            features = compute_features(
-                network, self._store, self._rows, self._replica, lambda _, row: row, head.in_features
+        features = self._in_job_precision(
+            partial(
+                compute_features, network, self._store, self._rows, self._replica, lambda _, row: row, head.in_features
             )
+        )
         with torch.no_grad():
             parts = [network.columns(self._column_features())] if network.columns else []
             if len(new) < self._labels:
@@ -65,6 +66,12 @@ class Probe:
         penalties = penalty + self._curvature * self._jitter * features.square().sum(0) / spread.square()
         self._fit(head, new, features, spread, penalties, torch.stack(parts).sum(0) if parts else None)
         return len(self._rows)
+
+    def _in_job_precision(self, compute: Callable[[], Tensor]) -> Tensor:
+        """Or again in fp32, for a model such as T5 that overflows in fp16. All replicas get the same values."""
+        with job_precision(self._job):
+            values = compute()
+        return values if values.isfinite().all() else compute()
 
     def _column_features(self) -> Tensor:
         assert self._network.columns

@@ -90,6 +90,8 @@ def _announce(loop: Loop, conclusion: Conclusion) -> None:
         say(remark)
     if conclusion.failure:
         raise conclusion.failure
+    if job.device_type == "cuda" and not loop.plan.steps:  # otherwise each epoch's line has it
+        say(f"peak_gpu_mb={torch.cuda.max_memory_allocated() / 1e6:.0f};")
     say(f"Saved epoch {loop.record.saved_epoch} to {job.outputs.model}, and its results to {job.outputs.results}.")
     # Validation goes last: a tuner takes the latest value of a metric.
     for split in ("test", "val"):
