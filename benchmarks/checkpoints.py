@@ -7,7 +7,7 @@ from pathlib import Path
 
 from running import MINILM, run_bertsmith
 
-from bertsmith.training.checkpoints.saving import INTERVAL_SECONDS
+from bertsmith.training.checkpoints import INTERVAL_SECONDS
 
 SAMPLE = Path(__file__).parents[1] / "local_test/ml/input/data/training"
 

@@ -1,4 +1,4 @@
-"""Validation scores of recipes across data sets, from which the defaults are chosen. No test file is read.
+"""Validation scores of hyperparameters across data sets, from which the defaults are chosen. No test file is read.
 
 python benchmarks/defaults.py --data DIR --sets few-shot sparse --grid lr=5e-5,1e-4 epochs=3,8
 """
@@ -59,12 +59,12 @@ def main():
     options = parser.parse_args()
     grid = {key: values.split(",") for key, _, values in (entry.partition("=") for entry in options.grid)}
     for name, values in itertools.product(options.sets, itertools.product(*grid.values())):
-        recipe = dict(zip(grid, values, strict=True))
+        config = dict(zip(grid, values, strict=True))
         with tempfile.TemporaryDirectory() as folder:
             write_set(name, options.data, Path(folder))
-            log = run_bertsmith(folder, model_name=options.model, max_seq_length=64, logging_steps=0, **recipe)
+            log = run_bertsmith(folder, model_name=options.model, max_seq_length=64, logging_steps=0, **config)
         *by_epoch, saved = (f"{100 * score:.1f}" for score in log.values("val_f1_macro"))
-        print(name, recipe, f"macro F1 {saved}; by epoch:", *by_epoch, f"({log.when('Saved'):.0f} s)", flush=True)
+        print(name, config, f"macro F1 {saved}; by epoch:", *by_epoch, f"({log.when('Saved'):.0f} s)", flush=True)
 
 
 if __name__ == "__main__":

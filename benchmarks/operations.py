@@ -21,7 +21,7 @@ from speed import SHAPES, WORKLOADS, draw_rows, save_random_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bertsmith.cli import main as bertsmith
-from bertsmith.training.step import Stepper
+from bertsmith.training.step import TrainStep
 
 UPDATES, WORKLOAD = 6, WORKLOADS["short"]
 
@@ -41,7 +41,7 @@ class Operations(TorchDispatchMode):
 
 def count_ours(data, model, optimizer, precision):
     """From the start of one update to that of the next, so that the loop's own bookkeeping counts too."""
-    update, operations, totals = Stepper.update, Operations(), []
+    update, operations, totals = TrainStep.update, Operations(), []
 
     def counted(*arguments):
         if not totals:
@@ -51,13 +51,13 @@ def count_ours(data, model, optimizer, precision):
             operations.__exit__(None, None, None)
         return update(*arguments)
 
-    Stepper.update = counted
+    TrainStep.update = counted
     flags = ["--model-name", model, "--optimizer-type", optimizer, "--precision", precision, "--processes", 1]
     flags += ["--max-steps", UPDATES, "--train-size", 1, "--head-init", "random"]
     with tempfile.TemporaryDirectory() as out, redirect_stdout(io.StringIO()):
         if bertsmith([str(word) for word in ("train", data, "--out", out, *flags)]):
             sys.exit(1)
-    Stepper.update = update
+    TrainStep.update = update
     return [after - before for before, after in pairwise(totals)]
 
 

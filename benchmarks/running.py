@@ -1,4 +1,4 @@
-"""Running a contestant in a process of its own, with a time for each line of its log."""
+"""Running a program in a process of its own, with a time for each line of its log."""
 
 import csv
 import json

@@ -65,7 +65,7 @@ def save_random_model(folder, shape, rows):
     transformers.BertModel(config).save_pretrained(folder)
 
 
-def floor_seconds(model, rows, workload):
+def matmul_seconds(model, rows, workload):
     """All layers' linear multiplies alone, forward and backward, on real tokens, with the quickest kernel we have."""
     import torch
     import transformers
@@ -119,22 +119,22 @@ def compare(workload, options, folder, on_gpu):
         ours["head_init"] = "random"
     else:
         ours, theirs = ours | {"task": "masked_lm", "line_by_line": True}, theirs | {"task": "masked_lm"}
-    contestants = {"bertsmith": partial(run_bertsmith, data, **ours)}
-    contestants |= {BASELINES[kind]: partial(run_trainer, data, padding=kind, **theirs) for kind in options.against}
+    programs = {"bertsmith": partial(run_bertsmith, data, **ours)}
+    programs |= {BASELINES[kind]: partial(run_trainer, data, padding=kind, **theirs) for kind in options.against}
 
-    logs = {name: [] for name in contestants}
+    logs = {name: [] for name in programs}
     for _ in range(options.repeats):
-        for name, contestant in contestants.items():
-            logs[name].append(contestant())
-    floor = apart(floor_seconds, model, rows, workload)
+        for name, program in programs.items():
+            logs[name].append(program())
+    matmuls = apart(matmul_seconds, model, rows, workload)
     times = {name: [log.when("epoch=2;") - log.when("epoch=1;") for log in runs] for name, runs in logs.items()}
     print(f"\n{options.model}, {len(rows)} rows, batch {workload.batch}, length {workload.length}\n")
-    print("| | Rows a second (range) | bertsmith's lead | Peak MB | Share of the floor |", "|" + " --- |" * 5, sep="\n")
+    print("| | Rows per second (range) | Speedup | Peak MB | Matmul share |", "|" + " --- |" * 5, sep="\n")
     for name, seconds in times.items():
         median, peak = statistics.median(seconds), max(log.peak_mb for log in logs[name])
         rates = f"{len(rows) / median:.3g} ({len(rows) / max(seconds):.3g} to {len(rows) / min(seconds):.3g})"
-        lead = median / statistics.median(times["bertsmith"])
-        print(f"| {name} | {rates} | {lead:.1f}x | {peak:,.0f} | {floor / median:.0%} |", flush=True)
+        speedup = median / statistics.median(times["bertsmith"])
+        print(f"| {name} | {rates} | {speedup:.1f}x | {peak:,.0f} | {matmuls / median:.0%} |", flush=True)
 
 
 def main():

@@ -42,7 +42,7 @@ RUN pip wheel --no-deps --wheel-dir /wheels /src \
     && pip install --no-deps /wheels/*.whl && pip check
 # Hub names, separated by spaces. A baked model needs no network at run time.
 ARG MODELS=sentence-transformers/all-MiniLM-L6-v2
-RUN python -m bertsmith.models.bake /models "${MODELS}"
+RUN python -m bertsmith.models.hub /models "${MODELS}"
 
 FROM runtime
 # Not under /opt/ml, where SageMaker's mounts would hide them.

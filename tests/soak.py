@@ -18,7 +18,7 @@ from support.data import read_json, write_folder
 from support.running import run, running
 from support.tiny import save_model
 
-RECIPE = {"processes": 2, "epochs": 4, "global_batch_size": 8, "lr": 1e-3, "checkpoint_steps": 2, "logging_steps": 1}
+TRAINING = {"processes": 2, "epochs": 4, "global_batch_size": 8, "lr": 1e-3, "checkpoint_steps": 2, "logging_steps": 1}
 BLOWS = ["SIGTERM", "SIGINT", "SIGKILL to all", "SIGKILL to the launcher", "SIGKILL to a replica"]
 UPDATES = 48
 
@@ -60,7 +60,7 @@ def strike(job, blow, rng):
 def soak(folder, trials, seed=0):
     """Yields each trial's description, and whether it ended on the unbroken run's weights."""
     data, model = write_folder(folder / "data", train=96, val=60), save_model(folder / "start")
-    job = {"out": (out := folder / "out"), "model_name": model, "env": {"TMPDIR": folder}, **RECIPE}
+    job = {"out": (out := folder / "out"), "model_name": model, "env": {"TMPDIR": folder}, **TRAINING}
     files = [out / "model/model_out/model.safetensors", out / "results/val_predictions.csv"]
 
     def finish():

@@ -121,7 +121,7 @@ def test_nothing_to_learn(tmp_path):
 def test_the_share_that_is_cut_and_the_length_that_would_do(tmp_path, bert):
     table(tmp_path, [("late " * words, "ab"[words % 2]) for words in range(1, 101)])
     report = check(tmp_path, model_name=bert, max_seq_length=82, train_size=1)
-    assert "20.0% of the training rows; a length of 101 would hold 99%" in str(report["warnings"])
+    assert "20.0% of the training rows; a length of 101 would fit 99%" in str(report["warnings"])
     assert report["plan"]["tokens"] == sum(min(words + 2, 82) for words in range(1, 101))
 
 
@@ -133,7 +133,7 @@ def test_a_model_for_another_language(tmp_path, family):
 
 def test_texts_that_lost_their_letters(tmp_path):
     rows = [("??? ?????", "a"), ("what??", "b"), ("?? 5 ????", "b")]
-    assert "leaves it, in 2 rows (2, 4)" in read(table(tmp_path, rows)).warnings
+    assert "question marks in 2 rows (2, 4)" in read(table(tmp_path, rows)).warnings
     assert "question marks" not in read(table(tmp_path, rows[:2])).warnings
 
 

@@ -128,10 +128,10 @@ def test_the_sdk_estimator_fits_alike_on_one_host_and_two(tmp_path, data, local_
     start = save_model(tmp_path / "start", labels=LABELS)
     shutil.make_archive(tmp_path / "channel/model", "gztar", start)
     channels = {"training": data, "model": tmp_path / "channel"}
-    recipe = {"epochs": 2, "optimizer_type": "sgd", "dropout": 0, "global_batch_size": 7}
+    config = {"epochs": 2, "optimizer_type": "sgd", "dropout": 0, "global_batch_size": 7}
     encodings = {"multi_label": False, "label_col": ["label"], "finetuned_model": None}
     for hosts in (1, 2):
-        fit(local_session, out := tmp_path / str(hosts), channels, hosts, **recipe, **encodings)
+        fit(local_session, out := tmp_path / str(hosts), channels, hosts, **config, **encodings)
         log = capfd.readouterr().out
         assert log.count("Saved model: val_loss=") == 1 and f"on {hosts} replica" in log
         assert "\u2501" not in log

@@ -5,10 +5,18 @@ import pytest
 from scipy.special import expit, softmax
 from sklearn.metrics import f1_score
 
-from bertsmith.evaluation.calibration import fit_sigmoids, fit_temperature, reliability
-from bertsmith.evaluation.decisions import Tuning, cross_fit, decide, fit_decisions
-from bertsmith.evaluation.thresholds import CANDIDATES, fit_thresholds
-from bertsmith.evaluation.verdict import interval, score
+from bertsmith.tasks.classification.calibration import (
+    CANDIDATES,
+    CalibrationOptions,
+    cross_fit,
+    fit_decisions,
+    fit_sigmoids,
+    fit_temperature,
+    fit_thresholds,
+    reliability,
+)
+from bertsmith.tasks.classification.metrics import f1_interval, score
+from bertsmith.tasks.classification.postprocessing import postprocess
 
 
 def classes(count, seed=0, labels=4):
@@ -61,11 +69,11 @@ def test_a_common_label_gets_its_own_threshold_and_a_rare_one_stays_near_the_sha
 
 
 def test_cross_fitting_finds_nothing_in_noise():
-    rng, tuning = np.random.default_rng(0), Tuning(multi_label=False, target_precision=0.9, calibrates=True)
+    rng, tuning = np.random.default_rng(0), CalibrationOptions(multi_label=False, target_precision=0.9, calibrates=True)
     tuned, fair = [], []
     for _ in range(20):
         logits, targets, nowhere = rng.normal(size=(100, 2)), np.eye(2)[rng.integers(2, size=100)], np.zeros(100)
-        own = decide(fit_decisions(tuning, logits, nowhere, targets), False, logits, nowhere)
+        own = postprocess(fit_decisions(tuning, logits, nowhere, targets), False, logits, nowhere)
         for answers, right in ((own, tuned), (cross_fit(tuning, logits, nowhere, targets), fair)):
             right += list((answers.chosen == targets).all(axis=1)[~answers.abstained])
     assert np.mean(tuned) > 0.56 and np.mean(fair) < 0.54
@@ -73,7 +81,7 @@ def test_cross_fitting_finds_nothing_in_noise():
 
 def test_a_cross_fitted_answer_does_not_depend_on_its_own_label():
     logits, targets = classes(60)
-    tuning, flipped = Tuning(multi_label=True, target_precision=0.5, calibrates=True), targets.copy()
+    tuning, flipped = CalibrationOptions(multi_label=True, target_precision=0.5, calibrates=True), targets.copy()
     flipped[7] = 1 - flipped[7]
     one, other = (cross_fit(tuning, logits, np.zeros(60), each) for each in (targets, flipped))
     assert (one.scores[7] == other.scores[7]).all() and (one.chosen[7] == other.chosen[7]).all()
@@ -83,7 +91,9 @@ def test_a_cross_fitted_answer_does_not_depend_on_its_own_label():
 @pytest.mark.parametrize("target", [0.8, 0.9])
 def test_the_target_precision_holds_on_new_rows(target):
     (logits, targets), (new_logits, new_targets), nowhere = classes(6000), classes(6000, seed=1), np.zeros(6000)
-    answers = decide(fit_decisions(Tuning(False, target, True), logits, nowhere, targets), False, new_logits, nowhere)
+    answers = postprocess(
+        fit_decisions(CalibrationOptions(False, target, True), logits, nowhere, targets), False, new_logits, nowhere
+    )
     assert (answers.chosen == new_targets).all(axis=1)[~answers.abstained].mean() == pytest.approx(target, abs=0.02)
 
 
@@ -93,11 +103,11 @@ def test_the_interval_covers_the_true_score_about_19_times_in_20():
         return targets > 0, logits == logits.max(axis=1, keepdims=True)
 
     true = score(*draw(200_000, 0)).f1_macro
-    intervals = np.array([interval(*draw(150, seed)) for seed in range(1, 41)])
+    intervals = np.array([f1_interval(*draw(150, seed)) for seed in range(1, 41)])
     assert ((intervals[:, 0] < true) & (true < intervals[:, 1])).sum() >= 36
     assert np.diff(intervals).mean() < 0.18
 
 
 def test_ten_rows_without_a_mistake_still_leave_doubt():
     truth = np.eye(2, dtype=bool)[np.arange(10) % 2]
-    assert interval(truth, truth) == pytest.approx((0.72, 1), abs=0.01)
+    assert f1_interval(truth, truth) == pytest.approx((0.72, 1), abs=0.01)

@@ -8,10 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertsmith.data.examples import Example
-from bertsmith.data.numbers import read_number, thousands_mark
-from bertsmith.models.encoding import Encoder
-from bertsmith.models.manifest import Reading
+from bertsmith.data.columns import read_number, thousands_mark
+from bertsmith.data.featurizer import FeatureConfig, Featurizer
+from bertsmith.data.rows import Example
 from support.data import WORDS
 from support.tiny import FAMILIES, make_tokenizer
 
@@ -21,8 +20,8 @@ families = st.sampled_from([*FAMILIES, "gpt2", "xlnet"])
 
 
 def encode(family, *texts, **reading):
-    reading = Reading(text_pair_col="b" if len(texts) > 1 else None, **reading)
-    return Encoder(tokenizer_of(family), reading)([Example(*texts)])
+    reading = FeatureConfig(text_pair_col="b" if len(texts) > 1 else None, **reading)
+    return Featurizer(tokenizer_of(family), reading)([Example(*texts)])
 
 
 @given(families, st.lists(texts, min_size=1, max_size=2), st.integers(6, 50))

@@ -53,10 +53,10 @@ def test_a_stopped_job_resumes_bit_for_bit(train, tmp_path):
 
 @pytest.mark.slow
 def test_replicas_and_accumulation_give_the_same_update(train, tmp_path):
-    recipe = {"optimizer_type": "sgd", "lr": 0.1, "dropout": 0}
-    train("start", epochs=0, **recipe).ok()
-    train("one", **recipe).ok()
-    train("two", processes=2, grad_accumulation_steps=2, **recipe).ok()
+    config = {"optimizer_type": "sgd", "lr": 0.1, "dropout": 0}
+    train("start", epochs=0, **config).ok()
+    train("one", **config).ok()
+    train("two", processes=2, grad_accumulation_steps=2, **config).ok()
     assert update_error(*(all_weights(tmp_path / name) for name in ("start", "one", "two"))) < 1e-4
     one, two = (read_json(tmp_path / name / "results/metrics.json")["val"] for name in ("one", "two"))
     assert two["loss"] == pytest.approx(one["loss"], rel=1e-5)

@@ -23,8 +23,8 @@ def assert_matches_plain_pytorch(tmp_path, count, batch, multi_label=False, fami
     start = save_model(tmp_path / "start", family, LABELS, initializer_range=spread, **pad)
     if "train_batch_size" not in layout:
         layout["global_batch_size"] = batch
-    recipe = {"optimizer_type": "sgd", "lr": RATE, "lr_schedule": "none", "epochs": 1, "dropout": 0, "logging_steps": 1}
-    result = run("train", tmp_path, out=tmp_path / "out", model_name=start, **recipe, **layout).ok()
+    config = {"optimizer_type": "sgd", "lr": RATE, "lr_schedule": "none", "epochs": 1, "dropout": 0, "logging_steps": 1}
+    result = run("train", tmp_path, out=tmp_path / "out", model_name=start, **config, **layout).ok()
 
     expected, losses = plain_training(start, rows, batch, RATE, multi_label, balanced="class_weights" in layout)
     assert ("padding-free forward pass agrees" in result.stdout) == (family in FAMILIES and "fast_path" not in layout)
@@ -77,9 +77,9 @@ def test_fp16_overflows_no_sooner_on_more_replicas(tmp_path):
     rows, start = messages(2), save_model(tmp_path / "start", labels=LABELS, initializer_range=0.02)
     path = write_messages(tmp_path / "rows.csv", rows)
     (tmp_path / "labels.txt").write_text("\n".join(LABELS))
-    recipe = {"optimizer_type": "sgd", "lr": RATE, "lr_schedule": "none", "epochs": 1, "dropout": 0}
+    config = {"optimizer_type": "sgd", "lr": RATE, "lr_schedule": "none", "epochs": 1, "dropout": 0}
     layout = {"precision": "fp16", "processes": 3, "global_batch_size": 1}
-    run("train", path, out=tmp_path / "out", model_name=start, label_file="labels.txt", **recipe, **layout).ok()
+    run("train", path, out=tmp_path / "out", model_name=start, label_file="labels.txt", **config, **layout).ok()
     expected, _ = plain_training(start, rows, 1, RATE, False)
     assert update_error(weights_of(start), expected, weights_of(tmp_path / "out/model/model_out")) < 0.01
 
@@ -87,8 +87,8 @@ def test_fp16_overflows_no_sooner_on_more_replicas(tmp_path):
 def test_adamw_matches_torch(tmp_path):
     rows, start = messages(9), save_model(tmp_path / "start", labels=LABELS)
     path = write_messages(tmp_path / "rows.csv", rows)
-    recipe = {"lr": 1e-3, "lr_schedule": "none", "epochs": 1, "dropout": 0, "global_batch_size": 4, "train_size": 1}
-    run("train", path, out=tmp_path / "out", model_name=start, grad_accumulation_steps=2, **recipe).ok()
+    config = {"lr": 1e-3, "lr_schedule": "none", "epochs": 1, "dropout": 0, "global_batch_size": 4, "train_size": 1}
+    run("train", path, out=tmp_path / "out", model_name=start, grad_accumulation_steps=2, **config).ok()
     expected, _ = plain_training(start, rows, 4, 1e-3, False, torch.optim.AdamW)
     # A key's bias cancels in the softmax. Its gradient is rounding noise, which Adam scales up to a full step.
     before = {name: tensor for name, tensor in weights_of(start).items() if "key.bias" not in name}

@@ -48,10 +48,10 @@ def test_a_row_that_cannot_fit_says_what_to_lower(data, start, out, in_backward)
     [("adamw", "fp32", 2), ("adamw", "fp16", 1), ("lamb", "fp32", 1), ("sgd", "fp32", 1)],
 )
 def test_a_lone_overflow_changes_nothing(data, start, tmp_path, optimizer, precision, processes):
-    recipe = EXACT | {"model_name": start, "optimizer_type": optimizer, "lr": 1e-2, "precision": precision}
-    run("train", data, out=tmp_path / "a", max_steps=2, **recipe).ok()
+    config = EXACT | {"model_name": start, "optimizer_type": optimizer, "lr": 1e-2, "precision": precision}
+    run("train", data, out=tmp_path / "a", max_steps=2, **config).ok()
     fault = plant(planting.overflow, 3, 3, in_workers=processes > 1)
-    result = run("train", data, out=tmp_path / "b", processes=processes, **recipe, **fault).ok()
+    result = run("train", data, out=tmp_path / "b", processes=processes, **config, **fault).ok()
     assert "1 update overflowed" in result.stdout
     expected, actual = (weights_of(tmp_path / name / "model/model_out") for name in "ab")
     stable = [name for name in expected if "key.bias" not in name]  # Adam magnifies its gradient's rounding
@@ -93,7 +93,7 @@ def test_a_model_that_is_sure_of_the_common_label_and_right_is_saved(tmp_path, b
 
 
 def close_the_log():
-    from bertsmith.training.step import Stepper
+    from bertsmith.training.step import TrainStep
 
     def hang_up():
         reader, writer = os.pipe()
@@ -101,7 +101,7 @@ def close_the_log():
         os.dup2(writer, 1)
         os.kill(os.getpid(), signal.SIGINT)
 
-    planting.on_call(Stepper, "update", 3, hang_up)
+    planting.on_call(TrainStep, "update", 3, hang_up)
 
 
 def test_ctrl_c_saves_even_if_it_ended_the_logs_reader(data, bert, out):

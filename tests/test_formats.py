@@ -13,9 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bertsmith.data import limits
-from bertsmith.data.read import read_part
+from bertsmith.data.formats import read_part
 from bertsmith.data.sources import Part
-from bertsmith.faults import Findings, UserError
+from bertsmith.errors import Findings, UserError
 from bertsmith.settings.schema import Settings
 from support.data import MULTI_LABEL_SAMPLE, SAMPLE
 from support.forms import FORMS, delimited, json_lines, parquet_file, save, workbook
@@ -42,10 +42,11 @@ def test_any_table_in_any_form_reads_back_the_same(tmp_path_factory, name, body)
         rows = [[cell.replace("\r", "") for cell in row] for row in rows]  # XML reads CRLF as LF
     path = save(tmp_path_factory.getbasetemp() / name, FORMS[name]([[*HEADER, "id"], *rows]))
     findings = Findings()
-    table = read_part(Part(name, path), "train", Settings(id_col="id"), findings)
+    given = {"encoding": "utf-16-be"} if name == "unmarked-be.csv" else {}  # chardet needs more letters than these
+    table = read_part(Part(name, path), "train", Settings(id_col="id", **given), findings)
     if findings.warnings:  # the one true ambiguity: a text whose lines each look like a row
         assert "set quoting" in findings.warnings[0].message
-        table = read_part(Part(name, path), "train", Settings(id_col="id", quoting="double"), findings)
+        table = read_part(Part(name, path), "train", Settings(id_col="id", quoting="double", **given), findings)
     assert not findings.errors
     assert [list(row) for row in zip(*(column.to_pylist() for column in table.cells.values()), strict=True)] == rows
 
@@ -78,6 +79,10 @@ def test_the_bundled_samples_saved_again(reading, sample, name):
     ("encoding", "text"),
     [
         ("cp1252", "I paid £5 at the café \u2013 naïve"),
+        ("cp1252", "it\u2019s late"),
+        ("iso8859-2", "Przesyłka nie dotarła, proszę o zwrot pieniędzy, ślę żądanie"),
+        ("koi8-r", "Моя посылка не пришла"),
+        ("cp850", "Größe zu klein für mich, bitte zurück"),
         ("cp1250", "Przesyłka nie dotarła, proszę o zwrot pieniędzy"),
         ("cp1251", "Моя посылка не пришла"),
         ("cp1253", "Το δέμα μου δεν έφτασε"),  # noqa: RUF001
@@ -98,15 +103,24 @@ def test_a_given_encoding_wins_and_a_wrong_one_names_the_line(reading):
     assert "Line 4 is not valid utf-8" in reading(content, encoding="utf-8").errors
 
 
-def test_a_stray_byte_does_not_garble_a_utf8_file(reading):
-    result = reading(delimited([*ROWS, ["größer", "a"]]).encode() + "café,b\n".encode("cp1252"))
-    assert result.texts()[2:] == ["größer", "café"]
-    assert "except for 1 line (5)" in result.warnings
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("rows", [1, 20_000])
+def test_a_file_that_mixes_encodings_is_refused_with_the_line(reading, order, rows):
+    parts = ["größer,a\n".encode() * rows, "café,b\n".encode("cp1252")][::order]
+    errors = reading(delimited(ROWS).encode() + b"".join(parts)).errors
+    assert "Mixes encodings" in errors and f"line {4 + rows if order == 1 else 4} is not" in errors
 
 
-def test_an_encoding_that_shows_only_late_in_the_file(reading):
+@pytest.mark.parametrize(("encoding", "text"), [("cp1252", "café"), ("cp1251", "Моя посылка не пришла")])
+def test_an_encoding_that_shows_only_late_in_the_file(reading, encoding, text):
     filler = [[f"text {number} " * 20, "a"] for number in range(12_000)]
-    assert reading(delimited([*ROWS, *filler, ["café", "b"]]).encode("cp1252")).texts()[-1] == "café"
+    assert reading(delimited([*ROWS, *filler, [text, "b"]]).encode(encoding)).texts()[-1] == text
+
+
+@pytest.mark.parametrize("text", ["+AGE-b", "~{abc~}", "\x1b[0m\x01\x02", '<meta charset="koi8-r"> é', "a\0b"])
+def test_utf8_is_never_taken_for_another_encoding(reading, text):
+    result = reading(delimited([*ROWS, [text, "a"]]))
+    assert result.texts()[-1] == text and not result.warnings
 
 
 def test_tabs_in_a_file_named_csv(reading):
@@ -180,12 +194,12 @@ def test_rows_are_numbered_as_a_spreadsheet_shows_them(reading):
 def test_leftovers_of_joining_files(reading):
     result = reading("text,label\nlate,a\n\ufefftext,label\nrude,b\nnan,a\n")
     assert result.classes() == ["a", "b", "a"]
-    assert "row 3: The header is repeated" in result.warnings and "row 5: The text is a stand-in" in result.warnings
+    assert "row 3: The header is repeated" in result.warnings and "row 5: The text is a placeholder" in result.warnings
     assert "row 3" in reading("text,label\nlate,a\nlabel,text\nb,rude\n").errors
 
 
 def test_text_in_an_unnamed_column_is_listed(reading):
-    assert "row 3: There is something in an unnamed" in reading("label,text,\na,late,\nb,rude, again\n").warnings
+    assert "row 3: There is a value in an unnamed" in reading("label,text,\na,late,\nb,rude, again\n").warnings
 
 
 def test_a_repeated_column_name_is_refused(reading):

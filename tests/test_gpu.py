@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from bertsmith.machine import has_gpu_device
+from bertsmith.hardware import has_gpu_device
 from support import planting
 from support.data import (
     LABELS,
@@ -127,9 +127,9 @@ def test_the_compiled_pass_is_used(data, tmp_path, out, family, simulated):
 
 def forbid_waiting_in_updates():
     """The simulated GPUs always do."""
-    from bertsmith.training.step import Stepper
+    from bertsmith.training.step import TrainStep
 
-    update = Stepper.update
+    update = TrainStep.update
 
     def planted(self, step, *arguments):
         torch.cuda.set_sync_debug_mode("error" if step else "default")
@@ -138,7 +138,7 @@ def forbid_waiting_in_updates():
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    Stepper.update = planted
+    TrainStep.update = planted
 
 
 @pytest.mark.parametrize(
@@ -223,14 +223,14 @@ def test_an_update_of_minilm_dispatches_few_operations(only_simulated):
     assert len(rows) == 2 and all(int(adamw) <= 400 and int(lamb) <= 600 for adamw, lamb in rows), table
 
 
-def limit_the_padded_size(most_tokens):
-    from bertsmith.models.packed import pack
+def limit_the_padded_size(max_tokens):
+    from bertsmith.models.packed.pack import Grid
 
     def checked(rows, width, real):
-        assert rows == 1 or rows * width <= most_tokens, f"a grid of {rows} x {width}"
+        assert rows == 1 or rows * width <= max_tokens, f"a grid of {rows} x {width}"
         return grid(rows, width, real)
 
-    grid, pack.Grid = pack.Grid, checked
+    grid, Grid = Grid, checked
 
 
 def test_one_long_row_does_not_pad_a_whole_pass(tmp_path, out):
@@ -249,7 +249,7 @@ def test_the_log_says_when_the_batch_starves_the_gpus(tmp_path, bert, only_simul
 
 
 def test_the_imdb_job_trains_stops_resumes_and_serves_without_the_hub(tmp_path, simulated):
-    bake = [sys.executable, "-m", "bertsmith.models.bake", tmp_path / "code/pretrained_models", MINILM]
+    bake = [sys.executable, "-m", "bertsmith.models.hub", tmp_path / "code/pretrained_models", MINILM]
     baked = run_cold(command=bake, env={"PYTHONPATH": ""} if simulated else {})
     if baked.status and not simulated:
         pytest.skip(f"{MINILM} is not in the cache")
@@ -278,9 +278,9 @@ MISTAKES = {
 
 
 def make_a_mistake(name):
-    from bertsmith.training.step import Stepper
+    from bertsmith.training.step import TrainStep
 
-    planting.on_call(Stepper, "_apply", 1, lambda: MISTAKES[name](torch.ones(2, device="cuda")))
+    planting.on_call(TrainStep, "_apply", 1, lambda: MISTAKES[name](torch.ones(2, device="cuda")))
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)

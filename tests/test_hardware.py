@@ -3,10 +3,9 @@ import pytest
 from moto.ec2.models.instance_types import INSTANCE_TYPES
 
 from bertsmith.aws.instances import count_gpus
-from bertsmith.faults import Findings
-from bertsmith.machine import Machine, better_build
+from bertsmith.errors import Findings
+from bertsmith.hardware import Machine, better_build, choose_hardware
 from bertsmith.settings.schema import Settings
-from bertsmith.training.hardware import choose_hardware
 from support.data import write_csv, write_job
 from support.running import check, run
 

@@ -16,7 +16,7 @@ from support.running import run, running
 from support.tiny import make_tokenizer, save_model
 
 NAMES = ["127.0.0.1", "localhost"]
-RECIPE = {"epochs": 2, "optimizer_type": "sgd", "lr": 0.1, "dropout": 0, "global_batch_size": 7, "logging_steps": 1}
+TRAINING = {"epochs": 2, "optimizer_type": "sgd", "lr": 0.1, "dropout": 0, "global_batch_size": 7, "logging_steps": 1}
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def start(tmp_path):
 def bases(tmp_path, start):
     for name in NAMES:
         resources = {"current_host": name, "hosts": NAMES, "network_interface_name": "ethwe"}
-        settings = {key: json.dumps(value) for key, value in RECIPE.items()} | {"model_name": str(start)}
+        settings = {key: json.dumps(value) for key, value in TRAINING.items()} | {"model_name": str(start)}
         write_folder(write_job(tmp_path / name, settings, resourceconfig=resources))
         (tmp_path / name / "checkpoints").mkdir()
     return [tmp_path / name for name in NAMES]
@@ -59,7 +59,7 @@ def test_a_language_model_from_scratch_is_the_same_on_two_hosts(bases, tmp_path,
     (tmp_path / "small.json").write_text(json.dumps(config))
     job = {"task": "causal_lm", "model_config_file": tmp_path / "small.json", "tokenizer_name": tmp_path / "tokenizer"}
     first, _ = (result.ok() for result in results(bases, grad_accumulation_steps=2, **job))
-    alone = run("train", bases[0] / "input/data/training", out=out, **RECIPE, **job).ok()
+    alone = run("train", bases[0] / "input/data/training", out=out, **TRAINING, **job).ok()
     assert first.values("val_loss") == pytest.approx(alone.values("val_loss"), rel=1e-5)
     assert first.values("val_loss")[-1] < first.values("val_loss")[0]
 
@@ -77,7 +77,7 @@ def test_a_stop_on_one_host_stops_both_and_either_may_hold_the_checkpoint(bases,
     assert "Resuming at update 6" in other.stdout and "step=7;" in leader.stdout and "step=6;" not in leader.stdout
     assert not other.values("val_loss") and not (second / "model").exists()
     assert leader.stderr == other.stderr == ""
-    run("train", first / "input/data/training", out=out, model_name=start, **RECIPE).ok()
+    run("train", first / "input/data/training", out=out, model_name=start, **TRAINING).ok()
     assert update_error(weights_of(start), *(weights_of(base / "model/model_out") for base in (out, first))) < 1e-4
 
 

@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from bertsmith import Predictor, UserError
-from bertsmith.data.holdout import hold_out
+from bertsmith.data.rows import hold_out
 from support.data import FILLER, read_csv, read_json, val_scores, write_csv, write_messages, write_rich
 from support.reading import read
 from support.running import check, predict, run
@@ -96,7 +96,7 @@ def test_columns_travel_to_predict_and_the_endpoint(tmp_path, out, bert):
 def test_faults_in_columns_are_found_by_the_checks(tmp_path, bert):
     path = write_rich(tmp_path / "train.csv", 30)
     assert check(path, model_name=bert, **RICH)["ok"]
-    run("check", path, model_name=bert, numeric_cols="team").refused("row 3", "no number", "categorical_cols")
+    run("check", path, model_name=bert, numeric_cols="team").refused("row 3", "not a number", "categorical_cols")
     run("check", path, model_name=bert, categorical_cols="label").refused("gives the answer away")
     run("check", path, model_name=bert, text_pair_col="repl").refused("Did you mean 'reply'", "text_pair_col")
 

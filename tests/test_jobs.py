@@ -23,7 +23,7 @@ def test_the_job_that_started_this_project_on_four_replicas(tmp_path):
     save_model(tmp_path / "code/pretrained_models/roberta-base", "roberta", num_hidden_layers=1, num_attention_heads=1)
 
     result = run("train", env={"SAGEMAKER_BASE_DIR": tmp_path}).ok()
-    assert "24 updates of 32 rows (the last of each epoch has 4) in 6 epochs, on 4 replicas" in result.stdout
+    assert "24 updates over 6 epochs on 4 replicas, in batches of 32 rows" in result.stdout
     assert "Warning: The 500 warm-up steps exceed the 24 updates" in result.stdout
     assert len(result.values("val_accuracy")) == 1 + 6 + 1
     assert result.stderr == ""

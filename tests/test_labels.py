@@ -1,6 +1,6 @@
 import pytest
 
-from bertsmith.data.label_file import write_label_file
+from bertsmith.tasks.classification.label_set import write_label_file
 from support.data import write_csv
 from support.reading import read
 

@@ -11,13 +11,13 @@ import torch
 import transformers
 
 from bertsmith import Predictor, UserError
+from bertsmith.commands.prepare import check_inputs, prepare
 from bertsmith.data.store import Store
-from bertsmith.faults import Findings
-from bertsmith.layout import local_inputs
-from bertsmith.preflight.inspection import inspect
-from bertsmith.preflight.preparation import prepare
+from bertsmith.errors import Findings
+from bertsmith.files import local_inputs
 from bertsmith.settings.resolve import merge
-from bertsmith.tasks.language import VALIDATION, MaskedLanguage
+from bertsmith.tasks import apply_task
+from bertsmith.tasks.lm.task import VALIDATION, MaskedObjective
 from support.data import read_json, write_csv, write_lines
 from support.reference import update_error, weights_of
 from support.running import check, predict, run, running
@@ -39,7 +39,7 @@ def gpt2(tmp_path_factory):
 
 
 def masker(tokenizer, seed=42):
-    return MaskedLanguage.of(seed, 0.15, tokenizer.mask_token_id, tuple(tokenizer.all_special_ids), len(tokenizer))
+    return MaskedObjective.of(seed, 0.15, tokenizer.mask_token_id, tuple(tokenizer.all_special_ids), len(tokenizer))
 
 
 def stock_loss(model, tokenizer, path, epoch):
@@ -47,7 +47,9 @@ def stock_loss(model, tokenizer, path, epoch):
     batch = tokenizer(path.read_text().splitlines(), padding=True, return_tensors="pt")
     labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     for row, length in enumerate(batch["attention_mask"].sum(1)) if tokenizer.mask_token else ():
-        given, asked, answers = masker(tokenizer).pose(batch["input_ids"][row, :length].numpy().copy(), row, epoch)
+        given, asked, answers = masker(tokenizer).make_targets(
+            batch["input_ids"][row, :length].numpy().copy(), row, epoch
+        )
         batch["input_ids"][row, :length], labels[row] = torch.tensor(given), -100
         labels[row, asked] = torch.tensor(answers)
     return model(**batch, labels=labels).loss
@@ -93,27 +95,33 @@ def test_ragged_lines_give_the_update_and_the_perplexity_that_transformers_does(
 def test_masks_follow_from_seed_epoch_and_row_in_berts_proportions():
     tokenizer = make_tokenizer("roberta")
     task, ids = masker(tokenizer), np.array(tokenizer("why is my parcel late " * 9)["input_ids"])
-    posed = [task.pose(ids, row, 0) for row in range(300)]
+    posed = [task.make_targets(ids, row, 0) for row in range(300)]
     assert all(len(asked) == 30 and asked.min() > 0 and asked.max() < len(ids) - 1 for _, asked, _ in posed)
     given, answers = (np.concatenate(each) for each in zip(*((g[asked], a) for g, asked, a in posed), strict=True))
     assert [(given == tokenizer.mask_token_id).mean(), (given == answers).mean()] == pytest.approx(
         [0.8, 0.1], abs=0.015
     )
-    others = [task.pose(ids, 0, 0), task.pose(ids, 0, 1), masker(tokenizer, 1).pose(ids, 0, 0), posed[1]]
+    others = [
+        task.make_targets(ids, 0, 0),
+        task.make_targets(ids, 0, 1),
+        masker(tokenizer, 1).make_targets(ids, 0, 0),
+        posed[1],
+    ]
     assert [(each[0] == posed[0][0]).all() for each in others] == [True, False, False, False]
 
 
 def stored_rows(data, model, scratch, **settings):
 
     resolved = merge({"flag": {"model_name": str(model), "train_size": 1, **settings}}, findings := Findings())
-    found = inspect(resolved, local_inputs(data), scratch, findings)
+    resolved = apply_task(resolved, findings)
+    found = check_inputs(resolved, local_inputs(data), scratch, findings)
     store = Store(prepare(resolved.settings, found.dataset, found.model, 1, scratch, findings).stores["train"])
     return [row.tolist() for row in store.tokens(np.arange(len(store))).token_ids]
 
 
 def test_blocks_are_the_whole_text_cut_up_with_an_end_token_between_documents(tmp_path, gpt2, monkeypatch):
-    monkeypatch.setattr("bertsmith.preflight.corpus_stores.PIECE_CHARACTERS", 40)
-    monkeypatch.setattr("bertsmith.data.formats.collector.BATCH_ROWS", 7)
+    monkeypatch.setattr("bertsmith.tasks.lm.corpus.PIECE_CHARACTERS", 40)
+    monkeypatch.setattr("bertsmith.data.formats.base.BATCH_ROWS", 7)
     files = [write_lines(tmp_path / f"in/{name}.txt", 30, seed) for seed, name in enumerate(["a", "deep/b"])]
     files[0].write_text('{"text": 1}\tand\n \n\n' + files[0].read_text())
     tokenizer, rows = make_tokenizer("gpt2"), stored_rows(tmp_path / "in", gpt2, tmp_path, mlm=False, block_size=50)
@@ -161,8 +169,8 @@ def test_gpt2_from_scratch_on_japanese_files(tmp_path, out):
 
 
 def test_settings_that_cannot_work_are_refused(corpus, bert, gpt2):
-    run("check", corpus, model_name=bert, task="causal_lm").refused("no causal language model")
-    run("check", corpus, model_name=gpt2, task="masked_lm").refused("no masked language model")
+    run("check", corpus, model_name=bert, task="causal_lm").refused("cannot be used as a causal language model")
+    run("check", corpus, model_name=gpt2, task="masked_lm").refused("cannot be used as a masked language model")
     run("check", corpus, model_name=gpt2, task="causal_lm", mlm=True).refused("mlm is true")
     (corpus / "train.txt").write_text("\n \n")
     run("check", corpus, model_name=gpt2, task="causal_lm").refused("train.txt", "no text")

@@ -4,7 +4,8 @@ import torch
 from sklearn import metrics as sk
 from torch.nn import functional
 
-from bertsmith.evaluation.metrics import metric_line, multi_label_metrics, single_label_metrics
+from bertsmith.tasks.classification.metrics import multi_label_metrics, single_label_metrics
+from bertsmith.training.progress import metric_line
 
 
 def test_single_label_metrics_by_hand():

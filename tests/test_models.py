@@ -11,7 +11,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from bertsmith.models.limits import COUNT_FROM_PADDING, position_limit
+from bertsmith.models.config import COUNT_FROM_PADDING, position_limit
 from support.data import LABELS, read_json, write_csv, write_folder, write_job
 from support.reference import weights_of
 from support.running import check, run, run_cold

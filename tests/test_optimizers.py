@@ -6,8 +6,7 @@ import torch
 import transformers
 
 from bertsmith.settings.schema import Settings
-from bertsmith.training.optimizers import Lamb, make_optimizer
-from bertsmith.training.schedules import rate_factor
+from bertsmith.training.optimizers import Lamb, make_optimizer, rate_factor
 
 SCHEDULES = {
     "none": lambda optimizer, _: transformers.get_constant_schedule(optimizer),

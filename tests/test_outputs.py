@@ -132,8 +132,8 @@ def test_the_best_epoch_is_saved_and_patience_stops_the_run(tmp_path, out, bert)
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_follows_full_precision(data, tmp_path, bert, precision):
     def losses(precision):
-        recipe = LEARNS | {"optimizer_type": "sgd", "lr": 0.05, "epochs": 2, "precision": precision}
-        return run("train", data, out=tmp_path / precision, model_name=bert, **recipe).ok().values("val_loss")
+        config = LEARNS | {"optimizer_type": "sgd", "lr": 0.05, "epochs": 2, "precision": precision}
+        return run("train", data, out=tmp_path / precision, model_name=bert, **config).ok().values("val_loss")
 
     half, full = losses(precision), losses("fp32")
     assert half != full

@@ -9,10 +9,11 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertsmith.data.examples import Tokens
-from bertsmith.models.forward import Classifier, has_packed_pass
+from bertsmith.data.store import Tokens
+from bertsmith.models.network import has_packed_pass
 from bertsmith.models.packed import kernels, pack
-from bertsmith.models.packed.options import Options
+from bertsmith.models.packed.kernels import PackedOptions
+from bertsmith.tasks.classification.model import Classifier
 from support.data import LABELS
 from support.planting import on_call
 from support.reference import update_error, weights_of
@@ -55,7 +56,7 @@ def outputs(classifier, tokens, seed=0):
 def test_logits_and_gradients_agree_with_the_stock_pass(family, overrides, tiling, monkeypatch):
     monkeypatch.setitem(pack.TILINGS, "cpu", tiling)
     model = build(family, **overrides).double().eval()
-    fast, stock = (outputs(Classifier(model, options), ragged(model)) for options in (Options(), None))
+    fast, stock = (outputs(Classifier(model, options), ragged(model)) for options in (PackedOptions(), None))
     torch.testing.assert_close(fast, stock, rtol=1e-5, atol=1e-5)
 
 
@@ -65,7 +66,7 @@ def test_dropout_scatters_the_logits_as_the_stock_pass_does(family):
     two = ragged(model, (12, 5))
     tokens = Tokens(two.token_ids * 1000, None)
     with torch.no_grad():
-        fast, stock = (Classifier(model, options)(tokens).view(-1, 2, 3) for options in (Options(), None))
+        fast, stock = (Classifier(model, options)(tokens).view(-1, 2, 3) for options in (PackedOptions(), None))
     torch.testing.assert_close(fast.std(0).mean(), stock.std(0).mean(), rtol=0.05, atol=0)
     torch.testing.assert_close(fast.mean(0), stock.mean(0), rtol=0, atol=0.2 * float(stock.std(0).max()))
 
@@ -73,7 +74,7 @@ def test_dropout_scatters_the_logits_as_the_stock_pass_does(family):
 @each_variant
 def test_recomputing_layers_draws_the_same_dropout(family, overrides):
     model = build(family, **overrides).train()
-    kept, again = (outputs(Classifier(model, Options(recompute=flag)), ragged(model)) for flag in (False, True))
+    kept, again = (outputs(Classifier(model, PackedOptions(recompute=flag)), ragged(model)) for flag in (False, True))
     torch.testing.assert_close(again, kept, rtol=0, atol=0)
 
 
@@ -123,26 +124,20 @@ def test_a_decoder_keeps_the_stock_pass():
 
 
 def wrong_attention():
-    from bertsmith.models.packed import attention
-
-    attention.attention = lambda query, key, value, allowed, rate: (
-        kernels.attention(query, key, value, None, rate) * 0.9
-    )
+    pack.attention = lambda query, key, value, allowed, rate: kernels.attention(query, key, value, None, rate) * 0.9
 
 
 def missing_kernel():
-    from bertsmith.models.packed import attention
-
-    attention.attention = lambda *_: torch.ops.aten.no_such_kernel()
+    pack.attention = lambda *_: torch.ops.aten.no_such_kernel()
 
 
 @pytest.mark.parametrize(("sabotage", "cause"), [(wrong_attention, "it differs"), (missing_kernel, "no_such_kernel")])
 def test_a_faulty_fast_pass_gives_way_to_the_stock_one(data, tmp_path, sabotage, cause):
     start = save_model(tmp_path / "start", labels=LABELS)
-    recipe = {"model_name": start, "epochs": 1, "optimizer_type": "sgd", "lr_schedule": "none", "dropout": 0}
-    result = run("train", data, out=tmp_path / "a", before=sabotage, **recipe).ok()
+    config = {"model_name": start, "epochs": 1, "optimizer_type": "sgd", "lr_schedule": "none", "dropout": 0}
+    result = run("train", data, out=tmp_path / "a", before=sabotage, **config).ok()
     assert "Warning: The padding-free forward pass is not used" in result.stdout and cause in result.stdout
-    run("train", data, out=tmp_path / "b", fast_path=False, **recipe).ok()
+    run("train", data, out=tmp_path / "b", fast_path=False, **config).ok()
     assert update_error(weights_of(start), *(weights_of(tmp_path / name / "model/model_out") for name in "ba")) < 1e-4
 
 
@@ -167,11 +162,11 @@ def test_compile_says_that_it_leaves_the_stock_pass_alone(data, out, bert):
 
 def compile_without_generating_code(give_up_at=None):
     """Dynamo and its limits are what these tests are about, and Inductor would take minutes."""
-    from bertsmith.training.step import Stepper
+    from bertsmith.training.step import TrainStep
 
     torch.compile = partial(torch.compile, backend="eager")
     torch._dynamo.config.fail_on_recompile_limit_hit = True
-    on_call(Stepper, "update", give_up_at, partial(torch.compiler.set_stance, "force_eager"))
+    on_call(TrainStep, "update", give_up_at, partial(torch.compiler.set_stance, "force_eager"))
 
 
 @pytest.mark.slow
@@ -187,7 +182,7 @@ def test_compile_lasts_through_a_job_in_half_precision_or_says_that_it_did_not(d
 @pytest.mark.parametrize("family", ["bert", "modernbert"])
 def test_the_compiled_pass_agrees_and_needs_no_graph_for_a_new_shape(family):
     model = build(family).eval()
-    compiled = Classifier(model, Options(compile=True))
+    compiled = Classifier(model, PackedOptions(compile=True))
     outputs(compiled, ragged(model))
     with torch.compiler.set_stance("fail_on_recompile"):
         tokens = ragged(model, (90, 80, 50, 3, 3))

@@ -17,8 +17,7 @@ from pyarrow import parquet
 
 from bertsmith import Predictor, UserError
 from bertsmith.models.manifest import Manifest
-from bertsmith.serving import tables
-from bertsmith.serving.writer import write_predictions
+from bertsmith.serving.files import check_file, write_predictions
 from support.data import LABELS, messages, read_csv, read_json, val_scores, write_csv
 from support.running import COMMAND, predict, run
 from support.tiny import as_fast_bert_saves, save_model
@@ -144,7 +143,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
     def peak(count):
         path = write_csv(tmp_path / "new.csv", [["text"], *[["word " * 2000]] * count])
         tracemalloc.start()
-        reading = tables.check_file(str(path), manifest, {}, tmp_path / "out.jsonl")
+        reading = check_file(str(path), manifest, {}, tmp_path / "out.jsonl")
         assert write_predictions(reading, lambda batch: ({"arrow": pa.total_allocated_bytes()} for _ in batch))
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()

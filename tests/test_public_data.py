@@ -4,9 +4,9 @@ import csv
 
 import pytest
 
-from bertsmith.data.read import read_part
+from bertsmith.data.formats import read_part
 from bertsmith.data.sources import Part
-from bertsmith.faults import Findings
+from bertsmith.errors import Findings
 from bertsmith.settings.schema import Settings
 from support.data import public_data, read_json
 from support.reading import read

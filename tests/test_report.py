@@ -146,7 +146,7 @@ def test_retraining_keeps_each_old_label_by_name(tmp_path, out, family, head):
     truth, answers = zip(*(pair for pair in zip(truth, answers, strict=True) if pair[0] != "delivery"), strict=True)
     expected = [None, *f1_score(truth, answers, labels=["billing", "login"], average=None)]
     assert [row["earlier_f1"] for row in metrics["earlier_model"]["labels"]] == pytest.approx(expected)
-    assert "Beside the earlier model" in Page(out).text
+    assert "Compared with the earlier model" in Page(out).text
 
 
 def test_a_model_retrained_in_place_learns_its_new_label(tmp_path, out, bert):

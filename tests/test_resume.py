@@ -18,7 +18,7 @@ from support.reference import update_error, weights_of
 from support.running import run
 from support.tiny import save_model
 
-RECIPE = {"epochs": 3, "global_batch_size": 8, "lr": 1e-3, "logging_steps": 3, "test_file": "val.csv"}  # 12 updates
+TRAINING = {"epochs": 3, "global_batch_size": 8, "lr": 1e-3, "logging_steps": 3, "test_file": "val.csv"}  # 12 updates
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,7 @@ def rows(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def train(rows, bert):
-    return lambda out, **options: run("train", rows, out=out, **{"model_name": bert, **RECIPE, **options})
+    return lambda out, **options: run("train", rows, out=out, **{"model_name": bert, **TRAINING, **options})
 
 
 def product(out):
@@ -182,7 +182,7 @@ def test_other_settings_data_or_weights_start_afresh_beside_it(train, rows, bert
     write_messages(other_rows / "train.csv", messages(30, 5))
     changes = {
         "lr (0.001 there, 0.002 here)": partial(train, out, lr=2e-3),
-        "the training rows": partial(run, "train", other_rows, out=out, model_name=bert, **RECIPE),
+        "the training rows": partial(run, "train", other_rows, out=out, model_name=bert, **TRAINING),
         "the starting model": partial(train, out, model_name=save_model(tmp_path / "start", initializer_range=0.1)),
     }
     for difference, rerun in changes.items():
@@ -231,9 +231,9 @@ def test_a_checkpoint_that_is_being_uploaded_is_not_deleted(train, out, two_chec
 
 
 def fill_the_disk():
-    from bertsmith.training.checkpoints import saving
+    from bertsmith.training import checkpoints
 
-    save_file = saving.save_file
+    save_file = checkpoints.save_file
 
     def planted(tensors, path):
         if path.name == "best.safetensors":
@@ -241,7 +241,7 @@ def fill_the_disk():
             path.write_bytes(b"a real ENOSPC")
         save_file(tensors, path)
 
-    saving.save_file = planted
+    checkpoints.save_file = planted
 
 
 def limit_file_size():
@@ -263,9 +263,9 @@ def test_a_last_checkpoint_that_fails_does_not_cost_the_model(train, out, unbrok
 
 
 def no_interval():
-    from bertsmith.training.checkpoints import saving
+    from bertsmith.training import checkpoints
 
-    saving.INTERVAL_SECONDS = saving.PATIENCE = 0
+    checkpoints.INTERVAL_SECONDS = checkpoints.INTERVAL_RATIO = 0
 
 
 def test_sagemaker_gets_checkpoints_by_time_only_where_it_has_the_folder(tmp_path, bert):

@@ -18,10 +18,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bertsmith.models.manifest import Manifest
-from bertsmith.serving.calls import Refusal
-from bertsmith.serving.options import Options
-from bertsmith.serving.reader import Reader
-from bertsmith.serving.replies import Reply
+from bertsmith.serving.options import ServerOptions
+from bertsmith.serving.requests import RequestError, RequestParser
+from bertsmith.serving.responses import ResponseWriter
 from support.data import LABELS, read_csv, val_scores
 from support.running import PATIENCE, run
 from support.serving import serving
@@ -166,10 +165,13 @@ def test_odd_rows_never_change_which_column_a_transform_reads(batch):
     st.booleans(),
 )
 def test_no_chunk_changes_the_number_of_lines(lines, kind, is_batch):
-    reader = Reader(Manifest(labels=("a",), multi_label=False, max_seq_length=8), Options(batch=is_batch))
+    manifest = Manifest(labels=("a",), multi_label=False, max_seq_length=8)
+    reader = RequestParser(manifest, ServerOptions(batch=is_batch))
     try:
-        reply = Reply(reader.read("".join(f"{line}\n" for line in lines).encode(), kind, "*/*"), 1, None)
-    except Refusal:
+        reply = ResponseWriter(
+            reader.read("".join(f"{line}\n" for line in lines).encode(), kind, "*/*"), manifest, None
+        )
+    except RequestError:
         assert not is_batch
         return
     for index in range(len(reply.examples)):
@@ -180,9 +182,9 @@ def test_no_chunk_changes_the_number_of_lines(lines, kind, is_batch):
 
 def hold_the_model(folder):
     """Each batch notes its size, and then waits until the file `go` exists. The text `boom` fails."""
-    from bertsmith.serving.classifying import SavedClassifier
+    from bertsmith.tasks.classification.pipeline import ClassificationPipeline
 
-    answer = SavedClassifier.answer
+    answer = ClassificationPipeline.predict_arrays
 
     def held(self, examples):
         with Path(folder, "batches").open("a") as file:
@@ -192,7 +194,7 @@ def hold_the_model(folder):
         assert all(example.text != "boom" for example in examples)
         return answer(self, examples)
 
-    SavedClassifier.answer = held
+    ClassificationPipeline.predict_arrays = held
 
 
 def wait_until(condition):

@@ -1,16 +1,18 @@
 import json
+import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertsmith.faults import Findings
+from bertsmith.cli import parse
+from bertsmith.errors import Findings
 from bertsmith.settings import reference
 from bertsmith.settings.resolve import merge
 from bertsmith.settings.schema import Settings
 from bertsmith.settings.values import parse_list
 from support.data import ROOT, write_folder, write_job
-from support.running import run
+from support.running import run, run_cold
 
 
 def resolve(**values):
@@ -145,3 +147,36 @@ def test_the_default_rate_follows_the_model_and_the_rows(width, rows, lr):
 
 def test_the_reference_page_is_current():
     assert (ROOT / "docs/settings.md").read_text() == reference.page(), "run `make docs`"
+
+
+@pytest.mark.parametrize(
+    ("words", "data", "flags"),
+    [
+        (["--lr", "-1e-3", "x.csv", "--run_text=a b"], "x.csv", {"lr": "-1e-3", "run_text": "a b"}),
+        (["--unknown", "a b", "x.csv", "--epochs", "1", "--epochs=2"], "x.csv", {"unknown": "a b", "epochs": "2"}),
+        (["--spot", "x.csv", "--dry-run"], "x.csv", {"spot": "true", "dry_run": "true"}),
+        (
+            ["--spot", "False", "--delimiter", "-", "--val-file", ""],
+            None,
+            {"spot": "False", "delimiter": "-", "val_file": ""},
+        ),
+    ],
+)
+def test_flags_in_any_order_and_with_any_value(words, data, flags):
+    options, given = parse(["submit", *words])
+    assert (options.data and str(options.data), given) == (data, flags)
+
+
+def test_a_flag_without_its_value_is_named(data):
+    run_cold("check", data, "--multi-label", "--epochs", "1").refused("--multi-label needs a value")
+
+
+def test_help_lists_each_setting_once_with_the_common_ones_first():
+    text = run_cold("train", "--help").ok().stdout
+    listed = [flag.replace("-", "_") for flag in re.findall(r"^  --([\w-]+) VALUE", text, re.MULTILINE)]
+    assert sorted(listed) == sorted(Settings.model_fields)
+    assert listed[:2] == ["text_col", "label_col"] and listed[-3:] == [
+        "do_lower_case",
+        "use_fast_tokenizer",
+        "fp16_opt_level",
+    ]

@@ -1,3 +1,5 @@
+"""`python -m bertsmith`."""
+
 import sys
 
 from bertsmith.cli import main

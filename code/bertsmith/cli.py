@@ -1,4 +1,4 @@
-"""Commands and flags."""
+"""The command line: commands, flags and exit statuses."""
 
 import argparse
 import io
@@ -6,21 +6,21 @@ import re
 import signal
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from bertsmith import __version__, stopping
-from bertsmith.aws import container, script
+from bertsmith.aws import container
 from bertsmith.aws.options import InstanceOptions, SubmitOptions
-from bertsmith.faults import JobError, as_job_error
-from bertsmith.layout import local_outputs
-from bertsmith.log import complain
-from bertsmith.serving.options import Options
-from bertsmith.settings.reference import describe
+from bertsmith.errors import JobError, as_job_error
+from bertsmith.files import local_outputs
+from bertsmith.process import log_error, prepare_process
+from bertsmith.serving.options import ServerOptions
+from bertsmith.settings.reference import describe, groups
 from bertsmith.settings.schema import READING_KEYS, Settings
 from bertsmith.settings.values import SWITCH_WORDS
-from bertsmith.startup import prepare_process
 
 DATA_HELP = "a training file, or a folder with train.csv; without it, the SageMaker job in /opt/ml"
 MODEL_HELP = "the model/ folder that training wrote, or its model.tar.gz"
@@ -46,10 +46,10 @@ def build_parser() -> argparse.ArgumentParser:
     train.add_argument("--out", metavar="DIR", type=Path, help="where model/, results/ and checkpoints/ go")
     check = command("check", "[DATA]", "only check the job; loads no weights")
     check.add_argument("--json", action="store_true", help="report as JSON")
-    _list_flags(check, InstanceOptions, InstanceOptions.model_fields, title="SageMaker")
     for each in (train, check):
         each.add_argument("data", metavar="DATA", nargs="?", type=Path, help=DATA_HELP)
-        _list_flags(each, Settings, Settings.model_fields)
+    _list_settings(train)
+    _list_settings(check, InstanceOptions)
 
     predict = command("predict", "MODEL FILE", "one prediction for each row of a file")
     predict.add_argument("model", metavar="MODEL", type=Path, help=MODEL_HELP)
@@ -57,42 +57,53 @@ def build_parser() -> argparse.ArgumentParser:
     predict.add_argument("--out", metavar="FILE", type=Path, help="default: standard output")
     predict.add_argument("--format", metavar="csv|jsonl", help="default: by the name of --out, or csv")
     predict.add_argument("--max-new-tokens", metavar="N", help="for a causal language model; default: 50")
-    _list_flags(predict, Settings, READING_KEYS, "The columns default to those that the model was trained on.")
+    _list_flags(
+        predict,
+        "reading the file",
+        Settings,
+        READING_KEYS,
+        "The columns default to those that the model was trained on.",
+    )
 
     serve = command("serve", "[MODEL]", "answer over HTTP, as a SageMaker endpoint")
     serve.add_argument("model", metavar="MODEL", nargs="?", type=Path, help=f"{MODEL_HELP}; default: /opt/ml/model")
-    _list_flags(serve, Options, Options.model_fields)
+    _list_flags(serve, "server", ServerOptions, ServerOptions.model_fields)
 
     submit = command("submit", "DATA", "check the job, run it on SageMaker, and fetch the model")
     submit.add_argument(
         "data", metavar="DATA", nargs="?", type=Path, help="a training file, or a folder with train.csv"
     )
     submit.add_argument("--out", metavar="DIR", type=Path, help="where model/ and results/ go; default: out/JOB")
-    _list_flags(submit, SubmitOptions, SubmitOptions.model_fields, title="SageMaker")
-    _list_flags(submit, Settings, Settings.model_fields)
+    _list_settings(submit, SubmitOptions)
     return parser
 
 
 def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[str, object]]:
     """Returns the settings' flags apart. Unknown ones are among them, to be judged like any other key."""
-    parser = build_parser()
-    flags: dict[str, object] = {}
-    rest, words = list(arguments[:1]), list(arguments[1:])
-    while words:
-        word = words.pop(0)
-        name, equals, value = word.partition("=")
-        if not name.startswith("--") or name in OWN_FLAGS:
-            rest.append(word)
-        elif name in BARE_FLAGS and not equals and not (words and words[0].lower() in SWITCH_WORDS):
-            flags[name[2:].replace("-", "_")] = "true"
-        elif equals or (words and not words[0].startswith("--")):
-            flags[name[2:].replace("-", "_")] = value if equals else words.pop(0)
-        else:
-            parser.error(f"{name} needs a value, as in --multi-label true")
-    options = parser.parse_args(rest)
+    parser, words = build_parser(), _attach_values(arguments[1:])
+    flag_parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for name in dict.fromkeys(word.partition("=")[0] for word in words):
+        if re.match("--[^-]", name) and name not in OWN_FLAGS:
+            flag_parser.add_argument(name)
+    try:
+        flags, rest = flag_parser.parse_known_args(words)
+    except argparse.ArgumentError as error:
+        parser.error(f"{error.argument_name} needs a value, as in --multi-label true")
+    options = parser.parse_args([*arguments[:1], *rest])
     if options.command == "train" and options.data and not options.out:
         parser.error("train DATA needs --out DIR")
-    return options, flags
+    return options, vars(flags)
+
+
+def _attach_values(arguments: Sequence[str]) -> list[str]:
+    """argparse would take a value such as -1e-3 for a flag, and the DATA after a bare --spot for its value."""
+    words = list(arguments)
+    for index, (word, following) in reversed(list(enumerate(pairwise([*arguments, ""])))):
+        if word in BARE_FLAGS and following.lower() not in SWITCH_WORDS:
+            words[index] += "=true"
+        elif re.fullmatch("--[^=]+", word) and word not in OWN_FLAGS and re.match("-[^-]", following):
+            words[index : index + 2] = [f"{word}={following}"]
+    return words
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -105,8 +116,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if is_job:
             container.report_failure(None)
-            if script.is_asked_for():
-                return script.run_script()
+            if container.is_script_mode():
+                return container.run_script()
         return _run(options, flags)
     except stopping.Stop:
         failure: JobError = stopping.Stopped(AFTER_A_STOP.get(options.command))
@@ -114,7 +125,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if isinstance(error, BrokenPipeError) and options.command == "predict":  # as after `| head`
             return 128 + signal.SIGPIPE
         failure = as_job_error(error)
-    complain(str(failure))
+    log_error(str(failure))
     if is_job:
         container.report_failure(str(failure))
     return failure.status
@@ -122,28 +133,33 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(options: argparse.Namespace, flags: dict[str, object]) -> int:
     prepare_process()
-    from bertsmith.commands import checking, training, using
+    from bertsmith.commands.check import check
+    from bertsmith.commands.predict import predict, serve
+    from bertsmith.commands.train import train
 
     match options.command:
         case "check":
-            return checking.check(options.data, flags, options.json)
+            return check(options.data, flags, options.json)
         case "predict":
-            return using.predict(options.model, options.file, options.out, flags)
+            return predict(options.model, options.file, options.out, flags)
         case "serve":
-            return using.serve(options.model, flags)
+            return serve(options.model, flags)
         case "submit":
-            from bertsmith.commands.submitting import submit
+            from bertsmith.commands.submit import submit
 
             return submit(options.data, options.out, flags)
-    return training.train(options.data, local_outputs(options.out) if options.out else container.job_outputs(), flags)
+    return train(options.data, local_outputs(options.out) if options.out else container.job_outputs(), flags)
+
+
+def _list_settings(command: argparse.ArgumentParser, sagemaker: type[BaseModel] | None = None) -> None:
+    for index, (title, keys) in enumerate(groups().items()):
+        _list_flags(command, title, Settings, keys)
+        if sagemaker and index == 0:
+            _list_flags(command, "SageMaker", sagemaker, sagemaker.model_fields)
 
 
 def _list_flags(
-    command: argparse.ArgumentParser,
-    schema: type[BaseModel],
-    keys: Iterable[str],
-    remark: str = "",
-    title: str = "settings",
+    command: argparse.ArgumentParser, title: str, schema: type[BaseModel], keys: Iterable[str], remark: str = ""
 ) -> None:
     """Only for --help: `parse` takes these flags out before argparse sees them."""
     group = command.add_argument_group(title, remark or None)

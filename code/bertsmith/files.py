@@ -1,18 +1,80 @@
-"""Reading small JSON files, and writing folders so that nobody sees half of one."""
+"""Where a job reads and writes, and helpers for doing so: small JSON files, atomic writes, temporary folders."""
 
 import json
 import os
+import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bertsmith.faults import UserError
+from bertsmith.errors import UserError
+
+METRICS, TEST_RESULT = "metrics.json", "test_result.csv"
+CENTROIDS, COLUMN_WEIGHTS = "landmarks.safetensors", "columns.safetensors"
+# What one job writes and the next may not, and so has to clear away.
+OPTIONAL_FILES = ("labels.csv", "labels_metadata.json", "val_predictions.csv", TEST_RESULT, CENTROIDS, COLUMN_WEIGHTS)
+
 
 LFS_POINTER = b"version https://git-lfs"
 STAGING_PREFIX = ".bertsmith-staging-"
+
+
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+
+
+@dataclass(frozen=True)
+class Hosts:
+    """Those of a job that has several."""
+
+    names: tuple[str, ...]
+    current: str
+    interface: str | None = None
+
+    @property
+    def rank(self) -> int:
+        return self.names.index(self.current)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    folder: Path
+    train_file: str | None = None  # the user gave one file or a glob, so its neighbours are not part of the job
+    hyperparameters: Path | None = None
+    channels: Mapping[str, Path] = field(default_factory=dict)  # those beside the training channel
+    baked_models: tuple[Path, ...] = ()
+    hosts: Hosts | None = None
+    instance_type: str | None = None
+
+
+@dataclass(frozen=True)
+class Outputs:
+    model: Path
+    results: Path
+    checkpoints: Path | None
+    tensorboard: Path | None
+
+
+def local_inputs(data: Path) -> Inputs:
+    if data.is_dir():
+        return Inputs(folder=data)
+    if data.parent.is_dir():
+        return Inputs(folder=data.parent, train_file=data.name)
+    if any(sign in str(data.parent) for sign in "*?["):
+        return Inputs(folder=Path(), train_file=str(data))
+    raise UserError("No such file or folder. Give a training file, or a folder with train.csv.", str(data))
+
+
+def local_outputs(out: Path) -> Outputs:
+    return Outputs(out / "model", out / "results", out / "checkpoints", if_present(out / "tensorboard"))
+
+
+def if_present(folder: Path) -> Path | None:
+    return folder if os.path.isdir(folder) else None
 
 
 def read_json_object(path: Path, **options: Any) -> dict[str, Any]:
@@ -65,7 +127,7 @@ def publishing(folder: Path, marker: str, replaces: Iterable[str] = ()) -> Itera
         old.mkdir()
         yield new
         for path in filter(Path.is_file, new.rglob("*")):
-            settle(path)
+            fsync_file(path)
         arriving = sorted((entry.name for entry in new.iterdir()), key=lambda name: name == marker)
         for name in (*reversed(arriving), *replaces):
             if os.path.lexists(folder / name):
@@ -87,9 +149,15 @@ def replacing(path: Path) -> Iterator[Path]:
         Path(staging, path.name).replace(path)
 
 
-def settle(path: Path) -> Path:
+def fsync_file(path: Path) -> Path:
     """Flush a file to disk, and undo the owner-only mode that safetensors gives its own."""
     path.chmod(path.parent.stat().st_mode & 0o666)
     with path.open("rb") as file:
         os.fsync(file.fileno())
     return path
+
+
+def escape_formula(cell: object) -> object:
+    """A leading apostrophe stops a spreadsheet from running a text as a formula."""
+    risky = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
+    return f"'{cell}" if risky else cell

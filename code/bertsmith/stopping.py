@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C. A signal is only noted, for the work to act on at a safe point, unless interrupting is on."""
+"""Handling SIGTERM and Ctrl-C. A signal is recorded, and the work stops at its next safe point."""
 
 import os
 import signal
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from bertsmith.faults import JobError
+from bertsmith.errors import JobError
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT)
 

@@ -279,11 +279,11 @@ def forbid_network(event, args):
 
 
 def forbid_waits_in_updates():
-    from bertsmith.training.losses import MeanLoss
-    from bertsmith.training.overflows import Overflows
-    from bertsmith.training.step import Stepper
+    from bertsmith.training.loop import MeanLoss
+    from bertsmith.training.precision import Overflows
+    from bertsmith.training.step import TrainStep
 
-    for owner, name in ((Stepper, "update"), (MeanLoss, "add"), (Overflows, "note")):
+    for owner, name in ((TrainStep, "update"), (MeanLoss, "add"), (Overflows, "note")):
         setattr(owner, name, setting(waits_forbidden=True)(getattr(owner, name)))
 
 

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import torch
 
-from bertsmith.models import forward as networks
-from bertsmith.tasks.classification import Classification
+from bertsmith.tasks.classification.model import ClassificationLoss, Classifier
+from bertsmith.tasks.classification.task import ClassificationTask
+from bertsmith.tasks.lm.model import LanguageModel
 
 PLANTED = Path(__file__).with_name("planted")
 
@@ -38,43 +39,43 @@ def _is_last_local_rank():
 
 
 def signal_in_update(update, number=signal.SIGTERM):
-    from bertsmith.training.step import Stepper
+    from bertsmith.training.step import TrainStep
 
     if _is_last_local_rank():
-        on_call(Stepper, "update", update, partial(os.kill, os.getpid(), number))
+        on_call(TrainStep, "update", update, partial(os.kill, os.getpid(), number))
 
 
 def signal_in_evaluation(evaluation):
-    on_call(Classification, "evaluate", evaluation, partial(os.kill, os.getpid(), signal.SIGTERM))
+    on_call(ClassificationTask, "evaluate", evaluation, partial(os.kill, os.getpid(), signal.SIGTERM))
 
 
 def signal_in_probe():
-    on_call(Classification, "loss_of", 2, partial(os.kill, os.getpid(), signal.SIGTERM))
+    on_call(ClassificationLoss, "sum", 2, partial(os.kill, os.getpid(), signal.SIGTERM))
 
 
 def signal_in_checks():
-    from bertsmith.commands import training
+    from bertsmith.commands import train
 
-    on_call(training, "prepare", 1, partial(os.kill, os.getpid(), signal.SIGTERM))
+    on_call(train, "prepare", 1, partial(os.kill, os.getpid(), signal.SIGTERM))
 
 
 def kill_in_save(file):
-    from bertsmith.training.checkpoints import saving
+    from bertsmith.training import checkpoints
 
-    on_call(saving, "save_file", file, partial(os.kill, os.getpid(), signal.SIGKILL))
+    on_call(checkpoints, "save_file", file, partial(os.kill, os.getpid(), signal.SIGKILL))
 
 
 def _exhaust(*_):
     torch.empty(2**60, dtype=torch.uint8)
 
 
-def little_memory(most_tokens, in_backward, network="Classifier"):
+def little_memory(max_tokens, in_backward, network="Classifier"):
     """A pass of more tokens asks for more memory than there is: at once, or after the head has its gradients."""
-    kind = getattr(networks, network)
+    kind = {"Classifier": Classifier, "LanguageModel": LanguageModel}[network]
     forward = kind.forward
 
     def planted(self, tokens):
-        too_many = sum(map(len, tokens.token_ids)) > most_tokens and _is_last_local_rank()
+        too_many = sum(map(len, tokens.token_ids)) > max_tokens and _is_last_local_rank()
         if too_many and not in_backward:
             _exhaust()
         embeddings = self.model.get_input_embeddings()
@@ -88,10 +89,10 @@ def little_memory(most_tokens, in_backward, network="Classifier"):
 
 def overflow(first, last):
     """In those passes, one replica's loss is infinite."""
-    loss_sum, calls = Classification.loss_sum, itertools.count(1)
+    loss_sum, calls = ClassificationTask.loss_sum, itertools.count(1)
 
     def planted(*arguments):
         strikes = first <= next(calls) <= last and _is_last_local_rank()
         return loss_sum(*arguments) * (torch.inf if strikes else 1)
 
-    Classification.loss_sum = planted
+    ClassificationTask.loss_sum = planted

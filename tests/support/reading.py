@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-from bertsmith.data.dataset import Dataset, read_dataset
-from bertsmith.faults import Findings
-from bertsmith.layout import local_inputs
-from bertsmith.preflight.label_checks import check_labels
-from bertsmith.preflight.text_checks import check_texts
+from bertsmith.errors import Findings
+from bertsmith.files import local_inputs
 from bertsmith.settings.schema import Settings
+from bertsmith.tasks import TASKS
+from bertsmith.tasks.base import Dataset
 
 
 @dataclass(frozen=True)
@@ -49,8 +48,4 @@ class Reading:
 
 def read(data, **settings):
     findings = Findings()
-    dataset = read_dataset(Settings(**settings), local_inputs(data), findings)
-    if dataset:
-        check_labels(dataset, findings)
-        check_texts(dataset, findings)
-    return Reading(dataset, findings)
+    return Reading(TASKS["classification"].read(Settings(**settings), local_inputs(data), findings), findings)

@@ -3,15 +3,18 @@
 import gc
 import importlib
 
-from bertsmith.startup import prepare_process
+from bertsmith.process import prepare_process
 
 prepare_process()
-# Not `launching`, which reads its environment variables on import.
+# Not `training.worker`, which reads its environment variables on import.
 for module in (
-    "bertsmith.commands.training",
-    "bertsmith.commands.submitting",
+    "bertsmith.commands.train",
+    "bertsmith.commands.submit",
     "bertsmith.training.run",
     "bertsmith.serving.server",
+    "bertsmith.serving.predictor",
+    "bertsmith.tasks.classification.task",
+    "bertsmith.tasks.lm.task",
     "transformers.models.auto.tokenization_auto",
     "transformers.models.bert.tokenization_bert",
     "transformers.models.roberta.modeling_roberta",
@@ -21,6 +24,8 @@ for module in (
 
 # Each of these would cost every command a further third of a second.
 importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("bert")
-for name in ("classifier.html", "page.html", "parts.html", "classifier.md"):
-    importlib.import_module("bertsmith.evaluation.report.pages").templates(name.endswith(".html")).get_template(name)
+page, report = (importlib.import_module(f"bertsmith.{name}") for name in ("report", "tasks.classification.report"))
+page.load_template(report.TEMPLATES / "card.md")
+for name in ("page.html", "parts.html"):
+    page.load_template(report.TEMPLATES / "report.html").environment.get_template(name)
 gc.freeze()

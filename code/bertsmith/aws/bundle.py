@@ -1,18 +1,17 @@
-"""The files that a job reads, laid out as its training channel. Nothing else in the folder leaves the machine."""
+"""Choosing the files that `submit` uploads: those that the job reads, laid out as its training channel."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bertsmith.data.sources import LABEL_FILE, Part, Source, find_label_file
-from bertsmith.data.tables import find_sources
-from bertsmith.faults import Findings, UserError
-from bertsmith.files import scratch_folder
-from bertsmith.layout import Inputs
+from bertsmith.data.sources import LABEL_FILE, Part, Source, find_label_file, find_sources
+from bertsmith.errors import Findings, UserError
+from bertsmith.files import Inputs, scratch_folder
 from bertsmith.models.folders import files_of_model, files_of_tokenizer
 from bertsmith.models.source import given_path
 from bertsmith.settings.schema import MODEL_KEYS, Settings
+from bertsmith.tasks import TASKS
 
 SIDE_FILES = ("config/training_config.json", "labels_metadata.json", LABEL_FILE)
 
@@ -41,8 +40,10 @@ def gather(settings: Settings, inputs: Inputs) -> Bundle:
 
 
 def _sources(settings: Settings, inputs: Inputs) -> dict[str, Source]:
-    sources = {f"{split}_file": source for split, source in find_sources(settings, inputs, Findings()).items()}
-    if settings.classifies and (part := find_label_file(settings, inputs)):
+    is_corpus = TASKS[settings.task].is_corpus
+    found = find_sources(settings, inputs, is_corpus, Findings())
+    sources = {f"{split}_file": source for split, source in found.items()}
+    if not is_corpus and (part := find_label_file(settings, inputs)):
         sources["label_file"] = Source(part.name, (part,))
     return sources
 

@@ -12,7 +12,7 @@ from botocore import exceptions
 from botocore.config import Config
 
 from bertsmith.aws.options import SubmitOptions
-from bertsmith.faults import JobError, UserError, first_line
+from bertsmith.errors import JobError, UserError, first_line
 
 RETRIES = Config(retries={"mode": "standard", "total_max_attempts": 8})  # with backoff, for throttling too
 THROTTLED = {"Throttling", "ThrottlingException", "TooManyRequestsException", "RequestLimitExceeded", "SlowDown"}
@@ -62,7 +62,7 @@ def code_of(error: BaseException) -> str:
     return error.response.get("Error", {}).get("Code", "") if isinstance(error, exceptions.ClientError) else ""
 
 
-def is_passing(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Whether the same call may well succeed later."""
     if isinstance(error, exceptions.ClientError):
         return code_of(error) in THROTTLED or error.response["ResponseMetadata"].get("HTTPStatusCode", 0) >= 500
@@ -91,6 +91,6 @@ def _advice(error: Exception) -> tuple[str, int]:
         return "That is over a quota (spot has its own). Ask for more in Service Quotas, or change --instance-type.", 2
     if code == "NoSuchBucket":
         return "Check --bucket, or create the bucket in the job's region.", 2
-    if is_passing(error):
+    if is_transient(error):
         return "AWS is throttling the requests. Try again later." if code in THROTTLED else "Try again later.", 1
     return "", 2 if code.startswith("Validation") else 1

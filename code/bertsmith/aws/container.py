@@ -1,15 +1,27 @@
-"""A training job's /opt/ml. docs/sagemaker.md describes the tree."""
+"""Inside a SageMaker job: its /opt/ml tree, and script mode. docs/sagemaker.md describes both."""
 
 import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from bertsmith.data.formats.request import SPLIT_NAMES
-from bertsmith.faults import Findings, UserError, first_line, names
-from bertsmith.layout import Hosts, Inputs, Outputs, if_present
+from bertsmith import stopping
+from bertsmith.data.sources import SPLIT_NAMES
+from bertsmith.errors import Findings, JobError, UserError, first_line, names, quote
+from bertsmith.files import Hosts, Inputs, Outputs, if_present, read_json_object
 
 TRAINING_CHANNELS = ("training", "train")
 OTHER_CHANNELS = (*SPLIT_NAMES["val"], *SPLIT_NAMES["test"], "model", "code")
+
+
+INSIDE = "BERTSMITH_IN_SCRIPT"  # so that the script can itself run `bertsmith train`
+TAIL_BYTES = 900  # SageMaker shows the first 1,024 characters of the failure file
+FORWARDED = (*stopping.SIGNALS, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def base_dir() -> Path:
@@ -37,7 +49,7 @@ def job_inputs(findings: Findings) -> Inputs:
         raise UserError(f"The job has no channel named training. {found} Call fit({{'training': ...}}).")
     folder = channels.pop(training)
     if unused := [name for name in channels if name not in OTHER_CHANNELS]:
-        findings.warn(f"No use is made of the channel {names(unused)}. Use training, validation, test or model.")
+        findings.warn(f"The channel {names(unused)} is not used. Use training, validation, test or model.")
     return Inputs(
         folder=folder,
         hyperparameters=base / "input/config/hyperparameters.json",
@@ -100,3 +112,83 @@ def _several_hosts(resources: dict[str, Any]) -> Hosts | None:
     if resources["current_host"] not in everyone:
         raise ValueError("current_host is not among the hosts")
     return Hosts(everyone, resources["current_host"], resources.get("network_interface_name"))
+
+
+def is_script_mode() -> bool:
+    if os.environ.get(INSIDE):
+        return False
+    with suppress(UserError):  # training reports what is wrong with the file
+        if read_json_object(base_dir() / "input/config/hyperparameters.json").get("sagemaker_program"):
+            return True
+    return bool(os.environ.get("SAGEMAKER_PROGRAM")) and (base_dir() / "input").is_dir()
+
+
+def run_script() -> int:
+    """Run a user's own `entry_point`, and return its exit status.
+
+    The toolkit prepares it but does not start it, because its runner forwards no signals.
+    """
+    with stopping.interrupting():
+        environment, script = _prepare()
+    interpreter = {".py": [sys.executable], ".sh": ["bash"]}.get(script.suffix, [])
+    folder = base_dir() / "code"
+    variables = os.environ | environment.to_env_vars() | {INSIDE: "1"}
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    status, last_words = _supervise([*interpreter, str(script), *environment.to_cmd_args()], folder, variables)
+    if status and not (base_dir() / "output/failure").exists():
+        report_failure(f"Error: {script.name} exited with status {status}.\n{last_words}".rstrip())
+    return status
+
+
+def _prepare() -> tuple[Any, Path]:
+    from sagemaker_training import entry_point, environment, files
+
+    try:
+        job = environment.Environment()
+        files.download_and_extract(job.module_dir, environment.code_dir)
+        if not (script := Path(environment.code_dir, job.user_entry_point)).is_file():
+            raise UserError(f"The entry point {quote(job.user_entry_point)} is not in its source_dir. Correct it.")
+        entry_point.install(job.user_entry_point, environment.code_dir)
+        if len(job.hosts) > 1:
+            entry_point._wait_hostname_resolution()
+    except JobError:
+        raise
+    except Exception as error:  # the toolkit passes on those of S3, tarfile and pip
+        raise JobError(f"Error: Cannot prepare the entry point: {type(error).__name__}: {first_line(error)}.") from None
+    return job, script
+
+
+def _supervise(command: list[str], folder: Path, variables: dict[str, str]) -> tuple[int, str]:
+    """Its status and the end of its standard error. Signals go to all that it starts, since a shell passes on none."""
+    script = subprocess.Popen(command, cwd=folder, env=variables, start_new_session=True, stderr=subprocess.PIPE)
+    tail = bytearray()
+    relay = threading.Thread(target=_relay, args=(script.stderr, tail), daemon=True)
+    relay.start()
+
+    def forward(number: int, _frame: object = None) -> None:
+        if number in stopping.SIGNALS:
+            stopping.request(number)
+        with suppress(ProcessLookupError):
+            os.killpg(script.pid, number)
+
+    for number in FORWARDED:
+        signal.signal(number, forward)
+    if stopping.requested():
+        forward(stopping.requested())
+    status = script.wait()
+    # A shell dies at once, while what it started may still be saving. As PID 1, those orphans are ours to wait for.
+    while stopping.requested():
+        try:
+            os.waitpid(-script.pid, os.WNOHANG)
+        except ChildProcessError:
+            break
+        time.sleep(0.1)
+    relay.join(1)  # something that it left running may hold the pipe open
+    return status if status >= 0 else 128 - status, tail.decode(errors="replace")
+
+
+def _relay(pipe: IO[bytes], tail: bytearray) -> None:
+    while chunk := os.read(pipe.fileno(), 2**12):
+        tail[:] = (tail + chunk)[-TAIL_BYTES:]
+        with suppress(OSError):
+            os.write(2, chunk)

@@ -1,4 +1,4 @@
-"""Where a job will run: a stack's outputs, and an image and an instance type that suit each other."""
+"""Choosing a job's image, role, bucket and instance type, from the flags and the CloudFormation stack."""
 
 import re
 
@@ -7,8 +7,8 @@ from botocore.exceptions import ClientError
 from bertsmith.aws.clients import DENIED, Clients, code_of, connect, explained
 from bertsmith.aws.instances import BUILDS, DEFAULT_CPU_TYPE, DEFAULT_GPU_TYPE, count_gpus, suitable_builds
 from bertsmith.aws.options import SubmitOptions
-from bertsmith.faults import UserError, quote
-from bertsmith.log import say
+from bertsmith.errors import UserError, quote
+from bertsmith.process import log
 
 STACK_OUTPUTS = {"image": "Image", "role": "Role", "bucket": "Bucket"}
 
@@ -38,7 +38,7 @@ def idles_gpus(options: SubmitOptions) -> bool:
 def _match(images: dict[str, str], instance_type: str | None) -> dict[str, str]:
     """`images` has a URI for each build that there is, and the one that was pushed last comes first."""
     if instance_type is None and set(images) == {"cpu"}:
-        say(
+        log(
             f"The only current image is built for CPUs, so the job runs on an {DEFAULT_CPU_TYPE}. "
             "To train on a GPU, first run `make push TORCH_BUILD=cu126`."
         )
@@ -49,11 +49,11 @@ def _match(images: dict[str, str], instance_type: str | None) -> dict[str, str]:
     preferred = (last,) if last in suitable and count_gpus(instance_type) else ()
     build = next(build for build in (*preferred, *suitable, *BUILDS) if build in images)
     if build != last and build in suitable:
-        say(f"The last push was for {last}. This job runs the {build} build, which may hold older code.")
+        log(f"The last push was for {last}. This job runs the {build} build, which may hold older code.")
     if build not in suitable:
         gpus = "GPU" if count_gpus(instance_type) == 1 else "GPUs"
         push = f"run `make push TORCH_BUILD={suitable[0]}`, or " if suitable else ""
-        say(
+        log(
             f"Warning: The image is built for {'CPUs' if build == 'cpu' else build}, and cannot use the {gpus} of an "
             f"{instance_type}, which you would still pay for. Press Ctrl-C, then {push}choose another --instance-type."
         )
@@ -91,7 +91,7 @@ def _pushed_images(clients: Clients, latest: str) -> dict[str, str]:
             elif "latest" in tags:  # pushed before each build had a moving tag
                 images.setdefault(build, latest)
     if not images:
-        say(
+        log(
             f"Warning: Cannot tell whether {latest} exists and can use a GPU. Push it with `make push`. "
             "If you have, deploy container/pipeline.yaml again, so that its SubmitPolicy may list the images."
         )

@@ -8,6 +8,11 @@ CUDA_BUILDS = ("cu126", "cu130")  # the first asks less of the driver
 BUILDS = ("cpu", *CUDA_BUILDS)
 
 
+_G4 = {"xlarge": 1, "2xlarge": 1, "4xlarge": 1, "8xlarge": 1, "12xlarge": 4, "16xlarge": 1}
+_G5 = _G4 | {"24xlarge": 4, "48xlarge": 8}
+_G7 = {"2xlarge": 1, "4xlarge": 1, "8xlarge": 1, "12xlarge": 2, "24xlarge": 4, "48xlarge": 8}
+
+
 @dataclass(frozen=True)
 class Family:
     gpus: Mapping[str, int]  # by size, smallest first
@@ -15,9 +20,6 @@ class Family:
     has_bf16: bool = True
 
 
-_G4 = {"xlarge": 1, "2xlarge": 1, "4xlarge": 1, "8xlarge": 1, "12xlarge": 4, "16xlarge": 1}
-_G5 = _G4 | {"24xlarge": 4, "48xlarge": 8}
-_G7 = {"2xlarge": 1, "4xlarge": 1, "8xlarge": 1, "12xlarge": 2, "24xlarge": 4, "48xlarge": 8}
 FAMILIES = {
     "g4dn": Family(_G4, has_bf16=False),
     **dict.fromkeys(["g5", "g6", "g6e"], Family(_G5)),
@@ -50,12 +52,12 @@ def suitable_builds(instance_type: str) -> tuple[str, ...]:
     return FAMILIES.get(_parts(instance_type)[0], Family({}, ("cu130",))).builds
 
 
-def smaller_type(instance_type: str, most_gpus: int) -> str:
-    """The smallest type with as many GPUs as `most_gpus` allows: of the same family if it has one, or else a g5."""
+def smaller_type(instance_type: str, max_gpus: int) -> str:
+    """The smallest type with as many GPUs as `max_gpus` allows: of the same family if it has one, or else a g5."""
     name = _parts(instance_type)[0]
-    if name not in FAMILIES or min(FAMILIES[name].gpus.values()) > most_gpus:
+    if name not in FAMILIES or min(FAMILIES[name].gpus.values()) > max_gpus:
         name = "g5"
-    sizes = {size: gpus for size, gpus in FAMILIES[name].gpus.items() if gpus <= most_gpus}
+    sizes = {size: gpus for size, gpus in FAMILIES[name].gpus.items() if gpus <= max_gpus}
     return f"ml.{name}.{max(sizes, key=sizes.__getitem__)}"
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from bertsmith.faults import UserError, nearest, quote
+from bertsmith.errors import UserError, nearest, quote
 from bertsmith.settings.resolve import KEYS, OTHER_NAMES, validated
 from bertsmith.settings.schema import Integer, Number, Switch, Text
 
@@ -30,25 +30,25 @@ class SubmitOptions(BaseModel):
     bucket: Text | None = None
     """Where the job's data and outputs go: a name, or `s3://name/prefix`."""
     stack: Text | None = None
-    """A stack of container/pipeline.yaml, whose outputs supply those three."""
+    """A stack of container/pipeline.yaml, whose outputs supply the image, the role and the bucket."""
     profile: Text | None = None
     """The AWS profile. Default: AWS_PROFILE."""
     region: Text | None = None
-    """Default: AWS_REGION, that of the profile, or that of the image."""
+    """The AWS region. Default: AWS_REGION, that of the profile, or that of the image."""
     instance_type: Text | None = None
     """What to train on. Default: ml.g5.xlarge, or ml.m5.2xlarge if the image is built for CPUs."""
     instance_count: Integer = Field(1, ge=1)
-    """Hosts; the updates stay the same."""
+    """The number of instances to train on."""
     volume_gb: Integer | None = Field(None, ge=1)
-    """Each host's disk. Default: 50, and more for large data."""
+    """Each instance's disk, in gigabytes. Default: 50, and more for large data."""
     max_hours: Number = Field(24, gt=0, le=28 * 24)
-    """The time limit. A spot job may wait as long again for capacity."""
+    """The time limit, in hours. A spot job may wait as long again for capacity."""
     spot: Switch = False
     """Use spot instances. Takes no value."""
     dry_run: Switch = False
     """Print the request, and contact nothing. Takes no value."""
     resume: Text | None = None
-    """An earlier job, whose checkpoints to carry on from."""
+    """The name of an earlier job, to resume from its checkpoints."""
     follow: Text | None = None
     """In place of DATA: a job to follow and fetch."""
 

@@ -1,1 +1,1 @@
-"""Files to rows, labels and tokens, and the plan of each update."""
+"""From files to tables, rows and the token store, and from there to batches."""

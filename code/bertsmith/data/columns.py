@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Literal
 
@@ -11,15 +11,25 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel, ConfigDict
 
-from bertsmith.data.numbers import read_number, thousands_mark
 from bertsmith.data.table import Indices, Table, distinct
-from bertsmith.faults import Findings, quote
+from bertsmith.errors import Findings, quote
 
 SPANS = 12  # between a numeric column's quantiles
-MOST_CATEGORIES = 200
+MAX_CATEGORIES = 200
 NOT_A_NUMBER = "Correct it, leave it empty, or move the column to categorical_cols."
 
-Features = Iterator[tuple[int, float]]
+SparseFeatures = Iterator[tuple[int, float]]
+
+
+MISSING = {"", "-", "--", "?", "na", "n/a", "#n/a", "nan", "<na>", "null", "none", "\\n"}
+SWITCHES = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+
+_DECORATION = re.compile(r"[$€£¥₹%]|(?<=\d)[ \xa0\u202f'\u2019](?=\d{3}(?!\d))")
+_GROUPED = {
+    mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(?:[{mark}]\d\d)*(?:[{mark}]\d{{3}})+(?:[{other}]\d*)?")
+    for mark, other in (",.", ".,")
+}
+_PLAIN = re.compile(r"[+-]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[+-]?\d+)?")
 
 
 class NumericColumn(BaseModel):
@@ -39,7 +49,7 @@ class NumericColumn(BaseModel):
     def width(self) -> int:
         return len(self.knots)
 
-    def features(self, cell: str | float) -> Features:
+    def features(self, cell: str | float) -> SparseFeatures:
         value = read_number(cell, self.thousands) if isinstance(cell, str) else cell
         if math.isnan(value):
             yield 0, 1.0
@@ -62,7 +72,7 @@ class CategoricalColumn(BaseModel):
     def width(self) -> int:
         return len(self.categories)
 
-    def features(self, cell: str | float) -> Features:
+    def features(self, cell: str | float) -> SparseFeatures:
         if (index := self.categories.get(_category(cell))) is not None:
             yield index, 1.0
 
@@ -74,8 +84,10 @@ def check_numbers(table: Table, columns: Sequence[str], findings: Findings) -> N
     for name in columns:
         cells, of_row = distinct(table.cells[name])
         if (bad := np.flatnonzero(np.array([not is_number(cell) for cell in cells], bool)[of_row])).size:
-            cause = f"The column {quote(name)} holds what is no number, such as {quote(cells[of_row[bad[0]]])},"
-            findings.errors.append(table.places.fault(bad, cause, NOT_A_NUMBER))
+            cause = (
+                f"The column {quote(name)} holds a value that is not a number, such as {quote(cells[of_row[bad[0]]])},"
+            )
+            findings.errors.append(table.locations.fault(bad, cause, NOT_A_NUMBER))
 
 
 def is_number(cell: str) -> bool:
@@ -95,7 +107,9 @@ def fit_columns(
     )
     for column in columns:
         if column.width < 2:
-            findings.warn(f"The column {quote(column.name)} has no values that tell training rows apart.")
+            findings.warn(
+                f"The column {quote(column.name)} has no values that distinguish the training rows, so it adds nothing."
+            )
     return columns
 
 
@@ -124,7 +138,7 @@ def _fit_categorical(name: str, cells: list[str], of_row: Indices) -> Categorica
     counts = Counter[str]()
     for cell, count in zip(cells, np.bincount(of_row).tolist(), strict=True):
         counts[_category(cell)] += count
-    common = sorted(category for category, count in counts.most_common(MOST_CATEGORIES) if count > 1)
+    common = sorted(category for category, count in counts.most_common(MAX_CATEGORIES) if count > 1)
     return CategoricalColumn(name=name, categories={category: index for index, category in enumerate(common)})
 
 
@@ -132,3 +146,37 @@ def _category(cell: str | float) -> str:
     """The same whether it came from CSV, JSON or a data frame, which writes 3 as 3.0 and a gap as NaN."""
     text = str(cell).strip().casefold()
     return "" if text == "nan" else re.sub(r"^(-?\d+)\.0+$", r"\1", text)
+
+
+def read_number(cell: str, thousands: str) -> float:
+    """NaN for a missing value; ValueError for what is no number. `thousands` settles 1,234 and 1.234."""
+    word = cell.strip().lower()
+    if word in MISSING or word in SWITCHES:
+        return SWITCHES.get(word, math.nan)
+    word = _bare(word)
+    for mark, grouped in _GROUPED.items():
+        if grouped.fullmatch(word) and (mark == thousands or not _PLAIN.fullmatch(word)):
+            word = word.replace(mark, "")
+    if not _PLAIN.fullmatch(word) or not math.isfinite(value := float(word.replace(",", "."))):
+        raise ValueError(cell)
+    return value
+
+
+def thousands_mark(cells: Iterable[str]) -> str:
+    """A comma, unless the column has a decimal comma; then a dot if the column uses one so, and else nothing."""
+    decimal, grouping = set[str](), set[str]()
+    for word in map(_bare, cells):
+        for mark, other in (",.", ".,"):
+            if _GROUPED[mark].fullmatch(word):
+                grouping.add(mark)
+                if other in word or word.count(mark) > 1:  # as in 1.234,5 and 1.234.567
+                    decimal.add(other)
+            elif mark in word and _PLAIN.fullmatch(word.lower()):
+                decimal.add(mark)
+    if "," not in decimal:
+        return ","
+    return "." if "." in grouping - decimal else ""
+
+
+def _bare(word: str) -> str:
+    return _DECORATION.sub("", word.replace("\u2212", "-")).strip()

@@ -1,6 +1,6 @@
 """Generous limits on data files. Past one, a file is refused before it can exhaust the host."""
 
-from bertsmith.faults import UserError
+from bertsmith.errors import UserError
 
 CELL_CHARACTERS = 10_000_000
 LINE_CHARACTERS = 50_000_000

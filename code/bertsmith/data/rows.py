@@ -1,7 +1,7 @@
-"""The usable rows of one split."""
+"""The labelled rows of one split, and holding some out for validation."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import blake2b
 
@@ -10,10 +10,32 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from scipy import sparse
 
-from bertsmith.data.examples import Example
-from bertsmith.data.table import Indices, Mask, Places
+from bertsmith.data.table import Indices, Mask, RowLocations
 
 POSITIVE = 0.5  # from here up, a soft target counts as having the label
+
+
+@dataclass(frozen=True)
+class LabelSet:
+    labels: tuple[str, ...]  # the model's outputs
+    multi_label: bool
+    unseen: tuple[str, ...] = ()  # only in validation or test rows, which the model must then get wrong
+
+    @property
+    def all_names(self) -> tuple[str, ...]:
+        return self.labels + self.unseen
+
+
+@dataclass(frozen=True)
+class Example:
+    text: str
+    pair: str = ""
+    cells: Mapping[str, str | float] = field(default_factory=dict)  # of the numeric and categorical columns
+    max_new_tokens: int | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(str(part).strip() for part in (self.text, self.pair, *self.cells.values()))
 
 
 @dataclass(frozen=True)
@@ -23,12 +45,12 @@ class Rows:
     ids: pa.ChunkedArray | None
     targets: sparse.csr_array  # a column for each of LabelSet.all_names
     labelled: Mask  # false only in a test file
-    places: Places
+    locations: RowLocations
     pairs: pa.ChunkedArray | None
     cells: Mapping[str, pa.ChunkedArray]  # the numeric and categorical columns
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self.locations)
 
     def keep(self, mask: Mask) -> "Rows":
         if mask.all():
@@ -37,7 +59,7 @@ class Rows:
         texts, ids, pairs = (None if each is None else each.filter(mask) for each in (self.texts, self.ids, self.pairs))
         cells = {name: column.filter(mask) for name, column in self.cells.items()}
         return Rows(
-            self.name, texts, ids, self.targets[kept], self.labelled[kept], self.places.take(kept), pairs, cells
+            self.name, texts, ids, self.targets[kept], self.labelled[kept], self.locations.take(kept), pairs, cells
         )
 
     def examples(self, span: slice) -> list[Example]:
@@ -77,3 +99,33 @@ class Rows:
                 used = cells if with_cells or not cells[0].strip() else cells[: len(texts)]
                 plain = " ".join("\0".join(used).casefold().split())
                 yield int.from_bytes(blake2b(plain.encode(), digest_size=8).digest())
+
+
+def hold_out(rows: Rows, share: float, seed: int) -> Mask:
+    """Pick about `share` of each label's rows. Repeats of a text go together, and no label is used up."""
+    _, first, group_of_row, sizes = np.unique(
+        rows.fingerprints, return_index=True, return_inverse=True, return_counts=True
+    )
+    strata = _rarest_label(rows)[first]
+    shuffled = np.random.default_rng(seed).permutation(len(first))
+    order = shuffled[np.argsort(strata[shuffled], kind="stable")]
+
+    # Walking down the groups label by label and taking every tenth gives each label its share, within one.
+    taken = np.diff(np.floor(np.arange(len(order) + 1) * share + 0.5)) > 0
+    _, starts, counts = np.unique(strata[order], return_index=True, return_counts=True)
+    taken[starts[np.add.reduceat(taken.astype(int), starts) == counts]] = False
+    # One text repeated throughout the file would be all that validation measures.
+    modest = sizes[order] <= max(share * len(rows), 2 * np.median(sizes))
+
+    held = np.zeros(len(order), bool)
+    held[order[taken & modest]] = True
+    return held[group_of_row]
+
+
+def _rarest_label(rows: Rows) -> Indices:
+    """Each row's rarest label, as a rank by rarity; past the last rank for a row with none."""
+    rank = np.argsort(np.argsort(rows.label_counts, kind="stable"))
+    rarest = np.full(len(rows), len(rank))
+    row_of_entry, label_of_entry = rows.positives.nonzero()
+    np.minimum.at(rarest, row_of_entry, rank[label_of_entry])
+    return rarest

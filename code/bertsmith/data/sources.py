@@ -3,14 +3,16 @@
 import glob
 import os
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bertsmith.data.formats.request import SPLIT_NAMES
-from bertsmith.faults import Findings, UserError, listing, names, suggestion
-from bertsmith.layout import Inputs
+from bertsmith.errors import Findings, UserError, listing, names, suggestion
+from bertsmith.files import Inputs
 from bertsmith.settings.schema import Settings
+
+SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "validation", "valid", "dev"), "test": ("test",)}
+
 
 LABEL_FILE = "labels.csv"
 _DATA_FILE = re.compile(r"(.*?)\.(csv|tsv|tab|txt|jsonl?|ndjson|manifest|parquet|xlsx)(\.gz)?", re.IGNORECASE)
@@ -38,7 +40,34 @@ class Source:
     parts: tuple[Part, ...]
 
 
-def find_split(split: str, settings: Settings, inputs: Inputs) -> Source | None:
+def find_sources(settings: Settings, inputs: Inputs, is_corpus: bool, findings: Findings) -> dict[str, Source]:
+    sources: dict[str, Source] = {}
+    for split in SPLIT_NAMES:
+        with findings.collecting():
+            if source := find_split(split, settings, inputs, is_corpus):
+                sources[split] = source
+    if "train" in sources:
+        sources = _disjoint(sources, settings)
+        report_unused_files(sources.values(), settings, inputs, is_corpus, findings)
+    return sources
+
+
+def _disjoint(sources: Mapping[str, Source], settings: Settings) -> dict[str, Source]:
+    """A glob or a folder of training parts does not take in the other splits' files or the label file."""
+
+    def files(split: str) -> set[tuple[object, str | None]]:
+        return {(part.path.resolve(), part.section) for part in sources[split].parts} if split in sources else set()
+
+    train, others = sources["train"], files("val") | files("test")
+    own = [part for part in train.parts if (part.path.resolve(), part.section) not in others]
+    own = [part for part in own if part.name != settings.label_file]
+    if own:
+        return {**sources, "train": replace(train, parts=tuple(own))}
+    # Told to train on val.csv: then it is not the default validation file too.
+    return {split: source for split, source in sources.items() if split != "val" or settings.val_file}
+
+
+def find_split(split: str, settings: Settings, inputs: Inputs, is_corpus: bool) -> Source | None:
     """None for a validation or test split that the job does not have."""
     key = f"{split}_file"
     channel = next((inputs.channels[name] for name in SPLIT_NAMES[split] if name in inputs.channels), None)
@@ -56,10 +85,10 @@ def find_split(split: str, settings: Settings, inputs: Inputs) -> Source | None:
     if inputs.train_file or split == "test":
         return None
     found = _named_after(split, inputs.folder)
-    if not (found or settings.classifies):
+    if is_corpus and not found:
         texts = [path for path in _entries(inputs.folder) if _of_corpus(split).fullmatch(path.name)]
         found = _of(listing([path.name for path in texts], 3), texts, inputs.folder) if texts else None
-    return found or (_sole_data(inputs.folder, settings) if split == "train" else None)
+    return found or (_sole_data(inputs.folder, settings, is_corpus) if split == "train" else None)
 
 
 def find_label_file(settings: Settings, inputs: Inputs) -> Part | None:
@@ -72,7 +101,9 @@ def find_label_file(settings: Settings, inputs: Inputs) -> Part | None:
     return Part(LABEL_FILE, default) if default.is_file() and not inputs.train_file else None
 
 
-def report_unused_files(sources: Iterable[Source], settings: Settings, inputs: Inputs, findings: Findings) -> None:
+def report_unused_files(
+    sources: Iterable[Source], settings: Settings, inputs: Inputs, is_corpus: bool, findings: Findings
+) -> None:
     if inputs.train_file:
         return
     splits = [name for aliases in SPLIT_NAMES.values() for name in aliases]
@@ -95,7 +126,7 @@ def report_unused_files(sources: Iterable[Source], settings: Settings, inputs: I
         if parts:
             fix = "To train on several files, set train_file to a folder of them or a glob such as 'train*'."
             findings.warn(f"Not used, though named like training data: {names(path.name for path in parts)}. {fix}")
-        if not settings.classifies and folder == inputs.folder and not settings.train_file:
+        if is_corpus and folder == inputs.folder and not settings.train_file:
             _report_skipped_in_corpus(folder, used, findings)
         if others := [path.name for path in unused if path not in parts]:
             findings.note(f"Not used: {names(others)}. To use one, set train_file, val_file or test_file.")
@@ -147,7 +178,7 @@ def _named_after(split: str, folder: Path) -> Source | None:
     return _of(_pattern_of(found[0]), found, folder) if found else None
 
 
-def _sole_data(folder: Path, settings: Settings) -> Source:
+def _sole_data(folder: Path, settings: Settings, is_corpus: bool) -> Source:
     """A folder whose only data is one file, numbered parts or the texts of a corpus, needs no train_file."""
     taken = {settings.val_file, settings.test_file, settings.label_file, settings.model_config_file}
     other_splits = re.compile(rf"({'|'.join(SPLIT_NAMES['val'] + SPLIT_NAMES['test'])})(?![a-z]).*", re.IGNORECASE)
@@ -155,7 +186,7 @@ def _sole_data(folder: Path, settings: Settings) -> Source:
     files = [
         path for path in files if (_stem(path) or path.name.startswith("part-")) and not other_splits.match(path.name)
     ]
-    if not settings.classifies and (texts := _corpus_texts(folder, taken)):
+    if is_corpus and (texts := _corpus_texts(folder, taken)):
         if tables := [path.name for path in files if not _TEXT_FILE.fullmatch(path.name)]:
             raise UserError(f"{names(tables)} or the text files could each be the train data. Set train_file.")
         return _of(str(texts[0].relative_to(folder)) if len(texts) == 1 else "*.txt", texts, folder)

@@ -1,7 +1,8 @@
-"""The token store: one Arrow file a split, written once and memory-mapped by every replica."""
+"""The token store: one Arrow file for each split, written once and memory-mapped by every replica."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from bertsmith.data.examples import Encoded, Example, Tokens, dense
-from bertsmith.data.rows import Rows
+from bertsmith.data.rows import Example, Rows
 from bertsmith.data.table import Indices, Mask
 
 BLOCK = 1024  # rows per record batch; fixed, so that a row's batch is one division away
@@ -25,11 +25,49 @@ TOKEN_TYPES = {
 }
 CELL = "cell:"  # before the name of a numeric or categorical column
 
-Encode = Callable[[Sequence[Example]], Encoded]
+
+@dataclass(frozen=True)
+class Tokens:
+    """Some rows, unpadded. Each field has an array for each row, or is None where the model has no use for it."""
+
+    token_ids: Sequence[Indices]
+    segment_ids: Sequence[Indices] | None = None
+    window_lengths: Sequence[Indices] | None = None  # a row's windows lie end to end in its ids
+    column_ids: Sequence[Indices] | None = None  # with their values, the features of the table's other columns
+    column_values: Sequence[NDArray[np.floating]] | None = None
+    target_positions: Sequence[Indices] | None = None  # the positions at which a language model is to predict
 
 
-def write_store(path: Path, rows: Rows, encode: Encode) -> None:
-    blocks = (_block(rows, start, encode) for start in range(0, len(rows), BLOCK))
+@dataclass(frozen=True)
+class Features:
+    """Rows fresh from the tokenizer. A model reads them as it reads a Store."""
+
+    lists: Mapping[str, list[list[Any]]]  # under the names of Tokens' fields
+    full_lengths: list[int]  # before any cut
+    truncated: list[bool]
+
+    @property
+    def lengths(self) -> Indices:
+        return np.array([len(ids) for ids in self.lists["token_ids"]])
+
+    def tokens(self, rows: Indices) -> Tokens:
+        return Tokens(**{name: [np.array(lists[row]) for row in rows] for name, lists in self.lists.items()})
+
+
+def dense(ids: Sequence[Indices], values: Sequence[NDArray[Any]], width: int) -> NDArray[np.float32]:
+    """Rows that are stored as only their entries that are not zero."""
+    matrix = np.zeros((len(ids), width), np.float32)
+    for row, where, what in zip(matrix, ids, values, strict=True):
+        if len(where):
+            row[where] = what
+    return matrix
+
+
+Featurize = Callable[[Sequence[Example]], Features]
+
+
+def write_store(path: Path, rows: Rows, featurize: Featurize) -> None:
+    blocks = (_block(rows, start, featurize) for start in range(0, len(rows), BLOCK))
     first = next(blocks)
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, first.schema) as writer:
         writer.write_batch(first)
@@ -37,18 +75,18 @@ def write_store(path: Path, rows: Rows, encode: Encode) -> None:
             writer.write_batch(block)
 
 
-def _block(rows: Rows, start: int, encode: Encode) -> pa.RecordBatch:
+def _block(rows: Rows, start: int, featurize: Featurize) -> pa.RecordBatch:
     span = slice(start, start + BLOCK)
-    encoded, targets = encode(rows.examples(span)), rows.targets[span]
+    features, targets = featurize(rows.examples(span)), rows.targets[span]
     offsets = pa.array(targets.indptr, pa.int32())
     cells = {"id": rows.ids, "text": rows.texts, "text_pair": rows.pairs} | {CELL + k: v for k, v in rows.cells.items()}
     columns = {
-        "file": pa.array([rows.places.files[index] for index in rows.places.file_index[span]]),
-        "row": pa.array(rows.places.numbers[span], pa.int64()),
+        "file": pa.array([rows.locations.files[index] for index in rows.locations.file_index[span]]),
+        "row": pa.array(rows.locations.numbers[span], pa.int64()),
         **{name: column[span].combine_chunks() for name, column in cells.items() if column is not None},
-        **{name: pa.array(lists, pa.list_(TOKEN_TYPES[name])) for name, lists in encoded.lists.items()},
-        "full_length": pa.array(encoded.full_lengths, pa.int32()),
-        "truncated": pa.array(encoded.truncated),
+        **{name: pa.array(lists, pa.list_(TOKEN_TYPES[name])) for name, lists in features.lists.items()},
+        "full_length": pa.array(features.full_lengths, pa.int32()),
+        "truncated": pa.array(features.truncated),
         "labelled": pa.array(rows.labelled[span]),
         "label_ids": pa.ListArray.from_arrays(offsets, pa.array(targets.indices, pa.int32())),
         "label_values": pa.ListArray.from_arrays(offsets, pa.array(targets.data, pa.float32())),

@@ -9,37 +9,41 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from bertsmith.faults import SHOWN, Fault, listing
+from bertsmith.errors import SHOWN, Fault, listing
 
 Indices = NDArray[np.integer[Any]]
 Mask = NDArray[np.bool_]
+
+
+Matrix = NDArray[np.floating]
+
 
 TEXT = pa.large_string()
 
 
 @dataclass(frozen=True)
-class Places:
+class RowLocations:
     files: tuple[str, ...]
     file_index: Indices
     numbers: Indices  # as a spreadsheet shows them
 
     @classmethod
-    def of(cls, file: str, numbers: Sequence[int]) -> "Places":
+    def of(cls, file: str, numbers: Sequence[int]) -> "RowLocations":
         return cls((file,), np.zeros(len(numbers), np.int32), np.array(numbers, np.int32))
 
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def take(self, rows: Indices) -> "Places":
-        return Places(self.files, self.file_index[rows], self.numbers[rows])
+    def take(self, rows: Indices) -> "RowLocations":
+        return RowLocations(self.files, self.file_index[rows], self.numbers[rows])
 
     def at(self, row: int) -> tuple[str, int]:
         return self.files[self.file_index[row]], int(self.numbers[row])
 
     def describe(self, rows: Indices) -> str:
         """Such as "12 rows (2, 5, 9, 11, 14 and 7 more)"."""
-        places = [self.at(row) for row in rows[:SHOWN]]
-        shown = listing([f"{file} {number}" if len(self.files) > 1 else number for file, number in places])
+        locations = [self.at(row) for row in rows[:SHOWN]]
+        shown = listing([f"{file} {number}" if len(self.files) > 1 else number for file, number in locations])
         if len(rows) == 1:
             return f"1 row ({shown})"
         more = f" and {len(rows) - SHOWN:,} more" if len(rows) > SHOWN else ""
@@ -55,14 +59,14 @@ class Table:
     name: str
     header: tuple[str, ...]
     cells: Mapping[str, pa.ChunkedArray]  # only the columns asked for, under the names they were asked by
-    places: Places
+    locations: RowLocations
     section: str | None = None  # the sheet or JSON key that was read
     sections: tuple[str, ...] = ()  # all that the file has
     keyed: bool = False  # its columns always have names, so it cannot lack a header
     plain: bool = False  # its rows are the lines of a text
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self.locations)
 
     def has(self, columns: Sequence[str]) -> bool:
         return all(column in self.cells for column in columns)
@@ -71,11 +75,11 @@ class Table:
         if mask.all():
             return self
         cells = {name: column.filter(mask) for name, column in self.cells.items()}
-        return Table(self.name, self.header, cells, self.places.take(np.flatnonzero(mask)))
+        return Table(self.name, self.header, cells, self.locations.take(np.flatnonzero(mask)))
 
 
 def fault_in_rows(file: str, numbers: Sequence[int], cause: str, fix: str) -> Fault:
-    return Places.of(file, numbers).fault(np.arange(len(numbers)), cause, fix)
+    return RowLocations.of(file, numbers).fault(np.arange(len(numbers)), cause, fix)
 
 
 def join_texts(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:

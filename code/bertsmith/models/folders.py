@@ -1,14 +1,21 @@
-"""Recognising a checkpoint on disk: in a folder, some folders down, in an archive, or as bare weights."""
+"""Recognising a model on disk: in a folder or an archive, as bare weights, or as bertsmith or fast-bert saved it."""
 
+import csv
 import os
-from collections.abc import Iterable
+import shutil
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from bertsmith.faults import UserError, names
-from bertsmith.files import LFS_POINTER
-from bertsmith.layout import COLUMNS, LANDMARKS
-from bertsmith.models import archive
-from bertsmith.models.manifest import MANIFEST, read_manifest
+from bertsmith.errors import UserError, first_line, names, quote
+from bertsmith.files import CENTROIDS, COLUMN_WEIGHTS, LFS_POINTER, read_json_object, scratch_folder
+from bertsmith.models.config import default_length, position_limit
+from bertsmith.models.manifest import MANIFEST, Manifest, read_manifest
+from bertsmith.settings import values
 
 WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
 WEIGHT_FILES = (("model.safetensors*", "model-*.safetensors"), ("pytorch_model*.bin*",))  # by preference
@@ -22,7 +29,15 @@ DESCRIPTION_FILES = (
     "*.codes",
     "*.tokenizer",
 )
-BESIDE_MODEL_OUT = (MANIFEST, "model_config.json", "labels.csv", LANDMARKS, COLUMNS)
+BESIDE_MODEL_OUT = (MANIFEST, "model_config.json", "labels.csv", CENTROIDS, COLUMN_WEIGHTS)
+
+
+ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar", ".zip")
+MAX_BYTES = 64 * 2**30
+MAX_ENTRIES = 10_000
+
+
+UNFINISHED = "Warning: This model's training was stopped before it had finished."
 
 
 def find_checkpoint(path: Path, scratch: Path) -> Path:
@@ -43,7 +58,7 @@ def unpack_if_archive(path: Path, destination: Path) -> Path:
         raise UserError(f"Holds several archives: {names(path.name for path in archives)}. Leave one.", str(path))
     if not archives:
         return path
-    archive.unpack(archives[0], destination)
+    unpack(archives[0], destination)
     return destination
 
 
@@ -109,8 +124,98 @@ def files_of_tokenizer(folder: Path) -> list[Path]:
 
 def _archives(path: Path) -> list[Path]:
     candidates = [path] if path.is_file() else [] if checkpoint_folder(path) else sorted(path.rglob("*"))
-    return list(filter(archive.is_archive, candidates))
+    return list(filter(is_archive, candidates))
 
 
 def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
     return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+
+
+def is_archive(path: Path) -> bool:
+    return path.is_file() and path.name.lower().endswith(ARCHIVE_SUFFIXES)
+
+
+def unpack(archive: Path, destination: Path) -> None:
+    """Only plain files come out, and only inside the destination."""
+    destination.mkdir(parents=True, exist_ok=True)
+    room = min(MAX_BYTES, shutil.disk_usage(destination).free)
+    sizes = list[int]()
+
+    def admit(name: str, size: int) -> None:
+        sizes.append(size)
+        if name.startswith("/") or ".." in name.split("/"):
+            raise ValueError(f"its entry {quote(name)} points outside the archive")
+        if sum(sizes) > room:
+            raise ValueError(f"it unpacks to more than {room / 2**30:.0f} GiB")
+        if len(sizes) > MAX_ENTRIES:
+            raise ValueError(f"it has more than {MAX_ENTRIES:,} entries")
+
+    try:
+        if archive.suffix.lower() == ".zip":
+            with zipfile.ZipFile(archive) as zipped:
+                for entry in zipped.infolist():
+                    admit(entry.filename, entry.file_size)
+                zipped.extractall(destination)
+            return
+        with tarfile.open(archive, "r|*") as tar:
+            tar.extraction_filter = getattr(tarfile, "data_filter", None)  # Debian 12's Python has no filters
+            for member in tar:
+                if not (member.isfile() or member.isdir()):
+                    raise ValueError(f"its entry {quote(member.name)} is a link or a device (tar -h follows links)")
+                admit(member.name, member.size)
+                tar.extract(member, destination, set_attrs=False)
+    except (ValueError, OSError, EOFError, RuntimeError, tarfile.TarError, zipfile.BadZipFile, zlib.error) as error:
+        message = f"Cannot unpack the model: {first_line(error)}. Pack the model's folder again."
+        raise UserError(message, str(archive)) from None
+
+
+@contextmanager
+def open_model(path: Path) -> Iterator[tuple[Path, Manifest]]:
+    """The checkpoint's folder and its description. An archive stays unpacked until the block ends."""
+    with scratch_folder() as scratch:
+        checkpoint = find_checkpoint(path, scratch).absolute()
+        if (manifest := describe_saved(checkpoint)) is None:
+            raise UserError(
+                "This model has no classification head, and was not trained by bertsmith. Train it first.", str(path)
+            )
+        yield checkpoint, manifest
+
+
+def describe_saved(checkpoint: Path) -> Manifest | None:
+    """`checkpoint` is the folder with config.json. None where nothing names the model's outputs."""
+    root = checkpoint.parent
+    if checkpoint.name == "model_out" and (root / MANIFEST).is_file():
+        return read_manifest(root)
+    config = read_json_object(checkpoint / "config.json")
+    if checkpoint.name == "model_out" and all((root / name).is_file() for name in ("labels.csv", "model_config.json")):
+        return _from_fast_bert(root, config)
+    if not any(str(name).endswith("SequenceClassification") for name in config.get("architectures") or ()):
+        return None
+    by_id = config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}  # transformers leaves its default out
+    return Manifest(
+        labels=tuple(str(by_id[key]) for key in sorted(by_id, key=int)),
+        multi_label=config.get("problem_type") == "multi_label_classification" or len(by_id) == 1,
+        max_seq_length=default_length(config),
+    )
+
+
+def are_names(labels: tuple[str, ...]) -> bool:
+    return labels != tuple(f"LABEL_{index}" for index in range(len(labels)))
+
+
+def _from_fast_bert(root: Path, config: dict[str, Any]) -> Manifest:
+    """Its checkpoints know their labels only by number."""
+    settings = read_json_object(root / "model_config.json")
+    try:
+        lines = (root / "labels.csv").read_text(encoding="utf-8-sig").split("\n")
+        labels = tuple(next(csv.reader([line]))[0] if line[0] == '"' else line for line in lines if line.strip())
+        asked = values.read_integer(settings.get("max_seq_length") or 0)
+        return Manifest(
+            labels=labels,
+            multi_label=values.read_switch(settings.get("multi_label") or False),
+            max_seq_length=min(asked, position_limit(config) or asked) or default_length(config),
+            text_col=values.read_names(settings.get("text_col") or "text"),
+        )
+    except (OSError, ValueError) as error:
+        message = f"Cannot read fast-bert's labels.csv and model_config.json ({first_line(error)}). Copy them again."
+        raise UserError(message, str(root)) from None

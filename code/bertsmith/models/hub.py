@@ -1,5 +1,10 @@
-"""Downloading from the Hugging Face Hub, and finding out quickly when that is impossible."""
+"""Downloading from the Hugging Face Hub, and failing quickly when it cannot be reached.
 
+`python -m bertsmith.models.hub FOLDER [NAME ...]` copies models into the image.
+"""
+
+import shutil
+import sys
 import threading
 from functools import cache
 from pathlib import Path
@@ -7,7 +12,7 @@ from pathlib import Path
 from huggingface_hub import constants, get_session, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 
-from bertsmith.faults import UserError, first_line, quote
+from bertsmith.errors import UserError, first_line, quote
 
 PATIENCE_SECONDS = 5
 DESCRIPTION_FILES = ["*.json", "*vocab*.txt", "merges.txt", "*.model", "*.spm", "*.codes", "*.tokenizer"]
@@ -56,7 +61,7 @@ def _snapshot(name: str, patterns: list[str]) -> Path:
         cached = try_to_load_from_cache(name, "config.json")
     except Exception as error:  # the hub's client has an error type for each way of saying no
         raise UserError(
-            f"The model {quote(name)} is no folder here, and the hub did not provide it ({first_line(error)}). "
+            f"The model {quote(name)} is not a local folder, and the hub did not provide it ({first_line(error)}). "
             f"Check model_name; a private model needs HF_TOKEN. {HOW_TO_SUPPLY}"
         ) from None
     if not isinstance(cached, str):
@@ -75,14 +80,31 @@ def _hub_answers() -> bool:
         return False
     answered = threading.Event()
 
-    def knock() -> None:
+    def ping() -> None:
         try:
             get_session().head(constants.ENDPOINT, timeout=PATIENCE_SECONDS, follow_redirects=False)
         except Exception:
             return
         answered.set()
 
-    thread = threading.Thread(target=knock, daemon=True)
+    thread = threading.Thread(target=ping, daemon=True)
     thread.start()
     thread.join(PATIENCE_SECONDS)
     return answered.is_set()
+
+
+def baked_name(name: str) -> str:
+    return name.replace("/", ":")
+
+
+def bake(folder: Path, models: list[str]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in models:
+        shutil.copytree(fetch_weights(name), folder / baked_name(name), dirs_exist_ok=True)
+
+
+if __name__ == "__main__":
+    try:
+        bake(Path(sys.argv[1]), " ".join(sys.argv[2:]).replace(",", " ").split())
+    except UserError as error:
+        sys.exit(str(error))

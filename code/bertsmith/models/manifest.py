@@ -1,15 +1,14 @@
 """bertsmith.json: what prediction needs beside the transformers checkpoint."""
 
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from bertsmith import __version__
-from bertsmith.data.columns import Column
-from bertsmith.faults import UserError
+from bertsmith.data.featurizer import FeatureConfig
+from bertsmith.errors import UserError
 from bertsmith.files import read_json_object, write_json
-from bertsmith.settings.schema import LongText, TaskName
 
 MANIFEST = "bertsmith.json"
 FORMAT_VERSION = 1
@@ -34,30 +33,7 @@ class Decisions(Frozen):
     abstention: Abstention | None = None
 
 
-class Reading(Frozen):
-    """How a row becomes the model's input."""
-
-    task: TaskName = "classification"
-    text_col: tuple[str, ...] = Field(default=("text",), min_length=1)
-    text_pair_col: str | None = None
-    columns: tuple[Annotated[Column, Field(discriminator="kind")], ...] = ()
-    id_col: str | None = None
-    max_seq_length: int = Field(ge=1)
-    long_text: LongText = "truncate"
-    max_windows: int = Field(default=1, ge=1)
-    mask_token: str | None = None
-
-    @property
-    def other_cols(self) -> tuple[str, ...]:
-        """The inputs beside the text."""
-        return (*filter(None, [self.text_pair_col]), *(column.name for column in self.columns))
-
-    @property
-    def column_features(self) -> int:
-        return sum(column.width for column in self.columns)
-
-
-class Manifest(Reading):
+class Manifest(FeatureConfig):
     format_version: int = FORMAT_VERSION
     bertsmith_version: str = __version__
     finished: bool = True

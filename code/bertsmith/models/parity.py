@@ -1,22 +1,28 @@
-"""Holding the padding-free pass to the stock one, on the device that the job really has."""
+"""Checking the padding-free forward pass against the stock one, on the real device."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bertsmith.data.examples import Tokens
-from bertsmith.data.store import Store
-from bertsmith.faults import first_line, is_out_of_memory
-from bertsmith.models.forward import Network
+from bertsmith.data.store import Store, Tokens
+from bertsmith.errors import first_line, is_out_of_memory
+from bertsmith.models.network import Network, has_packed_pass
+from bertsmith.models.packed.kernels import PackedOptions
 
 LENGTHS = (150, 24, 4)  # longer than ModernBERT's window, unless memory is short
 TOLERANCE = 2e-3  # relative; rounding gives about 1e-5
 HALF_TOLERANCE = 0.02
 
 Context = Callable[[], AbstractContextManager[object]]
+
+
+TRIAL_LENGTHS = (150, 24, 4)
+
+N = TypeVar("N", bound=Network)
 
 
 def disagreement(fast: Network, store: Store, max_length: int, in_training: Context | None) -> str | None:
@@ -86,3 +92,10 @@ def _outputs(network: Network, tokens: Tokens, context: Context) -> list[Tensor]
 def _error(actual: list[Tensor], expected: list[Tensor]) -> float:
     errors = [(ours - theirs).norm() / (theirs.norm() + 1e-6) for ours, theirs in zip(actual, expected, strict=True)]
     return float(torch.stack(errors).max())
+
+
+def fastest_network(build: Callable[[PackedOptions | None], N], tokenizer: Any) -> N:
+    """The padding-free pass, if on this device it gives the stock one's logits."""
+    fast, rng = build(PackedOptions()), np.random.default_rng(0)
+    rows = [rng.integers(len(tokenizer), size=min(length, tokenizer.model_max_length)) for length in TRIAL_LENGTHS]
+    return fast if has_packed_pass(fast.model.config) and predicts_alike(fast, Tokens(rows)) else build(None)

@@ -9,9 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from bertsmith.faults import Findings, UserError, names, quote, suggestion
-from bertsmith.files import read_json_object, write_json
-from bertsmith.layout import Inputs
+from bertsmith.errors import Findings, UserError, names, quote, suggestion
+from bertsmith.files import Inputs, read_json_object, write_json
 from bertsmith.models import hub
 from bertsmith.models.folders import (
     checkpoint_folder,
@@ -21,6 +20,7 @@ from bertsmith.models.folders import (
     require_weights,
     unpack_if_archive,
 )
+from bertsmith.models.hub import baked_name
 from bertsmith.settings.schema import Settings
 
 BAKED_VARIABLE = "BERTSMITH_BAKED_MODELS"
@@ -38,8 +38,8 @@ class ModelSource:
 
 
 @dataclass(frozen=True)
-class Start:
-    """Where a model comes from, and what this run changes in its config."""
+class StartingModel:
+    """Where a model's weights come from, and what this run changes in its config."""
 
     folder: Path
     title: str
@@ -75,7 +75,7 @@ def _tokenizer_location(name: str, inputs: Inputs) -> Location:
         if os.path.isdir(path) and has_tokenizer(path):
             return path
     if name.startswith(("/", ".", "~")) or name.count("/") > 1 or any(map(os.path.exists, _places(name, inputs))):
-        raise UserError(f"tokenizer_name {quote(name)} is no folder with a tokenizer's files. Correct it.")
+        raise UserError(f"tokenizer_name {quote(name)} is not a folder with a tokenizer's files. Correct it.")
     return name
 
 
@@ -96,10 +96,6 @@ def given_path(key: str, name: str, inputs: Inputs) -> Path | None:
     """The user's own file or folder that a setting names, if there is one."""
     usual = inputs.folder / {"finetuned_model": "finetuned", "model_config_file": "config"}.get(key, "")
     return next(filter(os.path.exists, (usual / name, inputs.folder / name, _home_expanded(name))), None)
-
-
-def baked_name(name: str) -> str:
-    return name.replace("/", ":")
 
 
 def description_folder(location: Location) -> Path:
@@ -137,9 +133,9 @@ def _named_location(name: str, inputs: Inputs, scratch: Path) -> Location:
             unpacked = unpack_if_archive(path, scratch / "named")
             if folder := checkpoint_folder(unpacked):
                 return folder
-            raise UserError(f"model_name {quote(name)} leads to {path}, which is no folder with a config.json.")
+            raise UserError(f"model_name {quote(name)} leads to {path}, which is not a folder with a config.json.")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise UserError(f"model_name {quote(name)} is no folder here. Correct the path, or give a hub name.")
+        raise UserError(f"model_name {quote(name)} is not a local folder. Correct the path, or give a hub name.")
     try:
         hub.fetch_config(name)
     except UserError as error:

@@ -1,4 +1,4 @@
-"""Answering concurrent requests together.
+"""Dynamic batching: predicting the rows of concurrent requests together.
 
 Nothing waits for a batch to fill: a worker that comes free takes whatever has arrived meanwhile, a little from
 each request in turn, so that a short request never queues behind the whole of a long one.
@@ -11,10 +11,11 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from bertsmith.data.examples import Example
-from bertsmith.serving.inputs import Predict, Prediction
+from bertsmith.data.rows import Example
+from bertsmith.serving.inputs import Predict
+from bertsmith.tasks.base import Prediction
 
-MOST_CHARACTERS = 200_000  # in one batch, however few its rows
+MAX_CHARACTERS = 200_000  # in one batch, however few its rows
 
 
 @dataclass
@@ -30,8 +31,8 @@ Batch = list[tuple[_Work, int]]
 
 
 class Batcher:
-    def __init__(self, workers: Iterable[Predict], most_rows: int) -> None:
-        self._most_rows, self._queue, self._arrival = most_rows, deque[_Work](), threading.Condition()
+    def __init__(self, workers: Iterable[Predict], max_rows: int) -> None:
+        self._max_rows, self._queue, self._arrival = max_rows, deque[_Work](), threading.Condition()
         for predict in workers:
             threading.Thread(target=self._work, args=(predict,), daemon=True).start()
 
@@ -53,7 +54,7 @@ class Batcher:
         batch, characters = Batch(), 0
         with self._arrival:
             self._arrival.wait_for(lambda: self._queue)
-            while self._queue and len(batch) < self._most_rows and characters < MOST_CHARACTERS:
+            while self._queue and len(batch) < self._max_rows and characters < MAX_CHARACTERS:
                 work = self._queue.popleft()
                 if work.done.done():
                     continue

@@ -1,25 +1,24 @@
-"""One input to a model: a text, or an object with the columns that it was trained on."""
+"""Parsing one input to a model: a text, or an object with the columns that it was trained on."""
 
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from numbers import Real
 from typing import Any
 
 from bertsmith.data.columns import NumericColumn, is_number
-from bertsmith.data.examples import Example
-from bertsmith.data.formats.json_table import ABSENT, look_up
-from bertsmith.faults import UserError, names, quote
+from bertsmith.data.formats.json import ABSENT, look_up
+from bertsmith.data.rows import Example
+from bertsmith.errors import UserError, names, quote
 from bertsmith.models.manifest import Manifest
 from bertsmith.settings.values import read_integer, whole_characters
+from bertsmith.tasks import TASKS
+from bertsmith.tasks.base import Prediction
 
 Input = str | Mapping[str, Any]
-Prediction = dict[str, Any]
 Predict = Callable[[Iterable[Example]], Iterator[Prediction]]
 
-MOST_NEW_TOKENS = 256
-_ANY_MASK = re.compile(r"\[MASK\]|<mask>")
+MAX_NEW_TOKENS = 256
 
 
 def read_input(manifest: Manifest, item: object, max_new_tokens: object = None) -> Example:
@@ -32,13 +31,10 @@ def read_input(manifest: Manifest, item: object, max_new_tokens: object = None) 
         )
     record = {"text": item} if isinstance(item, str) else {str(key): value for key, value in item.items()}
     pair = _texts(record, [(manifest.text_pair_col,), ("text_pair",)]) if manifest.text_pair_col else ""
-    text = _texts(record, [manifest.text_col, ("text",)])
-    if manifest.mask_token and text.strip():
-        text = _ANY_MASK.sub(lambda _: manifest.mask_token or "", text)
-        if manifest.mask_token not in text:
-            raise UserError(f"The text has no mask to fill. Write {manifest.mask_token} in place of a word.")
+    spec = TASKS[manifest.task]
+    text = spec.prepare_text(_texts(record, [manifest.text_col, ("text",)]), manifest)
     cells = {column.name: _cell(record, column.name, isinstance(column, NumericColumn)) for column in manifest.columns}
-    bound = read_bound(record.get("max_new_tokens", max_new_tokens)) if manifest.task == "causal_lm" else None
+    bound = read_max_new_tokens(record.get("max_new_tokens", max_new_tokens)) if spec.generates else None
     return Example(text, pair, cells, bound)
 
 
@@ -50,13 +46,13 @@ def read_inputs(manifest: Manifest, items: Iterable[object], max_new_tokens: obj
             raise UserError(f"Input {number}: {error.fault.message}") from None
 
 
-def read_bound(value: object) -> int | None:
+def read_max_new_tokens(value: object) -> int | None:
     if value is None:
         return None
     with suppress(ValueError):
-        if 1 <= (bound := read_integer(value)) <= MOST_NEW_TOKENS:
+        if 1 <= (bound := read_integer(value)) <= MAX_NEW_TOKENS:
             return bound
-    raise UserError(f"max_new_tokens is {quote(value)}, but must be a whole number from 1 to {MOST_NEW_TOKENS}.")
+    raise UserError(f"max_new_tokens is {quote(value)}, but must be a whole number from 1 to {MAX_NEW_TOKENS}.")
 
 
 def _texts(record: dict[str, Any], candidates: list[tuple[str, ...]]) -> str:
@@ -72,7 +68,7 @@ def _texts(record: dict[str, Any], candidates: list[tuple[str, ...]]) -> str:
 def _text(value: object, column: str) -> str:
     if isinstance(value, str):
         return whole_characters(value)
-    if _is_gap(value):
+    if _is_missing(value):
         return ""
     if not isinstance(value, Real):
         raise UserError(f"{quote(column)} must be a text, but it is {quote(value)}.")
@@ -81,7 +77,7 @@ def _text(value: object, column: str) -> str:
 
 def _cell(record: dict[str, Any], column: str, is_numeric: bool) -> str | float:
     value = look_up(record, column)
-    if value is ABSENT or _is_gap(value):
+    if value is ABSENT or _is_missing(value):
         return ""
     if isinstance(value, list | dict) or (is_numeric and not is_number(str(value))):
         raise UserError(
@@ -90,6 +86,6 @@ def _cell(record: dict[str, Any], column: str, is_numeric: bool) -> str | float:
     return float(value) if is_numeric and isinstance(value, Real) else str(value)
 
 
-def _is_gap(value: object) -> bool:
+def _is_missing(value: object) -> bool:
     """As JSON and data frames write an empty cell."""
     return value is None or (isinstance(value, float) and math.isnan(value)) or type(value).__name__ == "NAType"

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from bertsmith.faults import refuse_unknown_options
+from bertsmith.errors import refuse_unknown_options
 from bertsmith.settings.resolve import validated
 from bertsmith.settings.schema import Integer, Names, Number, Switch, Text
 
@@ -22,7 +22,7 @@ VARIABLES = {
 CHUNKED_MB = 100  # SageMaker's own limit, for a transform job that states none
 
 
-class Options(BaseModel):
+class ServerOptions(BaseModel):
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
 
     host: Text = "127.0.0.1"
@@ -32,23 +32,23 @@ class Options(BaseModel):
     workers: Integer | None = Field(None, ge=1, le=64)
     """Copies of the model, which share one queue. Default: one per GPU, or one on a CPU."""
     max_payload_mb: Number = Field(6, ge=0)
-    """A larger request gets 413."""
+    """The largest request, in megabytes. A larger one gets status 413."""
     max_queue: Integer = Field(256, ge=1)
-    """Requests in hand at once; one more gets 503."""
+    """The most requests to hold at once. Further ones get status 503."""
     batch: Switch = False
     """Whether requests are chunks of a batch transform's files."""
     csv_columns: Names | None = None
     """The columns of CSV that comes without a header."""
     output_labels_count: Integer | None = Field(None, ge=1)
-    """Label and confidence pairs in a CSV answer. Default: all."""
+    """The number of labels, each with its confidence, in a CSV response. Default: all."""
 
     @property
     def payload_bytes(self) -> int:
         return int((self.max_payload_mb or CHUNKED_MB) * 2**20)
 
 
-def read_options(flags: Mapping[str, object]) -> Options:
+def read_options(flags: Mapping[str, object]) -> ServerOptions:
     refuse_unknown_options("serve", flags, VARIABLES)
     origins = {key: name for key, each in VARIABLES.items() for name in reversed(each) if os.environ.get(name)}
     given = {key: os.environ[name] for key, name in origins.items()} | dict(flags)
-    return validated(Options, given, {key: name for key, name in origins.items() if key not in flags})
+    return validated(ServerOptions, given, {key: name for key, name in origins.items() if key not in flags})

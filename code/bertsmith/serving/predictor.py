@@ -1,42 +1,36 @@
-"""A trained model, ready to answer."""
+"""Loading a trained model to predict with, and the public Predictor class."""
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import overload
 
 import torch
 
-from bertsmith.data.examples import Example
-from bertsmith.faults import UserError, first_line, quote
+from bertsmith.data.rows import Example
+from bertsmith.errors import UserError, first_line, quote
+from bertsmith.models.folders import open_model
 from bertsmith.models.manifest import Manifest
-from bertsmith.models.saved import opening
-from bertsmith.serving import tables
-from bertsmith.serving.classifying import SavedClassifier
-from bertsmith.serving.inputs import Input, Predict, Prediction, read_inputs
-from bertsmith.serving.language import Continuer, MaskFiller
-from bertsmith.serving.writer import write_predictions
+from bertsmith.serving.files import check_file, write_predictions
+from bertsmith.serving.inputs import Input, Predict, read_inputs
+from bertsmith.tasks import TASKS
+from bertsmith.tasks.base import Prediction
 
 BLOCK = 1024  # rows that are tokenized, sorted by length and answered together
-KINDS: dict[str, Callable[..., Callable[[list[Example]], Iterator[Prediction]]]] = {
-    "classification": SavedClassifier,
-    "masked_lm": MaskFiller,
-    "causal_lm": Continuer,
-}
 
 
 def load(folder: Path, manifest: Manifest, device: str | None = None) -> Predict:
     """What `predict`, `serve` and Predictor all call."""
-    model = KINDS[manifest.task](folder, manifest, _usable(device))
+    pipeline = TASKS[manifest.task].load_pipeline(folder, manifest, _usable(device))
     lock = threading.Lock()  # neither a tokenizer nor a hook may be shared
 
     def predict(examples: Iterable[Example]) -> Iterator[Prediction]:
         remaining = iter(examples)
         while block := list(islice(remaining, BLOCK)):
             with lock:
-                predictions = list(model(block))
+                predictions = list(pipeline(block))
             yield from predictions
 
     return predict
@@ -57,7 +51,7 @@ class Predictor:
     """
 
     def __init__(self, model: str | os.PathLike[str], device: str | None = None) -> None:
-        with opening(Path(model).expanduser()) as (folder, self._manifest):
+        with open_model(Path(model).expanduser()) as (folder, self._manifest):
             self._predict = load(folder, self._manifest, device)
 
     @property
@@ -78,4 +72,4 @@ class Predictor:
 
     def predict_file(self, file: str | os.PathLike[str], out: str | os.PathLike[str], **options: object) -> int:
         """As `bertsmith predict`, whose flags are the options. Returns the number of rows."""
-        return write_predictions(tables.check_file(os.fspath(file), self._manifest, options, Path(out)), self._predict)
+        return write_predictions(check_file(os.fspath(file), self._manifest, options, Path(out)), self._predict)

@@ -1,1 +1,1 @@
-"""The schema of settings, and reading their values in every encoding."""
+"""The schema of settings, and reading their values from every source."""

@@ -5,30 +5,38 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from bertsmith.settings.schema import Settings
+from bertsmith.settings.schema import COMMON_KEYS, GROUP_STARTS, Settings
 
 INTRODUCTION = """\
 # Settings
 
 <!-- Generated from code/bertsmith/settings/schema.py by `make docs`. -->
 
-Any setting may stand in `config/training_config.json` in the data folder, in the job's hyperparameters, or
-in a flag (`max_seq_length` is `--max-seq-length 128`). The later of these wins, and the log opens with each
-value and where it came from.
+You can give a setting in three places. These all set the same thing:
 
-A value is read by its setting's type and never evaluated:
-
-| Type | Accepted, with or without JSON quotes around it |
+| Place | Example |
 | --- | --- |
-| Switch | `true`, `yes`, `on`, `1` and `false`, `no`, `off`, `0`, in any letter case |
+| `config/training_config.json` in the data folder | `{"max_seq_length": 128}` |
+| A SageMaker job's hyperparameters | `hyperparameters={"max_seq_length": 128}` |
+| A flag | `--max-seq-length 128` |
+
+A flag wins over a hyperparameter, and a hyperparameter wins over the file. The log starts with each value and
+where it came from.
+
+SageMaker passes every hyperparameter as a string, so each value is parsed according to its setting's type. It is
+never evaluated as code. JSON quotes around a value make no difference.
+
+| Type | Accepted values |
+| --- | --- |
+| True or false | `true`, `yes`, `on`, `1` and `false`, `no`, `off`, `0`, in any letter case |
 | Columns | `label`, `["a", "b"]` or `['a', 'b']` |
-| Any | `None`, `null` or an empty string means the default (for `lr_schedule`, it means `none`) |
+| Any | `None`, `null` or an empty string selects the default. For `lr_schedule`, it selects `none` |
 
-An unknown key that is close to a known one, or is another trainer's name for it (`learning_rate`), is an
-error that suggests ours. Any other is a warning. SageMaker's own keys are passed over.
+An unknown key is an error if it looks like a misspelling or is another trainer's name for one of our settings, such
+as `learning_rate`, and the message names the right key. Any other unknown key gets a warning. SageMaker's own keys
+are ignored.
 
-| Setting | Meaning |
-| --- | --- |
+Below, an *update* is one optimizer step, and a *replica* is one training process, usually one per GPU.
 """
 
 
@@ -43,9 +51,21 @@ def describe(field: FieldInfo) -> str:
     return " ".join(sentences)
 
 
+def groups() -> dict[str, list[str]]:
+    """Every setting once, under its heading."""
+    grouped, title = {"common settings": list(COMMON_KEYS)}, ""
+    for key in Settings.model_fields:
+        title = GROUP_STARTS.get(key, title)
+        grouped.setdefault(title, []).extend([] if key in COMMON_KEYS else [key])
+    return grouped
+
+
 def page() -> str:
-    rows = (f"| `{key}` | {describe(field)} |\n" for key, field in Settings.model_fields.items())
-    return INTRODUCTION + "".join(rows)
+    lines = [INTRODUCTION]
+    for title, keys in groups().items():
+        rows = (f"| `{key}` | {describe(Settings.model_fields[key])} |" for key in keys)
+        lines += [f"## {title.capitalize()}", "", "| Setting | Meaning |", "| --- | --- |", *rows, ""]
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":

@@ -6,9 +6,8 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from bertsmith.faults import Findings, UserError, nearest, quote
-from bertsmith.files import read_json_object
-from bertsmith.layout import Inputs
+from bertsmith.errors import Findings, UserError, nearest, quote
+from bertsmith.files import Inputs, read_json_object
 from bertsmith.settings.schema import Settings
 from bertsmith.settings.values import is_null, unwrap
 
@@ -41,13 +40,6 @@ OTHER_NAMES = {
     "warmup_ratio": "warmup_steps",
 }
 HARMLESS = ("eval_batch_size", "val_batch_size", "test_batch_size")  # they only look like a misspelling
-
-LANGUAGE_KEYS = ("mlm", "mlm_probability", "line_by_line", "block_size")
-CLASSIFIER_KEYS = (
-    *("text_pair_col", "numeric_cols", "categorical_cols", "long_text", "max_windows"),
-    *("head_init", "class_weights", "target_precision"),
-)
-LANGUAGE_MODELS = {"masked_lm": "distilbert/distilbert-base-uncased", "causal_lm": "distilbert/distilgpt2"}
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -101,9 +93,7 @@ def merge(sources: Mapping[str, Mapping[str, object]], findings: Findings) -> Re
             findings.error(f"{key} is {quote(given.pop(key))} ({origins.pop(key)}), but {_plainly(reason)}.")
         faulty.update(reasons)
         settings = Settings.model_validate(given)
-    if not faulty.isdisjoint({"task", "mlm"}):
-        return Resolved(settings, origins, frozenset(KEYS))
-    return Resolved(_for_its_task(settings, origins, findings), origins, frozenset(faulty))
+    return Resolved(settings, origins, frozenset(faulty))
 
 
 def validated(schema: type[Schema], given: Mapping[str, object], shown: Mapping[str, str] | None = None) -> Schema:
@@ -117,25 +107,6 @@ def validated(schema: type[Schema], given: Mapping[str, object], shown: Mapping[
 
 def _plainly(reason: str) -> str:
     return reason.removeprefix("Value error, ").replace("Input should", "must")
-
-
-def _for_its_task(settings: Settings, origins: dict[str, str], findings: Findings) -> Settings:
-    """fast-bert had a container for each, so its language-model jobs name no task."""
-    implied = "causal_lm" if settings.mlm is False else "masked_lm"
-    if "task" not in origins and (key := next((key for key in LANGUAGE_KEYS if key in origins), None)):
-        settings, origins["task"] = settings.model_copy(update={"task": implied}), f"follows from {key}"
-    if not settings.classifies and settings.mlm is not None and settings.task != implied:
-        findings.error(f"task is {settings.task}, but mlm is {str(settings.mlm).lower()}. Leave one of them out.")
-    if not settings.classifies and settings.min_score is not None:
-        findings.error("min_score is a macro F1, which a language model does not have. Leave it out.")
-    defaults = {
-        key: Settings.model_fields[key].default for key in (LANGUAGE_KEYS if settings.classifies else CLASSIFIER_KEYS)
-    }
-    if idle := [key for key, default in defaults.items() if getattr(settings, key) != default]:
-        findings.warn(f"The task {settings.task} has no use for {', '.join(idle)}.")
-    if not settings.classifies and "model_name" not in origins:
-        defaults["model_name"] = LANGUAGE_MODELS[settings.task]
-    return settings.model_copy(update=defaults)
 
 
 def _judge_unknown(key: str, value: object, origin: str, findings: Findings) -> list[str]:

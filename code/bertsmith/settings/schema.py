@@ -17,7 +17,7 @@ Choice = BeforeValidator(values.read_choice)
 TaskName = Literal["classification", "masked_lm", "causal_lm"]
 LongText = Literal["truncate", "head_tail", "windows"]
 Quoting = Literal["double", "backslash", "none"]
-Schedule = Literal["none", "warmup_constant", "warmup_linear", "warmup_cosine", "warmup_cosine_hard_restarts"]
+LrSchedule = Literal["none", "warmup_constant", "warmup_linear", "warmup_cosine", "warmup_cosine_hard_restarts"]
 
 DEFAULT_BATCH_SIZE = 32
 DEFAULT_EPOCHS = 3
@@ -27,33 +27,61 @@ MODEL_KEYS = ("model_name", "finetuned_model", "model_config_file", "tokenizer_n
 READING_KEYS = ("text_col", "text_pair_col", "id_col", "header", "encoding", "delimiter", "quoting")
 
 
+# `--help` lists these first, and then the rest in groups. Each group runs from the setting named here to the next.
+COMMON_KEYS = (
+    "text_col",
+    "label_col",
+    "val_file",
+    "test_file",
+    "model_name",
+    "epochs",
+    "lr",
+    "global_batch_size",
+    "max_seq_length",
+    "task",
+)
+GROUP_STARTS = {
+    "task": "data",
+    "header": "file format",
+    "model_name": "model",
+    "mlm": "language models",
+    "epochs": "training",
+    "target_precision": "after training",
+    "processes": "hardware and speed",
+    "run_text": "from fast-bert",
+    "do_lower_case": "from fast-bert, with no effect",
+}
+
+
 class Settings(BaseModel):
     """None means "not given": the value then follows from the data, the model or the hardware."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=(), use_attribute_docstrings=True)
 
     task: Annotated[TaskName, Choice] = "classification"
-    """What to train. Without it, `mlm` or another [language-model](language-models.md) key decides."""
+    """What to train. Giving `mlm` or another [language-model](language-models.md) setting also selects one."""
 
     # Data
     train_file: Text | None = None
-    """The training rows: a file, a glob or a folder of parts. Default: `train.csv`, or the like."""
+    """The training rows: a file, a glob or a folder of parts. Default: `train.csv`, `train.jsonl` and so on."""
     val_file: Text | None = None
-    """The validation rows. Default: the `validation` channel, or `val.csv` or the like; else rows are held out."""
+    """The validation rows. Default: the `validation` channel or a file such as `val.csv`. Without either,
+    some training rows are held out."""
     test_file: Text | None = None
-    """Rows to score once, with the saved model. They need no labels. Default: the `test` channel."""
+    """Rows to predict with the final model, and to score if they have labels. Default: the `test` channel."""
     label_file: Text | None = None
-    """One label a line; fixes their set and order. Default: `labels.csv` if it exists."""
+    """A file with one label per line, which fixes the set of labels and their order.
+    Default: `labels.csv` if it exists."""
     train_size: Number = Field(0.9, gt=0, le=1)
-    """The share kept for training when there is no validation file."""
+    """The share of rows kept for training when there is no validation file."""
     text_col: Names = ("text",)
     """The column of text, or a list of columns to join."""
     text_pair_col: Text | None = None
-    """A second text, which the model reads as the other half of a pair."""
+    """A second column of text, for sentence-pair tasks."""
     numeric_cols: Columns = ()
-    """Columns of numbers, to use beside the text."""
+    """Columns of numbers, to use as inputs in addition to the text."""
     categorical_cols: Columns = ()
-    """Columns of categories, to use beside the text."""
+    """Columns of categories, to use as inputs in addition to the text."""
     label_col: Names = ("label",)
     """The column of labels, or a list of 0/1 columns."""
     id_col: Text | None = None
@@ -61,7 +89,7 @@ class Settings(BaseModel):
     multi_label: Switch | None = None
     """Whether a row may have several labels. Default: true for several columns or bracketed lists."""
     label_separator: Text | None = None
-    """What joins several labels in one cell. Default: detected."""
+    """The character between several labels in one cell. Default: detected."""
 
     header: Switch | None = None
     """Whether the files have a header. Without one, columns are named `0`, `1`, ... Default: detected."""
@@ -70,29 +98,30 @@ class Settings(BaseModel):
     delimiter: Annotated[str, BeforeValidator(values.read_delimiter)] | None = None
     """What separates fields: one character, or `tab`. Default: detected."""
     quoting: Annotated[Quoting, Choice] | None = None
-    """How a quote is written inside a quoted text: `double` or `backslash`; or `none`, where quotes are plain
-    text. Default: detected."""
+    """How a quoted CSV field holds a quote: doubled, or after a backslash. With `none`, fields are never quoted,
+    and quotes are part of the text. Default: detected."""
 
     # Model
     model_name: Text = "sentence-transformers/all-MiniLM-L6-v2"
-    """A hub name, a model baked into the image, or a folder. A language model has
-    [another default](language-models.md)."""
+    """The model to start from: a Hugging Face Hub name, a model baked into the image, or a folder.
+    Language models have [their own default](language-models.md)."""
     model_config_file: Text | None = None
     """A transformers `config.json`, to train from scratch."""
     tokenizer_name: Text | None = None
-    """A hub name or a folder. Default: the model's own."""
+    """The tokenizer, as a Hub name or a folder. Default: the model's own."""
     finetuned_model: Text | None = None
     """Starting weights: a folder, archive or weights file under `finetuned/` in the data folder."""
     max_seq_length: Integer | None = Field(None, ge=3)
-    """Tokens kept of each text. Default: 512, or the model's limit if that is lower."""
+    """The maximum number of tokens read from each text. Default: 512, or the model's limit if that is lower."""
     long_text: Annotated[LongText, Choice] = "truncate"
     """How a classifier [reads a longer text](inputs.md#long-texts)."""
     max_windows: Integer = Field(16, ge=1, le=1024)
-    """With `long_text` `windows`, the most that are read of one text."""
+    """The maximum number of windows per text, when `long_text` is `windows`."""
     dropout: Number | None = Field(None, ge=0, lt=1)
     """Overrides every dropout rate of the model, for this run."""
     head_init: Annotated[Literal["probe", "random"], Choice] = "probe"
-    """How a new head starts. `probe` fits its last layer on the frozen encoder's features first."""
+    """How a new classification head is initialized. `probe` fits a linear probe on the frozen encoder's features
+    before fine-tuning."""
 
     # Language models
     mlm: Switch | None = None
@@ -100,43 +129,44 @@ class Settings(BaseModel):
     mlm_probability: Number = Field(0.15, gt=0, le=1)
     """The share of each row's tokens that a masked model must recover."""
     line_by_line: Switch = False
-    """Whether each line is a row. Otherwise the text is run together and cut into blocks."""
+    """Whether each line is a row. Otherwise the text is concatenated and cut into blocks."""
     block_size: Integer | None = Field(None, ge=-1)
-    """Tokens in a row, in place of `max_seq_length`. -1 means that setting if it is given, else the model's limit."""
+    """Tokens per row, overriding `max_seq_length`. -1 means `max_seq_length` if that is given, and otherwise the
+    model's limit."""
 
     # Training
     epochs: Integer | None = Field(None, ge=0)
-    """Passes over the training rows; 0 stops after the probe. Default: 3, or as many as `max_steps` needs."""
+    """Passes over the training rows; 0 fits only the linear probe. Default: 3, or as many as `max_steps` needs."""
     max_steps: Integer | None = Field(None, ge=1)
-    """Stop after this many updates."""
+    """Stop after this many updates (optimizer steps)."""
     global_batch_size: Integer | None = Field(None, ge=1)
-    """Rows per update, on any hardware. Default: 32, unless `train_batch_size` is given."""
+    """The batch size: rows per update, however many GPUs there are. Default: 32, unless `train_batch_size` is given."""
     train_batch_size: Integer | None = Field(None, ge=1)
-    """The most rows in one forward pass of one replica. Without `global_batch_size`, an update takes
-    this x replicas x `grad_accumulation_steps` rows."""
+    """The maximum rows per forward pass on each replica (one process, usually one GPU). Without
+    `global_batch_size`, the batch size is this times the replicas times `grad_accumulation_steps`."""
     grad_accumulation_steps: Integer = Field(1, ge=1)
-    """Forward passes that each replica divides its share of an update into."""
+    """The number of forward passes into which each replica splits its part of a batch."""
     optimizer_type: Annotated[Literal["adamw", "lamb", "sgd"], Choice] = "adamw"
     """The optimizer. The gradient norm is always clipped to 1."""
     lr: Number | None = Field(None, gt=0)
     """The peak learning rate. Default for AdamW: 5e-5 for a small model such as MiniLM, 2e-5 for a base one and
-    1e-5 for a large one, rising below 20,000 rows to three times that; for a language model 5e-5; from scratch
-    5e-4 for a small model and 1e-4 for others. For LAMB 2e-3, and for SGD 1e-2."""
-    lr_schedule: Annotated[Schedule, Choice] = "warmup_linear"
-    """How the rate changes over the run."""
+    1e-5 for a large one. With fewer than 20,000 rows it rises, to at most three times that. A language model
+    gets 5e-5. Training from scratch gets 5e-4 for a small model and 1e-4 for others. LAMB gets 2e-3, and SGD 1e-2."""
+    lr_schedule: Annotated[LrSchedule, Choice] = "warmup_linear"
+    """How the learning rate changes over the run."""
     warmup_steps: Integer | None = Field(None, ge=0)
-    """Updates over which the rate rises from zero. Default: a tenth of the run."""
+    """Updates over which the learning rate rises from zero. Default: a tenth of the run."""
     weight_decay: Number = Field(0.0, ge=0)
-    """Applies to matrices, not to biases or norms."""
+    """Applies to weight matrices, not to biases or norms."""
     class_weights: Annotated[Literal["none", "balanced"], Choice] = "none"
-    """`balanced` gives each class the same total weight in the loss; for multi-label, each label's positive rows
-    the same as its negative ones."""
+    """`balanced` gives each class the same total weight in the loss. For multi-label, it gives each label's
+    positive rows the same total weight as its negative ones."""
     early_stopping_patience: Integer | None = Field(None, ge=1)
-    """Stop after this many epochs in a row that do not beat the best."""
+    """Stop after this many epochs in a row without a better validation score."""
     random_state: Integer = Field(42, ge=0, lt=2**53)
     """Seeds the held-out rows, the order of rows, the new head and dropout."""
     logging_steps: Integer = Field(50, ge=0)
-    """Updates between lines of training loss; 0 for none."""
+    """Log the training loss every so many updates. 0 turns that off."""
     checkpoint_steps: Integer | None = Field(None, ge=1)
     """Updates between checkpoints. Default: one every five minutes."""
 
@@ -148,23 +178,23 @@ class Settings(BaseModel):
 
     # Hardware
     processes: Integer | None = Field(None, ge=1, le=256)
-    """Replicas per host. Default: one per GPU, or one on a CPU."""
+    """Training processes (replicas) per host. Default: one per GPU, or one on a CPU."""
     precision: Annotated[Literal["auto", "fp32", "fp16", "bf16"], Choice] = "auto"
     """`auto` is bf16 on a GPU that has it, fp16 with loss scaling on an older one, and fp32 on a CPU."""
     fp16: Switch | None = None
     """On a GPU with `precision` auto: true means fp16 and false means fp32."""
     fast_path: Switch = True
-    """False always runs the stock transformers forward pass."""
+    """Use the faster, padding-free forward pass where the model has one. False always uses that of transformers."""
     compile: Switch = False
     """Runs the fast path's dense layers through `torch.compile`, which needs a C++ compiler."""
     gradient_checkpointing: Switch = False
-    """Saves memory by running each layer's forward pass twice. The update stays the same."""
+    """Saves memory by running each layer's forward pass twice. The result stays the same."""
 
     # Accepted for fast-bert's sake
     run_text: Text | None = None
     """A name for the run, stored with the model."""
     model_type: Text | None = None
-    """Only compared with the checkpoint, which decides."""
+    """Gives a warning if it differs from the checkpoint's type. From scratch, it is used if the config has none."""
     do_lower_case: Switch | None = None
     """No effect: the checkpoint's tokenizer decides."""
     use_fast_tokenizer: Switch | None = None
@@ -173,19 +203,15 @@ class Settings(BaseModel):
     """No effect."""
 
     @property
-    def classifies(self) -> bool:
-        return self.task == "classification"
-
-    @property
     def input_cols(self) -> tuple[str, ...]:
         return (*self.text_col, *filter(None, [self.text_pair_col]), *self.numeric_cols, *self.categorical_cols)
 
-    def peak_lr(self, width: int, rows: int) -> float:
+    def peak_lr(self, width: int, rows: int, task_lr: float | None = None) -> float:
         """`width` is the model's hidden size. docs/performance.md has the runs behind AdamW's rates."""
         on_large_data = 5e-5 if width <= 512 else 2e-5 if width <= 768 else 1e-5
         adamw = float(f"{on_large_data * min(3, max(1, (20_000 / rows) ** 0.5)):.1e}")
         if self.model_config_file:
             adamw = 5e-4 if width <= 512 else 1e-4
-        elif not self.classifies:
-            adamw = 5e-5
+        elif task_lr:
+            adamw = task_lr
         return self.lr or {"adamw": adamw, "lamb": 2e-3, "sgd": 1e-2}[self.optimizer_type]

@@ -1,1 +1,41 @@
-"""One module a task: its loss sum and weight, its metrics, and its signs of health."""
+"""The registry of tasks. The rest of the code reaches a task only through its TaskSpec. Imports no torch."""
+
+from dataclasses import replace
+
+from bertsmith.errors import Findings
+from bertsmith.settings.resolve import KEYS, Resolved
+from bertsmith.settings.schema import Settings, TaskName
+from bertsmith.tasks import classification, lm
+from bertsmith.tasks.base import TaskSpec
+
+TASKS: dict[TaskName, TaskSpec] = {
+    "classification": classification.SPEC,
+    "masked_lm": lm.MASKED_SPEC,
+    "causal_lm": lm.CAUSAL_SPEC,
+}
+
+
+def apply_task(resolved: Resolved, findings: Findings) -> Resolved:
+    """Settle which task the job has, take that task's default model, and reset the settings of other tasks."""
+    if not resolved.faulty.isdisjoint({"task", "mlm"}):  # with the task in doubt, so is every other check
+        return replace(resolved, faulty=frozenset(KEYS))
+    settings, origins = resolved.settings, dict(resolved.origins)
+    # fast-bert had a container for each kind of model, so its language-model jobs name no task.
+    if "task" not in origins and (key := next((key for key in lm.SETTINGS if key in origins), None)):
+        settings, origins["task"] = (
+            settings.model_copy(update={"task": lm.implied_task(settings)}),
+            f"follows from {key}",
+        )
+    spec = TASKS[settings.task]
+    spec.check_settings(settings, findings)
+    defaults = {key: Settings.model_fields[key].default for key in unused_settings(spec)}
+    if ignored := [key for key, default in defaults.items() if getattr(settings, key) != default]:
+        findings.warn(f"The task {settings.task} has no use for {', '.join(ignored)}, so that is ignored.")
+    if spec.default_model and "model_name" not in origins:
+        defaults["model_name"] = spec.default_model
+    return Resolved(settings.model_copy(update=defaults), origins, resolved.faulty)
+
+
+def unused_settings(spec: TaskSpec) -> list[str]:
+    """The settings that only other tasks use."""
+    return list(dict.fromkeys(key for other in TASKS.values() for key in other.settings if key not in spec.settings))

@@ -1,1 +1,1 @@
-"""Starting the replicas, and the loop that each of them runs."""
+"""Starting the replicas, and the training loop that each of them runs."""

@@ -1,4 +1,4 @@
-"""The training loop: updates, validation after each epoch, keeping the best, and checkpoints."""
+"""The training loop: updates, validation after each epoch, keeping the best weights, and checkpoints."""
 
 import time
 from collections.abc import Mapping
@@ -9,24 +9,18 @@ import torch
 from torch import Tensor
 
 from bertsmith.data.store import Store
-from bertsmith.faults import counted
-from bertsmith.log import say
-from bertsmith.models.forward import Network
-from bertsmith.models.packed.options import uncompiled_parts
-from bertsmith.replica import Replica
-from bertsmith.tasks.task import Evaluation, Task
-from bertsmith.training.checkpoints.folders import BEST, OPTIMIZER, STATE, WEIGHTS
-from bertsmith.training.checkpoints.resuming import Resumption
-from bertsmith.training.checkpoints.saving import SaveError, Saver
-from bertsmith.training.job import Job
-from bertsmith.training.losses import MeanLoss
-from bertsmith.training.optimizers import restore_state, state_tensors
-from bertsmith.training.overflows import Overflows
-from bertsmith.training.precision import LossScale
+from bertsmith.distributed import Replica
+from bertsmith.errors import plural
+from bertsmith.job import Epoch, Job, TrainState
+from bertsmith.models.network import Network
+from bertsmith.models.packed.kernels import uncompiled_parts
+from bertsmith.process import log
+from bertsmith.tasks.base import Evaluation, Task
+from bertsmith.training.checkpoints import BEST, OPTIMIZER, STATE, WEIGHTS, Checkpointer, ResumePoint, SaveError
+from bertsmith.training.optimizers import rate_factor, restore_state, state_tensors
+from bertsmith.training.precision import LossScale, Overflows
 from bertsmith.training.progress import Progress
-from bertsmith.training.record import Epoch, Record
-from bertsmith.training.schedules import rate_factor
-from bertsmith.training.step import Stepper
+from bertsmith.training.step import TrainStep
 
 HEALTH_STEPS = 50  # to look at the overflows waits for the device
 LOGITS = "validation logits"  # beside the best weights, under a name that no parameter can have
@@ -38,7 +32,34 @@ class Best:
     weights: dict[str, Tensor]  # empty where they are the network's own
 
 
-class Loop:
+class MeanLoss:
+    """The mean training loss. It adds up on the device, so that no update waits for its loss to be read."""
+
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._sums = torch.zeros(2, dtype=torch.float64, device=replica.device)  # this replica's loss, and weight
+
+    def add(self, loss_sum: Tensor, weight: float, skipped: Tensor) -> None:
+        """`weight` is that of the whole update, so only the leader counts it."""
+        self._sums[0].add_(loss_sum.masked_fill(skipped, 0.0))
+        self._sums[1].add_(~skipped, alpha=weight if self._replica.is_leader else 0.0)
+
+    def mean(self) -> float | None:
+        """Over all replicas; None if every update was skipped."""
+        loss, weight = self.dump()
+        return loss / weight if weight else None
+
+    def reset(self) -> None:
+        self._sums.zero_()
+
+    def dump(self) -> list[float]:
+        return self._replica.total(self._sums.clone()).tolist()
+
+    def restore(self, values: list[float]) -> None:
+        self._sums.copy_(torch.tensor(values, dtype=torch.float64) * self._replica.is_leader)
+
+
+class TrainLoop:
     def __init__(
         self,
         job: Job,
@@ -47,81 +68,81 @@ class Loop:
         stores: Mapping[str, Store],
         replica: Replica,
         progress: Progress,
-        resumption: Resumption | None,
+        resume_point: ResumePoint | None,
     ) -> None:
-        self.job, self.settings, self.plan = job, job.settings, job.prepared.plan
+        self.job, self.settings, self.schedule = job, job.settings, job.prepared.schedule
         self.task, self.network, self.replica, self.progress = task, network, replica, progress
         self.train, self.val = stores["train"], stores.get("val")
-        self.stepper = Stepper(job, network, task, self.train, replica, progress)
+        self.train_step = TrainStep(job, network, task, self.train, replica, progress)
         self.epoch_loss, self.recent_loss, self.overflows = MeanLoss(replica), MeanLoss(replica), Overflows(replica)
-        self.record, self.finished = Record(precision=job.precision), False
+        self.state, self.finished = TrainState(precision=job.precision), False
         self.best: Best | None = None
-        if resumption:
-            self._restore(resumption)
+        if resume_point:
+            self._restore(resume_point)
         else:
-            self.record.start_gauge = task.gauge(network, self.train, replica)
-        self.saver = Saver(job, replica, resumption, self.record.steps)
+            self.state.start_gauge = task.measure_health(network)
+        self.checkpointer = Checkpointer(job, replica, resume_point, self.state.steps)
 
     @property
-    def evaluations(self) -> dict[str, Evaluation]:
-        """Of the best weights so far."""
-        return {"val": self.best.evaluation} if self.best else {}
+    def best_evaluation(self) -> Evaluation | None:
+        return self.best.evaluation if self.best else None
 
     def score_start(self) -> None:
-        if self.val and not (self.record.steps or self.record.start):
-            evaluation = self._evaluate(self.val)
-            self.record.start = evaluation.metrics
+        if self.val and not (self.state.steps or self.state.start):
+            evaluation = self.task.evaluate(self.network, self.val)
+            self.state.start = evaluation.metrics
             self.progress.metrics("epoch=0; step=0;", 0, val=evaluation.metrics)
-            if not self.plan.steps:
-                self.best, self.record.best_epoch = Best(evaluation, {}), 0
+            if not self.schedule.steps:
+                self.best, self.state.best_epoch = Best(evaluation, {}), 0
 
     def run(self) -> None:
-        """Leaves the best epoch's weights in the network. After a Stop, it can still be saved and settled."""
-        record, patience = self.record, self.settings.early_stopping_patience
+        """Leaves the best epoch's weights in the network. After a Stop, `save` and `load_best` still work."""
+        state, patience = self.state, self.settings.early_stopping_patience
         if self.finished:
             return
-        while len(record.history) < self.plan.epochs:
-            if patience and len(record.history) - record.saved_epoch >= patience:
-                self.progress.line(f"Stopping early: no gain for {counted(patience, 'epoch')}.")
+        while len(state.history) < self.schedule.epochs:
+            if patience and len(state.history) - state.saved_epoch >= patience:
+                self.progress.line(f"Stopping early: no gain for {plural(patience, 'epoch')}.")
                 break
             start = time.perf_counter()
-            tokens = self._train_epoch(len(record.history))
+            tokens = self._train_epoch(len(state.history))
             self._end_epoch(self._usage(tokens, start))
-        if skipped := self.overflows.require_recovery(record.steps, self.job.precision, ended=True):
-            self.progress.line(f"{counted(skipped, 'update')} overflowed and changed nothing.")
-        self.settle()
+        if skipped := self.overflows.require_recovery(state.steps, self.job.precision, ended=True):
+            self.progress.line(f"{plural(skipped, 'update')} overflowed and had to be skipped.")
+        self.load_best()
         self.finished = True
         self.save_if_possible()
 
-    def settle(self) -> None:
+    def load_best(self) -> None:
         """Take the best weights so far, and refuse them if training has ruined them."""
         if self.best and self.best.weights:
             self.network.load_state_dict(self.best.weights)
             self.best = Best(self.best.evaluation, {})
-        best = self.evaluations.get("val")
-        self.task.require_health(self.network, self.train, self.replica, self.record.start_gauge, best)
+        self.task.check_health(self.network, self.state.start_gauge, self.best_evaluation)
 
     def _train_epoch(self, epoch: int) -> int:
         """Returns the number of tokens that all replicas trained on."""
-        settings, plan, record, tokens = self.settings, self.plan, self.record, 0
-        for rows in plan.updates(epoch)[record.steps - epoch * plan.steps_per_epoch :]:
-            lr = self.job.prepared.lr * rate_factor(settings.lr_schedule, record.steps, plan.warmup_steps, plan.steps)
-            loss_sum, overflowed = self.stepper.update(record.steps, rows, lr)
-            record.steps += 1
+        settings, schedule, state, tokens = self.settings, self.schedule, self.state, 0
+        for rows in schedule.updates(epoch)[state.steps - epoch * schedule.steps_per_epoch :]:
+            lr = self.job.prepared.lr * rate_factor(
+                settings.lr_schedule, state.steps, schedule.warmup_steps, schedule.steps
+            )
+            loss_sum, overflowed = self.train_step.update(state.steps, rows, lr)
+            state.steps += 1
             tokens += int(self.train.lengths[rows].sum())
             self.overflows.note(overflowed)
             weight = self.task.weight(self.train, rows)
             for mean in (self.epoch_loss, self.recent_loss):
                 mean.add(loss_sum, weight, overflowed)
-            if record.steps % HEALTH_STEPS == 0:
-                self.overflows.require_recovery(record.steps, self.job.precision)
-            if settings.logging_steps and record.steps % settings.logging_steps == 0:
+            if state.steps % HEALTH_STEPS == 0:
+                self.overflows.require_recovery(state.steps, self.job.precision)
+            if settings.logging_steps and state.steps % settings.logging_steps == 0:
                 if (loss := self.recent_loss.mean()) is not None:
-                    record.losses.append((record.steps, loss))
-                self.progress.metrics(f"step={record.steps}; lr={lr:.6g};", record.steps, train={"loss": loss})
+                    state.losses.append((state.steps, loss))
+                self.progress.metrics(f"step={state.steps}; lr={lr:.6g};", state.steps, train={"loss": loss})
                 self.recent_loss.reset()
-            self.progress.reached(record.steps)
-            if self.saver.is_due(record.steps) and record.steps < plan.steps:
+            self.progress.reached(state.steps)
+            if self.checkpointer.is_due(state.steps) and state.steps < schedule.steps:
                 self.save()
         return tokens
 
@@ -136,58 +157,56 @@ class Loop:
 
     def _end_epoch(self, usage: str) -> None:
         """Changes nothing until validation is over, so that a Stop inside it just means validating again."""
-        evaluation = self._evaluate(self.val) if self.val else None
-        record, metrics = self.record, evaluation.metrics if evaluation else {}
-        number, loss = len(record.history) + 1, self.epoch_loss.mean()
+        evaluation = self.task.evaluate(self.network, self.val) if self.val else None
+        state, metrics = self.state, evaluation.metrics if evaluation else {}
+        number, loss = len(state.history) + 1, self.epoch_loss.mean()
         if evaluation and (
-            self.best is None or self.task.merit(metrics) > self.task.merit(self.best.evaluation.metrics)
+            self.best is None
+            or self.task.selection_key(metrics) > self.task.selection_key(self.best.evaluation.metrics)
         ):
             weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.network.state_dict().items()}
-            self.best, record.best_epoch = Best(evaluation, weights), number
-        record.history.append(Epoch(epoch=number, step=record.steps, train_loss=loss, val=metrics))
+            self.best, state.best_epoch = Best(evaluation, weights), number
+        state.history.append(Epoch(epoch=number, step=state.steps, train_loss=loss, val=metrics))
         self.epoch_loss.reset()
-        opening = f"epoch={number}; step={record.steps};"
-        self.progress.metrics(opening, record.steps, usage, train={"loss": loss}, val=metrics)
+        opening = f"epoch={number}; step={state.steps};"
+        self.progress.metrics(opening, state.steps, usage, train={"loss": loss}, val=metrics)
         if uncompiled_parts and self.network.packed and self.network.packed.compile:
             uncompiled_parts.clear()
             self.progress.line("Warning: torch.compile gave up on some passes of this epoch, which ran uncompiled.")
-
-    def _evaluate(self, store: Store) -> Evaluation:
-        return self.task.evaluate(self.network, store, self.replica)
 
     def save_if_possible(self) -> None:
         """At the end, when the model itself may still find room."""
         try:
             self.save()
         except SaveError as error:
-            say(f"Warning: {error.cause}")
+            log(f"Warning: {error.cause}")
 
     def save(self) -> None:
-        record = self.record
-        if not self.saver.enabled or (self.saver.saved_step == record.steps and not self.finished):
+        state = self.state
+        if not self.checkpointer.enabled or (self.checkpointer.saved_step == state.steps and not self.finished):
             return
-        record.counters = {name: counter.dump() for name, counter in self._counters().items()}
+        state.counters = {name: counter.dump() for name, counter in self._counters().items()}
         best = {**self.best.weights, LOGITS: torch.from_numpy(self.best.evaluation.logits)} if self.best else {}
         tensors = {WEIGHTS: self.network.state_dict(), BEST: best}
         if not self.finished:
-            tensors[OPTIMIZER] = state_tensors(self.stepper.optimizer, self.network)
-        seconds = self.saver.save(record.steps, record.model_dump_json(indent=2), tensors, self.finished)
+            tensors[OPTIMIZER] = state_tensors(self.train_step.optimizer, self.network)
+        seconds = self.checkpointer.save(state.steps, state.model_dump_json(indent=2), tensors, self.finished)
         if not self.finished:
-            self.progress.line(f"Checkpoint at update {record.steps}, in {seconds:.2f} s.")
+            self.progress.line(f"Checkpoint at update {state.steps}, in {seconds:.2f} s.")
 
-    def _restore(self, resumption: Resumption) -> None:
-        replica, self.finished = self.replica, resumption.final
-        record = self.record = Record.model_validate_json(resumption.read(STATE, replica))
+    def _restore(self, resume_point: ResumePoint) -> None:
+        replica, self.finished = self.replica, resume_point.final
+        state = self.state = TrainState.model_validate_json(resume_point.read(STATE, replica))
         for name, counter in self._counters().items():
-            counter.restore(record.counters[name])
-        self.network.load_state_dict(resumption.tensors(WEIGHTS, replica))
+            counter.restore(state.counters[name])
+        self.network.load_state_dict(resume_point.tensors(WEIGHTS, replica))
         if not self.finished:
-            restore_state(self.stepper.optimizer, self.network, resumption.tensors(OPTIMIZER, replica))
-        if record.best_epoch is not None:
-            weights = resumption.tensors(BEST, replica)
+            restore_state(self.train_step.optimizer, self.network, resume_point.tensors(OPTIMIZER, replica))
+        if state.best_epoch is not None:
+            weights = resume_point.tensors(BEST, replica)
             logits = weights.pop(LOGITS).numpy()
-            self.best = Best(Evaluation(record.saved_metrics, logits, np.zeros(len(logits))), weights)
+            self.best = Best(Evaluation(state.saved_metrics, logits, np.zeros(len(logits))), weights)
 
     def _counters(self) -> dict[str, MeanLoss | Overflows | LossScale]:
         losses = {"epoch_loss": self.epoch_loss, "recent_loss": self.recent_loss}
-        return {**losses, "overflows": self.overflows, "loss_scale": self.stepper.scale}
+        return {**losses, "overflows": self.overflows, "loss_scale": self.train_step.scale}

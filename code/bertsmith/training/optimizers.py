@@ -1,9 +1,10 @@
-"""AdamW, LAMB and SGD.
+"""AdamW, LAMB and SGD, and the learning-rate schedules.
 
-All three follow the protocol of torch's fused optimizers: gradients are divided by the tensor `grad_scale`, and
+The optimizers follow the protocol of torch's fused ones: gradients are divided by the tensor `grad_scale`, and
 where the tensor `found_inf` is 1 nothing changes. So unscaling, clipping and skipping never wait for the device.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, AdamW, Optimizer
 from torch.optim.adam import adam
 
-from bertsmith.settings.schema import Settings
+from bertsmith.settings.schema import LrSchedule, Settings
 
 
 def make_optimizer(model: nn.Module, settings: Settings, lr: float) -> Optimizer:
@@ -99,3 +100,18 @@ class Lamb(Optimizer):
             maximize=False,
         )
         return directions
+
+
+def rate_factor(schedule: LrSchedule, step: int, warmup_steps: int, steps: int) -> float:
+    """The share of the peak rate for an update; the first is step 0."""
+    if schedule == "none":
+        return 1.0
+    if step < warmup_steps:
+        return step / warmup_steps
+    progress = (step - warmup_steps) / max(1, steps - warmup_steps)
+    if schedule == "warmup_constant":
+        return 1.0
+    if schedule == "warmup_linear":
+        return 1.0 - progress
+    # fast-bert runs the hard-restart schedule with one cycle, which is the plain cosine.
+    return 0.5 * (1.0 + math.cos(math.pi * progress))

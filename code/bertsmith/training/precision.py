@@ -1,4 +1,4 @@
-"""Lower precision for updates: autocast, TF32, and fp16's loss scale. Validation uses none of it."""
+"""Mixed precision for training: autocast, TF32, the fp16 loss scale, and counting overflows."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -7,8 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from bertsmith.replica import Replica
-from bertsmith.training.job import Job
+from bertsmith.distributed import Replica
+from bertsmith.errors import UserError, plural
+from bertsmith.job import Job
+
+MAX_IN_A_ROW = 25  # fp16's loss scale is far below 1 by then
+
 
 FIRST_SCALE = 2.0**13  # torch's 2**16 costs a short run its first few updates
 GROWTH_INTERVAL = 2000
@@ -75,3 +79,31 @@ class LossScale:
         if self._enabled and values:
             self.value.fill_(values[0] / self._world_size)
             self._clean_updates.fill_(int(values[1]))
+
+
+class Overflows:
+    """Counts, on the device, the updates that were skipped because their gradients were not finite."""
+
+    def __init__(self, replica: Replica) -> None:
+        self._counts = torch.zeros(2, device=replica.device)  # in all, and in a row
+
+    def note(self, overflowed: Tensor) -> None:
+        self._counts += overflowed
+        self._counts[1].mul_(overflowed)
+
+    def require_recovery(self, steps: int, precision: str, ended: bool = False) -> int:
+        """Returns how many were skipped. At its end, a short run is judged by its share of them."""
+        skipped, in_a_row = map(int, self._counts.tolist())
+        if in_a_row >= MAX_IN_A_ROW or (ended and in_a_row and 2 * skipped >= steps):
+            other = ", or set precision to bf16 or fp32" if precision == "fp16" else ""
+            raise UserError(
+                f"Training diverged: the gradients were not finite in {skipped} of {plural(steps, 'update')}, "
+                f"the last included. Lower lr{other}. No model is saved."
+            )
+        return skipped
+
+    def dump(self) -> list[float]:
+        return self._counts.tolist()
+
+    def restore(self, values: list[float]) -> None:
+        self._counts.copy_(torch.tensor(values))

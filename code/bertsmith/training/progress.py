@@ -9,8 +9,8 @@ from typing import Any
 
 from rich import progress as bars
 
-from bertsmith.evaluation.metrics import Metrics, metric_line
-from bertsmith.log import say
+from bertsmith.job import Metrics
+from bertsmith.process import log
 
 QUIET_SECONDS = 60  # a slow job's log shows life at least this often
 
@@ -18,7 +18,7 @@ QUIET_SECONDS = 60  # a slow job's log shows life at least this often
 @dataclass
 class Progress:
     steps: int
-    speaks: bool
+    is_leader: bool
     bar: bars.Progress | None
     board: Any | None
     last_heard: float
@@ -27,8 +27,8 @@ class Progress:
         self.last_heard = time.monotonic()
         if self.bar:
             self.bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        elif self.speaks:
-            say(text)
+        elif self.is_leader:
+            log(text)
 
     def metrics(self, opening: str, step: int, closing: str = "", **splits: Metrics) -> None:
         scores = (metric_line(split, each) for split, each in splits.items())
@@ -46,15 +46,20 @@ class Progress:
 
 
 @contextmanager
-def showing_progress(steps: int, speaks: bool, with_bar: bool, tensorboard: Path | None) -> Iterator[Progress]:
+def showing_progress(steps: int, is_leader: bool, with_bar: bool, tensorboard: Path | None) -> Iterator[Progress]:
     with ExitStack() as stack:
         bar = board = None
-        if speaks and with_bar:
+        if is_leader and with_bar:
             columns = ("{task.description}", bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn())
             bar = stack.enter_context(bars.Progress(*columns, transient=True))
             bar.add_task("Training", total=steps)
-        if speaks and tensorboard:
+        if is_leader and tensorboard:
             from tensorboardX import SummaryWriter
 
             board = stack.enter_context(SummaryWriter(str(tensorboard), flush_secs=10))
-        yield Progress(steps, speaks, bar, board, time.monotonic())
+        yield Progress(steps, is_leader, bar, board, time.monotonic())
+
+
+def metric_line(prefix: str, metrics: Metrics) -> str:
+    """`val_accuracy=0.91;`, which a SageMaker metric regex such as `val_accuracy=([0-9.eE+-]+);` reads."""
+    return " ".join(f"{prefix}_{name}={value:.6g};" for name, value in metrics.items() if value is not None)

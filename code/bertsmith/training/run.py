@@ -1,99 +1,126 @@
-"""One replica's work, from loading the model to saving it."""
+"""One replica's part of a job: fit a model, evaluate it, and export it."""
 
-from contextlib import suppress
+from collections.abc import Mapping
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from bertsmith import stopping
 from bertsmith.data.store import Store
-from bertsmith.evaluation.metrics import metric_line
-from bertsmith.faults import UserError
-from bertsmith.models.forward import Network
+from bertsmith.distributed import Replica
+from bertsmith.errors import UserError
+from bertsmith.job import Job, TrainState
 from bertsmith.models.manifest import holds_finished_model
-from bertsmith.replica import Replica
-from bertsmith.training.checkpoints.resuming import find_resumption
-from bertsmith.training.classifying import ClassifierCourse
-from bertsmith.training.course import Conclusion, Course
+from bertsmith.models.network import Network
+from bertsmith.process import log
+from bertsmith.tasks import TASKS
+from bertsmith.tasks.base import Evaluation, Results, Task
+from bertsmith.training.checkpoints import find_resume_point
 from bertsmith.training.export import export
-from bertsmith.training.job import Job
-from bertsmith.training.language import LanguageCourse
-from bertsmith.training.loop import Loop
-from bertsmith.training.precision import without_cudnn_attention
-from bertsmith.training.progress import Progress, showing_progress
-from bertsmith.training.speed import choose_pass, keep_freed_memory
+from bertsmith.training.loop import TrainLoop
+from bertsmith.training.precision import job_precision, without_cudnn_attention
+from bertsmith.training.progress import metric_line, showing_progress
+from bertsmith.training.speed import choose_network, keep_freed_memory, lean_embeddings
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A trained model, with the weights of its best epoch."""
+
+    job: Job  # as it ran, which for a resumed job is with the checkpoint's batch size
+    stores: Mapping[str, Store]
+    task: Task
+    network: Network
+    state: TrainState
+    val: Evaluation | None
+    finished: bool  # false after a stop signal
+    can_resume: bool
 
 
 def run(job: Job, replica: Replica) -> None:
-    """If asked to stop, it saves what there is and raises Stopped."""
-    resumption = find_resumption(job, replica)
-    job = resumption.job if resumption else job
-    plan, stores = job.prepared.plan, {split: Store(path) for split, path in job.prepared.stores.items()}
+    """After a stop signal, it saves what there is and raises Stopped."""
+    fitted = fit(job, replica)
+    evaluations, finished = {"val": fitted.val} if fitted.val else {}, False
+    if fitted.finished:
+        with suppress(stopping.Stop):
+            evaluations, finished = fitted.task.evaluate_final(fitted.network, fitted.val), True
+    if not finished and holds_finished_model(job.outputs.model):
+        raise _stopped(fitted, f"The finished model in {job.outputs.model} is left as it is.")
+    if replica.is_leader:
+        results = fitted.task.summarize(fitted.network, evaluations, fitted.state, finished)
+        export(fitted.job, fitted.task.loaded, fitted.state, fitted.stores, results, finished)
+        if finished:
+            _log_results(fitted, results)
+    if not finished:
+        raise _stopped(fitted, "The best model so far is saved, marked as unfinished.")
+
+
+def fit(job: Job, replica: Replica) -> Fitted:
+    """Load the starting model and train it. No model is exported, so a job may call this more than once."""
+    resume_point = find_resume_point(job, replica)
+    job = resume_point.job if resume_point else job
+    schedule, stores = job.prepared.schedule, {split: Store(path) for split, path in job.prepared.stores.items()}
     if job.device_type == "cpu":
         keep_freed_memory()
-    torch.manual_seed(plan.seed)  # for new weights
-    course: Course = (ClassifierCourse if job.settings.classifies else LanguageCourse)(job, stores, replica)
+    torch.manual_seed(schedule.seed)  # for new weights
+    task = TASKS[job.settings.task].load_task(job, stores, replica)
+    seen = [store for split, store in stores.items() if split != "test"]
+    with (
+        showing_progress(schedule.steps, replica.is_leader, job.progress_bar, job.outputs.tensorboard) as progress,
+        nullcontext() if task.ties_embeddings else lean_embeddings(job, task.loaded.model, seen),
+        without_cudnn_attention(),
+    ):
+        network = choose_network(job, task.network, stores["train"], replica, progress)
+        try:
+            if not resume_point:
+                task.initialize(network, progress.line, partial(job_precision, job))
+        except stopping.Stop:
+            raise stopping.Stopped() from None
+        loop = TrainLoop(job, task, network, stores, replica, progress, resume_point)
+        fault = _train(loop)
+    fitted = Fitted(
+        job, stores, task, network, loop.state, loop.best_evaluation, loop.finished, loop.checkpointer.enabled
+    )
+    if fault:
+        raise _stopped(fitted, fault)
+    return fitted
 
-    with showing_progress(plan.steps, replica.leads, job.progress_bar, job.outputs.tensorboard) as progress:
-        with course.economizing(), without_cudnn_attention():
-            network = choose_pass(job, course.network, stores["train"], replica, progress)
-            if not resumption:
-                _start(course, network, progress)
-            loop = Loop(job, course.task, network, stores, replica, progress, resumption)
-            _train(loop, course.starts_at_random)
-        evaluations, finished = loop.evaluations, False
-        if loop.finished:
-            with suppress(stopping.Stop):
-                evaluations, finished = course.last_evaluations(loop), True
-        if not finished and holds_finished_model(job.outputs.model):
-            raise _stopped(loop, f"The finished model in {job.outputs.model} is left as it is.")
-        if replica.leads:
-            conclusion = course.conclude(loop, evaluations, finished)
-            export(job, course.loaded, loop.record, stores, conclusion, finished)
-            if finished:
-                _announce(loop, conclusion)
-        if not finished:
-            raise _stopped(loop, "The best model so far is saved, marked as unfinished.")
 
-
-def _start(course: Course, network: Network, progress: Progress) -> None:
+def _train(loop: TrainLoop) -> str | None:
+    """Leaves the best weights in the network. If a stop finds them ruined, returns what is wrong with them."""
     try:
-        course.start(network, progress)
-    except stopping.Stop:
-        raise stopping.Stopped() from None
-
-
-def _train(loop: Loop, starts_at_random: bool) -> None:
-    """Returns with weights worth exporting in the network, whether or not the loop has finished."""
-    try:
-        if not starts_at_random:
+        if not loop.task.starts_at_random:
             loop.score_start()
         loop.run()
     except stopping.Stop:
-        if starts_at_random and not loop.record.steps:
+        if loop.task.starts_at_random and not loop.state.steps:
             raise stopping.Stopped() from None
         loop.save_if_possible()
         try:
-            loop.settle()
+            loop.load_best()
         except UserError as error:
-            raise _stopped(loop, error.fault.message) from None
+            return error.fault.message
+    return None
 
 
-def _stopped(loop: Loop, outcome: str) -> stopping.Stopped:
-    place = f"At update {loop.record.steps} of {loop.plan.steps}"
-    later = "run the same job again to resume" if loop.saver.enabled else "there is no checkpoint folder to resume from"
+def _stopped(fitted: Fitted, outcome: str) -> stopping.Stopped:
+    place = f"At update {fitted.state.steps} of {fitted.job.prepared.schedule.steps}"
+    later = "run the same job again to resume" if fitted.can_resume else "there is no checkpoint folder to resume from"
     return stopping.Stopped(f"{place}; {later}. {outcome}")
 
 
-def _announce(loop: Loop, conclusion: Conclusion) -> None:
-    job, say = loop.job, loop.progress.line
-    for remark in conclusion.remarks:
-        say(remark)
-    if conclusion.failure:
-        raise conclusion.failure
-    if job.device_type == "cuda" and not loop.plan.steps:  # otherwise each epoch's line has it
-        say(f"peak_gpu_mb={torch.cuda.max_memory_allocated() / 1e6:.0f};")
-    say(f"Saved epoch {loop.record.saved_epoch} to {job.outputs.model}, and its results to {job.outputs.results}.")
+def _log_results(fitted: Fitted, results: Results) -> None:
+    job = fitted.job
+    for line in results.log_lines:
+        log(line)
+    if results.failure:
+        raise results.failure
+    if job.device_type == "cuda" and not job.prepared.schedule.steps:  # otherwise each epoch's line has it
+        log(f"peak_gpu_mb={torch.cuda.max_memory_allocated() / 1e6:.0f};")
+    log(f"Saved epoch {fitted.state.saved_epoch} to {job.outputs.model}, and its results to {job.outputs.results}.")
     # Validation goes last: a tuner takes the latest value of a metric.
     for split in ("test", "val"):
-        if metrics := conclusion.summary[split]:
-            say(f"Saved model: {metric_line(split, metrics)}")
+        if metrics := results.summary[split]:
+            log(f"Saved model: {metric_line(split, metrics)}")

@@ -8,23 +8,24 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from bertsmith.data import limits
-from bertsmith.data.formats.collector import Collector, add_typed
-from bertsmith.data.formats.request import Request
+from bertsmith.data.formats.base import ReadRequest, TableBuilder, add_typed
 from bertsmith.data.table import Table
-from bertsmith.faults import UserError, first_line
+from bertsmith.errors import UserError, first_line
 
 BATCH_ROWS = 256
 
 
-def read_parquet(request: Request) -> Table:
+def read_parquet(request: ReadRequest) -> Table:
     try:
         with parquet.ParquetFile(request.path) as file:
             return _read(file, request)
     except (pa.ArrowException, OSError, UnicodeDecodeError, OverflowError) as error:
-        raise UserError(f"Not a whole Parquet file ({first_line(error)}). Write it again.", request.name) from None
+        raise UserError(
+            f"A damaged or incomplete Parquet file ({first_line(error)}). Write it again.", request.name
+        ) from None
 
 
-def _read(file: Any, request: Request) -> Table:
+def _read(file: Any, request: ReadRequest) -> Table:
     paths = list(_leaves(file.schema_arrow, ()))
     limits.require_columns(len(paths), request.name)
     header = [".".join(path) for path in paths]
@@ -33,13 +34,13 @@ def _read(file: Any, request: Request) -> Table:
     packed, groups = request.path.stat().st_size, map(file.metadata.row_group, range(file.num_row_groups))
     limits.require_unpacked_size(sum(group.total_byte_size for group in groups), packed, request.name)
 
-    collector, number, unpacked = Collector(request, list(positions)), 0, 0
+    builder, number, unpacked = TableBuilder(request, list(positions)), 0, 0
     for batch in file.iter_batches(BATCH_ROWS, columns=list({path[0] for path in chosen})) if chosen else ():
         unpacked += batch.nbytes  # the metadata counts a repeated value only once
         limits.require_unpacked_size(unpacked, packed, request.name)
         for values in zip(*(_column(batch, path).to_pylist() for path in chosen), strict=True):
-            add_typed(collector, number := number + 1, values)
-    return replace(collector.finish(header), keyed=True)
+            add_typed(builder, number := number + 1, values)
+    return replace(builder.finish(header), keyed=True)
 
 
 def _leaves(fields: Any, parents: tuple[str, ...]) -> Iterator[tuple[str, ...]]:

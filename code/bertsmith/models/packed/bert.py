@@ -5,10 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from bertsmith.models.packed.attention import attend, attend_from_first
-from bertsmith.models.packed.kernels import Dense, dropout, fused_weights, linear
-from bertsmith.models.packed.options import Options
-from bertsmith.models.packed.pack import Pack
+from bertsmith.models.packed.kernels import Dense, PackedOptions, dropout, fused_weights, linear
+from bertsmith.models.packed.pack import Pack, attend, attend_from_first
 
 
 class Exit(NamedTuple):
@@ -28,7 +26,7 @@ class Layer(NamedTuple):
     down: Exit
 
 
-def logits(model: Any, pack: Pack, options: Options) -> Tensor:
+def logits(model: Any, pack: Pack, options: PackedOptions) -> Tensor:
     (hidden, last), heads = _up_to_last_layer(model, pack, options), model.config.num_attention_heads
     # The head reads only first tokens, so of the others the last layer needs just the keys and values.
     firsts = hidden.index_select(0, pack.starts)
@@ -38,7 +36,7 @@ def logits(model: Any, pack: Pack, options: Options) -> Tensor:
     return _head(model, options.compiled(_finish)(last, rest, firsts, attended))
 
 
-def token_logits(model: Any, pack: Pack, chosen: Tensor, options: Options) -> Tensor:
+def token_logits(model: Any, pack: Pack, chosen: Tensor, options: PackedOptions) -> Tensor:
     """A masked language model's. After the last layer's attention, only the tokens `chosen` go on."""
     hidden, last = _up_to_last_layer(model, pack, options)
     qkv, *rest = _weights(last, last.qkv)
@@ -49,7 +47,7 @@ def token_logits(model: Any, pack: Pack, chosen: Tensor, options: Options) -> Te
     return model.cls(hidden) if model.config.model_type == "bert" else model.lm_head(hidden)
 
 
-def _up_to_last_layer(model: Any, pack: Pack, options: Options) -> tuple[Tensor, Layer]:
+def _up_to_last_layer(model: Any, pack: Pack, options: PackedOptions) -> tuple[Tensor, Layer]:
     encoder, heads = model.base_model, model.config.num_attention_heads
     if model.config.model_type == "distilbert":
         *layers, last = map(_distilbert_layer, encoder.transformer.layer)

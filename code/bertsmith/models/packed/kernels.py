@@ -1,6 +1,10 @@
-"""Linear layers, dropout and attention. On a GPU these are torch's own; on a CPU its defaults are slow."""
+"""Linear layers, dropout and attention, and options to compile or recompute them.
 
-from collections.abc import Sequence
+On a GPU the kernels are torch's own. On a CPU its defaults are slow.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -10,10 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 NOISE_LEVELS = 2**16  # so a dropout rate is rounded to within 1e-5
 
 Dense = tuple[Tensor, Tensor | None]  # a linear layer's weight and bias
+
+
+Part = Callable[..., Tensor]
+
+MAX_GRAPHS = 32  # torch's 8 is too few for two parts, each with and without dropout, and with one row or many
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -117,3 +127,33 @@ class _OneDnnLinear(torch.autograd.Function):
         wide = grad.shape[1] > inputs.shape[1]
         weight_grad = _onednn(inputs.T, grad.T).T if wide else _onednn(grad.T, inputs.T)
         return _onednn(grad, weight.T), weight_grad, grad.sum(0) if context.needs_input_grad[2] else None
+
+
+@dataclass(frozen=True)
+class PackedOptions:
+    compile: bool = False
+    recompute: bool = False  # keep only each layer's input, and run the layer again in the backward pass
+
+    def compiled(self, part: Part) -> Part:
+        """For a part that treats each token alone, whose one graph then serves every layer and every batch."""
+        return _compiled(part) if self.compile and torch.is_grad_enabled() else part
+
+    def run(self, whole: Part, layer: Any, hidden: Tensor) -> Tensor:
+        if self.recompute and torch.is_grad_enabled():
+            return checkpoint(whole, layer, hidden, use_reentrant=False)
+        return whole(layer, hidden)
+
+
+# torch.compile gives up quietly, as at its limit of recompilations, and then calls the plain function.
+uncompiled_parts: set[Part] = set()
+
+
+@cache
+def _compiled(part: Part) -> Part:
+    def watched(*arguments: Any) -> Tensor:
+        if not torch.compiler.is_compiling():
+            uncompiled_parts.add(part)
+        return part(*arguments)
+
+    torch._dynamo.config.recompile_limit = MAX_GRAPHS
+    return torch.compile(watched, dynamic=True)

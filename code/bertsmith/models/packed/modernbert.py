@@ -6,24 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bertsmith.models.packed.attention import attend
-from bertsmith.models.packed.kernels import Dense, fused_weights, linear
-from bertsmith.models.packed.options import Options
-from bertsmith.models.packed.pack import Pack, joined
+from bertsmith.models.packed.kernels import Dense, PackedOptions, fused_weights, linear
+from bertsmith.models.packed.pack import Pack, attend, joined
 
 
-def logits(model: Any, pack: Pack, options: Options) -> Tensor:
+def logits(model: Any, pack: Pack, options: PackedOptions) -> Tensor:
     hidden, by_mean = _encode(model, pack, options), model.config.classifier_pooling == "mean"
     pooled = _row_means(hidden, pack) if by_mean else hidden.index_select(0, pack.starts)
     return model.classifier(model.drop(model.head(pooled)))
 
 
-def token_logits(model: Any, pack: Pack, chosen: Tensor, options: Options) -> Tensor:
+def token_logits(model: Any, pack: Pack, chosen: Tensor, options: PackedOptions) -> Tensor:
     """A masked language model's, for the tokens `chosen`."""
     return model.decoder(model.head(_encode(model, pack, options).index_select(0, chosen)))
 
 
-def _encode(model: Any, pack: Pack, options: Options) -> Tensor:
+def _encode(model: Any, pack: Pack, options: PackedOptions) -> Tensor:
     encoder, config = model.base_model, model.config
     hidden = encoder.embeddings(pack.token_ids)
     angles = {kind: encoder.rotary_emb(hidden, pack.positions[None], kind) for kind in set(config.layer_types)}

@@ -1,0 +1,111 @@
+"""The steps before training: resolve the settings, read and check the data, find the model, tokenize.
+
+None of them loads weights or imports torch.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from bertsmith.data.featurizer import FeatureConfig
+from bertsmith.data.rows import LabelSet
+from bertsmith.data.sampler import BatchSchedule, make_schedule
+from bertsmith.data.store import Store
+from bertsmith.errors import Findings, plural, quote
+from bertsmith.files import Inputs
+from bertsmith.job import Prepared, Vocabulary
+from bertsmith.models.config import choose_length, complete_config, load_config, load_tokenizer, position_limit
+from bertsmith.models.source import ModelSource, description_folder, find_model
+from bertsmith.settings.resolve import Resolved, resolve
+from bertsmith.settings.schema import MODEL_KEYS, Settings
+from bertsmith.tasks import TASKS, apply_task
+from bertsmith.tasks.base import Dataset
+
+Flags = Mapping[str, object]
+
+
+# With one of these at its default for want of a valid value, further faults would be false alarms.
+DATA_KEYS = {"train_file", "text_col", "label_col", "label_separator", "header", "encoding", "delimiter", "quoting"}
+
+
+@dataclass(frozen=True)
+class Checked:
+    dataset: Dataset | None
+    model: ModelSource | None
+
+    @property
+    def label_set(self) -> LabelSet | None:
+        return self.dataset.label_set if self.dataset else None
+
+
+def resolve_settings(inputs: Inputs, flags: Flags, findings: Findings) -> Resolved:
+    return apply_task(resolve(inputs, flags, findings), findings)
+
+
+def check_inputs(resolved: Resolved, inputs: Inputs, scratch: Path, findings: Findings) -> Checked:
+    """The quick checks: files, labels and the model's config. They do without transformers too."""
+    settings, spec, model = resolved.settings, TASKS[resolved.settings.task], None
+    dataset = spec.read(settings, inputs, findings) if resolved.faulty.isdisjoint(DATA_KEYS) else None
+    if resolved.faulty.isdisjoint(MODEL_KEYS):
+        with findings.collecting():
+            model = find_model(settings, inputs, scratch, findings)
+            _compare_model_type(settings.model_type, model, findings)
+            spec.check_model(settings, model, findings)
+            choose_length(settings, model.config, model.title, "long_text" in spec.settings)
+    return Checked(dataset, model)
+
+
+def _compare_model_type(stated: str | None, model: ModelSource, findings: Findings) -> None:
+    actual = str(model.config.get("model_type"))
+    if stated and stated.lower().replace("_", "-") != actual.replace("_", "-"):
+        findings.warn(
+            f"model_type is {quote(stated)}, but {model.title} is {quote(actual)}. The checkpoint's own type is used."
+        )
+
+
+def prepare(
+    settings: Settings, data: Dataset, model: ModelSource, replicas: int, scratch: Path, findings: Findings
+) -> Prepared:
+    """The slower half, once the quick checks have passed: hold rows out, tokenize, and schedule the updates."""
+    spec = TASKS[settings.task]
+    checkpoint, tokenizer_folder = description_folder(model.checkpoint), description_folder(model.tokenizer)
+    if not model.has_weights:
+        complete_config(checkpoint, tokenizer_folder, model.title, spec.model_class, findings)
+    config = load_config(checkpoint, model.title, spec.model_class)
+    # Again, now that the config has its class's defaults.
+    max_length = choose_length(settings, config.to_dict(), model.title, "long_text" in spec.settings)
+    tokenizer = load_tokenizer(tokenizer_folder, config, max_length, model.title)
+    if settings.tokenizer_name and model.has_weights and len(tokenizer) < 0.98 * config.get_text_config().vocab_size:
+        findings.warn(
+            f"tokenizer_name has fewer tokens than {model.title}, so it is probably not that model's tokenizer."
+        )
+    tokenizer.save_pretrained(scratch / "tokenizer")
+
+    feature_config = FeatureConfig(
+        **settings.model_dump(include={"task", "text_col", "text_pair_col", "id_col", "long_text", "max_windows"}),
+        max_seq_length=max_length,
+    )
+    limit = position_limit(config.to_dict())
+    stores, feature_config = data.tokenize(settings, tokenizer, feature_config, limit, scratch, findings)
+    if "val" not in stores and "val" not in data.splits:
+        findings.warn("No rows are held out for validation, so the last epoch is saved without a score. Set val_file.")
+
+    train = Store(stores["train"])
+    schedule = make_schedule(settings, len(train), replicas)
+    _check_schedule(schedule, model, findings)
+    lr = settings.peak_lr(getattr(config.get_text_config(), "hidden_size", 768), len(train), spec.default_lr)
+    special_ids = tuple(tokenizer.all_special_ids)
+    vocabulary = Vocabulary(len(tokenizer), tokenizer.pad_token_id, tokenizer.mask_token_id, special_ids)
+    return Prepared(stores, scratch / "tokenizer", vocabulary, feature_config, int(train.lengths.sum()), schedule, lr)
+
+
+def _check_schedule(schedule: BatchSchedule, model: ModelSource, findings: Findings) -> None:
+    if not (schedule.steps or model.has_weights):
+        findings.error("epochs is 0 and the model starts from scratch, so nothing would be learned. Raise epochs.")
+    if schedule.warmup_steps >= schedule.steps > 0:
+        comparison = "exceed" if schedule.warmup_steps > schedule.steps else "take up all"
+        findings.warn(
+            f"The {schedule.warmup_steps} warm-up steps {comparison} the {plural(schedule.steps, 'update')} of this "
+            f"run, so the learning rate only reaches {(schedule.steps - 1) / schedule.warmup_steps:.1%} of lr. "
+            "Lower warmup_steps, or leave it out for a tenth of the run."
+        )

@@ -1,0 +1,93 @@
+"""`bertsmith train`."""
+
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+
+from bertsmith import stopping
+from bertsmith.commands.check import count_hosts, find_inputs, log_summary, settings_lines, summary_lines
+from bertsmith.commands.gpu_use import Cluster, check_batch, check_cluster
+from bertsmith.commands.prepare import Flags, check_inputs, prepare, resolve_settings
+from bertsmith.errors import Findings, merged
+from bertsmith.files import Hosts, Inputs, Outputs, require_writable, scratch_folder
+from bertsmith.hardware import detect_machine
+from bertsmith.job import Job
+from bertsmith.models.source import StartingModel, weights_folder
+from bertsmith.process import log
+from bertsmith.training.fingerprint import take_digests
+
+if TYPE_CHECKING:
+    from bertsmith.training.launch import HostGroup
+
+
+def train(data: Path | None, outputs: Outputs, flags: Flags) -> int:
+    # The SDK's local mode gives a job a terminal, but what it keeps is a log.
+    progress_bar = data is not None and sys.stdout.isatty()
+    findings = Findings()
+    inputs = find_inputs(data, findings)
+    with scratch_folder() as scratch, _host_group(inputs.hosts) as host_group:
+        with stopping.interrupting():
+            job = prepare_job(inputs, outputs, flags, scratch, progress_bar, findings)
+            pa.default_memory_pool().release_unused()
+
+            from bertsmith.training.launch import launch
+
+        launch(job, scratch, host_group)
+    return 0
+
+
+def _host_group(hosts: Hosts | None) -> "AbstractContextManager[HostGroup | None]":
+    if hosts is None:
+        return nullcontext()
+    from bertsmith.training.launch import join_hosts
+
+    return join_hosts(hosts)
+
+
+def prepare_job(
+    inputs: Inputs, outputs: Outputs, flags: Flags, scratch: Path, progress_bar: bool, findings: Findings
+) -> Job:
+    """The rows are in memory only until this returns; from then on there is just the token store."""
+    prepared = None
+    resolved = resolve_settings(inputs, flags, findings)
+    log("\n".join(settings_lines(resolved)))
+    settings, checked = resolved.settings, check_inputs(resolved, inputs, scratch, findings)
+    dataset, model = checked.dataset, checked.model
+    with findings.collecting():
+        for folder in filter(None, (outputs.model, outputs.results, outputs.checkpoints, outputs.tensorboard)):
+            require_writable(folder)
+    if dataset and model and not findings.errors:
+        from bertsmith.hardware import choose_hardware
+
+        with findings.collecting():
+            hardware = choose_hardware(settings, machine := detect_machine(), findings)
+            cluster = Cluster(count_hosts(inputs.hosts), machine.gpus, inputs.instance_type)
+            check_cluster(settings, cluster, findings)
+            prepared = prepare(settings, dataset, model, cluster.replicas(settings), scratch, findings)
+            check_batch(settings, prepared, cluster, findings)
+    log_summary(summary_lines(checked, prepared, findings), findings)
+    assert dataset and model and prepared
+
+    hosts = f", on each of {count_hosts(inputs.hosts)} hosts" if inputs.hosts else ""
+    log(f"Training with {hardware.description}{hosts}.")
+    model_folder = weights_folder(model.checkpoint)
+    metadata = inputs.folder / "labels_metadata.json"
+    return Job(
+        settings=settings,
+        label_set=checked.label_set,
+        prepared=prepared,
+        origins=dict(resolved.origins),
+        warnings=[str(warning) for warning in merged(findings.warnings)],
+        data_title=dataset.splits["train"].name,
+        start=StartingModel(model_folder, model.title, prepared.vocabulary.pad_id, settings.dropout, model.has_weights),
+        digests=take_digests(prepared, model_folder),
+        hosts=inputs.hosts,
+        labels_metadata=metadata if metadata.is_file() and not inputs.train_file else None,
+        outputs=outputs,
+        device_type=hardware.device_type,
+        precision=hardware.precision,
+        progress_bar=progress_bar,
+    )

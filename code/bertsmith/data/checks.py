@@ -1,0 +1,143 @@
+"""Checks on texts and their tokens: duplicates, leaks between splits, garbled letters, truncation, unknown tokens."""
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bertsmith.data.featurizer import FeatureConfig
+from bertsmith.data.rows import Rows
+from bertsmith.data.store import Store
+from bertsmith.data.table import TEXT
+from bertsmith.errors import Findings, plural, quote
+
+# What pandas, databases and spreadsheets write where a join found nothing.
+STAND_INS = ["nan", "NaN", "<NA>", "NULL", "\\N", "#N/A", "#REF!", "#NAME?", "#VALUE!"]
+MIN_LOST_SHARE = 0.01  # people do write "???" now and then
+
+# UTF-8 read as cp1252 or Latin-1: a lead byte, then continuation bytes. Honest text can have one such pair, as
+# a French word before a closing quote does, so it takes a telltale lead or two sequences in a row.
+_NEXT = "[\x80-\xbf" + bytes(range(0x80, 0xA0)).decode("cp1252", "ignore") + "]"
+_SEQUENCE = f"(?:[Â-ß]{_NEXT}|[à-ï]{_NEXT}{{2}})"
+MOJIBAKE = f"(?:^|[^A-ZÇ])[ÂÃ]{_NEXT}|Ã[‰œ]|[a-z][ÄÅ]{_NEXT}|â€|ðŸ|{_SEQUENCE}{{2}}"
+
+
+MAX_UNKNOWN = 0.05
+# A tokenizer that knows a script needs under a third of a token per byte. One that spells it out has no
+# unknown tokens to give it away, but needs about half.
+MAX_TOKENS_PER_BYTE = 0.42
+OTHER_MODEL = "Choose a model for the language, such as FacebookAI/xlm-roberta-base."
+
+
+def check_texts(splits: Mapping[str, Rows], findings: Findings) -> None:
+    train = splits.get("train")
+    for split, rows in splits.items():
+        _check_stand_ins(rows, findings)
+        _check_lost_letters(rows, findings)
+        _check_mojibake(rows, findings)
+        if len(rows) and split != "test":
+            _check_repeats(rows, split, findings)
+        if (
+            train
+            and split != "train"
+            and (leaked := np.flatnonzero(np.isin(rows.fingerprints, train.fingerprints))).size
+        ):
+            fix = "That inflates the score. Remove these rows from one of the files."
+            findings.warnings.append(
+                rows.locations.fault(leaked, f"A text from the training file, {train.name}, appears again", fix)
+            )
+
+
+def _check_stand_ins(rows: Rows, findings: Findings) -> None:
+    found = np.flatnonzero(pc.is_in(rows.texts, pa.array(STAND_INS, TEXT)).to_numpy())
+    if found.size:
+        cause = f"The text is a placeholder for a missing value, such as {quote(rows.texts[int(found[0])].as_py())},"
+        findings.warnings.append(
+            rows.locations.fault(found, cause, "It is used as it is. Restore the text, or remove the row.")
+        )
+
+
+def _check_lost_letters(rows: Rows, findings: Findings) -> None:
+    marks = pc.count_substring(rows.texts, "?").to_numpy()
+    visible = pc.utf8_length(rows.texts).to_numpy() - pc.count_substring(rows.texts, " ").to_numpy()
+    found = np.flatnonzero((marks > 1) & (2 * marks > visible))
+    if found.size > max(1, MIN_LOST_SHARE * len(rows)):
+        cause = "The text is mostly question marks"
+        findings.warnings.append(
+            rows.locations.fault(
+                found,
+                cause,
+                "The file was probably saved in an encoding that lacks its letters. Export it again as UTF-8.",
+            )
+        )
+
+
+def _check_mojibake(rows: Rows, findings: Findings) -> None:
+    found = np.flatnonzero(pc.match_substring_regex(rows.texts, MOJIBAKE).to_numpy())
+    if found.size:
+        example = re.findall(rf"\S{{0,20}}(?:{MOJIBAKE})\S{{0,20}}", rows.texts[int(found[0])].as_py())[0].strip()
+        cause = f"The text looks like UTF-8 that was read as cp1252, such as {quote(example)},"
+        fix = "It is used as it is. Export the original again as UTF-8, and leave encoding unset."
+        findings.warnings.append(rows.locations.fault(found, cause, fix))
+
+
+def _check_repeats(rows: Rows, split: str, findings: Findings) -> None:
+    _, first, group = np.unique(rows.whole_fingerprints, return_index=True, return_inverse=True)
+    if len(first) == len(rows):
+        return
+    if len(first) == 1 and split == "train":
+        findings.error("Every row has the same text, so there is nothing to learn. Check text_col.", rows.name)
+        return
+    findings.note(
+        f"{plural(len(rows) - len(first), 'row')} with the same text as an earlier row. The duplicates are kept.",
+        rows.name,
+    )
+    differs = (rows.positives != rows.positives[first[group]]).sum(axis=1) > 0
+    conflicting = np.flatnonzero(np.isin(group, group[differs]))
+    if conflicting.size:
+        side_by_side = conflicting[np.argsort(first[group[conflicting]], kind="stable")]
+        fix = (
+            f"The first is {quote(rows.texts[int(side_by_side[0])].as_py())}. Give each text the same label everywhere."
+        )
+        findings.warnings.append(rows.locations.fault(side_by_side, "A repeated text has conflicting labels", fix))
+
+
+def check_lengths(
+    rows: Rows, store: Store, feature_config: FeatureConfig, limit: int | None, findings: Findings
+) -> None:
+    lengths, max_length = store.full_lengths, feature_config.max_seq_length
+    if not (cut := np.flatnonzero(store.truncated)).size:
+        return
+    if feature_config.long_text == "windows":
+        cause = f"The text is cut after {plural(feature_config.max_windows, 'window')} of {max_length} tokens"
+        fix = f"The longest has {lengths.max():,} tokens. Raise max_windows or max_seq_length."
+        if feature_config.text_pair_col:
+            cause += ", or the shorter of its pair to half a window,"
+        findings.warnings.append(rows.locations.fault(cut, cause, fix))
+        return
+    enough = int(np.quantile(lengths, 0.99, method="inverted_cdf"))
+    fix = f"That is {cut.size / len(rows):.1%} of the training rows; a length of {enough} would fit 99% of the texts."
+    if enough > max_length:
+        fix += " Raise max_seq_length" if limit is None or limit > max_length else " That is more than this model reads"
+        fix += f" (at most {limit})." if limit else "."
+        fix += " With long_text set to windows, all of a text is read."
+    findings.warnings.append(rows.locations.fault(cut, f"The text is cut to {max_length} tokens", fix))
+
+
+def check_vocabulary(rows: Rows, store: Store, unknown_id: int | None, special: int, findings: Findings) -> None:
+    """`special` is the number of tokens that the tokenizer adds to each text."""
+    if unknown_id is not None:
+        unknown, kept = store.occurrences(unknown_id), np.maximum(store.lengths - special, 1)
+        if (share := unknown.sum() / kept.sum()) > MAX_UNKNOWN:
+            cause = f"The model's tokenizer does not know {share:.0%} of the tokens. They occur"
+            findings.warnings.append(rows.locations.fault(np.flatnonzero(unknown), cause, OTHER_MODEL))
+            return
+    texts = [each for each in (rows.texts, rows.pairs) if each is not None]
+    size, characters = (
+        sum(pc.sum(measure(each)).as_py() for each in texts) for measure in (pc.binary_length, pc.utf8_length)
+    )
+    tokens = int(store.full_lengths.sum()) - special * len(store)
+    if size > 1.5 * characters and tokens > MAX_TOKENS_PER_BYTE * size:
+        findings.warn(f"The model's tokenizer has to spell these texts out letter by letter. {OTHER_MODEL}", rows.name)

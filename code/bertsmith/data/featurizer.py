@@ -1,0 +1,174 @@
+"""Turning examples into model inputs: token ids, text pairs, windows of long texts, and column features."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import ceil
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from bertsmith.data.columns import Column, encode_cells
+from bertsmith.data.rows import Example
+from bertsmith.data.store import Features
+from bertsmith.errors import UserError
+from bertsmith.settings.schema import LongText, TaskName
+
+BATCH_CHARACTERS = 1_000_000  # while it works, a tokenizer holds about fifty bytes for each
+HEAD_SHARE = 1 / 4  # for head_tail; Sun et al. (2019) kept 128 and 382 tokens
+OVERLAP = 1 / 4  # of a window, at least
+
+Ids = list[int]
+
+
+class FeatureConfig(BaseModel):
+    """How a row becomes the model's input. It is saved with the model."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    task: TaskName = "classification"
+    text_col: tuple[str, ...] = Field(default=("text",), min_length=1)
+    text_pair_col: str | None = None
+    columns: tuple[Annotated[Column, Field(discriminator="kind")], ...] = ()
+    id_col: str | None = None
+    max_seq_length: int = Field(ge=1)
+    long_text: LongText = "truncate"
+    max_windows: int = Field(default=1, ge=1)
+    mask_token: str | None = None
+
+    @property
+    def other_cols(self) -> tuple[str, ...]:
+        """The inputs beside the text."""
+        return (*filter(None, [self.text_pair_col]), *(column.name for column in self.columns))
+
+    @property
+    def column_features(self) -> int:
+        return sum(column.width for column in self.columns)
+
+
+@dataclass(frozen=True)
+class SpecialTokens:
+    """Where a tokenizer puts its special tokens and segment ids around one text or two."""
+
+    ids: list[Ids]  # before each text, and after the last
+    segments: list[Ids]
+    text_segments: Ids
+
+    @classmethod
+    def of(cls, tokenizer: Any, texts: int) -> "SpecialTokens":
+        probe = tokenizer(*["a"] * texts, return_special_tokens_mask=True)
+        ids, special = probe["input_ids"], [*probe["special_tokens_mask"], 0]
+        segments, size = probe.get("token_type_ids", [0] * len(ids)), (special.count(0) - 1) // texts
+        spans, start = [], 0
+        for _ in range(texts):
+            spans.append(slice(start, first := special.index(0, start)))
+            start = first + size
+        inner = [segments[min(span.stop, len(ids) - 1)] for span in spans]
+        spans.append(slice(start, None))
+        return cls([ids[span] for span in spans], [segments[span] for span in spans], inner)
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.ids))
+
+    def room(self, max_length: int) -> int:
+        """For the texts' own tokens."""
+        if max_length - self.size < len(self.text_segments):
+            raise UserError(
+                f"max_seq_length {max_length} leaves no room for text after the {self.size} special tokens. Raise it."
+            )
+        return max_length - self.size
+
+    def around(self, *texts: Ids) -> Ids:
+        return _interleave(self.ids, texts)
+
+    def segments_around(self, *texts: Ids) -> Ids:
+        inner = [[segment] * len(text) for segment, text in zip(self.text_segments, texts, strict=True)]
+        return _interleave(self.segments, inner)
+
+
+class Featurizer:
+    """With `truncate`, the ids are those that the tokenizer itself would give."""
+
+    def __init__(self, tokenizer: Any, config: FeatureConfig) -> None:
+        self._tokenizer, self._config = tokenizer, config
+        self.special_tokens = special_tokens = SpecialTokens.of(tokenizer, 2 if config.text_pair_col else 1)
+        self._room = special_tokens.room(config.max_seq_length)
+        self._has_segments = any(map(any, [special_tokens.text_segments, *special_tokens.segments]))
+
+    def __call__(self, examples: Sequence[Example]) -> Features:
+        config, special_tokens = self._config, self.special_tokens
+        texts = [tokenize(self._tokenizer, [example.text for example in examples])]
+        if config.text_pair_col:
+            texts.append(tokenize(self._tokenizer, [example.pair for example in examples]))
+        lists, full_lengths, truncated = defaultdict[str, list[list[Any]]](list), [], []
+        for example, *whole in zip(examples, *texts, strict=True):
+            windows, is_cut = self._windows(whole)
+            rows = [special_tokens.around(*window) or [self._tokenizer.pad_token_id] for window in windows]
+            lists["token_ids"].append([token for row in rows for token in row])
+            if self._has_segments:
+                lists["segment_ids"].append(
+                    [each for window in windows for each in special_tokens.segments_around(*window)]
+                )
+            if config.long_text == "windows":
+                lists["window_lengths"].append(list(map(len, rows)))
+            if config.column_features:
+                column_ids, column_values = encode_cells(config.columns, example.cells)
+                lists["column_ids"].append(column_ids)
+                lists["column_values"].append(column_values)
+            full_lengths.append(sum(map(len, whole)) + special_tokens.size)
+            truncated.append(is_cut)
+        return Features(lists, full_lengths, truncated)
+
+    def _windows(self, texts: list[Ids]) -> tuple[list[list[Ids]], bool]:
+        """The texts of each window, and whether any token is in none."""
+        sizes, policy = _fair_sizes(list(map(len, texts)), self._room), self._config.long_text
+        cut = [len(text) > size for text, size in zip(texts, sizes, strict=True)]
+        heads = [ceil(HEAD_SHARE * size) if policy == "head_tail" else size for size in sizes]
+        kept = [
+            text[:head] + text[len(text) - size + head :] for text, size, head in zip(texts, sizes, heads, strict=True)
+        ]
+        if policy != "windows" or not any(cut):
+            return [kept], any(cut)
+        # Of a pair, the longer text slides, and the shorter stands in every window.
+        longer = max(range(len(texts)), key=lambda index: len(texts[index]))
+        text, size = texts[longer], sizes[longer]
+        starts = _window_starts(len(text), size, self._config.max_windows)
+        cut[longer] = starts[-1] + size < len(text)
+        return [[*kept[:longer], text[start : start + size], *kept[longer + 1 :]] for start in starts], any(cut)
+
+
+def tokenize(tokenizer: Any, texts: Sequence[str]) -> Iterator[Ids]:
+    """Whole, and without special tokens."""
+    start = size = 0
+    for index, text in enumerate(texts, 1):
+        size += len(text)
+        if size > BATCH_CHARACTERS or index == len(texts):
+            options = dict.fromkeys(["add_special_tokens", "truncation", "return_attention_mask", "verbose"], False)
+            yield from tokenizer(list(texts[start:index]), **options)["input_ids"]
+            start, size = index, 0
+
+
+def _fair_sizes(lengths: list[int], room: int) -> list[int]:
+    """The longer text of a pair gives way first, until both have half."""
+    if len(lengths) == 1:
+        return [min(lengths[0], room)]
+    shorter = min(*lengths, room // 2)
+    longer = min(max(lengths), room - shorter)
+    return [longer, shorter] if lengths[0] > lengths[1] else [shorter, longer]
+
+
+def _window_starts(length: int, size: int, most: int) -> list[int]:
+    """Evenly spaced from the first token to the last; or, where `most` cannot reach that, as far as they go."""
+    stride = max(1, size - int(OVERLAP * size))
+    steps = ceil((length - size) / stride)
+    if steps >= most:
+        return [step * stride for step in range(most)]
+    return [step * (length - size) // steps for step in range(steps + 1)]
+
+
+def _interleave(fixed: list[Ids], texts: Sequence[Ids]) -> Ids:
+    joined = list(fixed[0])
+    for text, after in zip(texts, fixed[1:], strict=True):
+        joined += text + after
+    return joined

@@ -1,0 +1,193 @@
+"""What every file reader shares: the request that it is given, and a builder for the table that it returns."""
+
+import datetime
+import json
+import math
+import re
+import unicodedata
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+
+from bertsmith.data import limits
+from bertsmith.data.sources import SPLIT_NAMES
+from bertsmith.data.table import TEXT, RowLocations, Table, fault_in_rows
+from bertsmith.errors import Fault, Findings, UserError, names, quote, suggestion
+from bertsmith.settings.schema import Settings
+from bertsmith.settings.values import whole_characters
+
+BATCH_CHARACTERS = 4_000_000
+BATCH_ROWS = 16_384
+
+
+class SinkFailure(BaseException):
+    """Carries a sink's error past the reader's handlers, which would blame the file for it."""
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Hands the rows on a batch at a time, and leaves the reader's own table empty. Empty rows keep their place."""
+
+    columns: tuple[str, ...]
+    sink: Callable[[Table], None]
+    is_corpus: bool = False  # then a .txt file is plain text, whatever its first line looks like
+
+
+@dataclass(frozen=True)
+class ReadRequest:
+    path: Path  # already unzipped
+    name: str
+    split: str
+    section: str | None  # a sheet, or a key of a JSON object
+    settings: Settings
+    findings: Findings
+    stream: Stream | None = None
+
+    @property
+    def wanted(self) -> tuple[str, ...]:
+        settings = self.settings
+        columns = (*settings.input_cols, *settings.label_col, *filter(None, [settings.id_col]))
+        return tuple(dict.fromkeys(self.stream.columns if self.stream else columns))
+
+    def locate(self, header: Sequence[str]) -> dict[str, int]:
+        """The position of each wanted column that the header has. By name, a similar name, or its position."""
+        folded, positions = [normalize_name(name) for name in header], {}
+        for column in self.wanted:
+            found = [index for index, name in enumerate(header) if name == column]
+            found = found or [index for index, name in enumerate(folded) if name == normalize_name(column)]
+            if not found and column.isdecimal() and len(column) < 9 and int(column) < len(header):
+                found = [int(column)]
+            if len(found) > 1:
+                raise UserError(f"{len(found)} columns are named {quote(column)}. Rename all but one.", self.name)
+            if found:
+                positions[column] = found[0]
+                if header[found[0]] != column:
+                    self.findings.note(f"The column {quote(header[found[0]])} is used as {quote(column)}.", self.name)
+        return positions
+
+    def choose_section(self, sections: Sequence[str]) -> str | None:
+        """The section asked for, or else the one named after the split."""
+        if self.section is None:
+            return section_for(self.split, sections)
+        if self.section not in sections:
+            hint = suggestion(self.section, sections)
+            raise UserError(f"Has no part {quote(self.section)}.{hint} Its parts are {names(sections)}.", self.name)
+        return self.section
+
+
+def normalize_name(name: str) -> str:
+    """A column's name, whatever its letter case and spacing."""
+    return re.sub(r"[\s_\ufeff]+", " ", unicodedata.normalize("NFKC", name[:500])).strip().casefold()
+
+
+def section_for(split: str, sections: Sequence[str]) -> str | None:
+    return next((section for section in sections if normalize_name(section) in SPLIT_NAMES[split]), None)
+
+
+class Numeral(str):
+    """A number from a typed format, whose dot is known to be a decimal point."""
+
+
+class TableBuilder:
+    def __init__(self, request: ReadRequest, columns: Sequence[str]) -> None:
+        self._request = request
+        self._chunks: dict[str, list[pa.Array]] = {column: [] for column in columns}
+        self._numbers = array("i")
+        self._batch: list[Sequence[str]] = []
+        self._characters = 0
+        self._flagged: dict[tuple[str, str, str], list[int]] = {}
+
+    def add(self, number: int, cells: Sequence[str]) -> None:
+        size = sum(map(len, cells))
+        if size > limits.CELL_CHARACTERS and max(map(len, cells)) > limits.CELL_CHARACTERS:
+            raise limits.cell_too_long(self._request.name, number)
+        self._numbers.append(number)
+        self._batch.append(cells)
+        self._characters += size
+        if self._characters > BATCH_CHARACTERS or len(self._batch) == BATCH_ROWS:
+            self._flush()
+
+    def refuse(self, number: int, cause: str, fix: str) -> None:
+        self._flagged.setdefault(("errors", cause, fix), []).append(number)
+
+    def warn(self, number: int, cause: str, fix: str) -> None:
+        self._flagged.setdefault(("warnings", cause, fix), []).append(number)
+
+    def note(self, number: int, cause: str, outcome: str) -> None:
+        self._flagged.setdefault(("notes", cause, outcome), []).append(number)
+
+    def finish(self, header: Sequence[str], found: Sequence[str] | None = None) -> Table:
+        """Reports each kind of flagged row once. `found` names the columns to keep, where not all were there."""
+        self._flush()
+        name = self._request.name
+        for (kind, cause, fix), numbers in self._flagged.items():
+            faults: list[Fault] = getattr(self._request.findings, kind)
+            faults.append(fault_in_rows(name, numbers, cause, fix))
+        kept = self._chunks if found is None else found
+        cells = {column: pa.chunked_array(self._chunks[column], TEXT) for column in kept}
+        return Table(name, tuple(header), cells, RowLocations.of(name, self._numbers))
+
+    def _flush(self) -> None:
+        if not self._batch:
+            return
+        for (column, chunks), cells in zip(self._chunks.items(), zip(*self._batch, strict=True), strict=True):
+            if column in self._request.settings.numeric_cols:  # 1.125e0 cannot be taken for a thousand
+                cells = tuple(
+                    f"{cell}e0" if type(cell) is Numeral and "e" not in cell.lower() else cell for cell in cells
+                )
+            try:
+                chunks.append(pa.array(cells, TEXT))
+            except UnicodeEncodeError:
+                chunks.append(pa.array(self._mended(cells), TEXT))
+        self._batch, self._characters = [], 0
+        if stream := self._request.stream:
+            name, numbers, self._numbers = self._request.name, self._numbers, array("i")
+            columns = {column: pa.chunked_array([chunks.pop()]) for column, chunks in self._chunks.items()}
+            try:
+                stream.sink(Table(name, tuple(columns), columns, RowLocations.of(name, numbers)))
+            except Exception as error:
+                raise SinkFailure(error) from None
+
+    def _mended(self, cells: Sequence[str]) -> list[str]:
+        """JSON can hold half of an emoji, as is left where a tool cut a text short."""
+        mended = list(map(whole_characters, cells))
+        for number, cell, after in zip(self._numbers[-len(cells) :], cells, mended, strict=True):
+            if after != cell:
+                self.warn(number, "Half of a character is missing", "It is read as U+FFFD.")
+        return mended
+
+
+def cell_text(value: object) -> str:
+    """A typed cell, as a CSV file would hold it."""
+    match value:
+        case str():
+            return value
+        case None:
+            return ""
+        case float():
+            return "" if math.isnan(value) else str(int(value)) if value.is_integer() else Numeral(value)
+        case bytes():
+            return value.decode("utf-8", "replace")
+        case datetime.datetime() if value.time() == datetime.time():
+            return value.date().isoformat()
+        case list():
+            return json.dumps([cell_text(item) for item in value], ensure_ascii=False)
+        case {"choices": list(choices)}:  # Label Studio writes one choice bare, and several so
+            return cell_text(choices)
+        case dict() | tuple():
+            raise TypeError("an object")
+        case _:
+            return str(value)
+
+
+def add_typed(builder: TableBuilder, number: int, values: Sequence[object]) -> None:
+    try:
+        cells = [cell_text(value) for value in values]
+    except TypeError:
+        fix = "Name one of its fields with a dot, as in meta.topic."
+        builder.refuse(number, "A cell holds an object, not a text or a list of names,", fix)
+    else:
+        builder.add(number, cells)

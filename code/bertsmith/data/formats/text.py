@@ -1,0 +1,127 @@
+"""Text files: their encoding and their lines."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TextIO
+
+import chardet
+
+from bertsmith.data import limits
+from bertsmith.data.formats.base import ReadRequest, TableBuilder
+from bertsmith.data.table import Table
+from bertsmith.errors import Findings, UserError, quote
+
+BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+# Each has a Windows counterpart that files are far more often saved in, and that decodes a few bytes differently.
+EXCLUDED = ("iso8859-1", "iso8859-15", "shift_jis_2004", "euc_kr")
+MIN_CONFIDENCE = 0.1  # below it chardet is guessing from a letter or two, and cp1252 is far likelier
+SAMPLE_BYTES, CHUNK = 100_000, 2**16
+
+
+def choose_encoding(path: Path, name: str, given: str | None, findings: Findings) -> str:
+    """The whole file is known to decode by the time this returns. A byte-order mark wins over `given`."""
+    with path.open("rb") as file:
+        head = file.read(4096)
+    if given and not head.startswith(BOMS):
+        return _verified(path, name, given)
+    head_suffices = head.startswith(BOMS) or head.count(0) > len(head) / 50  # zero bytes mean UTF-16, or no text
+    sample, utf8_lines, other_lines = (head, 0, 0) if head_suffices else _non_ascii_lines(path)
+    guess = chardet.detect(sample, exclude_encodings=EXCLUDED)
+    if guess["encoding"] is None and head.count(0) > len(head) / 10:
+        raise UserError(
+            "Not a text file. Save it as CSV, JSON Lines, Parquet or xlsx. If it is UTF-16, set encoding.", name
+        )
+    encoding = codecs.lookup(guess["encoding"] or "utf-8").name
+    encoding = {"utf-8-sig": "utf-8", "ascii": "utf-8", "big5": "cp950"}.get(encoding, encoding)
+    if given and not codecs.lookup(given).name.startswith(encoding):
+        findings.note(f"Its byte-order mark says {encoding}, so the encoding setting does not apply to it.", name)
+    elif encoding.startswith(("utf-16", "utf-32")):
+        findings.note(f"Read as {encoding}.", name)
+    elif other_lines:
+        if guess["confidence"] < MIN_CONFIDENCE and _first_bad_line(path, "cp1252") is None:
+            encoding = "cp1252"
+        # A short line in a multi-byte encoding can be valid UTF-8 by chance, but hardly one in cp1252.
+        if utf8_lines > other_lines / (20 if encoding == "cp1252" else 1):
+            raise UserError(
+                f"Mixes encodings: part of it is UTF-8, but line {_first_bad_line(path, 'utf-8')} is not. This "
+                "happens when files from different programs are joined. Save each as UTF-8, or give them as parts.",
+                name,
+            )
+        example = re.search(r"\S{0,20}[^\x00-\x7f]\S{0,20}", sample.decode(encoding, "replace"))
+        shown = f", which gives {quote(example[0])}" if example else ""
+        findings.warn(f"Not UTF-8. Read as {encoding}{shown}. If that is wrong, set encoding.", name)
+    elif not head_suffices:
+        return "utf-8"  # every line was valid
+    return _verified(path, name, encoding)
+
+
+def open_text(path: Path, encoding: str) -> TextIO:
+    file = path.open(encoding=encoding, newline="")
+    if file.read(1) != "\ufeff":
+        file.seek(0)
+    return file
+
+
+def read_lines(path: Path, name: str, encoding: str) -> Iterator[str]:
+    """Lines with their ends, which may be LF, CRLF or CR."""
+    with open_text(path, encoding) as file:
+        for number, line in enumerate(iter(partial(file.readline, limits.LINE_CHARACTERS), ""), 1):
+            if len(line) == limits.LINE_CHARACTERS:
+                raise UserError(f"Line {number} is longer than the limit of {len(line):,} characters.", name)
+            yield line
+
+
+def read_plain(request: ReadRequest, encoding: str) -> Table:
+    """Each line is a cell of the first wanted column."""
+    builder = TableBuilder(request, request.wanted[:1])
+    for number, line in enumerate(read_lines(request.path, request.name, encoding), 1):
+        builder.add(number, [line.rstrip("\r\n")])
+    return replace(builder.finish(request.wanted[:1]), keyed=True, plain=True)
+
+
+def is_plain_utf8(path: Path) -> bool:
+    """UTF-16 can pass as UTF-8, but shows by its zero bytes. For a small file."""
+    return b"\0" not in path.read_bytes() and _first_bad_line(path, "utf-8") is None
+
+
+def _non_ascii_lines(path: Path) -> tuple[bytes, int, int]:
+    """A sample of them, and how many are valid UTF-8 and how many not.
+
+    chardet holds its input in memory and scores only the start, where a large file may be all ASCII.
+    """
+    sample, utf8_lines, other_lines = bytearray(), 0, 0
+    with path.open(encoding="utf-8", errors="surrogateescape", newline="") as file:
+        for line in iter(partial(file.readline, CHUNK), ""):
+            if line.isascii():
+                continue
+            if len(sample) < SAMPLE_BYTES:
+                sample += line.encode("utf-8", "surrogateescape")
+            if re.search("[\udc80-\udcff]", line):
+                other_lines += 1
+            else:
+                utf8_lines += 1
+    return bytes(sample), utf8_lines, other_lines
+
+
+def _verified(path: Path, name: str, encoding: str) -> str:
+    if line := _first_bad_line(path, encoding):
+        raise UserError(f"Line {line} is not valid {encoding}. Save the file as UTF-8, or set encoding.", name)
+    return encoding
+
+
+def _first_bad_line(path: Path, encoding: str) -> int | None:
+    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
+    with path.open("rb") as file:
+        try:
+            while chunk := file.read(CHUNK):
+                line += decoder.decode(chunk).count("\n")
+            decoder.decode(b"", final=True)
+        except UnicodeDecodeError as error:
+            return line + error.object[: error.start].count(b"\n")
+        except UnicodeError:
+            return line
+    return None

@@ -1,0 +1,60 @@
+"""Excel workbooks (xlsx)."""
+
+import zipfile
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import openpyxl
+from openpyxl.utils.escape import unescape
+
+from bertsmith.data import limits
+from bertsmith.data.formats.base import ReadRequest, cell_text
+from bertsmith.data.formats.grid import SAMPLE_ROWS, find_header, read_grid
+from bertsmith.data.table import Table
+from bertsmith.errors import UserError, first_line
+
+
+def read_workbook(request: ReadRequest) -> Table:
+    try:
+        with request.path.open("rb") as file:  # openpyxl would judge a path by its extension
+            _inspect(zipfile.ZipFile(file), request)
+            workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            sheets = {sheet.title: sheet for sheet in workbook.worksheets}
+            filled = [title for title, sheet in sheets.items() if _first_rows(sheet)]
+            title = request.choose_section(filled) or _likeliest(sheets, filled, request)
+            table = read_grid(_records(sheets[title]), request, rectangular=True)
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # zipfile, the XML parser and openpyxl each have their own
+        raise UserError(
+            f"A damaged or incomplete xlsx workbook ({first_line(error)}). Save it again.", request.name
+        ) from None
+    return replace(table, section=title, sections=tuple(filled))
+
+
+def _inspect(package: zipfile.ZipFile, request: ReadRequest) -> None:
+    if not any(name.startswith("xl/workbook") for name in package.namelist()):
+        raise UserError("A zip file, but not an xlsx workbook. Unzip it, or save it as xlsx or CSV.", request.name)
+    unpacked = sum(entry.file_size for entry in package.infolist())
+    limits.require_unpacked_size(unpacked, request.path.stat().st_size, request.name)
+
+
+def _records(sheet: Any) -> Iterator[tuple[int, list[str]]]:
+    sheet.reset_dimensions()  # some programs store a size that leaves rows out
+    for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
+        yield number, [unescape(value) if isinstance(value, str) else cell_text(value) for value in values]
+
+
+def _first_rows(sheet: Any) -> list[list[str]]:
+    return [cells for _, cells in islice(_records(sheet), SAMPLE_ROWS) if "".join(cells).strip()]
+
+
+def _likeliest(sheets: dict[str, Any], filled: list[str], request: ReadRequest) -> str:
+    """The first sheet that has the most of the wanted columns, since one of instructions often comes first."""
+
+    def fit(title: str) -> tuple[int, bool]:
+        return find_header(_first_rows(sheets[title]), request.wanted)[1], sheets[title].sheet_state == "visible"
+
+    return max(filled or sheets, key=fit)

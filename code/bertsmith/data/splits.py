@@ -1,0 +1,135 @@
+"""Reading the train, validation and test splits, each from one file or many, into tables."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import PurePath
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+
+from bertsmith.data.formats import read_part
+from bertsmith.data.formats.base import normalize_name, section_for
+from bertsmith.data.sources import SPLIT_NAMES, Part, Source, find_sources
+from bertsmith.data.table import TEXT, RowLocations, Table
+from bertsmith.errors import Findings, UserError, names, quote, suggestion
+from bertsmith.files import Inputs
+from bertsmith.settings.schema import Settings
+
+Pairs = list[tuple[Part, Table]]
+ReadParts = Callable[[Source, str, Settings, Findings], Pairs]
+
+
+def read_splits(
+    settings: Settings, inputs: Inputs, findings: Findings, read: ReadParts, is_corpus: bool = False
+) -> dict[str, tuple[str, Pairs]]:
+    """Each split's name and parts. Which splits there are may show only once the training file has been read."""
+    sources, splits = find_sources(settings, inputs, is_corpus, findings), dict[str, tuple[str, Pairs]]()
+    for split in SPLIT_NAMES:
+        training = splits["train"][1] if "train" in splits else []
+        if source := sources.get(split) or _beside_training(split, training, settings):
+            splits[split] = source.name, read(source, split, settings, findings)
+    _report_unused_sections([pair for _, pairs in splits.values() for pair in pairs], findings)
+    return splits
+
+
+def read_tables(settings: Settings, inputs: Inputs, findings: Findings) -> dict[str, Table]:
+    splits = read_splits(settings, inputs, findings, _read_parts)
+    return {split: _joined(name, [table for _, table in pairs]) for split, (name, pairs) in splits.items() if pairs}
+
+
+def _beside_training(split: str, training: Pairs, settings: Settings) -> Source | None:
+    """A file with a part called train may hold the other splits too."""
+    if not training or getattr(settings, f"{split}_file"):
+        return None
+    part, table = training[0]
+    section = section_for(split, table.sections)
+    if section is None or any(section == table.section for _, table in training):
+        return None
+    name = f"{part.name.removesuffix(f'#{part.section}')}#{section}"
+    return Source(name, (Part(name, part.path, section),))
+
+
+def _read_parts(source: Source, split: str, settings: Settings, findings: Findings) -> Pairs:
+    pairs, earlier_errors = [], len(findings.errors)
+    for part in source.parts:
+        with findings.collecting():
+            table = _with_partitions(read_part(part, split, settings, findings), settings)
+            if table.header or len(table):
+                has_labels = any(column in table.cells for column in settings.label_col)
+                require_columns(table, split != "test" or has_labels, settings, findings)
+                pairs.append((part, table))
+            elif len(source.parts) > 1:
+                findings.note("Empty, and skipped.", part.name)
+    with findings.collecting():
+        if len(findings.errors) == earlier_errors and not any(len(table) for _, table in pairs):
+            raise UserError("Has no rows. Check the export that made it.", source.name)
+    return pairs if any(len(table) for _, table in pairs) else []
+
+
+def _with_partitions(table: Table, settings: Settings) -> Table:
+    """Spark and pandas move a partitioning column out of the files and into folder names such as label=spam."""
+    pairs = (folder.split("=", 1) for folder in PurePath(table.name).parent.parts if "=" in folder)
+    values = {normalize_name(key): unquote(value).replace("__HIVE_DEFAULT_PARTITION__", "") for key, value in pairs}
+    added = {
+        column: pa.chunked_array([pa.repeat(pa.scalar(values[normalize_name(column)], TEXT), len(table))])
+        for column in (*settings.input_cols, *settings.label_col)
+        if column not in table.cells and normalize_name(column) in values
+    }
+    return replace(table, cells={**table.cells, **added})
+
+
+def require_columns(table: Table, needs_labels: bool, settings: Settings, findings: Findings) -> None:
+    needed = {key: getattr(settings, key) for key in ("text_col", "numeric_cols", "categorical_cols")}
+    needed |= {key: (name,) for key in ("text_pair_col", "id_col") if (name := getattr(settings, key))}
+    if needs_labels:
+        needed["label_col"] = settings.label_col
+    missing = {key: [name for name in columns if name not in table.cells] for key, columns in needed.items()}
+    absent = [name for columns in missing.values() for name in columns]
+    if not absent:
+        return
+    hints = "".join(_hint(name, table, name in settings.label_col) for name in absent[:2])
+    fix = f"Set {' and '.join(key for key in missing if missing[key])}."
+    if not (table.cells or hints or table.keyed) and table.header[:1] != ("0",):
+        fix += " If the file has no header, name its columns by position, from 0."
+    if "," in absent[0]:
+        fix += ' Write several columns as a list: ["a", "b"].'
+    if len(table.header) == 1 and not table.keyed:
+        fix += " If it has more columns than that, set delimiter."
+        fix += " If it is unlabelled text, set task to masked_lm or causal_lm." * table.name.endswith(".txt")
+    findings.error(f"No column {names(absent)}.{hints} The columns are {names(table.header)}. {fix}", table.name)
+
+
+def _hint(name: str, table: Table, is_label: bool) -> str:
+    """A nested field of that name, or the one where Label Studio keeps its labels; else the nearest name."""
+    free = [column for column in table.header if column not in table.cells]
+    endings = (f".{normalize_name(name)}", ".choices") if is_label else (f".{normalize_name(name)}",)
+    nested = next((column for column in free if normalize_name(column).endswith(endings)), None)
+    return f" Did you mean {quote(nested)}?" if nested else suggestion(name, free)
+
+
+def _report_unused_sections(pairs: Pairs, findings: Findings) -> None:
+    for path in dict.fromkeys(part.path for part, _ in pairs):
+        tables = [table for part, table in pairs if part.path == path]
+        used = [table.section for table in tables]
+        if unused := [section for section in tables[0].sections if section not in used]:
+            example = quote(f"{path.name}#{used[0]}+{unused[0]}")
+            message = f"Reading {names(used)}, and not {names(unused)}. To choose, name the file as in {example}."
+            findings.warn(message, path.name)
+
+
+def _joined(name: str, tables: list[Table]) -> Table:
+    """A column that any part lacks is left out; that fault has been reported, unless it is a test file's labels."""
+    if len(tables) == 1:
+        return replace(tables[0], name=name)
+    columns = [column for column in tables[0].cells if all(column in table.cells for table in tables)]
+    cells = {
+        column: pa.chunked_array([chunk for table in tables for chunk in table.cells[column].chunks], TEXT)
+        for column in columns
+    }
+    locations = RowLocations(
+        tuple(table.name for table in tables),
+        np.repeat(np.arange(len(tables), dtype=np.int32), [len(table) for table in tables]),
+        np.concatenate([table.locations.numbers for table in tables]),
+    )
+    return Table(name, tables[0].header, cells, locations)

@@ -1,0 +1,62 @@
+"""A replica is one of the processes that train together. All must make the same collective calls in the same order."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor
+
+from bertsmith import stopping
+
+
+@dataclass(frozen=True)
+class Replica:
+    device: torch.device
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    host_group: Any = None  # a gloo group, so that to agree on something never waits for a GPU
+
+    @property
+    def is_leader(self) -> bool:
+        """The leader alone logs and exports."""
+        return self.rank == 0
+
+    def total(self, tensor: Tensor) -> Tensor:
+        """Sum over all replicas, in place."""
+        if self.world_size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def gather(self, *values: int) -> list[list[int]]:
+        """For each value, what every replica gave, by rank."""
+        table = torch.zeros(len(values), self.world_size, dtype=torch.int64)
+        table[:, self.rank] = torch.tensor(values)
+        if self.world_size > 1:
+            dist.all_reduce(table, group=self.host_group)
+        return table.tolist()
+
+    def poll(self, value: int = 0) -> list[int]:
+        """Every replica's value. If any of them has been asked to stop, all raise Stop instead."""
+        values, signals = self.gather(value, stopping.requested())
+        if any(signals):
+            stopping.request(max(signals))
+            raise stopping.Stop
+        return values
+
+    def share(self, content: bytes, source: int) -> bytes:
+        """The content that the replica `source` gives."""
+        if self.world_size == 1:
+            return content
+        size = self.gather(len(content))[0][source]
+        buffer = bytearray(content if self.rank == source else size)
+        dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source, group=self.host_group)
+        return bytes(buffer)
+
+
+def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
+    """From pinned memory the copy joins the GPU's queue, so the host prepares batches ahead of the device."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

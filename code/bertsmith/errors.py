@@ -1,0 +1,155 @@
+"""Errors and warnings for the user, and helpers for wording them."""
+
+import difflib
+import traceback
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+SHOWN = 5  # examples named in one message
+OUT_OF_MEMORY = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "can't allocate memory", "std::bad_alloc")
+DISK_FULL = ("No space left on device", "Disk quota exceeded")  # safetensors raises no OSError
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A cause and its fix. `row` is the number that a spreadsheet shows."""
+
+    message: str
+    file: str | None = None
+    row: int | None = None
+
+    def __str__(self) -> str:
+        place = ", ".join(filter(None, [self.file, f"row {self.row}" if self.row else None]))
+        return f"{place}: {self.message}" if place else self.message
+
+
+class JobError(Exception):
+    """Ends the job with a message and an exit status, and no traceback."""
+
+    def __init__(self, message: str, status: int = 1) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class UserError(JobError):
+    """The settings or the data are at fault."""
+
+    def __init__(self, message: str, file: str | None = None, row: int | None = None) -> None:
+        self.fault = Fault(message, file, row)
+        super().__init__(f"Error: {self.fault}", status=2)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in OUT_OF_MEMORY)
+
+
+def row_too_large(tokens: int) -> UserError:
+    return UserError(
+        f"Out of memory on a single row of {plural(tokens, 'token')}. Lower max_seq_length, set "
+        "gradient_checkpointing to true, or choose a smaller model or a larger instance."
+    )
+
+
+def disk_fault(error: Exception) -> str:
+    if any(sign in str(error) for sign in DISK_FULL):
+        return "The disk is full (no space left on device). Free some space, or raise the job's volume size."
+    return f"{error.strerror if isinstance(error, OSError) and error.strerror else first_line(error)}."
+
+
+def as_job_error(error: Exception) -> JobError:
+    """The cause first. A traceback follows only where the fault may be ours."""
+    if isinstance(error, JobError):
+        return error
+    if is_out_of_memory(error):
+        return JobError(f"Error: Out of memory. Choose a smaller model or a larger instance. ({first_line(error)})")
+    if (isinstance(error, OSError) and error.errno) or any(sign in str(error) for sign in DISK_FULL):
+        place = getattr(error, "filename", None)
+        return JobError(f"Error: {f'{place}: ' if place else ''}{disk_fault(error)}")
+    trace = "".join(traceback.format_exception(error))
+    return JobError(f"Error: {type(error).__name__}: {first_line(error)}\n\n{trace}")
+
+
+@dataclass
+class Findings:
+    """Gathers faults, so that one run reports all of them. Notes say what was detected."""
+
+    errors: list[Fault] = field(default_factory=list)
+    warnings: list[Fault] = field(default_factory=list)
+    notes: list[Fault] = field(default_factory=list)
+
+    def error(self, message: str, file: str | None = None, row: int | None = None) -> None:
+        self.errors.append(Fault(message, file, row))
+
+    def warn(self, message: str, file: str | None = None, row: int | None = None) -> None:
+        self.warnings.append(Fault(message, file, row))
+
+    def note(self, message: str, file: str | None = None) -> None:
+        self.notes.append(Fault(message, file))
+
+    def extend(self, other: "Findings") -> None:
+        self.errors += other.errors
+        self.warnings += other.warnings
+        self.notes += other.notes
+
+    def raise_errors(self) -> None:
+        """All in one. The first leads, since SageMaker shows only the start of the failure file."""
+        if self.errors:
+            raise UserError("\nError: ".join(map(str, merged(self.errors))))
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Record a UserError, and go on after the block."""
+        try:
+            yield
+        except UserError as error:
+            self.errors.append(error.fault)
+
+
+def merged(faults: Iterable[Fault]) -> list[Fault]:
+    """What holds for many files, as it often does for parts, is said once."""
+    files: dict[tuple[str, int | None], list[str]] = {}
+    for fault in faults:
+        files.setdefault((fault.message, fault.row), []).extend(filter(None, [fault.file]))
+    return [Fault(message, listing(named, 3) or None, row) for (message, row), named in files.items()]
+
+
+def quote(value: object, limit: int = 60) -> str:
+    """Show a user's value on one line, with control characters escaped."""
+    text = str(value)
+    return repr(text if len(text) <= limit else text[: limit - 3] + "...")
+
+
+def listing(items: Sequence[object], limit: int = SHOWN) -> str:
+    shown = ", ".join(str(item) for item in items[:limit])
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
+
+
+def names(items: Iterable[object], limit: int = 12) -> str:
+    return listing([quote(item) for item in items], limit)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    by_folded = {candidate.casefold(): candidate for candidate in known}
+    matches = difflib.get_close_matches(name[:200].casefold(), by_folded, n=1, cutoff=cutoff)
+    return by_folded[matches[0]] if matches else None
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    match = nearest(name, known)
+    return "" if match is None else f" Did you mean {quote(match)}?"
+
+
+def refuse_unknown_options(command: str, given: Iterable[str], known: Collection[str]) -> None:
+    if unknown := next((key for key in given if key not in known), None):
+        raise UserError(f"{command} has no option {quote(unknown)}.{suggestion(unknown, known)} It has {names(known)}.")
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut down to fit inside one of our messages."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300].rstrip(". ") if lines else type(error).__name__

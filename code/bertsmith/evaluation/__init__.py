@@ -1,1 +1,0 @@
-"""Metrics, and the files that show a model's predictions."""

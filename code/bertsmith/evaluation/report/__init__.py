@@ -1,1 +1,0 @@
-"""What a job tells people: report.html and the model card."""

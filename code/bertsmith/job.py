@@ -1,0 +1,98 @@
+"""The description of a training job, which the launcher hands to every replica, and the state of its training."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from bertsmith.data.featurizer import FeatureConfig
+from bertsmith.data.rows import LabelSet
+from bertsmith.data.sampler import BatchSchedule
+from bertsmith.files import Hosts, Outputs
+from bertsmith.models.source import StartingModel
+from bertsmith.settings.schema import Settings
+
+Precision = Literal["fp32", "fp16", "bf16"]
+Metrics = dict[str, float | None]  # None where the rows leave a metric undefined
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """What a replica needs of the tokenizer, which it never loads."""
+
+    size: int
+    pad_id: int
+    mask_id: int | None
+    special_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    stores: Mapping[str, Path]
+    tokenizer: Path
+    vocabulary: Vocabulary
+    feature_config: FeatureConfig
+    tokens: int  # in one epoch
+    schedule: BatchSchedule
+    lr: float
+
+
+class Job(BaseModel):
+    model_config = ConfigDict(frozen=True, protected_namespaces=())
+
+    settings: Settings
+    label_set: LabelSet | None  # None for a task without labels
+    prepared: Prepared
+    origins: dict[str, str]  # of the settings that were given
+    warnings: list[str]
+    data_title: str
+    start: StartingModel
+    digests: dict[str, str]  # of the rows and the starting model
+    hosts: Hosts | None
+    labels_metadata: Path | None
+    outputs: Outputs
+    device_type: Literal["cpu", "cuda"]
+    precision: Precision
+    progress_bar: bool
+
+    @property
+    def local_replicas(self) -> int:
+        return self.prepared.schedule.replicas // (len(self.hosts.names) if self.hosts else 1)
+
+    @property
+    def first_rank(self) -> int:
+        """Of this host's replicas."""
+        return self.hosts.rank * self.local_replicas if self.hosts else 0
+
+
+class Epoch(BaseModel):
+    epoch: int
+    step: int
+    train_loss: float | None  # None if every update was skipped
+    val: Metrics
+
+
+class TrainState(BaseModel):
+    """With the weights and the optimizer's state, this is all that a checkpoint holds. Its fields are stored by name.
+
+    Neither the order of rows nor dropout has state to keep: both follow from the seed and the step.
+    """
+
+    precision: str
+    steps: int = 0
+    start: Metrics = {}  # on the validation rows before any update, where the head was worth scoring
+    start_gauge: float = 0.0  # from Task.measure_health
+    history: list[Epoch] = []
+    losses: list[tuple[int, float]] = []  # the logged ones, by update
+    best_epoch: int | None = None
+    counters: dict[str, list[float]] = {}  # what lives on the device between checkpoints
+
+    @property
+    def saved_metrics(self) -> Metrics:
+        return self.history[self.best_epoch - 1].val if self.best_epoch else self.start
+
+    @property
+    def saved_epoch(self) -> int:
+        return len(self.history) if self.best_epoch is None else self.best_epoch

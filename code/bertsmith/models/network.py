@@ -1,0 +1,153 @@
+"""The forward pass that training and prediction share, and running it over many rows."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from bertsmith.data.sampler import longest_first, micro_batches
+from bertsmith.data.store import Features, Store, Tokens
+from bertsmith.data.table import Indices
+from bertsmith.distributed import Replica, to_device
+from bertsmith.errors import is_out_of_memory, row_too_large
+from bertsmith.models.config import COUNT_FROM_PADDING
+from bertsmith.models.packed import bert, modernbert
+from bertsmith.models.packed.kernels import PackedOptions
+from bertsmith.models.packed.pack import Pack, make_pack
+
+PACKED_FAMILIES: dict[str, Any] = {
+    **dict.fromkeys(["bert", "distilbert", "roberta", "xlm-roberta"], bert),
+    "modernbert": modernbert,
+}
+
+# Roughly what one more forward pass costs, in tokens. A GPU has time to spare for padding.
+PASS_COST = {"cpu": 128, "cuda": 4096}
+# On a CPU a larger pass is no quicker for each token, and only takes more memory.
+MAX_CPU_TOKENS = 1280
+
+TokenSource = Store | Features
+
+# In one pass. With no gradients to keep, it can be far larger than one of training.
+MAX_EVAL_ROWS, MAX_EVAL_TOKENS = 512, {"cpu": 2048, "cuda": 16_384}
+
+
+class Network(nn.Module):
+    """Runs a transformers model: padding-free where `packed` is set, and by its own forward pass where not."""
+
+    def __init__(self, model: Any, packed: PackedOptions | None = None) -> None:
+        super().__init__()
+        self.model, self.packed = model, packed
+        self._pad_id: int = model.config.get_text_config().pad_token_id
+        self._pads_left = model.config.model_type == "xlnet"
+
+    def passes(self, rows: Indices, lengths: Indices, max_rows: int, max_tokens: float = np.inf) -> list[Indices]:
+        """Cut rows, given longest first, into forward passes."""
+        device = self.model.device.type
+        max_tokens = min(max_tokens, MAX_CPU_TOKENS if self.packed and device == "cpu" else self._max_tokens())
+        pass_cost = np.inf if self.packed else PASS_COST[device]
+        return micro_batches(rows, lengths, max_rows, pass_cost, max_tokens, self._pads)
+
+    def pass_tokens(self, lengths: Indices) -> int:
+        """What a pass of such rows counts against `max_tokens`."""
+        return int(len(lengths) * lengths.max() if self._pads else lengths.sum())
+
+    @property
+    def _pads(self) -> bool:
+        """Even the packed pass pads for attention, and on a GPU it pads a lot."""
+        return not self.packed or self.model.device.type == "cuda"
+
+    def _max_tokens(self) -> float:
+        return np.inf
+
+    def _pack(self, tokens: Tokens) -> Pack:
+        counts_from_pad = self._pad_id if self.model.config.model_type in COUNT_FROM_PADDING else None
+        return make_pack(tokens, self.model.device, counts_from_pad)
+
+    def _padded(self, tokens: Tokens, **options: object) -> Tensor:
+        inputs = {
+            "input_ids": self._pad(tokens.token_ids, self._pad_id),
+            "attention_mask": self._pad([np.ones_like(ids) for ids in tokens.token_ids], 0),
+        }
+        if tokens.segment_ids is not None:
+            inputs["token_type_ids"] = self._pad(tokens.segment_ids, 0)
+        # Never `labels`: the model's own loss is a local mean, which replicas cannot combine exactly.
+        with _known_padding(self.model, len(set(map(len, tokens.token_ids))) > 1):
+            return self.model(**inputs, **options, return_dict=True).logits
+
+    def _pad(self, rows: Sequence[Indices], filler: int) -> Tensor:
+        width = max(map(len, rows))
+        grid = np.full((len(rows), width), filler, np.int64)
+        for line, row in zip(grid, rows, strict=True):
+            start = width - len(row) if self._pads_left else 0
+            line[start : start + len(row)] = row
+        return to_device(grid, self.model.device)
+
+
+def has_packed_pass(config: Any) -> bool:
+    return config.model_type in PACKED_FAMILIES and not getattr(config, "is_decoder", False)
+
+
+@contextmanager
+def _known_padding(model: Any, has_padding: bool) -> Iterator[None]:
+    """To learn whether it may skip the attention mask, transformers would read it back from the GPU."""
+    if model.config._attn_implementation != "sdpa" or not model.is_backend_compatible():
+        yield
+        return
+    model.config._attn_implementation = "sdpa_padded" if has_padding else "sdpa_unpadded"
+    try:
+        yield
+    finally:
+        model.config._attn_implementation = "sdpa"
+
+
+def _register_sdpa(name: str, **mask_options: object) -> None:
+    AttentionInterface.register(name, sdpa_attention_forward)
+    AttentionMaskInterface.register(name, lambda **options: sdpa_mask(**options | mask_options))
+
+
+_register_sdpa("sdpa_padded", allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+_register_sdpa("sdpa_unpadded", attention_mask=None)
+
+
+@torch.no_grad()
+def run_batched(
+    result: Tensor,
+    compute: Callable[[Indices], Tensor],
+    network: Network,
+    store: TokenSource,
+    rows: Indices,
+    replica: Replica,
+    stoppable: bool,
+) -> Tensor:
+    """Gives `compute` the rows a pass at a time, and puts what it returns for each row into `result`."""
+    if network.training or network.model.training:  # to set it walks every module
+        network.eval()
+    lengths = store.lengths[rows]
+    batches = network.passes(
+        longest_first(np.arange(len(rows)), lengths), lengths, MAX_EVAL_ROWS, MAX_EVAL_TOKENS[replica.device.type]
+    )
+
+    def attempt(batch: Indices) -> None:
+        try:
+            result[to_device(batch, replica.device)] = compute(rows[batch])
+            return
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        if len(batch) == 1:
+            raise row_too_large(int(lengths[batch[0]]))
+        for half in np.array_split(batch, 2):
+            attempt(half)
+
+    for turn in range(0, len(batches), replica.world_size):
+        if stoppable:
+            replica.poll()
+        if turn + replica.rank < len(batches):
+            attempt(batches[turn + replica.rank])
+    return replica.total(result)

@@ -1,1 +1,0 @@
-"""All that `check` does and `train` starts with. Loads no weights."""

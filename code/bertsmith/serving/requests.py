@@ -1,0 +1,325 @@
+"""Parsing a request's body: JSON, JSON Lines, CSV, plain text or NumPy. docs/serving.md describes each."""
+
+import csv
+import io
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from email.message import Message
+from typing import Any, Literal
+
+import numpy as np
+
+from bertsmith.data.formats.base import normalize_name
+from bertsmith.data.formats.grid import could_be_header
+from bertsmith.data.rows import Example
+from bertsmith.errors import UserError, first_line, names, plural, quote
+from bertsmith.models.manifest import Manifest
+from bertsmith.process import log
+from bertsmith.serving.inputs import read_input, read_inputs
+from bertsmith.serving.options import ServerOptions
+from bertsmith.tasks import TASKS
+
+JSON, JSON_LINES, CSV = "application/json", "application/jsonlines", "text/csv"
+GARBLED = "Not valid UTF-8. Encode it so, or name the charset in Content-Type."
+
+
+PLAIN, UNSTATED, NPY = "text/plain", "application/octet-stream", "application/x-npy"
+ALIASES = {
+    **dict.fromkeys(["application/jsonl", "application/x-ndjson", "application/x-jsonlines"], JSON_LINES),
+    "application/x-text": PLAIN,
+    "": UNSTATED,
+}
+UNLABELLED_SCORES = 2000  # what a prediction without labels counts as
+MAX_ROWS, MAX_SCORES = 500_000, 20_000_000  # an answer can be far larger than its request
+
+
+LIST_KEYS = ("inputs", "instances")
+FORMS = 'Send {"inputs": ["a text", ...]} or {"text": "a text"}.'
+
+
+MAX_LINES = 1000  # in one quoted cell; past them its quote is taken for a stray one
+
+
+class RequestError(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Record:
+    """One JSON value or one row. A bad one has a fault in place of examples."""
+
+    examples: Sequence[Example]
+    shape: Literal["prediction", "list", "pairs"] = "prediction"
+    fault: str | None = None
+    raw: str = ""
+
+
+@dataclass(frozen=True)
+class ParsedRequest:
+    records: Sequence[Record]
+    response_type: str
+    header: bool = False  # whether the reply opens with a line that answers no record
+
+
+def split_lines(text: str) -> list[str]:
+    """With their ends, and only where batch transform would cut."""
+    *ended, last = text.split("\n")
+    return [line + "\n" for line in ended] + [last] * bool(last)
+
+
+def is_garbled(text: str) -> bool:
+    """Whether it holds bytes that its encoding could not read."""
+    return not text.isascii() and any("\udc80" <= character <= "\udcff" for character in text)
+
+
+class RequestParser:
+    def __init__(self, manifest: Manifest, options: ServerOptions) -> None:
+        self._manifest, self._batch, self._csv = manifest, options.batch, CsvReader(manifest, options)
+        self._max_rows = min(MAX_ROWS, MAX_SCORES // (len(manifest.labels) or UNLABELLED_SCORES))
+        csv.field_size_limit(max(csv.field_size_limit(), options.payload_bytes))
+
+    def read(self, body: bytes, content_type: str, accept: str) -> ParsedRequest:
+        kind = _media_type(content_type)
+        if kind not in (JSON, JSON_LINES, CSV, PLAIN, UNSTATED, NPY):
+            raise RequestError(415, f"Cannot read {quote(kind)}. Send {JSON}, {JSON_LINES}, {CSV} or {PLAIN}.")
+        text = _from_npy(body) if kind == NPY else _decoded(body, content_type)
+        if not (text.strip() or self._batch):
+            raise RequestError(400, f"The request is empty. {FORMS}")
+        self._require_few(text.count("\n"))
+        if kind in (UNSTATED, NPY):
+            kind = self._sniffed(text)
+        accepted = [_media_type(each) for each in accept.split(",")]
+        asked = next((each for each in accepted if each in (JSON, JSON_LINES, CSV)), None)
+        readers = {JSON: self._from_json, JSON_LINES: self._from_lines, CSV: self._from_csv, PLAIN: self._from_plain}
+        parsed = readers[kind](text, asked)
+        self._require_few(sum(len(record.examples) for record in parsed.records))
+        return parsed
+
+    def _sniffed(self, text: str) -> str:
+        if not starts_as_json(text):
+            return CSV if self._csv.expects(text) else PLAIN
+        first, _, rest = text.strip().partition("\n")
+        is_whole = first.rstrip().endswith(("}", "]"))
+        return JSON_LINES if is_whole and (rest or self._batch) else JSON
+
+    def _from_json(self, text: str, asked: str | None) -> ParsedRequest:
+        record = _read_json(text, self._manifest)
+        if record.fault and self._batch:  # a file of requests, split by line
+            return self._as_asked(_read_json_lines(text, self._manifest, as_lines=False), JSON_LINES, asked)
+        if asked == JSON_LINES and record.shape == "list" and not self._batch:
+            return ParsedRequest([Record([example]) for example in record.examples], JSON_LINES)
+        return self._as_asked([record], JSON, asked)
+
+    def _from_lines(self, text: str, asked: str | None) -> ParsedRequest:
+        return self._as_asked(_read_json_lines(text, self._manifest), JSON_LINES, asked)
+
+    def _as_asked(self, records: list[Record], kind: str, asked: str | None) -> ParsedRequest:
+        _report_faults(records, tolerant=self._batch or any(record.fault is None for record in records))
+        if asked == CSV and all(record.shape != "pairs" for record in records):
+            return ParsedRequest(records, CSV, header=not self._batch)
+        return ParsedRequest(records, kind)
+
+    def _from_plain(self, text: str, asked: str | None) -> ParsedRequest:
+        _report_faults(records := _read_plain(text, self._manifest), tolerant=self._batch)
+        return (
+            ParsedRequest(records, JSON_LINES)
+            if asked == JSON_LINES
+            else ParsedRequest(records, CSV, header=not self._batch)
+        )
+
+    def _from_csv(self, text: str, asked: str | None) -> ParsedRequest:
+        records, has_header = self._csv.read(text)
+        _report_faults(records, tolerant=self._batch, first_row=1 + has_header)
+        if asked == JSON_LINES:
+            return ParsedRequest(records, JSON_LINES, header=has_header and self._batch)
+        # Not after a header: the SDK's StringDeserializer asks for JSON, and fast-bert's clients expect CSV.
+        if asked == JSON and not (has_header or self._batch):
+            return ParsedRequest([Record([example for record in records for example in record.examples], "list")], JSON)
+        return ParsedRequest(records, CSV, header=has_header)
+
+    def _require_few(self, rows: int) -> None:
+        if rows > self._max_rows:
+            raise RequestError(413, f"A request may hold {self._max_rows:,} rows, and this has {rows:,}. Split it.")
+
+
+def _report_faults(records: list[Record], tolerant: bool, first_row: int = 1) -> None:
+    if not (faults := [(row, record.fault) for row, record in enumerate(records, first_row) if record.fault]):
+        return
+    row, fault = faults[0]
+    if not tolerant:
+        raise RequestError(400, fault if row == len(records) == 1 else f"Row {row}: {fault}")
+    log(f"Warning: {len(faults)} of {len(records)} records could not be read. Row {row}: {fault}")
+
+
+def _media_type(header: str) -> str:
+    name = header.partition(";")[0].strip().lower()
+    return ALIASES.get(name, name)
+
+
+def _decoded(body: bytes, content_type: str) -> str:
+    """Bytes that do not decode are kept apart, to spoil only their own record."""
+    header = Message()
+    header["content-type"] = content_type
+    charset = "utf-16" if body[:2] in (b"\xff\xfe", b"\xfe\xff") else header.get_content_charset("utf-8")
+    try:
+        return body.decode(charset, "surrogateescape").removeprefix("\ufeff")
+    except (LookupError, ValueError):
+        raise RequestError(400, f"Cannot read the request as {quote(charset)}. Send UTF-8.") from None
+
+
+def _from_npy(body: bytes) -> str:
+    """What the SDK's NumpySerializer makes of texts, as JSON. Nothing is unpickled."""
+    file = io.BytesIO(body)
+    try:
+        np.lib.format.read_magic(file)
+        _, _, kind = np.lib.format.read_array_header_1_0(file)
+        if kind.kind != "U":
+            raise ValueError(f"it holds {kind}")
+        return json.dumps(np.frombuffer(file.read(), kind).tolist())
+    except Exception as error:  # numpy's parser has several
+        raise RequestError(400, f"Not a NumPy array of texts ({first_line(error)}). Use JSONSerializer.") from None
+
+
+def _read_json(text: str, manifest: Manifest, as_line: bool = False) -> Record:
+    """A lone object with `text` is fast-bert's request, except in JSON Lines."""
+    if is_garbled(text):
+        return Record([], fault=GARBLED)
+    try:
+        value = json.loads(text, strict=False)
+    except (ValueError, RecursionError) as error:
+        return Record([], fault=f"Not valid JSON: {error}. {FORMS}")
+    try:
+        return _json_record(value, manifest, as_line)
+    except UserError as error:
+        return Record([], fault=error.fault.message)
+
+
+def _read_json_lines(text: str, manifest: Manifest, as_lines: bool = True) -> list[Record]:
+    return [_read_json(line, manifest, as_lines) for line in split_lines(text)]
+
+
+def starts_as_json(text: str) -> bool:
+    """`[URGENT] Call me` does not."""
+    start = text.lstrip()[:200]
+    return start[:1] in ("{", "[") and start[1:].lstrip()[:1] in ('"', "{", "]", "}", "")
+
+
+def _json_record(value: Any, manifest: Manifest, as_line: bool) -> Record:
+    bound = None
+    if isinstance(value, dict):
+        key = next((key for key in LIST_KEYS if key in value and key not in manifest.text_col), None)
+        bound = (value["parameters"] if isinstance(value.get("parameters"), dict) else value).get("max_new_tokens")
+        if key is None:
+            is_fast_berts = "text" in value and not as_line and TASKS[manifest.task].fast_bert_response
+            if is_fast_berts and not (isinstance(value["text"], str) or manifest.columns):
+                raise UserError(f"'text' must be a text, but it is {quote(value['text'])}.")
+            return Record([read_input(manifest, value, bound)], "pairs" if is_fast_berts else "prediction")
+        value = value[key]
+    if isinstance(value, list):
+        return Record(list(read_inputs(manifest, value, bound)), "list")
+    return Record([read_input(manifest, value, bound)], "prediction" if as_line else "list")
+
+
+def _read_plain(text: str, manifest: Manifest) -> list[Record]:
+    return [_text_record(line.rstrip("\r\n"), line, manifest) for line in split_lines(text)]
+
+
+class CsvReader:
+    """In a batch transform only a file's first chunk has the header, so this remembers it."""
+
+    def __init__(self, manifest: Manifest, options: ServerOptions) -> None:
+        self._manifest, self._batch = manifest, options.batch
+        self._stated = list(options.csv_columns) if options.csv_columns else None
+        self._remembered: list[str] | None = None
+
+    def expects(self, text: str) -> bool:
+        return bool(self._remembered or self._header(split_lines(text)))
+
+    def read(self, text: str) -> tuple[list[Record], bool]:
+        """The records, and whether a header stood above them."""
+        lines = split_lines(text)
+        if header := self._header(lines):
+            self._remembered = header if self._batch else None
+            return list(self._rows(lines[1:], header)), True
+        return list(self._rows(lines, self._columns(lines))), False
+
+    def _header(self, lines: Sequence[str]) -> list[str] | None:
+        cells = _cells_at(lines[:1], 0)[0] or []
+        folded, known = set(map(normalize_name, cells)), self._stated or self._remembered
+        if not ("text" in folded or folded.issuperset(map(normalize_name, self._manifest.text_col))):
+            return None
+        # A row may have a cell that says "text". Where it could be a row, only the same names make it a header.
+        could_be_row = known and len(known) == len(cells) and folded != set(map(normalize_name, known))
+        return None if could_be_row and (self._stated or not could_be_header(cells)) else cells
+
+    def _columns(self, lines: Sequence[str]) -> list[str] | None:
+        if self._stated:
+            return self._stated
+        # A chunk of lines that mostly have no comma comes from another file.
+        if self._remembered and 2 * sum("," in line or not line.strip() for line in lines) >= len(lines):
+            return self._remembered
+        if len(self._remembered or ()) != 1:
+            self._question_other_table(lines)
+        return None
+
+    def _question_other_table(self, lines: Sequence[str]) -> None:
+        """One without our column, or with another delimiter, would be answered as so many texts."""
+        for delimiter in ",;\t":
+            first, *rest = (line.rstrip("\r\n").split(delimiter) for line in lines[:3] or [""])
+            if len(first) > 1 and could_be_header(first) and rest and all(len(row) >= len(first) for row in rest):
+                fix = f"has no column {names(self._manifest.text_col)}" if delimiter == "," else "needs commas"
+                if not self._batch:
+                    raise RequestError(400, f"The header {fix}. Its columns are {names(first)}.")
+                log(f"Warning: Each line is read as a text. If the first is a header, it {fix}.")
+
+    def _rows(self, lines: Sequence[str], columns: Sequence[str] | None) -> Iterator[Record]:
+        """Without `columns`, the fields are the model's own if there are as many, and else the line is a text."""
+        manifest, position = self._manifest, 0
+        named = columns or (*manifest.text_col, *manifest.other_cols)
+        while position < len(lines):
+            cells, count = _cells_at(lines, position)
+            spanned, line = lines[position : position + count], lines[position].rstrip("\r\n")
+            if (
+                cells is not None
+                and len(cells) == len(named)
+                and not (self._batch and _holds_rows(spanned, len(named)))
+            ):
+                yield _text_record(dict(zip(named, cells, strict=True)), "".join(spanned), manifest)
+                position += count
+                continue
+            if not line or len(named) == 1 or (columns is None and not manifest.other_cols):
+                yield _text_record(line, line, manifest)
+            elif cells is None or count > 1:
+                yield Record([], fault='A quote is not closed. Write a quote inside a text as "".', raw=line)
+            else:
+                cause = f"There should be {plural(len(named), 'field')} ({names(named)}), but there are {len(cells)}."
+                yield Record([], fault=f"{cause} Put quotes around a text that holds a comma.", raw=line)
+            position += 1
+
+
+def _holds_rows(lines: Sequence[str], width: int) -> bool:
+    """Two stray quotes make one valid record of the rows between them."""
+    return width > 1 and len(lines) > 2 and all(line.count(",") == width - 1 for line in lines[1:-1])
+
+
+def _cells_at(lines: Sequence[str], position: int) -> tuple[list[str] | None, int]:
+    """The record that starts at that line, and how many lines it takes."""
+    following = (lines[index] for index in range(position, min(len(lines), position + MAX_LINES)))
+    reader = csv.reader(following, strict=True)
+    try:
+        return next(reader, None), reader.line_num
+    except csv.Error:
+        return None, 1
+
+
+def _text_record(item: object, raw: str, manifest: Manifest) -> Record:
+    raw = raw.rstrip("\r\n")
+    if is_garbled(raw):
+        return Record([], fault=GARBLED, raw=raw.encode(errors="surrogateescape").decode(errors="replace"))
+    try:
+        return Record([read_input(manifest, item)])
+    except UserError as error:
+        return Record([], fault=error.fault.message, raw=raw)

@@ -1,0 +1,154 @@
+"""What a task must provide: a TaskSpec, which needs no torch, and a Task for training."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from bertsmith.data.featurizer import FeatureConfig
+from bertsmith.data.rows import Example, LabelSet
+from bertsmith.data.store import Store
+from bertsmith.data.table import Indices, Matrix
+from bertsmith.errors import Findings, UserError
+from bertsmith.files import Inputs
+from bertsmith.job import Job, Metrics, TrainState
+from bertsmith.models.config import ModelClass
+from bertsmith.models.manifest import Manifest
+from bertsmith.models.source import ModelSource
+from bertsmith.settings.schema import Settings
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor, nn
+
+    from bertsmith.distributed import Replica
+    from bertsmith.models.load import LoadedModel
+    from bertsmith.models.network import Network
+    from bertsmith.models.packed.kernels import PackedOptions
+    from bertsmith.report import ReportData
+
+Prediction = dict[str, Any]  # as the user gets it, in Python or as JSON
+Cells = dict[str, object]  # one row of a CSV file, by column
+Pipeline = Callable[[Sequence[Example]], Iterator[Prediction]]
+Autocast = Callable[[], AbstractContextManager[None]]  # enters the precision that the job trains in
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskSpec:
+    model_class: ModelClass
+    settings: tuple[str, ...]  # those that not every task uses
+    default_model: str | None = None  # these two replace the schema's defaults
+    default_lr: float | None = None
+    check_settings: Callable[[Settings, Findings], None] = lambda settings, findings: None
+    check_model: Callable[[Settings, ModelSource, Findings], None] = lambda settings, model, findings: None
+
+    # Data. `read` returns None after an error that leaves nothing to summarize.
+    is_corpus: bool = False  # unlabelled text, for which a folder of .txt files will do
+    read: Callable[[Settings, Inputs, Findings], Dataset | None]
+
+    # Only these two import torch, and only when they are called.
+    load_task: Callable[[Job, Mapping[str, Store], Replica], Task]
+    load_pipeline: Callable[[Path, Manifest, torch.device], Pipeline]
+
+    # Inputs and outputs of a prediction
+    prepare_text: Callable[[str, Manifest], str] = lambda text, manifest: text  # may raise UserError
+    generates: bool = False  # takes max_new_tokens, and needs many forward passes for a row
+    empty_prediction: Callable[[Manifest], Prediction]  # its cells give a CSV file its header
+    file_cells: Callable[[Prediction, Manifest], Cells]  # for `predict`
+    response_cells: Callable[[Prediction, int | None], Cells]  # for the endpoint, with at most so many labels
+    fast_bert_response: Callable[[Prediction], object] | None = None  # to the request {"text": ...}
+
+
+class Split(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def __len__(self) -> int: ...
+
+
+class Dataset(Protocol):
+    """A job's data, read and checked."""
+
+    @property
+    def splits(self) -> Mapping[str, Split]: ...
+
+    @property
+    def label_set(self) -> LabelSet | None: ...
+
+    def label_counts(self) -> dict[str, dict[str, int]]:
+        """For each split, the number of rows with each label."""
+
+    def tokenize(
+        self,
+        settings: Settings,
+        tokenizer: Any,
+        config: FeatureConfig,
+        limit: int | None,
+        scratch: Path,
+        findings: Findings,
+    ) -> tuple[dict[str, Path], FeatureConfig]:
+        """Write a token store for each split, and complete `config`. The model can read up to `limit` tokens."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: Metrics  # empty if no row has a label
+    logits: Matrix = field(default_factory=lambda: np.zeros(0))  # for a task that needs them after training
+    distances: Matrix = field(default_factory=lambda: np.zeros(0))  # out-of-scope scores
+
+
+@dataclass(frozen=True)
+class Results:
+    """A task's part of the export. Each writer is given the folder to write into."""
+
+    summary: Mapping[str, Any]  # for metrics.json, with the keys `val` and `test`
+    write_results: Callable[[Path, ReportData], None]
+    write_model_files: Callable[[Path, ReportData], None]
+    manifest: Mapping[str, Any] = field(default_factory=dict)  # for bertsmith.json
+    log_lines: Sequence[str] = ()
+    failure: UserError | None = None  # why the model must not be saved
+
+
+class Task(Protocol):
+    """One model in training, on one replica. The methods are listed in the order that a job calls them."""
+
+    starts_at_random: bool  # then there is nothing to score or save before the first update
+    ties_embeddings: bool  # to the output layer, so that tokens absent from the data are trained too
+
+    @property
+    def loaded(self) -> LoadedModel: ...
+
+    def network(self, packed: PackedOptions | None) -> Network:
+        """The model, with the padding-free forward pass or, for None, the stock one."""
+
+    def initialize(self, network: Any, log: Callable[[str], None], autocast: Autocast) -> None:
+        """Set up the head before the first update. Not called on resuming."""
+
+    def measure_health(self, network: Any) -> float:
+        """A quick measurement on a few training rows, for `check_health` to compare with."""
+
+    def weight(self, store: Store, rows: Indices) -> float:
+        """What the loss sum of these rows is divided by. It must be known without a forward pass."""
+
+    def loss_sum(self, model: nn.Module, store: Store, rows: Indices, epoch: int) -> Tensor: ...
+
+    def evaluate(self, network: Any, store: Store) -> Evaluation: ...
+
+    def selection_key(self, metrics: Metrics) -> tuple[float, ...]:
+        """The epoch with the largest key is saved."""
+
+    def check_health(self, network: Any, before: float, val: Evaluation | None) -> None:
+        """Raise UserError if training has ruined the model."""
+
+    def evaluate_final(self, network: Any, val: Evaluation | None) -> dict[str, Evaluation]:
+        """Evaluate the finished model on each split, on all replicas. `val` is the best epoch's."""
+
+    def summarize(
+        self, network: Any, evaluations: Mapping[str, Evaluation], state: TrainState, finished: bool
+    ) -> Results:
+        """On the leader only."""

@@ -1,0 +1,60 @@
+"""Single- and multi-label text classification."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from bertsmith.data.checks import check_texts
+from bertsmith.data.store import Store
+from bertsmith.errors import Findings
+from bertsmith.files import Inputs
+from bertsmith.job import Job
+from bertsmith.models.config import ModelClass, model_types
+from bertsmith.models.manifest import Manifest
+from bertsmith.settings.schema import Settings
+from bertsmith.tasks.base import Dataset, Pipeline, Task, TaskSpec
+from bertsmith.tasks.classification import postprocessing
+from bertsmith.tasks.classification.dataset import check_labels, check_starting_model, read_dataset
+
+MODEL_CLASS = ModelClass(
+    auto_class="AutoModelForSequenceClassification",
+    description="text classifier",
+    example="bert-base-uncased",
+    supports=lambda config: config.model_type in model_types("SEQUENCE_CLASSIFICATION"),
+)
+
+
+def _read(settings: Settings, inputs: Inputs, findings: Findings) -> Dataset | None:
+    if dataset := read_dataset(settings, inputs, findings):
+        check_labels(dataset, findings)
+        check_texts(dataset.splits, findings)
+    return dataset
+
+
+def _load_task(job: Job, stores: Mapping[str, Store], replica: Any) -> Task:
+    from bertsmith.tasks.classification.task import ClassificationTask
+
+    return ClassificationTask(job, stores, replica)
+
+
+def _load_pipeline(folder: Path, manifest: Manifest, device: Any) -> Pipeline:
+    from bertsmith.tasks.classification.pipeline import ClassificationPipeline
+
+    return ClassificationPipeline(folder, manifest, device)
+
+
+SPEC = TaskSpec(
+    model_class=MODEL_CLASS,
+    settings=(
+        *("text_pair_col", "numeric_cols", "categorical_cols", "long_text", "max_windows"),
+        *("head_init", "class_weights", "target_precision"),
+    ),
+    check_model=check_starting_model,
+    read=_read,
+    load_task=_load_task,
+    load_pipeline=_load_pipeline,
+    empty_prediction=postprocessing.empty_prediction,
+    file_cells=postprocessing.file_cells,
+    response_cells=lambda prediction, count: postprocessing.ranked_cells(prediction["scores"], count),
+    fast_bert_response=lambda prediction: postprocessing.ranked(prediction["scores"], 10),
+)

@@ -1,0 +1,169 @@
+"""Fitting the postprocessing on validation rows: calibration, multi-label thresholds and when to abstain."""
+
+from dataclasses import dataclass, fields
+
+import numpy as np
+from scipy import optimize
+from scipy.special import expit, log_expit, log_softmax
+
+from bertsmith.data.rows import POSITIVE
+from bertsmith.data.table import Mask, Matrix
+from bertsmith.models.manifest import Abstention, Decisions
+from bertsmith.tasks.classification.metrics import exact_match
+from bertsmith.tasks.classification.postprocessing import (
+    PredictionArrays,
+    postprocess,
+    scoped_confidence,
+    to_scores,
+)
+
+MIN_CALIBRATION_ROWS = 30  # on fewer, calibration and thresholds would fit only noise
+MAX_CELLS = 2**21  # calibration needs no more
+FOLDS = 5
+
+
+LOG_TEMPERATURES = (-3.0, 3.0)
+# The spreads of the priors, which keep a fit on few rows near the model's own scores.
+SHARED_OFFSET_SPREAD, OWN_OFFSET_SPREAD = 2.0, 0.5
+BINS = 10
+
+
+# Without a floor, the best F1 for a label that was never learned comes from giving it to every row.
+CANDIDATES = np.arange(5, 96) / 100
+HALF_TRUST = 50  # with this many positive rows, a label's threshold is halfway from the shared one to its own
+
+
+# More catches more rows that fit no label, and fewer plain mistakes. Chosen on CLINC150's validation rows.
+DISTANCE_WEIGHT = 2.0
+MIN_ANSWERED = 0.05  # a cut-off that rests on fewer of the rows is luck
+
+
+@dataclass(frozen=True)
+class CalibrationOptions:
+    multi_label: bool
+    target_precision: float | None
+    calibrates: bool
+
+
+def fit_decisions(options: CalibrationOptions, logits: Matrix, distances: Matrix, targets: Matrix) -> Decisions:
+    decisions, truth = Decisions(), targets >= POSITIVE
+    sample = np.random.default_rng(0).permutation(len(logits))[
+        : max(MIN_CALIBRATION_ROWS, MAX_CELLS // logits.shape[1])
+    ]
+    if options.calibrates and options.multi_label:
+        temperature, offsets = fit_sigmoids(logits[sample], targets[sample])
+        scores = to_scores(logits / temperature + offsets, multi_label=True)
+        thresholds = fit_thresholds(scores, truth[:, : logits.shape[1]])
+        decisions = Decisions(temperature=temperature, offsets=tuple(offsets), thresholds=tuple(thresholds))
+    elif options.calibrates:
+        decisions = Decisions(temperature=fit_temperature(logits[sample], targets[sample]))
+    if options.target_precision is None:
+        return decisions
+    predictions = postprocess(decisions, options.multi_label, logits, distances)
+    right = exact_match(truth, predictions.chosen)
+    rule = fit_abstention(predictions.confidence, distances, right, options.target_precision)
+    return decisions.model_copy(update={"abstention": rule})
+
+
+def cross_fit(options: CalibrationOptions, logits: Matrix, distances: Matrix, targets: Matrix) -> PredictionArrays:
+    """Each row's answer under decisions that were fitted without it."""
+    folds = np.array_split(np.random.default_rng(0).permutation(len(logits)), min(FOLDS, len(logits)))
+    parts = []
+    for fold in folds:
+        rest = np.setdiff1d(np.arange(len(logits)), fold)
+        decisions = fit_decisions(options, logits[rest], distances[rest], targets[rest]) if rest.size else Decisions()
+        parts.append(postprocess(decisions, options.multi_label, logits[fold], distances[fold]))
+    order = np.argsort(np.concatenate(folds))
+    return PredictionArrays(
+        *(np.concatenate([getattr(part, field.name) for part in parts])[order] for field in fields(PredictionArrays))
+    )
+
+
+@dataclass(frozen=True)
+class Bin:
+    score: float  # the mean
+    hit_rate: float
+    count: int
+
+
+def fit_temperature(logits: Matrix, targets: Matrix) -> float:
+    """For single-label. Rows of a class that the model lacks say nothing about its scale."""
+    known = targets[:, : logits.shape[1]].any(axis=1)
+    logits, targets = logits[known].astype(np.float64), targets[known, : logits.shape[1]]
+    doubt = 1 / (len(logits) + 2)  # Platt's: n rows without a mistake do not prove certainty
+    targets = targets * (1 - doubt) + doubt / logits.shape[1]
+
+    def loss(log_temperature: float) -> float:
+        return float(-(targets * log_softmax(logits / np.exp(log_temperature), axis=1)).sum() + log_temperature**2 / 2)
+
+    return float(np.exp(optimize.minimize_scalar(loss, bounds=LOG_TEMPERATURES, method="bounded").x))
+
+
+def fit_sigmoids(logits: Matrix, targets: Matrix) -> tuple[float, Matrix]:
+    """For multi-label: one temperature, and for each label an offset that is drawn toward a shared one."""
+    logits, targets = logits.astype(np.float64), targets[:, : logits.shape[1]]
+    spreads = np.r_[1.0, SHARED_OFFSET_SPREAD, np.full(logits.shape[1], OWN_OFFSET_SPREAD)]
+
+    def loss_and_gradient(point: Matrix) -> tuple[float, Matrix]:
+        scaled = logits / np.exp(point[0])
+        shifted = scaled + point[1] + point[2:]
+        excess = expit(shifted) - targets
+        loss = ((1 - targets) * shifted - log_expit(shifted)).sum() + ((point / spreads) ** 2).sum() / 2
+        return loss, np.r_[-(excess * scaled).sum(), excess.sum(), excess.sum(axis=0)] + point / spreads**2
+
+    bounds = [LOG_TEMPERATURES, *[(None, None)] * (len(spreads) - 1)]
+    point = optimize.minimize(loss_and_gradient, np.zeros(len(spreads)), jac=True, bounds=bounds).x
+    return float(np.exp(point[0])), point[1] + point[2:]
+
+
+def reliability(scores: Matrix, truth: Mask, multi_label: bool) -> list[Bin]:
+    """Of each row's top score; for multi-label, of every cell."""
+    truth = truth[:, : scores.shape[1]]
+    if multi_label:
+        claimed, hits = scores.ravel(), truth.ravel()
+    else:
+        claimed, hits = scores.max(axis=1), truth[np.arange(len(scores)), scores.argmax(axis=1)]
+    index = np.minimum((claimed * BINS).astype(int), BINS - 1)
+    totals = zip(np.bincount(index, claimed), np.bincount(index, hits), np.bincount(index), strict=True)
+    return [Bin(float(score / count), float(hit / count), int(count)) for score, hit, count in totals if count]
+
+
+def calibration_error(bins: list[Bin]) -> float:
+    return sum(each.count * abs(each.score - each.hit_rate) for each in bins) / sum(each.count for each in bins)
+
+
+def fit_thresholds(scores: Matrix, truth: Mask) -> Matrix:
+    """Each label's best for F1, shrunk toward the one that is best for all of them together."""
+    positives = truth.sum(axis=0)
+    f1 = np.stack([_f1_by_candidate(column, present) for column, present in zip(scores.T, truth.T, strict=True)])
+    shared = _best(f1.sum(axis=0), near=0.5)
+    own = np.array([_best(row, near=shared) for row in f1])
+    return shared + (own - shared) * positives / (positives + HALF_TRUST)
+
+
+def _f1_by_candidate(scores: Matrix, present: Mask) -> Matrix:
+    def above(values: Matrix) -> Matrix:
+        return len(values) - np.searchsorted(np.sort(values), CANDIDATES, side="right").astype(float)
+
+    return 2 * above(scores[present]) / np.maximum(above(scores) + present.sum(), 1)
+
+
+def _best(f1: Matrix, near: float) -> float:
+    tied = CANDIDATES[f1 >= f1.max() - 1e-12]
+    return float(tied[np.abs(tied - near).argmin()])
+
+
+def fit_abstention(probability: Matrix, distances: Matrix, right: Mask, target: float) -> Abstention:
+    """Answers as many rows as the target allows. Where none meets it, takes the cut-off that comes nearest."""
+    weight = DISTANCE_WEIGHT if distances.any() else 0.0
+    values = scoped_confidence(probability, distances, weight)
+    order = np.argsort(-values, kind="stable")
+    values, answered = values[order], np.arange(1, len(right) + 1)
+    precision = np.cumsum(right[order]) / answered
+    # Nothing is known of rows less confident than all of these, so the last cut-off lies just below them.
+    following = np.r_[values[1:], 0.98 * values[-1]]
+    possible = (answered == len(right)) | (
+        (answered >= MIN_ANSWERED * len(right)) & (values - following > 1e-6 * values)
+    )
+    last = np.flatnonzero(possible & (precision >= min(target, precision[possible].max())))[-1]
+    return Abstention(target_precision=target, cutoff=(values[last] + following[last]) / 2, distance_weight=weight)

@@ -1,0 +1,316 @@
+"""Evaluating a trained classifier, and comparing it with two baselines and with the model that it started from."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.svm import LinearSVC
+
+from bertsmith import stopping
+from bertsmith.data.rows import POSITIVE, LabelSet
+from bertsmith.data.store import Store
+from bertsmith.data.table import Indices, Mask, Matrix
+from bertsmith.distributed import Replica
+from bertsmith.errors import UserError, first_line, names, plural
+from bertsmith.job import Job, Metrics, TrainState
+from bertsmith.models.folders import describe_saved
+from bertsmith.models.manifest import Decisions
+from bertsmith.process import log
+from bertsmith.tasks.base import Evaluation
+from bertsmith.tasks.classification.calibration import (
+    MIN_CALIBRATION_ROWS,
+    CalibrationOptions,
+    calibration_error,
+    cross_fit,
+    fit_decisions,
+    reliability,
+)
+from bertsmith.tasks.classification.metrics import MainMetric, exact_match, f1_interval, f1_scores, label_metrics, score
+from bertsmith.tasks.classification.pipeline import ClassificationPipeline
+from bertsmith.tasks.classification.postprocessing import PredictionArrays, postprocess, to_scores
+
+NOTABLE_LOSS = 0.02  # of macro F1
+NOTABLE_SHORTFALL = 0.02  # of precision
+
+
+# These keep the TF-IDF baseline to seconds.
+MAX_ROWS, MAX_CELLS, MAX_CHARACTERS = 50_000, 3_000_000, 20_000_000
+MAX_WEIGHTS = 20_000_000
+TEXT_CHARACTERS = 20_000
+BLOCK = 4096
+MIN_SPACES = 0.04  # of all characters; Chinese, Japanese and Thai have fewer
+
+
+@dataclass(frozen=True)
+class SplitResult:
+    """The saved model's predictions and metrics on one split."""
+
+    store: Store
+    served: PredictionArrays  # of all rows, as `predict` gives them
+    labelled: Indices  # the fields below cover only these rows
+    truth: Mask
+    cross_fitted: PredictionArrays  # each by decisions that were fitted without its row
+    uncalibrated: Matrix
+    metrics: Metrics
+
+
+@dataclass(frozen=True)
+class ClassifierMetrics:
+    label_set: LabelSet
+    decisions: Decisions
+    splits: Mapping[str, SplitResult]
+    main_metric: MainMetric | None
+
+    def per_label(self) -> dict[str, Any]:
+        if self.main_metric is None:
+            return {}
+        result, labels = self.splits[self.main_metric.split], self.label_set.labels
+        rows = dict(zip(self.label_set.all_names, label_metrics(result.truth, result.cross_fitted.chosen), strict=True))
+        for label, threshold in zip(labels, self.decisions.thresholds or (), strict=False):
+            rows[label]["threshold"] = threshold
+        return {label: row for label, row in rows.items() if row["support"] or label in labels}
+
+
+def calibrate_and_score(
+    label_set: LabelSet,
+    stores: Mapping[str, Store],
+    evaluations: Mapping[str, Evaluation],
+    target_precision: float | None,
+) -> ClassifierMetrics:
+    """Decisions are fitted on the validation rows. The main metric is on the test rows, if enough have labels."""
+    decisions, cross_fitted = Decisions(), dict[str, PredictionArrays]()
+    if val := evaluations.get("val"):
+        rows = len(stores["val"])
+        options = CalibrationOptions(label_set.multi_label, target_precision, calibrates=rows >= MIN_CALIBRATION_ROWS)
+        targets = stores["val"].targets(np.arange(rows), len(label_set.all_names))
+        decisions = fit_decisions(options, val.logits, val.distances, targets)
+        cross_fitted["val"] = cross_fit(options, val.logits, val.distances, targets)
+    splits = {
+        split: _score_split(stores[split], evaluation, decisions, cross_fitted.get(split), label_set)
+        for split, evaluation in evaluations.items()
+    }
+    sizes = {name: min(splits[name].labelled.size, MIN_CALIBRATION_ROWS) for name in ("test", "val") if name in splits}
+    best = max(sizes, key=sizes.__getitem__) if any(sizes.values()) else None
+    main_metric = _main_metric(best, splits[best], stores["train"], label_set) if best else None
+    return ClassifierMetrics(label_set, decisions, splits, main_metric)
+
+
+def _score_split(
+    store: Store, scored: Evaluation, decisions: Decisions, cross_fitted: PredictionArrays | None, label_set: LabelSet
+) -> SplitResult:
+    multi_label, labelled = label_set.multi_label, np.flatnonzero(store.labelled)
+    served = postprocess(decisions, multi_label, scored.logits, scored.distances)
+    cross_fitted = cross_fitted or postprocess(
+        decisions, multi_label, scored.logits[labelled], scored.distances[labelled]
+    )
+    truth = store.targets(labelled, len(label_set.all_names)) >= POSITIVE
+    uncalibrated, metrics = to_scores(scored.logits[labelled], multi_label), dict(scored.metrics)
+    if labelled.size:
+        if multi_label:
+            metrics |= {f"{name}_untuned": metrics[name] for name in ("f1_macro", "f1_micro")}
+            metrics |= f1_scores(truth, cross_fitted.chosen)
+        metrics["calibration_error"] = calibration_error(reliability(cross_fitted.scores, truth, multi_label))
+        if decisions.abstention:
+            right = exact_match(truth, cross_fitted.chosen)[~cross_fitted.abstained]
+            metrics["answered"] = right.size / labelled.size
+            metrics["answered_precision"] = float(right.mean()) if right.size else None
+            if (unknown := _is_unknown(truth, label_set)).any():
+                metrics["unknown_abstained"] = float(cross_fitted.abstained[unknown].mean())
+    return SplitResult(store, served, labelled, truth, cross_fitted, uncalibrated, metrics)
+
+
+def _is_unknown(truth: Mask, label_set: LabelSet) -> Mask:
+    return truth[:, len(label_set.labels) :].sum(axis=1) > 0
+
+
+def _main_metric(split: str, result: SplitResult, train: Store, label_set: LabelSet) -> MainMetric:
+    """For a model that may abstain, rows with unknown labels test only that, and are left out here."""
+    counted = ~_is_unknown(result.truth, label_set)
+    counted |= "unknown_abstained" not in result.metrics or not counted.any()
+    truth, chosen, rows = result.truth[counted], result.cross_fitted.chosen[counted], result.labelled[counted]
+    labels, multi_label = len(label_set.labels), label_set.multi_label
+    baseline_scores = {"majority": score(truth, majority_baseline(train, labels, len(truth), multi_label))}
+    # After a stop signal there is no time for the slower baseline.
+    linear = None if stopping.requested() else tfidf_baseline(train, result.store, rows, labels, multi_label)
+    if linear:
+        baseline_scores["tfidf"] = score(truth, linear[0])
+    return MainMetric(
+        split, len(truth), score(truth, chosen), f1_interval(truth, chosen), baseline_scores, linear and linear[1]
+    )
+
+
+@dataclass(frozen=True)
+class LabelChanges:
+    kept: tuple[str, ...]
+    added: tuple[str, ...]
+    removed: tuple[str, ...]
+
+    @classmethod
+    def between(cls, earlier: Sequence[str], labels: Sequence[str]) -> "LabelChanges":
+        before, after = set(earlier), set(labels)
+        return cls(
+            kept=tuple(label for label in labels if label in before),
+            added=tuple(label for label in labels if label not in before),
+            removed=tuple(label for label in earlier if label not in after),
+        )
+
+    def __str__(self) -> str:
+        changes = [
+            f" {verb}: {names(each, 50)}." for verb, each in (("Added", self.added), ("Removed", self.removed)) if each
+        ]
+        kept = plural(len(self.kept), "label") if self.kept else "no label"
+        return f"The starting model's head is kept for {kept}.{''.join(changes)}"
+
+
+@dataclass(frozen=True)
+class LabelComparison:
+    label: str
+    support: int
+    earlier_f1: float | None  # None for a new label, or one with no rows
+    f1: float | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    rows: int  # on which the kept labels are compared
+    labels: list[LabelComparison]
+    earlier_f1_macro: float | None  # both over the labels that both models have
+    f1_macro: float | None
+
+
+def compare(earlier_labels: Sequence[str], earlier_chosen: Mask, val: SplitResult, label_set: LabelSet) -> Comparison:
+    position = {label: index for index, label in enumerate(earlier_labels)}
+    aligned = np.pad(earlier_chosen, ((0, 0), (0, 1)))[:, [position.get(label, -1) for label in label_set.labels]]
+    # The earlier model must give a row of a new class one of its own, which is no fault of it.
+    known = [label in position and label in label_set.labels for label in label_set.all_names]
+    shared_rows = val.truth[:, known].any(axis=1) | label_set.multi_label
+    before, after = (
+        label_metrics(val.truth[shared_rows], chosen[shared_rows]) for chosen in (aligned, val.cross_fitted.chosen)
+    )
+    rows = [
+        LabelComparison(
+            label, int(whole["support"] or 0), *((old["f1"], new["f1"]) if label in position else (None, whole["f1"]))
+        )
+        for label, old, new, whole in zip(
+            label_set.labels, before, after, label_metrics(val.truth, val.cross_fitted.chosen), strict=False
+        )
+    ]
+    shared = [(row.earlier_f1, row.f1) for row in rows if row.earlier_f1 is not None and row.f1 is not None]
+    means = [fmean(column) for column in zip(*shared, strict=True)] if shared else [None, None]
+    return Comparison(int(shared_rows.sum()), rows, means[0], means[1])
+
+
+def log_lines(scored: ClassifierMetrics, comparison: Comparison | None, state: TrainState) -> Iterator[str]:
+    main_metric = scored.main_metric
+    before, after = (scores.get("f1_macro") or 0.0 for scores in (state.start, state.saved_metrics))
+    if before > after + NOTABLE_LOSS:
+        yield f"Warning: Fine-tuning lowered macro F1 from {before:.3f} to {after:.3f}. Lower lr, or set epochs to 0."
+    if (val := scored.splits.get("val")) and len(val.store) < MIN_CALIBRATION_ROWS:
+        yield f"Scores are not calibrated, because that needs at least {MIN_CALIBRATION_ROWS} validation rows."
+    if comparison and comparison.f1_macro is not None:
+        change = f"from {comparison.earlier_f1_macro:.3f} to {comparison.f1_macro:.3f}"
+        yield f"On the labels of both models, validation macro F1 went {change}."
+    if main_metric is None:
+        return
+    if rule := scored.decisions.abstention:
+        metrics = scored.splits[main_metric.split].metrics
+        precision = metrics["answered_precision"] or 0.0
+        yield f"The model answers {metrics['answered']:.1%} of the rows, and is right in {precision:.1%} of those."
+        if precision < rule.target_precision - NOTABLE_SHORTFALL:
+            yield f"Warning: That is short of target_precision, {rule.target_precision:g}. Add rows, or lower it."
+    if main_metric.unbeaten:
+        yield main_metric.sentence
+        yield (
+            f"Warning: THE MODEL DOES NOT BEAT THE BASELINE: {main_metric.against(main_metric.unbeaten)}. "
+            "Check the labels and the model's language, or add rows or epochs."
+        )
+    else:
+        yield f"{main_metric.sentence} That beats {main_metric.against(main_metric.baselines, 'and')}."
+
+
+def check_min_score(job: Job, main_metric: MainMetric | None) -> UserError | None:
+    least = job.settings.min_score
+    if least is None or main_metric is None or main_metric.model.f1_macro >= least:
+        return None
+    return UserError(
+        f"The model is below min_score, {least:g}. {main_metric.sentence} It is not saved; "
+        f"{job.outputs.results / 'report.html'} shows where it fails."
+    )
+
+
+def compare_with_earlier(job: Job, scored: ClassifierMetrics, replica: Replica) -> Comparison | None:
+    """The earlier model reads the rows as it would in service, with its own length and thresholds."""
+    manifest, val = describe_saved(job.start.folder), scored.splits["val"]
+    if not (manifest and set(manifest.other_cols) <= set(job.settings.input_cols)):
+        return None
+    examples, chosen = val.store.examples(), []
+    try:
+        earlier = ClassificationPipeline(job.start.folder, manifest, replica.device)
+        while block := list(islice(examples, 1024)):
+            if stopping.requested():
+                return None
+            chosen.append(earlier.predict_arrays(block)[0].chosen)
+    except Exception as error:  # it may lack its tokenizer, or memory; no comparison is worth the new model
+        log(f"Warning: The starting model is not compared: {first_line(error).removeprefix('Error: ')}.")
+        return None
+    return compare(manifest.labels, np.concatenate(chosen), val, scored.label_set)
+
+
+def majority_baseline(train: Store, labels: int, rows: int, multi_label: bool) -> Mask:
+    """The most common class; for multi-label, each label that most rows have."""
+    totals = train.label_totals(labels)
+    return np.tile(totals > len(train) / 2 if multi_label else np.arange(labels) == totals.argmax(), (rows, 1))
+
+
+def tfidf_baseline(
+    train: Store, scored: Store, rows: Indices, labels: int, multi_label: bool
+) -> tuple[Mask, int] | None:
+    """The answers for `rows` of `scored`, and the number of rows it learned from. None if they hold no words."""
+    sample = np.random.default_rng(0).permutation(len(train))[: min(MAX_ROWS, MAX_CELLS // labels)]
+    texts, size = [], 0
+    for record in train.records(sample):
+        texts.append(_text(record))
+        if (size := size + len(texts[-1])) > MAX_CHARACTERS:
+            break
+    spaced = sum(text.count(" ") for text in texts) > MIN_SPACES * size
+    vectorizer = TfidfVectorizer(
+        analyzer="word" if spaced else "char",
+        token_pattern=r"[^\s!-/:-@\[-`{-~]+|[!?]" if spaced else None,  # \w would cut words at Indic vowel signs
+        ngram_range=(1, 2),
+        sublinear_tf=True,
+        max_features=MAX_WEIGHTS // labels,
+    )
+    try:
+        features = vectorizer.fit_transform(texts)
+    except ValueError:
+        return None
+    sample, width = sample[: len(texts)], max(train.column_width, scored.column_width)
+
+    def beside_columns(words: Any, store: Store, rows: Indices) -> Any:
+        return sparse.hstack([words, store.column_features(rows, width)], "csr") if width else words
+
+    features = beside_columns(features, train, sample)
+    truth = train.targets(sample, labels) >= POSITIVE
+    weights, biases = np.zeros((features.shape[1], labels)), np.where(truth[0], np.inf, -np.inf)
+    for label in np.flatnonzero(truth.any(axis=0) & ~truth.all(axis=0)):
+        machine = LinearSVC(class_weight="balanced" if multi_label else None, random_state=0, tol=1e-2)
+        machine.fit(features, truth[:, label])
+        weights[:, label], biases[label] = machine.coef_[0], machine.intercept_[0]
+
+    predictions = []
+    for start in range(0, len(rows), BLOCK):
+        block = rows[start : start + BLOCK]
+        margins = (
+            beside_columns(vectorizer.transform(map(_text, scored.records(block))), scored, block) @ weights + biases
+        )
+        predictions.append(margins > 0 if multi_label else np.arange(labels) == margins.argmax(axis=1, keepdims=True))
+    return np.concatenate(predictions), len(texts)
+
+
+def _text(record: dict[str, str]) -> str:
+    return " ".join(record.get(key, "")[:TEXT_CHARACTERS] for key in ("text", "text_pair"))

@@ -1,0 +1,266 @@
+"""Parsing label cells: names, lists of names, 0/1 vectors and indicator columns. docs/data.md has the rules."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from scipy import sparse
+
+from bertsmith.data.table import Indices, Mask, Table, distinct
+from bertsmith.errors import Findings, names, quote
+from bertsmith.settings.schema import Settings
+from bertsmith.settings.values import SWITCH_WORDS, parse_list
+
+VECTOR_FIX = (
+    "A list of 0/1 values needs a label file with one name for each position, and the same length in every "
+    'row. Or write the names, as ["a", "b"] or a|b, or give each label a 0/1 column of its own.'
+)
+_OBJECT = re.compile(r"""\[?\s*\{\s*("[^"]*"|'[^']*')\s*:""")
+
+
+SEPARATORS = "|;,"
+GENERIC_COLUMNS = {"label", "labels"}
+MAX_GRADES = 11  # a column with more levels between 0 and 1 holds shares of votes, not classes
+_CHOICES = re.compile(r"""\{\s*["']choices["']\s*:\s*(\[.*\])\s*\}""", re.DOTALL)
+_BOUND = r"\s*[-+]?(?:[\d.]+(?:e[-+]?\d+)?|inf|∞)\s*"
+_INTERVAL = re.compile(rf"[\[(]{_BOUND}[,;]{_BOUND}[\])]", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class LabelForm:
+    kind: Literal["names", "vectors", "indicators"]
+    multi_label: bool
+    reason: str
+    separator: str | None = None
+    bracketed: bool = False
+    verbatim: frozenset[str] = frozenset()  # the label file's names and intervals, which are never taken apart
+
+
+def choose_form(settings: Settings, cells: Collection[str], listed: Sequence[str]) -> LabelForm:
+    """`cells` are the training file's different, non-empty label cells; `listed` is the label file."""
+    columns, asked = settings.label_col, settings.multi_label
+
+    def decide(guess: bool, why: str) -> tuple[bool, str]:
+        return (guess, why) if asked is None else (asked, f"multi_label is {str(asked).lower()}")
+
+    if len(columns) > 1:
+        return LabelForm("indicators", *decide(True, f"label_col names {len(columns)} columns"))
+    holds, verbatim = f"the column {quote(columns[0])} holds", frozenset(listed) | _intervals(cells)
+    if asked is not False and _is_lone_indicator(columns[0], cells, listed, asked):
+        multi_label, why = decide(True, f"{holds} values from 0 to 1")
+        return LabelForm("indicators", multi_label, f"{why}, and the column's name is the only label")
+
+    unlisted = {cell: read_list(cell) for cell in sorted(cells) if cell not in verbatim}
+    plain = [cell for cell, items in unlisted.items() if items is None]
+    lists = [cell for cell, items in unlisted.items() if items is not None and len(items) != 1]
+    if len(unlisted) == len(cells) and not plain:  # only where every cell is one does a list of one count
+        lists += [cell for cell in unlisted if asked or is_plainly_a_list(cell)]
+    if lists:
+        multi_label, why = decide(True, f"{holds} bracketed lists, such as {quote(lists[0])}")
+        if _are_vectors([read_list(cell) for cell in cells], len(listed)):
+            return LabelForm("vectors", multi_label, why)
+    elif settings.label_separator:
+        multi_label, why = decide(True, "label_separator is given")
+    elif joined := next((cell for cell in plain if _joins_listed(cell, frozenset(listed))), None):
+        multi_label, why = decide(True, f"{holds} several of the label file's labels, as in {quote(joined)}")
+    else:
+        multi_label, why = decide(False, f"{holds} one label per row")
+    found = (separator for separator in SEPARATORS if any(separator in cell for cell in plain))
+    separator = (settings.label_separator or next(found, None)) if multi_label else None
+    return LabelForm("names", multi_label, why, separator, bool(lists), verbatim)
+
+
+def clean_label(label: str) -> str:
+    """Without what nobody can see: spaces around it, a byte-order mark, an accent stored apart from its letter."""
+    return unicodedata.normalize("NFC", label).replace("\ufeff", "").strip()
+
+
+def read_list(cell: str) -> list[str] | None:
+    """A bracketed list, also inside Label Studio's {"choices": [...]}."""
+    choices = _CHOICES.fullmatch(cell)
+    return parse_list(choices[1] if choices else cell)
+
+
+def is_plainly_a_list(cell: str) -> bool:
+    """`[SPAM]` may be a name; `['spam']`, `[a, b]`, `[3]` and `[]` cannot be."""
+    items = read_list(cell)
+    return items is not None and (len(items) != 1 or items[0].isdigit() or cell[1:].lstrip()[0] in "'\"")
+
+
+def read_indicator(cell: str) -> float | None:
+    """0/1, true/false, yes/no, or a fraction. None for anything else."""
+    word = cell.strip().lower()
+    if word in SWITCH_WORDS:
+        return float(SWITCH_WORDS[word])
+    try:
+        value = float(word.replace(",", "."))
+    except ValueError:
+        return None
+    return value if 0 <= value <= 1 else None
+
+
+def _intervals(cells: Collection[str]) -> set[str]:
+    """`[0, 10]` alone may be two ids, but beside a half-open `(10, 20]` it is a range."""
+    found = set(filter(_INTERVAL.fullmatch, cells))
+    return found if any(cell[0] + cell[-1] in ("(]", "[)") for cell in found) else set()
+
+
+def _is_lone_indicator(column: str, cells: Collection[str], listed: Sequence[str], asked: bool | None) -> bool:
+    if listed:
+        return list(listed) == [column] and column not in cells
+    values = {read_indicator(cell) for cell in cells}
+    if not values or None in values:
+        return False
+    if asked is None:
+        return len(values) > MAX_GRADES
+    is_binary = values <= {0, 1}
+    # "0,1" may be two ids. A 0/1 column called label holds two classes, as in the usual fast-bert job.
+    has_commas = any("," in cell for cell in cells)
+    return len(values) > 3 or not (has_commas or (is_binary and column.lower() in GENERIC_COLUMNS))
+
+
+def _are_vectors(lists: Sequence[list[str] | None], labels: int) -> bool:
+    lengths = {len(items or ()) for items in lists}
+    regular = (len(lengths) == 1 and min(lengths) > 1) or (labels > 2 and labels in lengths)
+    return regular and all(read_indicator(item) is not None for items in lists for item in items or ())
+
+
+def _joins_listed(cell: str, listed: frozenset[str]) -> bool:
+    """As one class such a cell would be an error, so to read it as a set takes nothing away."""
+    parts = [part.strip() for part in re.split(f"[{SEPARATORS}]", cell)]
+    are_ids = all(part.isdecimal() and len(part) < 9 and int(part) < len(listed) for part in parts)
+    return len(parts) > 1 and (listed.issuperset(parts) or (are_ids and not any(map(str.isdecimal, listed))))
+
+
+@dataclass(frozen=True)
+class ParsedLabels:
+    """What each row says of each name: 1, 0 or a soft target between them."""
+
+    names: Sequence[str]
+    values: sparse.csr_array
+    labelled: Mask  # the row has usable labels, if only an empty set
+    blank: Mask  # it has none because a cell is empty, which is no error
+
+
+def parse_labels(
+    table: Table, columns: Sequence[str], form: LabelForm, listed: Sequence[str], findings: Findings
+) -> ParsedLabels:
+    if form.kind != "indicators":
+        return _parse_column(table, columns[0], form, listed, findings)
+    parsed = _parse_indicators(table, columns, findings)
+    return parsed if form.multi_label else _require_one_hot(parsed, table, findings)
+
+
+def _parse_column(
+    table: Table, column: str, form: LabelForm, listed: Sequence[str], findings: Findings
+) -> ParsedLabels:
+    cells, codes = distinct(table.cells[column])
+    index: dict[str, int] = {}
+    entries: list[tuple[float, int, int]] = []
+    refused: dict[str, list[int]] = {}
+    # Joined names have no way to say "none of them" but an empty cell.
+    blank_means_none = form.multi_label and form.kind == "names" and not form.bracketed
+    blank = np.array([not clean_label(cell) for cell in cells], bool)
+    usable = ~blank | blank_means_none
+    for code in np.flatnonzero(~blank):
+        cell = clean_label(cells[code])
+        try:
+            said = _read_vector(cell, listed) if form.kind == "vectors" else _read_names(cell, form)
+        except ValueError as error:
+            refused.setdefault(str(error), []).append(int(code))
+            usable[code] = False
+        else:
+            entries += [(value, int(code), index.setdefault(name, len(index))) for name, value in said.items()]
+
+    _report_padding(cells, codes, table, findings)
+    for fix, bad in refused.items():
+        cause = f"Cannot use the label cell {names([cells[code] for code in bad], limit=3)}"
+        findings.errors.append(table.locations.fault(np.flatnonzero(np.isin(codes, bad)), cause, fix))
+    if blank_means_none and blank[codes].any():
+        fix = "They count as rows to which no label applies; remove any that are just not labelled yet."
+        findings.warnings.append(table.locations.fault(np.flatnonzero(blank[codes]), "The label cell is empty", fix))
+
+    values, rows, ids = zip(*entries, strict=True) if entries else ((), (), ())
+    by_cell = sparse.csr_array((values, (rows, ids)), shape=(len(cells), len(index)), dtype=np.float32)
+    by_cell.eliminate_zeros()
+    parsed = ParsedLabels(list(index), by_cell[codes], usable[codes], (blank & ~usable)[codes])
+    return _require_one_hot(parsed, table, findings) if form.kind == "vectors" and not form.multi_label else parsed
+
+
+def _report_padding(cells: list[str], codes: Indices, table: Table, findings: Findings) -> None:
+    """Cells that `tidy` makes one label are not merged silently."""
+    spellings = Counter(map(clean_label, cells))
+    if padded := [
+        code for code, cell in enumerate(cells) if cell != clean_label(cell) != "" and spellings[clean_label(cell)] > 1
+    ]:
+        example = cells[padded[0]]
+        cause = f"A label differs from another only by spacing, as {quote(example)} from {quote(clean_label(example))},"
+        rows = np.flatnonzero(np.isin(codes, padded))
+        findings.warnings.append(table.locations.fault(rows, cause, "They are read as one label."))
+
+
+def _read_names(cell: str, form: LabelForm) -> dict[str, float]:
+    items = None
+    if cell not in form.verbatim:
+        if _OBJECT.match(cell) and (cell.startswith("[") or read_list(cell) is None):
+            raise ValueError('It holds a JSON object. Write only the name, or several as ["a", "b"].')
+        if form.bracketed or is_plainly_a_list(cell):
+            items = read_list(cell)
+            if items is None and cell.startswith(("['", '["', "[[")):
+                raise ValueError('The list is malformed. Write it as ["a", "b"].')
+        if items is None and form.separator:
+            wrapped = cell[0] + cell[-1] in ("()", "{}") and form.separator in cell and cell.count(cell[0]) == 1
+            items = (cell[1:-1] if wrapped else cell).split(form.separator)
+    found = [cell] if items is None else [name for name in map(clean_label, items) if name]
+    values = found if items is not None or cell in form.verbatim else cell.split()
+    if len(set(values)) < len(values) and set(values) <= {"0", "1", "0.0", "1.0"}:
+        raise ValueError(VECTOR_FIX)
+    if not form.multi_label and len(found) != 1:
+        raise ValueError("multi_label is false, so each row needs exactly one label. Or set multi_label to true.")
+    if any("\n" in name or "\r" in name for name in found):
+        raise ValueError("A label cannot hold a line break. Check that label_col names the right column.")
+    return dict.fromkeys(found, 1.0)
+
+
+def _read_vector(cell: str, listed: Sequence[str]) -> dict[str, float]:
+    items = read_list(cell) or []
+    values = [value for item in items if (value := read_indicator(item)) is not None]
+    if not len(values) == len(items) == len(listed) > 0:
+        raise ValueError(VECTOR_FIX)
+    return dict(zip(listed, values, strict=True))
+
+
+def _parse_indicators(table: Table, columns: Sequence[str], findings: Findings) -> ParsedLabels:
+    blank, refused = np.zeros(len(table), bool), np.zeros(len(table), bool)
+    parsed, has_zeros = [], False
+    for column in columns:
+        cells, codes = distinct(table.cells[column])
+        values = np.array([read_indicator(cell) for cell in cells], np.float32)  # None becomes NaN
+        empty = np.array([not cell.strip() for cell in cells], bool)
+        bad = np.isnan(values) & ~empty
+        if bad.any():
+            shown = names([cells[code] for code in np.flatnonzero(bad)], limit=3)
+            cause = f"The label column {quote(column)} holds {shown}, which is not a yes/no value,"
+            fix = "Use 0/1, true/false, yes/no or a fraction between 0 and 1."
+            findings.errors.append(table.locations.fault(np.flatnonzero(bad[codes]), cause, fix))
+        has_zeros |= bool((values == 0).any())
+        blank |= empty[codes]
+        refused |= bad[codes]
+        parsed.append(sparse.csc_array(np.nan_to_num(values)[codes, None]))
+    matrix = sparse.hstack(parsed, format="csr")
+    if blank.any() and matrix.nnz and not has_zeros:
+        findings.warn("The label columns hold no 0, so their empty cells are read as 0.", table.name)
+        blank[:] = False
+    return ParsedLabels(columns, matrix, ~blank & ~refused, blank & ~refused)
+
+
+def _require_one_hot(parsed: ParsedLabels, table: Table, findings: Findings) -> ParsedLabels:
+    one_hot = (np.diff(parsed.values.indptr) == 1) & (parsed.values.sum(axis=1) == 1)
+    if (bad := np.flatnonzero(parsed.labelled & ~one_hot)).size:
+        cause = "multi_label is false, but there is not exactly one 1 among the labels"
+        findings.errors.append(table.locations.fault(bad, cause, "Correct them, or set multi_label to true."))
+    return ParsedLabels(parsed.names, parsed.values, parsed.labelled & one_hot, parsed.blank)

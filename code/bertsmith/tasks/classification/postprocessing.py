@@ -1,0 +1,95 @@
+"""From logits to predictions, in NumPy alone. Validation, `predict` and `serve` all end here."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bertsmith.data.rows import Example
+from bertsmith.data.table import Mask, Matrix
+from bertsmith.models.manifest import Decisions, Manifest
+from bertsmith.tasks.base import Cells, Prediction
+
+THRESHOLD = 0.5
+
+
+TOP_LABELS = 3  # fast-bert's test_result.csv has three label and confidence pairs
+
+
+@dataclass(frozen=True)
+class PredictionArrays:
+    scores: Matrix
+    chosen: Mask  # the predicted labels, whether or not the model abstains
+    confidence: Matrix
+    abstained: Mask
+
+
+def to_scores(logits: Matrix, multi_label: bool) -> Matrix:
+    """A sigmoid for each label, or a softmax over them."""
+    if multi_label:
+        with np.errstate(over="ignore"):
+            return 1 / (1 + np.exp(-logits))
+    powers = np.exp(logits - logits.max(axis=1, keepdims=True))
+    return powers / powers.sum(axis=1, keepdims=True)
+
+
+def postprocess(decisions: Decisions, multi_label: bool, logits: Matrix, distances: Matrix) -> PredictionArrays:
+    """`distances` are out-of-scope scores, and zero for a model that does not measure them."""
+    calibrated = logits.astype(np.float64) / decisions.temperature + np.array(decisions.offsets or 0.0)
+    scores = to_scores(calibrated, multi_label)
+    if multi_label:
+        chosen = scores > np.array(decisions.thresholds or THRESHOLD)
+        probability = np.where(chosen, scores, 1 - scores).prod(axis=1)
+    else:
+        chosen, probability = np.arange(scores.shape[1]) == scores.argmax(axis=1, keepdims=True), scores.max(axis=1)
+    rule = decisions.abstention
+    confidence = scoped_confidence(probability, distances, rule.distance_weight if rule else 0.0)
+    return PredictionArrays(scores, chosen, confidence, confidence < (rule.cutoff if rule else 0.0))
+
+
+def scoped_confidence(probability: Matrix, distances: Matrix, distance_weight: float) -> Matrix:
+    """The model's own probability of being right, lowered for a text that is unlike any it has seen."""
+    return probability * np.exp(-distance_weight * distances)
+
+
+def to_dicts(
+    predictions: PredictionArrays, truncated: Sequence[bool], examples: Sequence[Example], labels: Sequence[str]
+) -> Iterator[Prediction]:
+    for row, example in enumerate(examples):
+        abstained = example.is_empty or bool(predictions.abstained[row])
+        yield {
+            "labels": []
+            if abstained
+            else [labels[index] for index in np.flatnonzero(predictions.chosen[row]).tolist()],
+            "scores": dict(zip(labels, predictions.scores[row].tolist(), strict=True)),
+            "abstained": abstained,
+            "truncated": truncated[row],
+        }
+
+
+def empty_prediction(manifest: Manifest) -> Prediction:
+    return {"labels": [], "scores": dict.fromkeys(manifest.labels, 0.0), "abstained": True, "truncated": False}
+
+
+def file_cells(prediction: Prediction, manifest: Manifest) -> Cells:
+    return {
+        "predicted": "" if prediction["abstained"] else labels_cell(prediction["labels"], manifest.multi_label),
+        **ranked_cells(prediction["scores"], TOP_LABELS),
+        **{flag: prediction[flag] for flag in ("abstained", "truncated")},
+    }
+
+
+def ranked(scores: Mapping[str, float], count: int | None) -> list[tuple[str, float]]:
+    return sorted(scores.items(), key=lambda pair: -pair[1])[:count]
+
+
+def ranked_cells(scores: Mapping[str, float], count: int | None) -> Cells:
+    cells: Cells = {}
+    for place, (label, score) in enumerate(ranked(scores, count), 1):
+        cells |= {f"label_{place}": label, f"confidence_{place}": score}
+    return cells
+
+
+def labels_cell(labels: Sequence[str], multi_label: bool) -> str:
+    return json.dumps(labels, ensure_ascii=False) if multi_label else labels[0]

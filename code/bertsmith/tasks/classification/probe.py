@@ -1,0 +1,171 @@
+"""The linear probe: fitting a new head by logistic regression on the frozen encoder's features."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bertsmith import stopping
+from bertsmith.data.sampler import BatchSchedule
+from bertsmith.data.store import Store
+from bertsmith.distributed import Replica, to_device
+from bertsmith.tasks.base import Autocast
+from bertsmith.tasks.classification.model import (
+    ClassificationLoss,
+    Classifier,
+    compute_features,
+    compute_logits,
+    output_layer,
+)
+
+MAX_ROWS = 16_000
+BLOCK_CELLS = 2**22  # of logits at a time, which bounds the memory for thousands of labels
+# Fine-tuning shakes each feature in proportion to its size, by dropout and by the updates themselves. Where features
+# are far larger than their spread, a head that did not allow for that would have weights huge enough to derail it.
+JITTER = 0.1
+
+
+MAX_ITERATIONS = 300
+BIAS_PENALTY = 1e-2  # keeps finite the bias of a label that the sample lacks
+
+
+@dataclass(frozen=True)
+class Problem:
+    outputs: int
+    loss_of: Callable[[slice, Tensor], Tensor]  # of some rows, given their logits
+    curvature: float  # a typical second derivative of a row's loss in one logit
+    block_rows: int
+
+
+class LinearProbe:
+    """Each fit sets some weights, alike on all replicas, and leaves the others' logits as they are."""
+
+    def __init__(
+        self,
+        network: Classifier,
+        loss: ClassificationLoss,
+        store: Store,
+        replica: Replica,
+        schedule: BatchSchedule,
+        autocast: Autocast,
+    ) -> None:
+        self._network, self._loss, self._store, self._replica, self._autocast = network, loss, store, replica, autocast
+        self._rows = np.sort(np.random.default_rng(schedule.seed).permutation(len(store))[:MAX_ROWS])
+        self._jitter, self._labels = JITTER if schedule.steps else 0.0, len(loss.label_set.labels)
+        self._curvature = 0.2 / max(self._labels, 4)
+
+    def fit_columns(self, beside_text: bool) -> None:
+        """Always, since a learning rate that suits the encoder would barely move these weights from zero."""
+        assert self._network.columns
+        features, others = self._column_features(), None
+        if beside_text:
+            logits = partial(compute_logits, self._network, self._store, self._rows, self._replica)
+            others = self._in_job_precision(lambda: to_device(logits(), self._replica.device))
+        ones = torch.ones_like(features[0])  # they all lie between 0 and 1, and a rare one must not be magnified
+        self._fit(self._network.columns, list(range(self._labels)), features, ones, ones, others)
+
+    def fit_outputs(self, new: list[int]) -> int:
+        """Returns the number of rows used."""
+        network, head = self._network, output_layer(self._network.model)
+        assert head
+        features = self._in_job_precision(
+            partial(
+                compute_features, network, self._store, self._rows, self._replica, lambda _, row: row, head.in_features
+            )
+        )
+        with torch.no_grad():
+            parts = [network.columns(self._column_features())] if network.columns else []
+            if len(new) < self._labels:
+                parts.append(head(features).index_fill(1, torch.tensor(new, device=features.device), 0.0))
+        spread = (features - features.mean(0) * (head.bias is not None)).square().mean(0).sqrt()
+        # A feature that barely varies, such as a saturated tanh, holds rounding noise that must not be magnified.
+        spread = spread.clamp(min=max(0.1 * float(spread.mean()), 1e-4))
+        # A choice of two overfits far sooner than one of many.
+        penalty = 100.0 if self._loss.label_set.multi_label else max(10.0, 500 / self._labels)
+        penalties = penalty + self._curvature * self._jitter * features.square().sum(0) / spread.square()
+        self._fit(head, new, features, spread, penalties, torch.stack(parts).sum(0) if parts else None)
+        return len(self._rows)
+
+    def _in_job_precision(self, compute: Callable[[], Tensor]) -> Tensor:
+        """Or again in fp32, for a model such as T5 that overflows in fp16. All replicas get the same values."""
+        with self._autocast():
+            values = compute()
+        return values if values.isfinite().all() else compute()
+
+    def _column_features(self) -> Tensor:
+        assert self._network.columns
+        return to_device(
+            self._store.column_features(self._rows, self._network.columns.in_features), self._replica.device
+        )
+
+    def _fit(
+        self,
+        layer: nn.Linear,
+        outputs: list[int],
+        features: Tensor,
+        scales: Tensor,
+        penalties: Tensor,
+        others: Tensor | None,
+    ) -> None:
+        replica, places = self._replica, torch.tensor(outputs, device=features.device)
+
+        @cache
+        def targets(start: int, stop: int) -> Tensor:
+            return self._loss.targets(self._store, self._rows[start:stop], replica.device)
+
+        def loss_of(block: slice, logits: Tensor) -> Tensor:
+            whole = logits if others is None else others[block].index_add(1, places, logits)
+            return self._loss.sum(whole, targets(block.start, block.stop))
+
+        problem = Problem(len(outputs), loss_of, self._curvature, max(1, BLOCK_CELLS // self._labels))
+        fitted = torch.zeros(len(outputs), layer.in_features + 1, device=replica.device)
+        if replica.is_leader:
+            with suppress(stopping.Stop):  # the poll raises it again, on all replicas
+                fitted += solve(problem, features, scales, penalties, layer.bias is not None)
+        replica.poll()
+        replica.total(fitted)
+        layer.weight.data[outputs] = fitted[:, :-1]
+        if layer.bias is not None:
+            layer.bias.data[outputs] = fitted[:, -1]
+
+
+def solve(problem: Problem, features: Tensor, scales: Tensor, penalties: Tensor, with_bias: bool) -> Tensor:
+    """The weights, with the bias as a last column. The optimum is unique, so rounding cannot send it far.
+
+    `penalties` are scikit-learn's 1 / C, on the features divided by their `scales`.
+    """
+    mean = features.mean(0) * with_bias
+    inputs = torch.cat([(features - mean) / scales, torch.full_like(features[:, :1], with_bias)], dim=1)
+    weights = _minimize(problem, inputs, torch.cat([penalties, penalties.new_tensor([BIAS_PENALTY])]))
+    scaled = weights[:, :-1] / scales
+    return torch.cat([scaled, weights[:, -1:] - scaled @ mean[:, None]], dim=1)
+
+
+def _minimize(problem: Problem, inputs: Tensor, penalties: Tensor) -> Tensor:
+    # L-BFGS needs several times fewer iterations in coordinates where the curvature is about the same every way.
+    values, vectors = torch.linalg.eigh(inputs.T @ inputs * problem.curvature + penalties.diag())
+    basis = (vectors * values.clamp(min=BIAS_PENALTY).rsqrt()).T  # rounding can take the smallest below zero
+    blocks = [slice(start, start + problem.block_rows) for start in range(0, len(inputs), problem.block_rows)]
+    point = inputs.new_zeros(problem.outputs, len(basis), requires_grad=True)
+    solver = torch.optim.LBFGS(
+        [point], max_iter=MAX_ITERATIONS, tolerance_grad=1e-5, history_size=10, line_search_fn="strong_wolfe"
+    )
+
+    def objective() -> Tensor:
+        if stopping.requested():
+            raise stopping.Stop
+        solver.zero_grad()
+        total = 0.5 * (penalties * (point @ basis).square()).sum()
+        total.backward()
+        for block in blocks:
+            loss = problem.loss_of(block, inputs[block] @ (point @ basis).T)
+            loss.backward()
+            total = total.detach() + loss.detach()
+        return total
+
+    solver.step(objective)
+    return point.detach() @ basis

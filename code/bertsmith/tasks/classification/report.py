@@ -1,0 +1,166 @@
+"""A classifier's part of report.html, its model card, and its prediction files."""
+
+import csv
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+
+from bertsmith.data.rows import POSITIVE, LabelSet
+from bertsmith.data.store import Store
+from bertsmith.data.table import Mask
+from bertsmith.files import escape_formula
+from bertsmith.report import Chart, ReportData, learning_curves, line_chart, write_page
+from bertsmith.tasks.base import Cells
+from bertsmith.tasks.classification.calibration import calibration_error, reliability
+from bertsmith.tasks.classification.evaluate import ClassifierMetrics, SplitResult
+from bertsmith.tasks.classification.metrics import exact_match, widened
+from bertsmith.tasks.classification.postprocessing import TOP_LABELS, PredictionArrays, labels_cell, ranked_cells
+
+TEMPLATES = Path(__file__).with_name("templates")
+MIN_IN_BIN = 5
+CURVE_POINTS = 50
+
+
+SHOWN_PAIRS, SHOWN_ROWS = 12, 20
+CONFIDENT = 0.7
+MAX_LABELS_PAIRED = 5  # a row that is wrong in more than that many labels points to no pair
+
+
+def write_report(path: Path, report: ReportData, metrics: ClassifierMetrics) -> None:
+    main_metric, label_set = metrics.main_metric, metrics.label_set
+    second = {"f1_micro": "micro F1"} if label_set.multi_label else {"accuracy": "accuracy"}
+    details: dict[str, object] = {"curves": learning_curves(report, "Validation", {"f1_macro": "macro F1", **second})}
+    if main_metric:
+        result = metrics.splits[main_metric.split]
+        details |= _calibration(result, label_set.multi_label) | {
+            "labels": sorted(report.summary["per_label"].items(), key=lambda row: (row[1]["f1"] is None, row[1]["f1"])),
+            "confusions": confusions(result, label_set.all_names),
+            "mistakes": confident_mistakes(list(metrics.splits.values()), label_set.all_names, label_set.multi_label),
+            "abstaining": _abstaining(result) if metrics.decisions.abstention else None,
+        }
+    write_page(path, TEMPLATES / "report.html", report, main_metric=main_metric, decisions=metrics.decisions, **details)
+
+
+def write_card(path: Path, report: ReportData, metrics: ClassifierMetrics) -> None:
+    write_page(path, TEMPLATES / "card.md", report, main_metric=metrics.main_metric, decisions=metrics.decisions)
+
+
+def _calibration(result: SplitResult, multi_label: bool) -> dict[str, object]:
+    after, before = (
+        reliability(each, result.truth, multi_label) for each in (result.cross_fitted.scores, result.uncalibrated)
+    )
+    series = {
+        name: [(each.score, each.hit_rate) for each in bins if each.count >= MIN_IN_BIN]
+        for name, bins in (("as served", after), ("uncalibrated", before))
+    }
+    chart = line_chart("Share that is right", "score", {**series, "ideal": [(0, 0), (1, 1)]})
+    return {"reliability": chart, "uncalibrated_error": calibration_error(before)}
+
+
+def _abstaining(result: SplitResult) -> Chart | None:
+    right = exact_match(result.truth, result.cross_fitted.chosen)[
+        np.argsort(-result.cross_fitted.confidence, kind="stable")
+    ]
+    counts = np.unique(np.linspace(0, len(right), CURVE_POINTS + 1)[1:].round().clip(min=1).astype(int))
+    points = [(count / len(right), right[:count].mean()) for count in counts]
+    return line_chart("Precision", "share of rows answered, most confident first", {"precision": points})
+
+
+@dataclass(frozen=True)
+class Confusion:
+    truth: str
+    answer: str
+    rows: int
+    share: float  # of the rows with the true label
+
+
+@dataclass(frozen=True)
+class Mistake:
+    file: str
+    row: int
+    text: str
+    given: list[str]
+    answer: list[str]
+    confidence: float
+
+
+def confusions(result: SplitResult, names: Sequence[str]) -> list[Confusion]:
+    """For multi-label, a label that was missed with one that was wrongly given to the same row."""
+    truth, chosen = result.truth, widened(result.cross_fitted.chosen, result.truth)
+    pairs = Counter[tuple[int, int]]()
+    for row in np.flatnonzero((truth != chosen).any(axis=1)):
+        missed, added = np.flatnonzero(truth[row] & ~chosen[row]), np.flatnonzero(chosen[row] & ~truth[row])
+        if max(len(missed), len(added)) <= MAX_LABELS_PAIRED:
+            pairs.update(product(missed.tolist(), added.tolist()))
+    support = truth.sum(axis=0)
+    return [
+        Confusion(names[true], names[given], count, count / support[true])
+        for (true, given), count in pairs.most_common(SHOWN_PAIRS)
+    ]
+
+
+def confident_mistakes(splits: Sequence[SplitResult], names: Sequence[str], multi_label: bool) -> list[Mistake]:
+    def named(cells: Mask) -> list[str]:
+        return [names[index] for index in np.flatnonzero(cells).tolist()]
+
+    found = []
+    for result in splits:
+        predictions, known = result.cross_fitted, result.truth[:, : result.cross_fitted.scores.shape[1]]
+        if multi_label:
+            # Most labels are absent and score near 0, so only a label that the model insists on is telling.
+            confidence = np.where(predictions.chosen & ~known, predictions.scores, 0).max(axis=1)
+        else:
+            confidence = np.where(
+                known.any(axis=1) & (known != predictions.chosen).any(axis=1), predictions.scores.max(1), 0
+            )
+        worst = np.argsort(-confidence, kind="stable")[:SHOWN_ROWS]
+        worst = worst[confidence[worst] >= CONFIDENT]
+        for index, record in zip(worst, result.store.records(result.labelled[worst]), strict=True):
+            given, answer = named(result.truth[index]), named(predictions.chosen[index])
+            found.append(Mistake(record["file"], record["row"], record["text"], given, answer, confidence[index]))
+    return sorted(found, key=lambda mistake: -mistake.confidence)[:SHOWN_ROWS]
+
+
+def write_val_predictions(path: Path, store: Store, predictions: PredictionArrays, label_set: LabelSet) -> None:
+    def records() -> Iterator[Cells]:
+        for row, (source, truth) in enumerate(zip(store.records(), _truths(store, label_set), strict=True)):
+            scores = zip(label_set.labels, predictions.scores[row].astype(np.float32), strict=True)
+            by_label = {f"score_{label}": score for label, score in scores}
+            yield {**source, "ground_truth": truth, "predicted": _predicted(predictions, row, label_set), **by_label}
+
+    _write(path, records())
+
+
+def write_test_result(path: Path, store: Store, predictions: PredictionArrays, label_set: LabelSet) -> None:
+    def records() -> Iterator[Cells]:
+        for row, (source, truth) in enumerate(zip(store.records(), _truths(store, label_set), strict=True)):
+            scores = dict(zip(label_set.labels, predictions.scores[row].astype(np.float32), strict=True))
+            record: Cells = {"text": source["text"], "ground_truth": truth, **ranked_cells(scores, TOP_LABELS)}
+            yield record | ({"id": source["id"]} if "id" in source else {})
+
+    _write(path, records())
+
+
+def _predicted(predictions: PredictionArrays, row: int, label_set: LabelSet) -> str:
+    chosen = [label_set.labels[index] for index in np.flatnonzero(predictions.chosen[row])]
+    return "" if predictions.abstained[row] else labels_cell(chosen, label_set.multi_label)
+
+
+def _truths(store: Store, label_set: LabelSet) -> Iterator[str]:
+    names = label_set.all_names
+    for row, labelled in enumerate(store.labelled):
+        present = np.flatnonzero(store.targets(np.array([row]), len(names))[0] >= POSITIVE)
+        yield labels_cell([names[index] for index in present], label_set.multi_label) if labelled else ""
+
+
+def _write(path: Path, records: Iterable[Cells]) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        for number, record in enumerate(records):
+            if number == 0:
+                writer.writerow(record)
+            writer.writerow(map(escape_formula, record.values()))

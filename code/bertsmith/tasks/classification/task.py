@@ -1,0 +1,195 @@
+"""Training a single- or multi-label classifier."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor, nn
+
+from bertsmith import stopping
+from bertsmith.data.store import Store
+from bertsmith.data.table import Indices, Matrix
+from bertsmith.distributed import Replica
+from bertsmith.errors import UserError, plural
+from bertsmith.job import Job, Metrics, TrainState
+from bertsmith.models.packed.kernels import PackedOptions
+from bertsmith.report import ReportData
+from bertsmith.tasks.base import Autocast, Evaluation, Results
+from bertsmith.tasks.classification.evaluate import (
+    ClassifierMetrics,
+    LabelChanges,
+    calibrate_and_score,
+    check_min_score,
+    compare_with_earlier,
+    log_lines,
+)
+from bertsmith.tasks.classification.label_set import write_label_file
+from bertsmith.tasks.classification.metrics import multi_label_metrics, single_label_metrics
+from bertsmith.tasks.classification.model import (
+    Centroids,
+    ClassificationLoss,
+    Classifier,
+    compute_logits,
+    fit_centroids,
+    load_classifier,
+    logits_and_distances,
+    output_layer,
+    save_centroids,
+    save_columns,
+)
+from bertsmith.tasks.classification.postprocessing import to_scores
+from bertsmith.tasks.classification.probe import LinearProbe
+from bertsmith.tasks.classification.report import write_card, write_report, write_test_result, write_val_predictions
+
+NOT_FINITE = "Training diverged: the model's scores are not finite. Lower lr. No model is saved."
+SAMPLE_ROWS = 32
+SATURATED_LOGIT = 15
+BLOWN_UP_LOGIT = 200  # a sound classifier stays under about 30
+
+
+class ClassificationTask:
+    ties_embeddings = False
+
+    def __init__(self, job: Job, stores: Mapping[str, Store], replica: Replica) -> None:
+        assert job.label_set
+        self._job, self._stores, self._replica, self._label_set = job, stores, replica, job.label_set
+        self._loss = ClassificationLoss(job.label_set)
+        if job.settings.class_weights == "balanced":
+            self._loss = self._loss.balanced(stores["train"])
+        self.loaded = loaded = load_classifier(job.start, job.label_set)
+        loaded.model.to(replica.device)
+        labels = job.label_set.labels
+        self._uses_probe = job.settings.head_init == "probe" and output_layer(loaded.model) is not None
+        self._new_labels = [index for index, label in enumerate(labels) if label not in loaded.kept_labels]
+        self._changes = LabelChanges.between(loaded.earlier_labels, labels) if loaded.earlier_labels else None
+        self._centroids: Centroids | None = None
+        self.starts_at_random = not (loaded.kept_labels or self._uses_probe)
+
+    def network(self, packed: PackedOptions | None) -> Classifier:
+        return Classifier(self.loaded.model, packed, self._job.prepared.feature_config.column_features)
+
+    def initialize(self, network: Classifier, log: Callable[[str], None], autocast: Autocast) -> None:
+        schedule, kept, new = self._job.prepared.schedule, self.loaded.kept_labels, self._new_labels
+        if new and not (self._uses_probe or schedule.steps):
+            raise UserError(
+                "epochs is 0 and the head is random, so nothing would be learned. "
+                "Raise epochs, or set head_init to probe."
+            )
+        if self._changes or kept:
+            log(str(self._changes or "The starting model's head is kept."))
+        probe = LinearProbe(network, self._loss, self._stores["train"], self._replica, schedule, autocast)
+        if network.columns:
+            probe.fit_columns(beside_text=not new)
+        head = "The rest of the head" if kept else "The head"
+        if new and self._uses_probe:
+            log(f"{head} is new. Fitting it as a linear probe on the frozen encoder's features.")
+            log(f"Fitted the head on {plural(probe.fit_outputs(new), 'row')}.")
+        elif new:
+            log(f"{head} is new, and starts at random.")
+
+    def measure_health(self, network: Classifier) -> float:
+        return spread(sample_logits(network, self._stores["train"], self._replica))
+
+    def weight(self, store: Store, rows: Indices) -> float:
+        return self._loss.weight(store, rows)
+
+    def loss_sum(self, model: nn.Module, store: Store, rows: Indices, epoch: int) -> Tensor:
+        logits = model(store.tokens(rows))
+        return self._loss.sum(logits, self._loss.targets(store, rows, logits.device))
+
+    def evaluate(self, network: Classifier, store: Store, centroids: Centroids | None = None) -> Evaluation:
+        logits, distances = logits_and_distances(network, centroids, store, self._replica)
+        if not np.isfinite(logits).all():
+            raise UserError(NOT_FINITE)
+        labelled = np.flatnonzero(store.labelled)
+        targets = store.targets(labelled, len(self._label_set.all_names))
+        measure = multi_label_metrics if self._label_set.multi_label else single_label_metrics
+        return Evaluation(measure(logits[labelled], targets) if labelled.size else {}, logits, distances)
+
+    def selection_key(self, metrics: Metrics) -> tuple[float, ...]:
+        """Macro F1, since accuracy hides rare labels. Loss breaks ties."""
+        return metrics.get("f1_macro") or 0.0, -(metrics.get("loss") or 0.0)
+
+    def check_health(self, network: Classifier, before: float, val: Evaluation | None) -> None:
+        logits = sample_logits(network, self._stores["train"], self._replica)
+        check_not_collapsed(logits, before, val.logits if val else None, self._label_set.multi_label)
+
+    def evaluate_final(self, network: Classifier, val: Evaluation | None) -> dict[str, Evaluation]:
+        centroids = None
+        if self._job.settings.target_precision and not self._label_set.multi_label:
+            centroids = fit_centroids(network, self._stores["train"], self._replica)
+        evaluations = {"val": val} if val and not centroids else {}  # the best epoch's has no out-of-scope scores
+        for split in ("val", "test"):
+            if split in self._stores and split not in evaluations:
+                evaluations[split] = self.evaluate(network, self._stores[split], centroids)
+        self._centroids = centroids
+        return evaluations
+
+    def summarize(
+        self, network: Classifier, evaluations: Mapping[str, Evaluation], state: TrainState, finished: bool
+    ) -> Results:
+        job, changes, comparison = self._job, self._changes, None
+        scored = calibrate_and_score(self._label_set, self._stores, evaluations, job.settings.target_precision)
+        if changes and changes.kept and "val" in evaluations and not stopping.requested():
+            comparison = compare_with_earlier(job, scored, self._replica)
+        labels = {"labels": self._label_set.labels, "multi_label": self._label_set.multi_label}
+        return Results(
+            summary={
+                **labels,
+                **{split: scored.splits[split].metrics if split in scored.splits else {} for split in ("val", "test")},
+                "verdict": scored.main_metric and asdict(scored.main_metric),
+                "per_label": scored.per_label(),
+                "label_changes": changes and asdict(changes),
+                "earlier_model": comparison and asdict(comparison),
+            },
+            write_results=partial(_write_results, scored),
+            write_model_files=partial(self._write_model_files, network, scored),
+            manifest=labels | {"decisions": scored.decisions},
+            log_lines=list(log_lines(scored, comparison, state)),
+            failure=check_min_score(job, scored.main_metric) if finished else None,
+        )
+
+    def _write_model_files(
+        self, network: Classifier, scored: ClassifierMetrics, folder: Path, report: ReportData
+    ) -> None:
+        write_label_file(folder / "labels.csv", scored.label_set.labels)
+        write_card(folder / "model_out/README.md", report, scored)
+        save_columns(folder, network)
+        if self._centroids:
+            save_centroids(folder, self._centroids)
+
+
+def _write_results(scored: ClassifierMetrics, folder: Path, report: ReportData) -> None:
+    write_report(folder / "report.html", report, scored)
+    if val := scored.splits.get("val"):
+        write_val_predictions(folder / "val_predictions.csv", val.store, val.served, scored.label_set)
+    if test := scored.splits.get("test"):
+        write_test_result(folder / "test_result.csv", test.store, test.served, scored.label_set)
+
+
+def sample_logits(classifier: Classifier, train: Store, replica: Replica) -> Matrix:
+    """Of a few training rows, of all lengths and with different labels. Too quick to be worth stopping."""
+    by_length = np.argsort(train.lengths, kind="stable")[np.linspace(0, len(train) - 1, SAMPLE_ROWS).astype(int)]
+    rows = np.union1d(by_length, train.rows_of_different_labels(SAMPLE_ROWS))
+    return compute_logits(classifier, train, rows, replica, stoppable=False)
+
+
+def spread(values: Matrix) -> float:
+    return float(np.ptp(values, axis=0).max())
+
+
+def check_not_collapsed(logits: Matrix, start_spread: float, val_logits: Matrix | None, multi_label: bool) -> None:
+    """A small random model's logits differ only slightly from the first, so its start is the yardstick."""
+    if not np.isfinite(logits).all():
+        raise UserError(NOT_FINITE)
+    flat = spread(logits) <= min(1e-2, start_spread / 100)
+    saturated = np.abs(logits).max() > SATURATED_LOGIT and spread(to_scores(logits, multi_label)) < 1e-6
+    if (flat or saturated) and (val_logits is None or spread(to_scores(val_logits, multi_label)) < 1e-2):
+        raise UserError(
+            "The trained model gives every row the same scores, so it is not saved. Lower lr or raise warmup_steps, "
+            "and check that the model's tokenizer knows the texts."
+        )
+    if (largest := np.abs(logits).max()) > BLOWN_UP_LOGIT:
+        raise UserError(f"Training diverged: the model's logits reach {largest:.3g}. Lower lr. No model is saved.")

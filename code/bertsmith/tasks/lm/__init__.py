@@ -1,0 +1,92 @@
+"""Masked and causal language models."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from bertsmith.data.store import Store
+from bertsmith.errors import Findings, UserError
+from bertsmith.job import Job
+from bertsmith.models.config import ModelClass, model_types
+from bertsmith.models.manifest import Manifest
+from bertsmith.settings.schema import Settings, TaskName
+from bertsmith.tasks.base import Pipeline, Task, TaskSpec
+from bertsmith.tasks.lm.corpus import read_corpus
+
+SETTINGS = ("mlm", "mlm_probability", "line_by_line", "block_size")
+_ANY_MASK = re.compile(r"\[MASK\]|<mask>")
+
+
+def implied_task(settings: Settings) -> TaskName:
+    return "causal_lm" if settings.mlm is False else "masked_lm"
+
+
+def _check_settings(settings: Settings, findings: Findings) -> None:
+    if settings.mlm is not None and settings.task != implied_task(settings):
+        findings.error(f"task is {settings.task}, but mlm is {str(settings.mlm).lower()}. Leave one of them out.")
+    if settings.min_score is not None:
+        findings.error("min_score is a macro F1, which a language model does not have. Leave it out.")
+
+
+def _is_bidirectional(config: Any) -> bool:
+    is_encoder = config.model_type in model_types("MASKED_LM") and not getattr(config, "is_decoder", False)
+    return is_encoder or config.model_type == "xlnet"
+
+
+def _supports_masked(config: Any) -> bool:
+    return config.model_type in model_types("MASKED_LM") and _is_bidirectional(config) and not config.is_encoder_decoder
+
+
+def _supports_causal(config: Any) -> bool:
+    """transformers would make a causal model of BERT, whose perplexity is superb because it sees the answer."""
+    return config.model_type in model_types("CAUSAL_LM") and not (
+        _is_bidirectional(config) or config.is_encoder_decoder
+    )
+
+
+MODEL_CLASSES = {
+    "masked_lm": ModelClass("AutoModelForMaskedLM", "masked language model", "roberta-base", _supports_masked),
+    "causal_lm": ModelClass("AutoModelForCausalLM", "causal language model", "gpt2", _supports_causal),
+}
+
+
+def _with_own_mask(text: str, manifest: Manifest) -> str:
+    if manifest.mask_token and text.strip():
+        text = _ANY_MASK.sub(lambda _: manifest.mask_token or "", text)
+        if manifest.mask_token not in text:
+            raise UserError(f"The text has no mask to fill. Write {manifest.mask_token} in place of a word.")
+    return text
+
+
+def _load_task(job: Job, stores: Mapping[str, Store], replica: Any) -> Task:
+    from bertsmith.tasks.lm.task import LanguageModelTask
+
+    return LanguageModelTask(job, stores, replica)
+
+
+def _load_pipeline(folder: Path, manifest: Manifest, device: Any) -> Pipeline:
+    from bertsmith.tasks.lm.pipeline import FillMaskPipeline, TextGenerationPipeline
+
+    return (FillMaskPipeline if manifest.task == "masked_lm" else TextGenerationPipeline)(folder, manifest, device)
+
+
+MASKED_SPEC = TaskSpec(
+    model_class=MODEL_CLASSES["masked_lm"],
+    settings=SETTINGS,
+    default_model="distilbert/distilbert-base-uncased",
+    default_lr=5e-5,
+    check_settings=_check_settings,
+    is_corpus=True,
+    read=read_corpus,
+    load_task=_load_task,
+    load_pipeline=_load_pipeline,
+    prepare_text=_with_own_mask,
+    empty_prediction=lambda _: {"completion": "", "truncated": False},
+    file_cells=lambda prediction, _: {key: prediction[key] for key in ("completion", "truncated")},
+    response_cells=lambda prediction, _: {"completion": prediction["completion"]},
+)
+CAUSAL_SPEC = replace(
+    MASKED_SPEC, model_class=MODEL_CLASSES["causal_lm"], default_model="distilbert/distilgpt2", generates=True
+)

@@ -1,1 +1,0 @@
-"""Saving a run, and carrying on from where it stopped."""

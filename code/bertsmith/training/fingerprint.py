@@ -1,0 +1,77 @@
+"""The run fingerprint: all that decides a run's updates. Hosts must agree on it, and a checkpoint must match it."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from bertsmith.data.sampler import make_schedule
+from bertsmith.data.store import Store
+from bertsmith.job import Job, Prepared
+
+SETTINGS = {
+    *("task", "optimizer_type", "lr_schedule", "weight_decay", "dropout", "head_init", "class_weights"),
+    *("early_stopping_patience", "random_state", "mlm_probability", "precision", "fp16"),
+}
+DIGESTS = {"train": "the training rows", "val": "the validation rows", "test": "the test rows"}
+MODEL, LABELS = "the starting model", "the labels"
+WEIGHT_PATTERNS = ("config.json", "model*.safetensors", "pytorch_model*.bin")
+
+
+def take_digests(prepared: Prepared, model_folder: Path) -> dict[str, str]:
+    """Of contents, so that a job may be moved to another folder or another host."""
+    model = hashlib.sha256()
+    weights = [sorted(model_folder.glob(pattern)) for pattern in WEIGHT_PATTERNS]
+    for path in weights[0] + (weights[1] or weights[2]):
+        with path.open("rb") as file:
+            model.update(hashlib.file_digest(file, "sha256").digest())
+    rows = {DIGESTS[split]: Store(path).digest() for split, path in prepared.stores.items()}
+    return {**rows, MODEL: model.hexdigest()}
+
+
+def fingerprint_of(job: Job) -> dict[str, Any]:
+    schedule, labels = (
+        job.prepared.schedule,
+        json.dumps(job.label_set and [job.label_set.labels, job.label_set.multi_label]),
+    )
+    return {
+        **job.settings.model_dump(include=SETTINGS),
+        "lr": job.prepared.lr,
+        "max_seq_length": job.prepared.feature_config.max_seq_length,
+        "global_batch_size": schedule.batch_size,
+        "epochs": schedule.epochs,
+        "updates": schedule.steps,
+        "warmup_steps": schedule.warmup_steps,
+        LABELS: hashlib.sha256(labels.encode()).hexdigest(),
+        **{name: digest for name, digest in job.digests.items() if name != DIGESTS["test"]},
+    }
+
+
+def run_name(fingerprint: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(fingerprint, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
+    """Such as "lr (0.001 there, 0.002 here)"."""
+    keys = [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]
+    return [
+        key if key in (*DIGESTS.values(), MODEL, LABELS) else f"{key} ({theirs.get(key)} there, {ours.get(key)} here)"
+        for key in keys
+    ]
+
+
+def rows_per_replica(job: Job) -> int | None:
+    """Where the settings fix this and not the size of an update, which then depends on the hardware."""
+    settings = job.settings
+    if settings.global_batch_size or not settings.train_batch_size:
+        return None
+    return settings.train_batch_size * settings.grad_accumulation_steps
+
+
+def with_batch_size(job: Job, batch_size: int) -> Job:
+    settings, schedule = job.settings.model_copy(update={"global_batch_size": batch_size}), job.prepared.schedule
+    return job.model_copy(
+        update={"prepared": replace(job.prepared, schedule=make_schedule(settings, schedule.rows, schedule.replicas))}
+    )

@@ -1,0 +1,155 @@
+"""A worker is the process that torchrun starts for each replica, with the scratch folder and the launcher's PID.
+
+It reports to its launcher through files in that folder: a heartbeat, and its error if it fails.
+"""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from bertsmith import stopping
+from bertsmith.errors import JobError, as_job_error
+from bertsmith.job import Job
+from bertsmith.process import prepare_process
+
+PORT = int(os.environ.get("BERTSMITH_PORT", 7777))
+JOIN_SECONDS = float(os.environ.get("BERTSMITH_JOIN_SECONDS", 900))  # hosts do not all start at once
+SILENCE_SECONDS = float(os.environ.get("BERTSMITH_SILENCE_SECONDS", 60))
+TICK_SECONDS = 0.1
+
+
+JOB = "job.json"
+# What a replica sees when another one dies.
+LOST_PEER = (
+    *("Connection closed by peer", "Connection reset by peer", "remote process exited", "Broken pipe"),
+    *("DistNetworkError", "Application timeout caused pair closure"),
+)
+
+
+if TYPE_CHECKING:
+    from bertsmith.distributed import Replica
+
+# A last resort. The launchers notice a lost replica far sooner, and a live one may be busy for minutes.
+COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+
+
+def post_heartbeat(folder: Path, rank: int) -> None:
+    (folder / f"heartbeat-{rank}").touch()
+
+
+class Heartbeats:
+    """Counts polls and not seconds, so that a suspended laptop does not wake to a failed job."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._seen: dict[Path, tuple[int, int]] = {}  # the last heartbeat, and the polls since
+
+    def __len__(self) -> int:
+        return len(self._seen)
+
+    def silent_for(self, seconds: float) -> int | None:
+        for path in self._folder.glob("heartbeat-*"):
+            heartbeat, (last, polls) = path.stat().st_mtime_ns, self._seen.get(path, (0, 0))
+            self._seen[path] = (heartbeat, polls + 1 if heartbeat == last else 0)
+        silent = (path for path, (_, polls) in self._seen.items() if polls * TICK_SECONDS > seconds)
+        return next((int(path.name.removeprefix("heartbeat-")) for path in silent), None)
+
+
+def post_error(folder: Path, rank: int, error: JobError) -> None:
+    # After a stop, the leader knows best what was saved.
+    order = rank if isinstance(error, stopping.Stopped) else time.time()
+    with suppress(OSError):  # on a full disk, the exit status must do
+        draft = folder / f"error-{rank}.draft"
+        draft.write_text(json.dumps([order, str(error), error.status]))
+        draft.rename(draft.with_suffix(".json"))
+
+
+def is_lost_peer(message: str) -> bool:
+    return any(symptom in message for symptom in LOST_PEER)
+
+
+def cause_of_failure(folder: Path, exit_codes: Mapping[int, int], kill_reason: JobError | None) -> JobError:
+    """`exit_codes` are the failed workers', and negative for a signal. `kill_reason` is the launcher's."""
+    posted = sorted(json.loads(path.read_text()) for path in folder.glob("error-*.json"))
+    errors = [JobError(message, status) for _, message, status in posted]
+    if cause := next((error for error in errors if not is_lost_peer(str(error))), kill_reason):
+        return cause
+    for rank, code in exit_codes.items():
+        if code - 128 in stopping.SIGNALS or (-code in stopping.SIGNALS and stopping.requested()):
+            stopping.request(code - 128)
+            return stopping.Stopped("Run the same job again to resume.")
+        if code < 0:
+            name = signal.Signals(-code).name
+            advice = " The host may be out of memory: lower train_batch_size or processes." * (name == "SIGKILL")
+            return JobError(f"Error: Replica {rank} was killed by {name}.{advice}")
+    rank, code = next(iter(exit_codes.items()))
+    return errors[0] if errors else JobError(f"Error: Replica {rank} exited with status {code}. The log may say why.")
+
+
+def work(job: Job, local_rank: int) -> None:
+    from bertsmith.training.run import run
+
+    replica = join(job, local_rank)
+    try:
+        run(job, replica)
+    except stopping.Stopped:
+        replica.gather(0)  # as below
+        raise
+    replica.gather(0)  # no host may exit until the model is saved
+
+
+def join(job: Job, local_rank: int) -> "Replica":
+    import torch
+    import torch.distributed as dist
+
+    from bertsmith.distributed import Replica
+
+    rank, world_size, store = job.first_rank + local_rank, job.prepared.schedule.replicas, None
+    if job.hosts:
+        first = job.hosts.names[0] if job.hosts.rank else "127.0.0.1"
+        store = dist.PrefixStore("replicas", dist.TCPStore(first, PORT, timeout=COLLECTIVE_TIMEOUT))  # type: ignore[attr-defined]
+    device = torch.device("cuda", local_rank) if job.device_type == "cuda" else torch.device("cpu")
+    backend, device_id = ("nccl", device) if job.device_type == "cuda" else ("gloo", None)
+    if device_id:
+        torch.cuda.set_device(device)
+    dist.init_process_group(
+        backend, timeout=COLLECTIVE_TIMEOUT, world_size=world_size, rank=rank, store=store, device_id=device_id
+    )
+    return Replica(device, rank, world_size, local_rank, dist.new_group(backend="gloo"))
+
+
+def send_heartbeats(scratch: Path, rank: int, launcher: int) -> None:
+    """torchrun gives workers sessions of their own, so they would train on after it was killed."""
+    while os.getppid() == launcher:
+        with suppress(OSError):  # a full disk
+            post_heartbeat(scratch, rank)
+        time.sleep(TICK_SECONDS)
+    os._exit(1)
+
+
+def main() -> None:
+    stopping.listen(answers=False)
+    prepare_process()
+    scratch, launcher, local_rank, exit_code = Path(sys.argv[1]), int(sys.argv[2]), int(os.environ["LOCAL_RANK"]), 0
+    job = Job.model_validate_json((scratch / JOB).read_bytes())
+    threading.Thread(target=send_heartbeats, args=(scratch, job.first_rank + local_rank, launcher), daemon=True).start()
+    try:
+        work(job, local_rank)
+    except Exception as error:
+        failure = as_job_error(error)
+        post_error(scratch, job.first_rank + local_rank, failure)
+        exit_code = failure.status
+    # An orderly exit could wait for ever on a process group whose peers are gone.
+    os._exit(exit_code)
+
+
+if __name__ == "__main__":
+    main()

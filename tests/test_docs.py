@@ -1,0 +1,58 @@
+"""The manual's commands work, and what it names exists."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.data import ROOT
+from support.running import PATIENCE
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NUMBER = re.compile(r"\d[\d.]*(?:e-\d+)?")
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for link in re.findall(r"\]\((?!http)(.*?)\)", page.read_text()):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), link
+
+
+def test_the_architecture_page_names_real_files():
+    names = set(re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text()))
+    paths = [
+        f"{path}{'/' * path.is_dir()}" for top in ("code", "tests", "container") for path in (ROOT / top).glob("**/*")
+    ]
+    paths += [f"{ROOT}/code/", f"{ROOT}/container/"]
+    assert len(names) > 30 and [name for name in names if not any(path.endswith(f"/{name}") for path in paths)] == []
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    page = (ROOT / "docs/tutorial.md").read_text().replace("8080", str(port))
+    lines = [line for block in re.findall(r"```console\n(.*?)```", page, re.DOTALL) for line in block.splitlines()]
+    commands = [line.removeprefix("$ ") for line in lines if line.startswith("$ ")]
+    wait = f"until curl -so /dev/null 127.0.0.1:{port}/ping; do kill -0 $! || exit 1; sleep 0.2; done"
+    script = "\n".join(f"{command}\n{wait}" if command.endswith("&") else command for command in commands)
+    (tmp_path / "local_test").symlink_to(ROOT / "local_test")
+    env = os.environ | {"HF_HUB_OFFLINE": "0", "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    output = subprocess.check_output(
+        ["bash", "-c", f"{script}\nwait"], cwd=tmp_path, env=env, stderr=subprocess.STDOUT, text=True, timeout=PATIENCE
+    )
+    # Figures differ a little between CPUs, and the words must not.
+    printed = iter(NUMBER.sub("N", output).splitlines())
+    for shown in (line for line in lines if line != "..." and not line.startswith("$ ")):
+        assert NUMBER.sub("N", shown) in printed, f"{shown}\nis not in:\n{output}"
