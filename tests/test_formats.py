@@ -85,6 +85,7 @@ def test_the_bundled_samples_saved_again(reading, sample, name):
         ("cp850", "Größe zu klein für mich, bitte zurück"),
         ("cp1250", "Przesyłka nie dotarła, proszę o zwrot pieniędzy"),
         ("cp1251", "Моя посылка не пришла"),
+        ("cp1251", "Я жду посылку уже неделю, верните деньги"),
         ("cp1253", "Το δέμα μου δεν έφτασε"),  # noqa: RUF001
         ("cp932", "荷物がまだ届きません"),
         ("gbk", "我的包裹还没有到"),
@@ -101,6 +102,12 @@ def test_a_given_encoding_wins_and_a_wrong_one_names_the_line(reading):
     content = delimited([*ROWS, ["é", "a"]]).encode("cp850")
     assert reading(content, encoding="cp850").texts()[-1] == "é"
     assert "Line 4 is not valid utf-8" in reading(content, encoding="utf-8").errors
+
+
+@pytest.mark.parametrize("settings", [{}, {"encoding": "utf-8"}])
+def test_a_byte_order_mark_holds_despite_a_stray_byte(reading, settings):
+    content = delimited([*ROWS, ["Müller", "a"]]).encode("utf-8-sig") + b"caf\xe9,b\n"
+    assert "Line 5 is not valid utf-8" in reading(content, **settings).errors
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -97,7 +97,7 @@ def test_faults_in_columns_are_found_by_the_checks(tmp_path, bert):
     path = write_rich(tmp_path / "train.csv", 30)
     assert check(path, model_name=bert, **RICH)["ok"]
     run("check", path, model_name=bert, numeric_cols="team").refused("row 3", "not a number", "categorical_cols")
-    run("check", path, model_name=bert, categorical_cols="label").refused("gives the answer away")
+    run("check", path, model_name=bert, categorical_cols="label").refused("would see the answer")
     run("check", path, model_name=bert, text_pair_col="repl").refused("Did you mean 'reply'", "text_pair_col")
 
 

@@ -228,3 +228,9 @@ def test_a_first_line_that_may_be_a_header(folder):
 def test_a_json_label_file_of_another_shape_is_refused(folder, listed):
     errors = read(folder(["0", "1"], listed=listed)).errors
     assert "labels.csv" in errors and "id2label" in errors
+
+
+def test_a_label_file_headed_by_the_position_of_the_label_column(tmp_path):
+    (tmp_path / "train.csv").write_text("late,ham\nrude,spam\n")
+    (tmp_path / "labels.csv").write_text("1\nham\nspam\n")
+    assert read(tmp_path, text_col="0", label_col="1").labels == ["ham", "spam"]

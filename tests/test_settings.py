@@ -167,6 +167,12 @@ def test_flags_in_any_order_and_with_any_value(words, data, flags):
     assert (options.data and str(options.data), given) == (data, flags)
 
 
+def test_two_dashes_as_a_value_and_before_the_data():
+    assert parse(["check", "--label-separator=--"])[1] == {"label_separator": "--"}
+    options, flags = parse(["check", "--", "--odd.csv"])
+    assert (str(options.data), flags) == ("--odd.csv", {})
+
+
 def test_a_flag_without_its_value_is_named(data):
     run_cold("check", data, "--multi-label", "--epochs", "1").refused("--multi-label needs a value")
 

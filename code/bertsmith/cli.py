@@ -6,7 +6,7 @@ import re
 import signal
 import sys
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -82,7 +82,7 @@ def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[str, objec
     """Returns the settings' flags apart. Unknown ones are among them, to be judged like any other key."""
     parser, words = build_parser(), _attach_values(arguments[1:])
     flag_parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    for name in dict.fromkeys(word.partition("=")[0] for word in words):
+    for name in dict.fromkeys(word.partition("=")[0] for word in takewhile("--".__ne__, words)):
         if re.match("--[^-]", name) and name not in OWN_FLAGS:
             flag_parser.add_argument(name)
     try:
@@ -92,7 +92,7 @@ def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[str, objec
     options = parser.parse_args([*arguments[:1], *rest])
     if options.command == "train" and options.data and not options.out:
         parser.error("train DATA needs --out DIR")
-    return options, vars(flags)
+    return options, {key: "--" if value == [] else value for key, value in vars(flags).items()}  # argparse drops a --
 
 
 def _attach_values(arguments: Sequence[str]) -> list[str]:
@@ -107,9 +107,9 @@ def _attach_values(arguments: Sequence[str]) -> list[str]:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    stopping.listen(answers=False)
+    stopping.listen(acknowledge=False)
     options, flags = parse(sys.argv[1:] if arguments is None else arguments)
-    stopping.listen(answers=options.command == "train")
+    stopping.listen(acknowledge=options.command == "train")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a label must not crash an ASCII terminal
     is_job = options.command == "train" and options.data is None

@@ -27,15 +27,15 @@ class Stopped(JobError):
 class _State:
     number: int = 0
     interrupts: bool = False
-    answers: bool = False
+    acknowledge: bool = False
 
 
 _state = _State()
 
 
-def listen(answers: bool) -> None:
-    """As PID 1, a process without a handler would ignore SIGTERM. One that `answers` acknowledges a Ctrl-C."""
-    _state.answers = answers
+def listen(acknowledge: bool) -> None:
+    """As PID 1, a process without a handler would ignore SIGTERM. `acknowledge` prints a line on Ctrl-C."""
+    _state.acknowledge = acknowledge
     for number in SIGNALS:
         signal.signal(number, _on_signal)
 
@@ -72,6 +72,6 @@ def _on_signal(number: int, _frame: object) -> None:
     if _state.interrupts:
         _state.interrupts = False
         raise Stop
-    if number == signal.SIGINT and _state.answers:
+    if number == signal.SIGINT and _state.acknowledge:
         with suppress(OSError):
             os.write(2, b" Stopping, and saving what there is.\n")  # print is not safe inside a handler

@@ -124,7 +124,7 @@ def settings_lines(resolved: Resolved) -> list[str]:
 def summary_lines(checked: Checked, prepared: Prepared | None, findings: Findings) -> list[str]:
     lines = ["Data:"] if checked.dataset else []
     if dataset := checked.dataset:
-        unit = "row" if checked.label_set else "line"
+        unit = "line" if checked.is_corpus else "row"
         lines += [f"  {split}: {plural(len(rows), unit)} from {rows.name}" for split, rows in dataset.splits.items()]
         if counts := dataset.label_counts().get("train"):
             labels = [f"{quote(label)} {count:,}" for label, count in counts.items()]
@@ -133,7 +133,7 @@ def summary_lines(checked: Checked, prepared: Prepared | None, findings: Finding
         lines += ["Notes:", *(f"  {note}" for note in merged(findings.notes))]
     if prepared and checked.model:
         config, schedule = prepared.feature_config, prepared.schedule
-        unit = "per window" if config.long_text == "windows" else "of each text" if checked.label_set else "per row"
+        unit = "per window" if config.long_text == "windows" else "per row" if checked.is_corpus else "of each text"
         lines += [
             "Plan:",
             f"  Start from {checked.model.title}, and train on {plural(schedule.rows, 'row')} "

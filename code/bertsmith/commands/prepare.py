@@ -32,6 +32,7 @@ DATA_KEYS = {"train_file", "text_col", "label_col", "label_separator", "header",
 class Checked:
     dataset: Dataset | None
     model: ModelSource | None
+    is_corpus: bool = False
 
     @property
     def label_set(self) -> LabelSet | None:
@@ -52,7 +53,7 @@ def check_inputs(resolved: Resolved, inputs: Inputs, scratch: Path, findings: Fi
             _compare_model_type(settings.model_type, model, findings)
             spec.check_model(settings, model, findings)
             choose_length(settings, model.config, model.title, "long_text" in spec.settings)
-    return Checked(dataset, model)
+    return Checked(dataset, model, spec.is_corpus)
 
 
 def _compare_model_type(stated: str | None, model: ModelSource, findings: Findings) -> None:

@@ -63,7 +63,7 @@ def _compare(fast: Network, tokens: Tokens, in_training: Context | None) -> str 
     try:
         for context, limit in limits:
             if not (error := _error(_outputs(fast, tokens, context), expected)) <= limit:
-                return f"it differs from the stock one by {error:.1%}"
+                return f"it differs from transformers' own by {error:.1%}"
         # Dropout takes other kernels, and another compiled graph. Its results can only be checked for sanity.
         for context, _ in limits:
             outputs = _outputs(fast.train(), tokens, context)

@@ -262,10 +262,10 @@ class CsvReader:
         if self._remembered and 2 * sum("," in line or not line.strip() for line in lines) >= len(lines):
             return self._remembered
         if len(self._remembered or ()) != 1:
-            self._question_other_table(lines)
+            self._check_unknown_header(lines)
         return None
 
-    def _question_other_table(self, lines: Sequence[str]) -> None:
+    def _check_unknown_header(self, lines: Sequence[str]) -> None:
         """One without our column, or with another delimiter, would be answered as so many texts."""
         for delimiter in ",;\t":
             first, *rest = (line.rstrip("\r\n").split(delimiter) for line in lines[:3] or [""])

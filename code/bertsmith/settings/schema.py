@@ -61,7 +61,6 @@ class Settings(BaseModel):
     task: Annotated[TaskName, Choice] = "classification"
     """What to train. Giving `mlm` or another [language-model](language-models.md) setting also selects one."""
 
-    # Data
     train_file: Text | None = None
     """The training rows: a file, a glob or a folder of parts. Default: `train.csv`, `train.jsonl` and so on."""
     val_file: Text | None = None
@@ -87,7 +86,7 @@ class Settings(BaseModel):
     id_col: Text | None = None
     """A column to copy into the prediction files."""
     multi_label: Switch | None = None
-    """Whether a row may have several labels. Default: true for several columns or bracketed lists."""
+    """Whether a row may have several labels. Default: [detected](data.md#single-label-and-multi-label)."""
     label_separator: Text | None = None
     """The character between several labels in one cell. Default: detected."""
 
@@ -98,10 +97,9 @@ class Settings(BaseModel):
     delimiter: Annotated[str, BeforeValidator(values.read_delimiter)] | None = None
     """What separates fields: one character, or `tab`. Default: detected."""
     quoting: Annotated[Quoting, Choice] | None = None
-    """How a quoted CSV field holds a quote: doubled, or after a backslash. With `none`, fields are never quoted,
-    and quotes are part of the text. Default: detected."""
+    """How a quote is written inside a quoted CSV field: `double` for "", or `backslash` if a backslash comes before it.
+    With `none`, fields are never quoted, and quotes are part of the text. Default: detected."""
 
-    # Model
     model_name: Text = "sentence-transformers/all-MiniLM-L6-v2"
     """The model to start from: a Hugging Face Hub name, a model baked into the image, or a folder.
     Language models have [their own default](language-models.md)."""
@@ -114,7 +112,7 @@ class Settings(BaseModel):
     max_seq_length: Integer | None = Field(None, ge=3)
     """The maximum number of tokens read from each text. Default: 512, or the model's limit if that is lower."""
     long_text: Annotated[LongText, Choice] = "truncate"
-    """How a classifier [reads a longer text](inputs.md#long-texts)."""
+    """How a classifier [reads a text](inputs.md#long-texts) that is longer than `max_seq_length`."""
     max_windows: Integer = Field(16, ge=1, le=1024)
     """The maximum number of windows per text, when `long_text` is `windows`."""
     dropout: Number | None = Field(None, ge=0, lt=1)
@@ -123,7 +121,6 @@ class Settings(BaseModel):
     """How a new classification head is initialized. `probe` fits a linear probe on the frozen encoder's features
     before fine-tuning."""
 
-    # Language models
     mlm: Switch | None = None
     """fast-bert's way to choose the task: true is `masked_lm`, and false `causal_lm`."""
     mlm_probability: Number = Field(0.15, gt=0, le=1)
@@ -134,7 +131,6 @@ class Settings(BaseModel):
     """Tokens per row, overriding `max_seq_length`. -1 means `max_seq_length` if that is given, and otherwise the
     model's limit."""
 
-    # Training
     epochs: Integer | None = Field(None, ge=0)
     """Passes over the training rows; 0 fits only the linear probe. Default: 3, or as many as `max_steps` needs."""
     max_steps: Integer | None = Field(None, ge=1)
@@ -170,13 +166,11 @@ class Settings(BaseModel):
     checkpoint_steps: Integer | None = Field(None, ge=1)
     """Updates between checkpoints. Default: one every five minutes."""
 
-    # Decisions
     target_precision: Number | None = Field(None, gt=0, le=1)
     """Makes the model abstain on its least confident rows, so that this share of its answers is right."""
     min_score: Number | None = Field(None, ge=0, le=1)
     """Fails the job, and saves no model, if the report's macro F1 is lower."""
 
-    # Hardware
     processes: Integer | None = Field(None, ge=1, le=256)
     """Training processes (replicas) per host. Default: one per GPU, or one on a CPU."""
     precision: Annotated[Literal["auto", "fp32", "fp16", "bf16"], Choice] = "auto"
@@ -184,13 +178,12 @@ class Settings(BaseModel):
     fp16: Switch | None = None
     """On a GPU with `precision` auto: true means fp16 and false means fp32."""
     fast_path: Switch = True
-    """Use the faster, padding-free forward pass where the model has one. False always uses that of transformers."""
+    """Use the faster, padding-free forward pass where the model has one. False always uses transformers' own."""
     compile: Switch = False
     """Runs the fast path's dense layers through `torch.compile`, which needs a C++ compiler."""
     gradient_checkpointing: Switch = False
     """Saves memory by running each layer's forward pass twice. The result stays the same."""
 
-    # Accepted for fast-bert's sake
     run_text: Text | None = None
     """A name for the run, stored with the model."""
     model_type: Text | None = None

@@ -168,10 +168,10 @@ class ResumePoint:
 
 def find_resume_point(job: Job, replica: Replica) -> ResumePoint | None:
     root, notes = job.outputs.checkpoints, list[str]()
-    folder, batch_size = _furthest_whole(job, notes) if root and replica.local_rank == 0 else (None, 0)
+    folder, batch_size = _latest_intact(job, notes) if root and replica.local_rank == 0 else (None, 0)
     progress, batch_sizes = replica.gather(folder.progress if folder else -1, batch_size)
-    for remark in notes:
-        log(remark)
+    for note in notes:
+        log(note)
     if max(progress) < 0:
         return None
     holder = progress.index(max(progress))
@@ -192,8 +192,8 @@ def describe_run(job: Job) -> dict[str, Any]:
     return {"recipe": fingerprint_of(job), "rows_per_replica": rows_per_replica(job)}
 
 
-def _furthest_whole(job: Job, notes: list[str]) -> tuple[CheckpointFolder | None, int]:
-    """With its batch size. `remarks` gains a line for each checkpoint that is passed over."""
+def _latest_intact(job: Job, notes: list[str]) -> tuple[CheckpointFolder | None, int]:
+    """With its batch size. `notes` gains a line for each checkpoint that is passed over."""
     assert job.outputs.checkpoints
     other_runs: dict[str, list[str]] = {}
     for folder in list_folders(job.outputs.checkpoints):

@@ -44,10 +44,10 @@ def choose_network(
     if settings.fast_path and has_packed_pass(model.config) and agrees(plain, "padding-free"):
         compiles = settings.compile and agrees(replace(plain, compile=True), "compiled")
         name = "compiled" if compiles else "padding-free"
-        progress.line(f"The {name} forward pass agrees with the stock one, and is used.")
+        progress.line(f"The {name} forward pass agrees with transformers' own, and is used.")
         return build(replace(plain, compile=compiles))
 
-    progress.line("The stock forward pass of transformers is used, on batches sorted by length.")
+    progress.line("transformers' own forward pass is used, on batches sorted by length.")
     if settings.compile:
         progress.line("Warning: compile has no effect, because only the padding-free forward pass can be compiled.")
     if settings.gradient_checkpointing and model.supports_gradient_checkpointing:

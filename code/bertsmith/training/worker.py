@@ -136,7 +136,7 @@ def send_heartbeats(scratch: Path, rank: int, launcher: int) -> None:
 
 
 def main() -> None:
-    stopping.listen(answers=False)
+    stopping.listen(acknowledge=False)
     prepare_process()
     scratch, launcher, local_rank, exit_code = Path(sys.argv[1]), int(sys.argv[2]), int(os.environ["LOCAL_RANK"]), 0
     job = Job.model_validate_json((scratch / JOB).read_bytes())

@@ -15,9 +15,13 @@ from bertsmith.data.formats.base import ReadRequest, TableBuilder
 from bertsmith.data.table import Table
 from bertsmith.errors import Findings, UserError, quote
 
-BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+BOMS = {  # UTF-32's begins as UTF-16's does
+    **dict.fromkeys([codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE], "utf-32"),
+    **dict.fromkeys([codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE], "utf-16"),
+    codecs.BOM_UTF8: "utf-8",
+}
 # Each has a Windows counterpart that files are far more often saved in, and that decodes a few bytes differently.
-EXCLUDED = ("iso8859-1", "iso8859-15", "shift_jis_2004", "euc_kr")
+EXCLUDED = ("iso8859-1", "iso8859-15", "shift_jis_2004", "euc_kr", "mac-cyrillic")
 MIN_CONFIDENCE = 0.1  # below it chardet is guessing from a letter or two, and cp1252 is far likelier
 SAMPLE_BYTES, CHUNK = 100_000, 2**16
 
@@ -26,37 +30,52 @@ def choose_encoding(path: Path, name: str, given: str | None, findings: Findings
     """The whole file is known to decode by the time this returns. A byte-order mark wins over `given`."""
     with path.open("rb") as file:
         head = file.read(4096)
-    if given and not head.startswith(BOMS):
-        return _verified(path, name, given)
-    head_suffices = head.startswith(BOMS) or head.count(0) > len(head) / 50  # zero bytes mean UTF-16, or no text
-    sample, utf8_lines, other_lines = (head, 0, 0) if head_suffices else _non_ascii_lines(path)
-    guess = chardet.detect(sample, exclude_encodings=EXCLUDED)
-    if guess["encoding"] is None and head.count(0) > len(head) / 10:
-        raise UserError(
-            "Not a text file. Save it as CSV, JSON Lines, Parquet or xlsx. If it is UTF-16, set encoding.", name
-        )
-    encoding = codecs.lookup(guess["encoding"] or "utf-8").name
-    encoding = {"utf-8-sig": "utf-8", "ascii": "utf-8", "big5": "cp950"}.get(encoding, encoding)
-    if given and not codecs.lookup(given).name.startswith(encoding):
-        findings.note(f"Its byte-order mark says {encoding}, so the encoding setting does not apply to it.", name)
-    elif encoding.startswith(("utf-16", "utf-32")):
+    marked = next((encoding for mark, encoding in BOMS.items() if head.startswith(mark)), None)
+    if given and marked and not codecs.lookup(given).name.startswith(marked):
+        findings.note(f"Its byte-order mark says {marked}, so the encoding setting does not apply to it.", name)
+    if marked or given:
+        encoding = marked or str(given)
+    elif head.count(0) > len(head) / 50:  # UTF-16, or no text at all
+        encoding = _detect(head)[0] or "utf-8"
+        if encoding == "utf-8" and head.count(0) > len(head) / 10:
+            fix = "Save it as CSV, JSON Lines, Parquet or xlsx. If it is UTF-16, set encoding."
+            raise UserError(f"Not a text file. {fix}", name)
+    else:
+        sample, utf8_lines, other_lines = _non_ascii_lines(path)
+        if not other_lines:
+            return "utf-8"
+        encoding = _legacy_encoding(path, name, sample, utf8_lines / other_lines, findings)
+    if line := _first_bad_line(path, encoding):
+        fix = "Correct that line" if marked else "Set encoding to another" if given else "Set encoding"
+        raise UserError(f"Line {line} is not valid {encoding}. {fix}, or save the file again as UTF-8.", name)
+    if encoding.startswith(("utf-16", "utf-32")) and not given:
         findings.note(f"Read as {encoding}.", name)
-    elif other_lines:
-        if guess["confidence"] < MIN_CONFIDENCE and _first_bad_line(path, "cp1252") is None:
-            encoding = "cp1252"
-        # A short line in a multi-byte encoding can be valid UTF-8 by chance, but hardly one in cp1252.
-        if utf8_lines > other_lines / (20 if encoding == "cp1252" else 1):
-            raise UserError(
-                f"Mixes encodings: part of it is UTF-8, but line {_first_bad_line(path, 'utf-8')} is not. This "
-                "happens when files from different programs are joined. Save each as UTF-8, or give them as parts.",
-                name,
-            )
-        example = re.search(r"\S{0,20}[^\x00-\x7f]\S{0,20}", sample.decode(encoding, "replace"))
-        shown = f", which gives {quote(example[0])}" if example else ""
-        findings.warn(f"Not UTF-8. Read as {encoding}{shown}. If that is wrong, set encoding.", name)
-    elif not head_suffices:
-        return "utf-8"  # every line was valid
-    return _verified(path, name, encoding)
+    return encoding
+
+
+def _detect(sample: bytes) -> tuple[str | None, float]:
+    guess = chardet.detect(sample, exclude_encodings=EXCLUDED)
+    encoding = guess["encoding"] and codecs.lookup(guess["encoding"]).name
+    return {"ascii": "utf-8", "big5": "cp950"}.get(encoding or "", encoding), guess["confidence"]
+
+
+def _legacy_encoding(path: Path, name: str, sample: bytes, utf8_ratio: float, findings: Findings) -> str:
+    """`utf8_ratio` is the number of non-ASCII lines that are valid UTF-8, for each that is not."""
+    encoding, confidence = _detect(sample)
+    if confidence < MIN_CONFIDENCE and _first_bad_line(path, "cp1252") is None:
+        encoding = "cp1252"
+    text = sample.decode(encoding := encoding or "utf-8", "replace")
+    # A short line in a multi-byte encoding can be valid UTF-8 by chance, but hardly one in a single-byte encoding.
+    if utf8_ratio > (1 / 20 if len(text) == len(sample) else 1):
+        raise UserError(
+            f"Mixes encodings: part of it is UTF-8, but line {_first_bad_line(path, 'utf-8')} is not. If files from "
+            "different programs were joined, save each as UTF-8. If a text was cut inside a character, correct it.",
+            name,
+        )
+    example = re.search(r"\S{0,20}[^\x00-\x7f]\S{0,20}", text)
+    shown = f", which gives {quote(example[0])}" if example else ""
+    findings.warn(f"Not UTF-8. Read as {encoding}{shown}. If that is wrong, set encoding.", name)
+    return encoding
 
 
 def open_text(path: Path, encoding: str) -> TextIO:
@@ -105,12 +124,6 @@ def _non_ascii_lines(path: Path) -> tuple[bytes, int, int]:
             else:
                 utf8_lines += 1
     return bytes(sample), utf8_lines, other_lines
-
-
-def _verified(path: Path, name: str, encoding: str) -> str:
-    if line := _first_bad_line(path, encoding):
-        raise UserError(f"Line {line} is not valid {encoding}. Save the file as UTF-8, or set encoding.", name)
-    return encoding
 
 
 def _first_bad_line(path: Path, encoding: str) -> int | None:

@@ -13,8 +13,8 @@ from scipy import sparse
 
 from bertsmith.data import limits
 from bertsmith.data.formats import JSON_START, unzipped
+from bertsmith.data.formats.base import normalize_name
 from bertsmith.data.formats.delimited import DELIMITERS, EXCEL_HINT
-from bertsmith.data.formats.grid import find_header
 from bertsmith.data.formats.json import DECODER
 from bertsmith.data.formats.text import choose_encoding, is_plain_utf8, read_lines
 from bertsmith.data.rows import LabelSet
@@ -83,7 +83,8 @@ def _has_header(rows: list[Sequence[str]], settings: Settings, in_use: Collectio
         above_numbers = (top for top, *below in zip(*rows, strict=True) if _are_numbers(below))
         if any(not _NUMBER.fullmatch(top) and top not in in_use for top in above_numbers):
             return True
-    return find_header([first], (*HEADINGS, *settings.label_col))[1] > 0 and not any(cell in in_use for cell in first)
+    headings = set(map(normalize_name, (*HEADINGS, *settings.label_col)))
+    return not headings.isdisjoint(map(normalize_name, first)) and not any(cell in in_use for cell in first)
 
 
 def _lines(part: Part, settings: Settings, findings: Findings) -> list[str]:

@@ -192,7 +192,7 @@ def _parse_column(
 
 
 def _report_padding(cells: list[str], codes: Indices, table: Table, findings: Findings) -> None:
-    """Cells that `tidy` makes one label are not merged silently."""
+    """Cells that `clean_label` makes one label are not merged silently."""
     spellings = Counter(map(clean_label, cells))
     if padded := [
         code for code, cell in enumerate(cells) if cell != clean_label(cell) != "" and spellings[clean_label(cell)] > 1
