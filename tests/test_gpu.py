@@ -218,7 +218,7 @@ def test_a_language_model_trains_and_predicts(tmp_path, out, family, task):
 def test_an_update_of_minilm_dispatches_few_operations(only_simulated):
     table = run_cold(command=[sys.executable, ROOT / "benchmarks/operations.py"], env={"PYTHONPATH": ""}).ok().stdout
     rows = [
-        line.replace(",", "").split("|")[2:5] for line in table.splitlines() if line.startswith(("| bf16", "| fp32"))
+        line.replace(",", "").split("|")[2:4] for line in table.splitlines() if line.startswith(("| bf16", "| fp32"))
     ]
     assert len(rows) == 2 and all(int(adamw) <= 400 and int(lamb) <= 600 for adamw, lamb in rows), table
 
