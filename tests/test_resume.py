@@ -285,7 +285,7 @@ def test_fewer_replicas_keep_the_size_of_an_update(rows, tmp_path):
     train(out=tmp_path / "a", global_batch_size=8).ok()
     stop = plant(planting.signal_in_update, 3, in_workers=True)
     assert train(out=tmp_path / "b", train_batch_size=4, processes=2, **stop).status == 143
-    assert "keep their 8 rows" in train(out=tmp_path / "b", train_batch_size=4).ok().stdout
+    assert "keeps that run's batch size of 8 rows" in train(out=tmp_path / "b", train_batch_size=4).ok().stdout
     assert update_error(weights_of(start), *(weights_of(tmp_path / name / "model/model_out") for name in "ab")) < 1e-4
 
 
