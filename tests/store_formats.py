@@ -8,7 +8,8 @@ from pathlib import Path
 
 import conftest  # noqa: F401  (for its environment)
 from support import planting
-from support.data import write_folder, write_lines, write_rich
+from support.data import LABELS, messages, write_folder, write_lines, write_rich
+from support.forms import hub_parquet, json_lines, save
 from support.planting import plant
 from support.running import predict, run
 from support.tiny import save_language_model, save_model
@@ -19,6 +20,8 @@ RICH = {"text_pair_col": "reply", "numeric_cols": "amount", "categorical_cols": 
 JOBS = {
     "rich": RICH | {"target_precision": 0.99, "max_seq_length": 16},
     "multi_label": {"target_precision": 0.5},
+    "hub": {},
+    "typed": {"text_col": ["text", "stars"], "numeric_cols": "stars"},
     "masked": {"task": "masked_lm", "line_by_line": True},
     "causal": {"task": "causal_lm", "block_size": 32},
 }
@@ -30,9 +33,17 @@ def prepare(name, job):
         family, shape = ("bert", SMALL) if name == "masked" else ("gpt2", SMALL_GPT2)
         save_language_model(job / "start", family, **shape)
         write_lines(job / "data/train.txt", 40), write_lines(job / "data/val.txt", 8, 1)
-        (job / "rows.txt").write_text("my [MASK] is late\nwhy is the [MASK] wrong\n")
+        save(job / "data/train.txt", (job / "data/train.txt").read_text().replace("why", "[SEP] <|endoftext|>", 3))
+        (job / "rows.txt").write_text("my [MASK] is late\nwhy [SEP] is <|endoftext|> the [MASK] wrong\n")
         return job / "rows.txt"
-    save_model(job / "start", **SMALL)
+    save_model(job / "start", "roberta" if name == "typed" else "bert", **SMALL)
+    if name == "hub":  # with near repeats and special tokens, and no validation file
+        rows = [(f"@user{n} {text} [SEP]", LABELS.index(label)) for n, (text, (label,)) in enumerate(messages(26) * 2)]
+        return save(job / "data/train.parquet", hub_parquet(*map(list, zip(*rows, strict=True)), LABELS))
+    if name == "typed":
+        records = [{"text": text, "stars": n / 8, "label": label} for n, (text, (label,)) in enumerate(messages(48))]
+        save(job / "data/train.jsonl", json_lines(records))
+        return save(job / "data/val.jsonl", json_lines([*records[:9], records[9] | {"label": "NA"}]))
     if name == "rich":
         write_rich(job / "data/train.csv", 48), write_rich(job / "data/val.csv", 33, 1)
     else:
@@ -57,6 +68,6 @@ if __name__ == "__main__":
     target = Path(__file__).parent / "stored" / sys.argv[1]
     assert not list(target.parent.glob(f"{target.name}.*")), "that archive exists"
     with tempfile.TemporaryDirectory() as folder:
-        for each in JOBS:
+        for each in sys.argv[2:] or JOBS:
             store(each, Path(folder, each))
         shutil.make_archive(target, "xztar", folder)

@@ -5,14 +5,17 @@ from functools import cache
 from itertools import pairwise
 
 import pytest
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bertsmith.data import tokenizer as tokenizing
 from bertsmith.data.columns import read_number, thousands_mark
 from bertsmith.data.featurizer import FeatureConfig, Featurizer
 from bertsmith.data.rows import Example
+from bertsmith.data.tokenizer import TextTokenizer
 from support.data import WORDS
-from support.tiny import FAMILIES, make_tokenizer
+from support.tiny import BERT_SPECIALS, FAMILIES, make_tokenizer, numbered
 
 tokenizer_of = cache(make_tokenizer)
 texts = st.lists(st.sampled_from(WORDS), min_size=1, max_size=40).map(" ".join)
@@ -35,6 +38,37 @@ def test_a_text_or_a_pair_is_cut_and_segmented_as_the_tokenizer_does_it(family, 
     assert encoded.lists.get("segment_ids") == ([segments] if any(segments) else None)
     assert encoded.full_lengths == [whole := len(tokenizer_of(family)(*row)["input_ids"])]
     assert encoded.truncated == [whole > length]
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "gpt2", "xlnet"])
+def test_a_text_is_never_a_special_token(family):
+    tokenizer = tokenizer_of(family)
+    special = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id} or {tokenizer.eos_token_id}
+    text = "my " + " parcel".join(tokenizer.all_special_tokens) + "".join(tokenizer.all_special_tokens)
+    (as_text,), (as_before,) = (TextTokenizer(tokenizer, split)([text]) for split in (True, False))
+    assert special.isdisjoint(as_text) and special <= set(as_before)
+    if mask := tokenizer.mask_token_id:
+        assert special.intersection(*TextTokenizer(tokenizer, True, keep=mask)([text])) == {mask}
+
+
+@cache
+def wordpiece(lower):
+    letters = [*"abAé\u0301σςΣ語.[]", "ab"]  # noqa: RUF001
+    vocab = numbered([*BERT_SPECIALS, *letters, *(f"##{letter}" for letter in letters)])
+    (tokenizer := transformers.BertTokenizer(vocab=vocab, do_lower_case=lower)).add_tokens(["a.b"])
+    return tokenizer
+
+
+pieces = st.sampled_from([*"abAé\u0301Σ語.  \t\n\xa0\0\u200b", "[SEP]", "a.b", "a" * 60])
+
+
+@given(st.lists(st.lists(pieces).map("".join), min_size=1), st.booleans(), st.booleans())
+def test_words_that_are_looked_up_get_the_tokenizers_own_ids(texts, lower, split):
+    expected = wordpiece(lower)(texts, add_special_tokens=False, split_special_tokens=split)["input_ids"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tokenizing, "CACHE_CHARACTERS", 50)
+        tokenize = TextTokenizer(wordpiece(lower), split)
+        assert list(tokenize(texts)) == list(tokenize(texts)) == expected
 
 
 def test_head_tail_keeps_a_quarter_from_the_start():

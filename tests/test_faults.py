@@ -1,17 +1,23 @@
-"""Running out of memory, overflowing, diverging, and losing a replica."""
+"""Running out of memory or disk, overflowing, diverging, losing a replica, and meeting another job."""
 
+import json
 import os
+import re
+import resource
 import signal
+from functools import partial
 
 import pytest
 import torch
+import transformers
 
+from bertsmith import METRIC_DEFINITIONS
 from support import planting
-from support.data import LABELS, read_json, write_csv, write_folder
+from support.data import LABELS, messages, read_json, write_csv, write_folder
 from support.planting import plant
 from support.reference import update_error, weights_of
 from support.running import run, running
-from support.tiny import save_model
+from support.tiny import make_tokenizer, save_model
 
 EXACT = {"epochs": 1, "optimizer_type": "sgd", "lr": 0.1, "lr_schedule": "none", "dropout": 0, "global_batch_size": 10}
 ENDLESS = {"epochs": 100_000, "logging_steps": 1}
@@ -133,3 +139,69 @@ def test_a_lost_replica_fails_the_job_with_the_cause(data, bert, out, number, ca
         result = job.result()
     assert result.status == 1 and cause in result.stderr
     assert not (out / "model").exists()
+
+
+def test_a_second_job_in_one_folder_is_refused_until_the_first_is_gone(data, bert, out):
+    with running("train", data, out=out, model_name=bert, **ENDLESS) as first:
+        first.wait_for("step=1;")
+        run("train", data, out=out / "../out", model_name=bert).refused("Another job is writing here")
+        assert first.is_alive()
+        first.send(signal.SIGKILL).result()
+    run("train", data, out=out, model_name=bert, epochs=0).ok()
+
+
+@pytest.mark.parametrize(("rows", "limit"), [(3000, 50_000), (30, 50_000), (30, 3000)])
+def test_a_limit_on_file_size_is_a_clear_error(tmp_path, bert, out, rows, limit):
+    data, before = (
+        write_folder(tmp_path / "data", rows),
+        partial(resource.setrlimit, resource.RLIMIT_FSIZE, (limit, limit)),
+    )
+    result = run("train", data, out=out, model_name=bert, epochs=0, before=before)
+    assert result.status == 1 and "ulimit -f" in result.stderr and "Traceback" not in result.stderr
+    assert not (out / "model/bertsmith.json").exists()
+
+
+def no_memory_for_weights():
+    def fail(*arguments, **options):
+        raise RuntimeError("unable to mmap 440473133 bytes from file: Cannot allocate memory (12)")
+
+    transformers.AutoModelForSequenceClassification.from_pretrained = fail
+
+
+def test_running_out_of_memory_while_loading_says_so(trained):
+    result = run("predict", trained / "model", trained / "data/val.csv", before=no_memory_for_weights)
+    assert result.status == 1 and result.stderr.startswith("Error: Out of memory") and "complete" not in result.stderr
+
+
+def test_only_real_metric_lines_match(tmp_path, bert, out):
+    fake = "val_f1_macro=0.999;"
+    rows = [(f"{text} {fake}", fake if n % 2 else "a") for n, (text, _) in enumerate(messages(30))]
+    path = write_csv(tmp_path / f"{fake}.csv", [("text", "label"), *rows])
+    results = [
+        run("train", path, out=out, model_name=bert, epochs=1, run_text=fake).ok(),
+        run("check", path, "--json", model_name=bert).ok(),
+        run("check", path, label_col=fake).refused("val_f1_macro = 0.999;"),
+    ]
+    (pattern,) = [each["Regex"] for each in METRIC_DEFINITIONS if each["Name"] == "val:f1_macro"]
+    found = re.findall(pattern, "".join(result.stdout + result.stderr for result in results))
+    assert found and "0.999" not in found and fake in json.loads(results[1].stdout)["labels"]
+
+
+def test_a_text_with_special_tokens_trains_a_model_that_counts_them(tmp_path, out):
+    (tokenizer := make_tokenizer("roberta")).save_pretrained(tmp_path / "bart")
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    transformers.BartModel(transformers.BartConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained(
+        tmp_path / "bart"
+    )
+    rows = [(text + " was <s>20</s>" * (n % 3), labels[0]) for n, (text, labels) in enumerate(messages(20))]
+    path = write_csv(tmp_path / "a.csv", [("text", "label"), *rows])
+    run("train", path, out=out, model_name=tmp_path / "bart", epochs=1).ok()
+    run("predict", out, path).ok()
+    saved = transformers.AutoTokenizer.from_pretrained(out / "model/model_out")
+    assert saved("<s>20</s>")["input_ids"].count(saved.eos_token_id) == 1
+
+
+@pytest.mark.parametrize("removed", ["model.safetensors", "config.json", "tokenizer.json"])
+def test_a_model_folder_that_lacks_a_file_is_described(data, start, removed):
+    (start / removed).rename(start / "other.h5")
+    run("check", data, model_name=start).refused("It holds", "'other.h5'")

@@ -86,6 +86,8 @@ def test_the_bundled_samples_saved_again(reading, sample, name):
         ("cp1250", "Przesyłka nie dotarła, proszę o zwrot pieniędzy"),
         ("cp1251", "Моя посылка не пришла"),
         ("cp1251", "Я жду посылку уже неделю, верните деньги"),
+        ("iso8859-2", "Przesyłka nie dotarła, proszę o zwrot pieniędzy, bo czekam już miesiąc i mam dość"),
+        ("koi8-r", "Моя посылка не пришла, верните деньги"),
         ("cp1253", "Το δέμα μου δεν έφτασε"),  # noqa: RUF001
         ("cp932", "荷物がまだ届きません"),
         ("gbk", "我的包裹还没有到"),

@@ -7,7 +7,9 @@ import pytest
 import transformers
 
 from bertsmith import Predictor, UserError
-from bertsmith.data.rows import hold_out
+from bertsmith.data.holdout import hold_out
+from bertsmith.errors import Findings
+from bertsmith.settings.schema import Settings
 from support.data import FILLER, read_csv, read_json, val_scores, write_csv, write_messages, write_rich
 from support.reading import read
 from support.running import check, predict, run
@@ -117,5 +119,5 @@ def test_a_column_does_not_split_a_repeated_text_between_the_sides(tmp_path):
     train = read(write_csv(tmp_path / "a.csv", [("text", "n", "label"), *rows]), numeric_cols="n").dataset.splits[
         "train"
     ]
-    held = hold_out(train, 0.1, 0)
+    held = hold_out(train, Settings(), Findings())
     assert held.any() and not {*train.keep(held).texts.to_pylist()} & {*train.keep(~held).texts.to_pylist()}

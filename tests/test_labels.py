@@ -2,6 +2,7 @@ import pytest
 
 from bertsmith.tasks.classification.label_set import write_label_file
 from support.data import write_csv
+from support.forms import json_lines, save
 from support.reading import read
 
 
@@ -234,3 +235,75 @@ def test_a_label_file_headed_by_the_position_of_the_label_column(tmp_path):
     (tmp_path / "train.csv").write_text("late,ham\nrude,spam\n")
     (tmp_path / "labels.csv").write_text("1\nham\nspam\n")
     assert read(tmp_path, text_col="0", label_col="1").labels == ["ham", "spam"]
+
+
+@pytest.mark.parametrize("missing", ["NA", "nan", "None", "null", "N/A", "#N/A", "\\N", "<NA>", "?", ".", "-1", "-100"])
+def test_a_missing_label_never_becomes_a_class_without_a_word(folder, missing):
+    reading = read(folder(["a", "b"], val=["a", missing, "b"]))
+    assert reading.classes("val") == ["a", "b"] and "val.csv, row 3" in reading.warnings
+    reading = read(folder(["a", "b", missing]))
+    assert reading.classes() == ["a", "b", missing] and "for a missing value" in reading.warnings
+    reading = read(folder(["a", "b", missing], listed=["a", "b"]))
+    assert reading.classes() == ["a", "b"] and "count as unlabelled" in reading.warnings
+    reading = read(folder(["a", "b", missing], listed=["a", "b", missing]))
+    assert reading.classes() == ["a", "b", missing] and "missing value" not in reading.warnings
+
+
+@pytest.mark.parametrize("scale", [["-1", "1"], ["-2", "-1", "0", "1", "2"]])
+def test_minus_one_on_a_scale_is_a_class(folder, scale):
+    reading = read(folder(scale))
+    assert reading.classes() == scale and not reading.warnings
+
+
+def test_a_test_file_of_minus_ones_is_unlabelled(folder):
+    reading = read(folder(["0", "1"], val=["-1", "-1"]), test_file="val.csv", val_file="train.csv")
+    assert not reading.errors and not reading.dataset.splits["test"].labelled.any()
+    assert "Did you mean" not in reading.warnings
+
+
+def test_missing_values_in_indicator_columns_are_empty_cells(folder):
+    reading = read(folder([["1", "0"], ["NA", "1"], ["-1", "-1"], ["1", "1"]], ("a", "b")), label_col=["a", "b"])
+    assert reading.classes() == ["a", "a+b"] and "2 rows (3, 4)" in reading.warnings
+
+
+@pytest.mark.parametrize(
+    ("labels", "task"),
+    [
+        ([round(1 + n / 10, 1) for n in range(41)] * 2, "regression"),
+        ([n / 37 for n in range(37)], "regression"),
+        ([f"{n},5" for n in range(30)], "regression"),
+        ([n * n + 18 for n in range(30)] * 2, "regression"),
+        ([["O", "B-PER"], ["B-LOC", "I-LOC", "O"]], "ner"),
+        (["O O B-PER", "B-LOC O"], "ner"),
+        ([[3, 0, 7, 0], [5, 0, 0]], "ner"),
+        ([[0, 4, "PER"], [2, 5, "LOC"]], "ner"),
+        ([[[0, 4, "PER"], [6, 9, "LOC"]], [], [[2, 5, "LOC"]]], "ner"),
+        ([[{"start": 0, "end": 4, "label": "PER"}]] * 2, "ner"),
+        (list(range(77)) * 2, None),
+        ([1.0, 2.0, 3.0, 4.0, 5.0], None),
+        ([["credit card", "debit card"], ["loan"]], None),
+        ([[0, 4, 7], [2]], None),
+    ],
+)
+def test_the_wrong_task_is_noticed(tmp_path, labels, task):
+    path = save(tmp_path / "a.jsonl", json_lines({"text": f"text {n}", "label": each} for n, each in enumerate(labels)))
+    assert [name for name in ("regression", "ner") if f"the task {name}" in read(path).warnings] == [task] * bool(task)
+
+
+def test_a_missing_label_column_beside_tags_names_the_task(tmp_path):
+    path = save(tmp_path / "a.jsonl", json_lines([{"tokens": ["a"], "ner_tags": [0]}] * 2))
+    assert "the task is ner" in read(path).errors
+
+
+def test_a_binary_prodigy_export(tmp_path):
+    answers = ["accept", "reject", "accept", "ignore"]
+    records = ({"text": f"text {n}", "label": "SPAM", "answer": each} for n, each in enumerate(answers))
+    path = save(tmp_path / "a.jsonl", json_lines(records))
+    assert "Set label_col to answer" in read(path).warnings and "keep only" not in read(path).warnings
+    reading = read(path, label_col="answer")
+    assert reading.classes() == answers and "row 4: The answer is ignore" in reading.warnings
+
+
+def test_every_label_with_too_few_rows_is_counted_as_rare(folder):
+    cells = [f"label {label}" for label in range(32) for _ in range(1 if label < 2 else 8)]
+    assert "32 rare labels" in read(folder(cells)).warnings

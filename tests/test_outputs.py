@@ -83,7 +83,7 @@ def test_the_files_of_a_job(data, out, bert):
     assert (model / "labels.csv").read_text().split() == LABELS
     config, manifest = read_json(model / "model_config.json"), read_json(model / "bertsmith.json")
     assert (config["multi_label"], config["do_lower_case"], config["model_type"]) == (False, True, "bert")
-    assert (manifest["format_version"], manifest["labels"], manifest["multi_label"]) == (1, LABELS, False)
+    assert (manifest["format_version"], manifest["labels"], manifest["multi_label"]) == (2, LABELS, False)
     metrics = read_json(results / "metrics.json")
     assert (metrics["steps"], metrics["rows"]) == (2, {"train": 30, "val": 9, "test": 4})
     tested = read_csv(results / "test_result.csv")

@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertsmith.data.rows import hold_out
+from bertsmith.data.holdout import hold_out
 from bertsmith.data.sampler import make_schedule, micro_batches, split_among_replicas
+from bertsmith.errors import Findings
 from bertsmith.settings.schema import Settings
 from support.data import write_csv
 from support.reading import read
@@ -82,7 +83,9 @@ def test_batch_sizes_and_steps_on_four_replicas(settings, batch, micro, steps):
 
 def held_out(tmp_path, rows, seed=0):
     train = read(write_csv(tmp_path / "train.csv", [("text", "label"), *rows])).dataset.splits["train"]
-    return [row for row, held in zip(rows, hold_out(train, 0.1, seed), strict=True) if held]
+    return [
+        row for row, held in zip(rows, hold_out(train, Settings(random_state=seed), Findings()), strict=True) if held
+    ]
 
 
 @pytest.mark.parametrize("seed", range(5))

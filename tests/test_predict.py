@@ -19,6 +19,7 @@ from bertsmith import Predictor, UserError
 from bertsmith.models.manifest import Manifest
 from bertsmith.serving.files import check_file, write_predictions
 from support.data import LABELS, messages, read_csv, read_json, val_scores, write_csv
+from support.forms import FORMS, delimited, json_lines, save
 from support.running import COMMAND, predict, run
 from support.tiny import as_fast_bert_saves, save_model
 
@@ -159,7 +160,8 @@ def test_the_predictor_takes_one_input_or_many(predictor):
     assert predictor.predict([]) == [] and predictor.labels == LABELS
     gap, number = predictor.predict([{"text": float("nan")}, {"text": 2024}])
     assert gap["abstained"] and number["scores"] == pytest.approx(predictor.predict("2024")["scores"])
-    for bad in (None, 3.5, {"body": "a"}, {"text": ["a"]}):
+    assert [each["abstained"] for each in predictor.predict(["parcel", float("nan"), None])] == [False, True, True]
+    for bad in (3.5, {"body": "a"}, {"text": ["a"]}):
         with pytest.raises(UserError):
             predictor.predict([bad])
 
@@ -177,3 +179,83 @@ def test_a_model_of_fast_berts(tmp_path, family, multi_label):
 
 def test_a_plain_transformers_classifier(tmp_path):
     assert Predictor(save_model(tmp_path, labels=["no", "yes"])).labels == ["no", "yes"]
+
+
+@pytest.mark.parametrize("config", [{"labels": ["stars"], "problem_type": "regression"}, {"labels": ["LABEL_0"]}])
+def test_a_regression_model_is_refused(tmp_path, config):
+    with pytest.raises(UserError, match="regression model"):
+        Predictor(save_model(tmp_path, **config))
+
+
+def answered(predictor, path, **options):
+    predictor.predict_file(path, out := path.parent / "answers.csv", **options)
+    return read_csv(out)
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r", "\r\r\n"])
+@pytest.mark.parametrize(
+    "lines", [["Hello,world", "late,again", "why,not"], ["a\tb", '"c', "d\u2028e\x85f\x0cg", "h;i"]]
+)
+def test_a_line_is_a_text(predictor, tmp_path, lines, end):
+    for last in (end, ""):
+        assert [row["text"] for row in answered(predictor, save(tmp_path / "a.txt", end.join(lines) + last))] == lines
+    path = save(tmp_path / "a.csv", delimited([["text"], *([line] for line in lines)], lineterminator=end))
+    assert [row["text"] for row in answered(predictor, path)] == lines
+
+
+def train_on(path, bert, out=None, **settings):
+    run("train", path, out=(out := out or path.parent / "out"), model_name=bert, epochs=0, **settings).ok()
+    return Predictor(out)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+def test_a_file_without_a_header_is_read_as_in_training(tmp_path, bert, name):
+    rows = [(text, labels[0], f"id{n}") for n, (text, labels) in enumerate(messages(12))]
+    model = train_on(save(tmp_path / name, delimited(rows, delimiter=";")), bert, text_col=0, label_col=1, id_col=2)
+    for new in (rows, [("text", "my parcel is late", "x"), *rows], [*rows, ("text", "id", "x"), *rows]):
+        answers = answered(model, save(tmp_path / name, delimited(new, delimiter=";")))
+        assert [(row["text"], row["id"]) for row in answers] == [(text, key) for text, _, key in new]
+    assert [row["text"] for row in answered(model, save(tmp_path / "b.txt", "a,b\nc,d\n"))] == ["a,b", "c,d"]
+    (named,) = answered(model, save(tmp_path / "c.csv", "key,text,other\n1,late,2\n"))
+    assert named["text"] == "late" and "id" not in named
+
+
+def test_the_training_files_settings_are_tried_first(tmp_path, bert):
+    rows = [["text", "label"], *([f'"{text}" ж', labels[0]] for text, labels in messages(12))]
+    path = save(tmp_path / "a.csv", "\n".join(map("^".join, rows)).encode("koi8-r"))
+    model = train_on(path, bert, delimiter="^", encoding="koi8-r", quoting="none")
+    for new in (path, save(tmp_path / "b.csv", delimited(rows))):
+        assert [row["text"] for row in answered(model, new)] == [text for text, _ in rows[1:]]
+
+
+def test_a_column_that_is_both_text_and_number_is_one_text_everywhere(tmp_path, bert):
+    records = [{"text": text, "stars": 4.5, "label": labels[0]} for text, labels in messages(20)]
+    path = save(tmp_path / "a.jsonl", json_lines(records))
+    model = train_on(path, bert, text_col=["text", "stars"], numeric_cols="stars")
+    rows = read_csv(tmp_path / "out/results/val_predictions.csv") + answered(model, path)
+    assert {row["text"].split("\n")[1] for row in rows} == {"4.5"}
+
+
+@pytest.mark.parametrize("form", ["table.parquet", "lines.jsonl", "plain.csv"])
+def test_a_partitioned_folder(tmp_path, bert, form):
+    for team in ("x", "y"):
+        rows = [["text", "label"], *([text, labels[0]] for text, labels in messages(9, ord(team)))]
+        save(tmp_path / f"train/team={team}/{form}", FORMS[form](rows))
+    model = train_on(tmp_path / "train/*/*", bert, categorical_cols="team", out=tmp_path / "out")
+    expected = model.predict({"text": text, "team": team} for team in "xy" for text, _ in messages(9, ord(team)))
+    assert [each["scores"] for each in predict(tmp_path / "out", tmp_path / "train")] == [
+        pytest.approx(each["scores"], abs=1e-5) for each in expected
+    ]
+
+
+def test_each_file_of_a_class_folder_is_one_row(tmp_path, bert):
+    for number, (text, (label,)) in enumerate(messages(9)):
+        save(tmp_path / f"data/{label}/{number}.txt", f"{text}\nhelp\n")
+    answers = answered(train_on(tmp_path / "data", bert), tmp_path / "data/login")
+    assert [row["file"] for row in answers] == ["2.txt", "5.txt", "8.txt"]
+
+
+def test_predict_file_gives_python_warnings(predictor, tmp_path):
+    with pytest.warns(UserWarning, match="a.txt, row 2: There is no text") as caught:
+        predictor.predict_file(save(tmp_path / "a.txt", "late\n\nwhy\n"), tmp_path / "out.csv")
+    assert caught[0].filename == __file__

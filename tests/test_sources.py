@@ -1,6 +1,9 @@
 """Which files make up each split."""
 
+import cProfile
 import json
+import pstats
+from pathlib import Path
 
 import pytest
 
@@ -133,3 +136,24 @@ def test_a_label_in_the_names_of_partition_folders(tmp_path):
         save(tmp_path / f"train/label={label}/0.parquet", FORMS["table.parquet"]([["text"], [text]]))
     result = read(tmp_path)
     assert (result.texts(), result.classes()) == (["late", "rude"], ["a/b", "c"])
+
+
+def test_the_working_directory_never_stands_in_without_a_word(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save(tmp_path / "train.csv", delimited(part(0)))
+    save(tmp_path / "march/notes.csv", delimited(part(1)))
+    assert "No such file in march" in read(Path("march/train.csv")).errors
+    assert "the one in the working directory is used" in read(Path("march"), train_file="train.csv").warnings
+    assert "working directory" not in read(Path("march"), train_file="./train.csv").warnings
+    assert "working directory" not in read(Path(), train_file="train.csv").warnings
+    assert "working directory" not in read(Path("march"), train_file="notes.csv").warnings
+
+
+def test_the_work_grows_in_line_with_the_number_of_files(tmp_path):
+    def calls(count):
+        for number in range(count):
+            save(tmp_path / f"{count}/train/{number}.csv", delimited(part(number)))
+        (profile := cProfile.Profile()).runcall(read, tmp_path / str(count))
+        return pstats.Stats(profile).total_calls
+
+    assert calls(800) < 8.5 * calls(100)

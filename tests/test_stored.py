@@ -27,8 +27,14 @@ def test_the_current_formats_are_stored():
     assert name in [archive.name for archive in ARCHIVES]
 
 
-@pytest.mark.parametrize("kind", ["rich", "multi_label", "masked", "causal"])
-@pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name)
+def stored_jobs():
+    for archive in ARCHIVES:
+        with tarfile.open(archive) as file:
+            kinds = sorted(Path(name).parent.name for name in file.getnames() if name.endswith("about.json"))
+        yield from (pytest.param(archive, kind, id=f"{archive.name}-{kind}") for kind in kinds)
+
+
+@pytest.mark.parametrize(("archive", "kind"), list(stored_jobs()))
 def test_a_stored_model_answers_as_it_did_and_a_stored_checkpoint_resumes_to_it(tmp_path, archive, kind):
     with tarfile.open(archive) as file:
         file.extractall(tmp_path, filter="data")

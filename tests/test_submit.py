@@ -13,6 +13,8 @@ from werkzeug.wrappers import Response
 from bertsmith import METRIC_DEFINITIONS
 from support.aws import BUCKET, IMAGE_URI, ROLE, assert_fits_the_service, refusal
 from support.data import ROOT, messages, read_json, write_job, write_messages
+from support.forms import LAYOUTS, save
+from support.reading import read
 from support.running import run, run_cold, running
 
 WHERE = {"image": IMAGE_URI, "role": ROLE, "bucket": BUCKET}
@@ -131,6 +133,23 @@ def test_a_local_model_goes_whole_and_alone(submit, aws, trained, tmp_path, key,
     assert not any("private" in each for each in aws.objects())
     log = run_what_was_submitted(aws, aws.requests("CreateTrainingJob")[0], tmp_path / "ml").stdout
     assert "The head is new" not in log
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_job_reads_each_layout(submit, aws, tmp_path, layout, elsewhere):
+    rows = [(text, labels[0]) for text, labels in messages(12)]
+    data = LAYOUTS[layout](tmp_path / "given", rows)
+    if elsewhere:
+        submit(tmp_path / "given", train_file=data / "train" if (data / "train").is_dir() else data)
+    else:
+        submit(data)
+    (request,) = aws.requests("CreateTrainingJob")
+    prefix = request["InputDataConfig"][0]["DataSource"]["S3DataSource"]["S3Uri"].removeprefix(f"s3://{BUCKET}/")
+    for name, content in aws.objects(prefix).items():
+        save(tmp_path / "channel" / name, content)
+    reading = read(tmp_path / "channel", train_file=request["HyperParameters"].get("train_file"))
+    assert sorted(zip(reading.texts(), reading.classes(), strict=True)) == sorted(rows)
 
 
 def test_a_complete_job_without_a_model_is_no_success(submit, out):

@@ -9,6 +9,7 @@ import pytest
 import torch
 from scipy.special import expit, softmax
 
+from bertsmith.commands.prepare import resolve_settings
 from bertsmith.commands.train import prepare_job
 from bertsmith.distributed import Replica
 from bertsmith.errors import Findings
@@ -56,7 +57,8 @@ def test_scores_are_scipys_even_for_extreme_logits():
 
 def test_a_job_can_be_fitted_twice_and_exports_nothing(data, tmp_path, out, bert):
     outputs = Outputs(out / "model", out / "results", checkpoints=None, tensorboard=None)
-    job = prepare_job(local_inputs(data), outputs, {"model_name": str(bert), "epochs": 2}, tmp_path, False, Findings())
+    resolved = resolve_settings(inputs := local_inputs(data), {"model_name": str(bert), "epochs": 2}, Findings())
+    job = prepare_job(resolved, inputs, outputs, tmp_path, False, Findings())
     first, second = (fit(job, Replica(torch.device("cpu"))) for _ in range(2))
     assert first.finished and first.state.steps == 2 and first.network is not second.network
     torch.testing.assert_close(first.network.state_dict(), second.network.state_dict(), rtol=0, atol=0)

@@ -1,14 +1,28 @@
 """Errors and warnings for the user, and helpers for wording them."""
 
 import difflib
+import re
 import traceback
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 SHOWN = 5  # examples named in one message
-OUT_OF_MEMORY = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "can't allocate memory", "std::bad_alloc")
-DISK_FULL = ("No space left on device", "Disk quota exceeded")  # safetensors raises no OSError
+OUT_OF_MEMORY = (
+    "Cannot allocate memory",
+    "out of memory",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "can't allocate memory",
+    "std::bad_alloc",
+)
+# By their text, because safetensors and tokenizers raise no OSError.
+DISK_FAULTS = {
+    **dict.fromkeys(
+        ["No space left on device", "Disk quota exceeded"],
+        "The disk is full (no space left on device). Free some space, or raise the job's volume size.",
+    ),
+    "File too large": "File too large for this system's limit. Raise `ulimit -f`, or use another disk.",
+}
 
 
 @dataclass(frozen=True)
@@ -52,8 +66,8 @@ def row_too_large(tokens: int) -> UserError:
 
 
 def disk_fault(error: Exception) -> str:
-    if any(sign in str(error) for sign in DISK_FULL):
-        return "The disk is full (no space left on device). Free some space, or raise the job's volume size."
+    if known := next((fault for sign, fault in DISK_FAULTS.items() if sign in str(error)), None):
+        return known
     return f"{error.strerror if isinstance(error, OSError) and error.strerror else first_line(error)}."
 
 
@@ -63,7 +77,7 @@ def as_job_error(error: Exception) -> JobError:
         return error
     if is_out_of_memory(error):
         return JobError(f"Error: Out of memory. Choose a smaller model or a larger instance. ({first_line(error)})")
-    if (isinstance(error, OSError) and error.errno) or any(sign in str(error) for sign in DISK_FULL):
+    if (isinstance(error, OSError) and error.errno) or any(sign in str(error) for sign in DISK_FAULTS):
         place = getattr(error, "filename", None)
         return JobError(f"Error: {f'{place}: ' if place else ''}{disk_fault(error)}")
     trace = "".join(traceback.format_exception(error))
@@ -140,7 +154,7 @@ def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    match = nearest(name, known)
+    match = nearest(name, known) if re.search(r"[^\W\d]", name) else None  # 12 is no misspelling of 2
     return "" if match is None else f" Did you mean {quote(match)}?"
 
 

@@ -1,17 +1,18 @@
 """Where a job reads and writes, and helpers for doing so: small JSON files, atomic writes, temporary folders."""
 
+import fcntl
 import json
 import os
 import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bertsmith.errors import UserError
+from bertsmith.errors import UserError, names
 
 METRICS, TEST_RESULT = "metrics.json", "test_result.csv"
 CENTROIDS, COLUMN_WEIGHTS = "landmarks.safetensors", "columns.safetensors"
@@ -57,6 +58,7 @@ class Outputs:
     results: Path
     checkpoints: Path | None
     tensorboard: Path | None
+    root: Path | None = None  # the user's folder that holds them all
 
 
 def local_inputs(data: Path) -> Inputs:
@@ -70,11 +72,18 @@ def local_inputs(data: Path) -> Inputs:
 
 
 def local_outputs(out: Path) -> Outputs:
-    return Outputs(out / "model", out / "results", out / "checkpoints", if_present(out / "tensorboard"))
+    return Outputs(out / "model", out / "results", out / "checkpoints", if_present(out / "tensorboard"), out)
 
 
 def if_present(folder: Path) -> Path | None:
     return folder if os.path.isdir(folder) else None
+
+
+def describe_contents(folder: Path) -> str:
+    """A sentence for a message about what the folder lacks."""
+    paths = sorted(path for path in folder.glob("*") if not path.name.startswith("."))
+    present = names(path.name + "/" * path.is_dir() for path in paths)
+    return f"It holds {present}." if present else "It is empty." if folder.is_dir() else "It is a file."
 
 
 def read_json_object(path: Path, **options: Any) -> dict[str, Any]:
@@ -101,6 +110,32 @@ def require_writable(folder: Path) -> None:
         tempfile.TemporaryFile(dir=existing).close()
     except OSError as error:
         raise UserError(f"Cannot write here: {error.strerror}. Choose another folder.", str(folder)) from None
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """One job at a time. The lock is on the folder itself, so the system lifts it however the process ends."""
+    created, descriptor = [path for path in (folder, *folder.parents) if not os.path.lexists(path)], None
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        assert descriptor is not None
+        os.close(descriptor)
+        raise UserError(
+            "Another job is writing here. Wait for it to end, or choose another --out.", str(folder)
+        ) from None
+    except OSError:
+        pass  # require_writable explains a folder that cannot be made, and some network file systems have no locks
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # only empty ones go
+            for path in created:
+                path.rmdir()
+        if descriptor is not None:
+            os.close(descriptor)
 
 
 @contextmanager

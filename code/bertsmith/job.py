@@ -43,6 +43,7 @@ class Job(BaseModel):
     model_config = ConfigDict(frozen=True, protected_namespaces=())
 
     settings: Settings
+    format_version: int  # of its checkpoints and its model
     label_set: LabelSet | None  # None for a task without labels
     prepared: Prepared
     origins: dict[str, str]  # of the settings that were given

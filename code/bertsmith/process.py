@@ -2,11 +2,15 @@
 
 import atexit
 import gc
+import json
 import logging
 import os
+import re
 import sys
 import warnings
 from typing import TextIO
+
+_METRIC_SIGN = re.compile(r"(?<=\w)=(?=[0-9.eE+-]+;)")  # as in val_loss=0.1;
 
 
 def prepare_process() -> None:
@@ -32,11 +36,20 @@ def _silence_libraries() -> None:
 
 
 def log(line: str = "") -> None:
+    """SageMaker searches the whole log for metrics, so a label or a text in this line must not look like one."""
+    _write(_METRIC_SIGN.sub(" = ", line), sys.stdout)
+
+
+def log_metrics(line: str) -> None:
     _write(line, sys.stdout)
 
 
+def log_json(content: object) -> None:
+    _write(_METRIC_SIGN.sub(r"\\u003d", json.dumps(content, indent=2)), sys.stdout)
+
+
 def log_error(line: str) -> None:
-    _write(line, sys.stderr)
+    _write(_METRIC_SIGN.sub(" = ", line), sys.stderr)
 
 
 def _write(line: str, stream: TextIO) -> None:

@@ -82,3 +82,41 @@ def save(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     return path
+
+
+def hub_parquet(texts, labels, names):
+    """As the datasets library writes a ClassLabel column, or a list of them."""
+    feature = {"names": names, "_type": "ClassLabel"}
+    feature = {"feature": feature, "_type": "List"} if isinstance(labels[0], list) else feature
+    metadata = {"huggingface": json.dumps({"info": {"features": {"text": {"_type": "Value"}, "label": feature}}})}
+    return parquet_file(pa.table({"text": list(texts), "label": labels}, metadata=metadata))
+
+
+def _class_folders(folder, rows):
+    for number, (text, label) in enumerate(rows):
+        save(folder / label / f"{number}.txt", text)
+    return folder
+
+
+def _spacy(folder, rows):
+    cats = ({name: float(name == label) for _, name in rows} for _, label in rows)
+    return save(
+        folder / "a.jsonl", json_lines({"text": row[0], "cats": each} for row, each in zip(rows, cats, strict=True))
+    )
+
+
+def _hub(folder, rows):
+    names = sorted({label for _, label in rows}, reverse=True)
+    return save(
+        folder / "a.parquet", hub_parquet([text for text, _ in rows], [names.index(row[1]) for row in rows], names)
+    )
+
+
+# A function that saves (text, label) rows in a folder, and returns the DATA to give.
+LAYOUTS = {
+    "fastText": lambda folder, rows: save(folder / "a.txt", "".join(f"__label__{b} {a}\n" for a, b in rows)),
+    "class folders": _class_folders,
+    "class folders under train": lambda folder, rows: _class_folders(folder / "train", rows).parent,
+    "spaCy": _spacy,
+    "hub": _hub,
+}

@@ -43,28 +43,33 @@ def _sources(settings: Settings, inputs: Inputs) -> dict[str, Source]:
     is_corpus = TASKS[settings.task].is_corpus
     found = find_sources(settings, inputs, is_corpus, Findings())
     sources = {f"{split}_file": source for split, source in found.items()}
-    if not is_corpus and (part := find_label_file(settings, inputs)):
+    if not is_corpus and (part := find_label_file(settings, inputs, Findings())):
         sources["label_file"] = Source(part.name, (part,))
     return sources
 
 
 def _add_source(bundle: Bundle, key: str, source: Source, given: str | None, inputs: Inputs) -> None:
-    paths = list(dict.fromkeys(part.path for part in source.parts))
+    paths = list(dict.fromkeys(path for part in source.parts for path in part.files))
     sections = "+".join(dict.fromkeys(part.section for part in source.parts if part.section))
     if _stays(given or "", paths, inputs):
         bundle.files |= _under("", paths, inputs.folder)
         return
     # Under the setting's name, where the job cannot take it for another split's default.
-    is_lone_data = key == "train_file" and len(paths) == 1 and inputs.train_file
+    is_lone_data = key == "train_file" and len(paths) == 1 and inputs.train_file and not source.parts[0].documents
     files = _under("" if is_lone_data else f"{key}/", paths, _common(map(_above_partitions, source.parts)))
     bundle.files |= files
     # A glob, since a folder would be read without its Markdown and its `_name` folders.
     everything = f"{key}/**/*{'.md' if paths[0].suffix == '.md' else ''}"
+    if source.parts[0].documents:
+        bundle.settings[key] = key
+        return
     bundle.settings[key] = (next(iter(files)) if len(files) == 1 else everything) + (sections and f"#{sections}")
 
 
 def _above_partitions(part: Part) -> Path:
-    """Folders such as label=spam are columns, so they must travel."""
+    """A folder of a class, or one such as label=spam, is a column, so they must travel."""
+    if part.documents:
+        return _plain(part.path)
     folders = Path(part.name).parent.parts
     return _plain(part.path).parents[next((len(folders) - at for at, name in enumerate(folders) if "=" in name), 0)]
 
@@ -84,7 +89,7 @@ def _require_same_sources(bundle: Bundle, settings: Settings, expected: Mapping[
     """Look for the data as the job will, in a channel of links."""
 
     def files(source: Source | None) -> list[tuple[Path, str | None]]:
-        return [(part.path.resolve(), part.section) for part in source.parts] if source else []
+        return [(path.resolve(), part.section) for part in source.parts for path in part.files] if source else []
 
     with scratch_folder() as channel:
         for name, path in bundle.files.items():

@@ -1,6 +1,5 @@
 """Running a job on SageMaker: build the request, upload the data, start it, follow its log and fetch its model."""
 
-import json
 import re
 import secrets
 import shlex
@@ -28,7 +27,7 @@ from bertsmith.errors import JobError, UserError, plural, quote, suggestion
 from bertsmith.files import METRICS, OPTIONAL_FILES, publishing, require_writable, scratch_folder
 from bertsmith.models.folders import unpack
 from bertsmith.models.manifest import MANIFEST, holds_finished_model
-from bertsmith.process import log
+from bertsmith.process import log, log_json, log_metrics
 
 MIN_VOLUME_GB, VOLUME_PER_GB = 50, 8  # the data is unpacked and tokenized there too
 MAX_SECONDS = 28 * 24 * 3600
@@ -155,7 +154,7 @@ def submit_job(
     )
     request = build_request(options, s3_folder, {**flags, **bundle.settings}, bundle.size, checkpoints)
     if clients is None:
-        log(json.dumps(request, indent=2))
+        log_json(request)
         return
     if region_of(options.image) != clients.region:
         log(f"Warning: SageMaker needs an image in ECR in the job's region, {clients.region}, and --image is not.")
@@ -298,7 +297,7 @@ class _Log:
                 logGroupName=LOG_GROUP, logStreamName=stream, startFromHead=True, **position
             )
             for event in page["events"]:
-                log(host + printable(event["message"]).rstrip("\n"))
+                log_metrics(host + printable(event["message"]).rstrip("\n"))
             self._positions[stream] = {"nextToken": page["nextForwardToken"]}
             if self._positions[stream] == position:
                 return

@@ -17,7 +17,7 @@ from bertsmith.errors import Findings, UserError, listing, merged, plural, quote
 from bertsmith.files import Hosts, Inputs, local_inputs, scratch_folder
 from bertsmith.hardware import detect_machine, has_gpu_device
 from bertsmith.job import Prepared
-from bertsmith.process import log
+from bertsmith.process import log, log_json
 from bertsmith.settings.resolve import Resolved, validated
 from bertsmith.tasks import TASKS, unused_settings
 
@@ -35,7 +35,7 @@ def check(data: Path | None, flags: Flags, as_json: bool) -> int:
             log("\n".join(settings_lines(resolved)))
         checked, prepared = run_checks(resolved, inputs, cluster, findings)
     if as_json:
-        log(json.dumps(summary_json(checked, prepared, findings), indent=2))
+        log_json(summary_json(checked, prepared, findings))
         return 2 if findings.errors else 0
     log_summary(summary_lines(checked, prepared, findings), findings)
     warnings = f", with {plural(len(findings.warnings), 'warning')}" if findings.warnings else ""

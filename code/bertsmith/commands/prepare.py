@@ -80,11 +80,15 @@ def prepare(
         findings.warn(
             f"tokenizer_name has fewer tokens than {model.title}, so it is probably not that model's tokenizer."
         )
+    split_special_tokens = settings.format_version > 1
+    if split_special_tokens:  # for those who load the model with transformers, where a prompt may need its [MASK]
+        tokenizer.split_special_tokens = tokenizer.init_kwargs["split_special_tokens"] = not spec.is_corpus
     tokenizer.save_pretrained(scratch / "tokenizer")
 
     feature_config = FeatureConfig(
         **settings.model_dump(include={"task", "text_col", "text_pair_col", "id_col", "long_text", "max_windows"}),
         max_seq_length=max_length,
+        split_special_tokens=split_special_tokens,
     )
     limit = position_limit(config.to_dict())
     stores, feature_config = data.tokenize(settings, tokenizer, feature_config, limit, scratch, findings)

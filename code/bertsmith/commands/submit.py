@@ -15,7 +15,7 @@ from bertsmith.commands.check import log_summary, run_checks, settings_lines, su
 from bertsmith.commands.gpu_use import Cluster, rented
 from bertsmith.commands.prepare import Flags, resolve_settings
 from bertsmith.errors import Findings, UserError
-from bertsmith.files import Inputs, local_inputs
+from bertsmith.files import Inputs, local_inputs, locked
 from bertsmith.models import hub
 from bertsmith.process import log
 from bertsmith.settings.schema import Settings
@@ -23,7 +23,7 @@ from bertsmith.settings.schema import Settings
 
 def submit(data: Path | None, out: Path | None, flags: Flags) -> int:
     options, settings_flags = split_flags(flags)
-    with stopping.interrupting():
+    with stopping.interrupting(), locked(out) if out and not options.dry_run else nullcontext():
         if options.follow and not (data or options.dry_run):
             follow_and_fetch(connect(options), options.follow, out)
             return 0

@@ -1,7 +1,11 @@
 """`bertsmith train`."""
 
+import io
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout, suppress
+from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,13 +15,15 @@ from bertsmith import stopping
 from bertsmith.commands.check import count_hosts, find_inputs, log_summary, settings_lines, summary_lines
 from bertsmith.commands.gpu_use import Cluster, check_batch, check_cluster
 from bertsmith.commands.prepare import Flags, check_inputs, prepare, resolve_settings
-from bertsmith.errors import Findings, merged
-from bertsmith.files import Hosts, Inputs, Outputs, require_writable, scratch_folder
+from bertsmith.errors import Findings, UserError, merged
+from bertsmith.files import Hosts, Inputs, Outputs, locked, require_writable, scratch_folder
 from bertsmith.hardware import detect_machine
 from bertsmith.job import Job
 from bertsmith.models.source import StartingModel, weights_folder
 from bertsmith.process import log
-from bertsmith.training.fingerprint import take_digests
+from bertsmith.settings.resolve import Resolved
+from bertsmith.settings.schema import Settings
+from bertsmith.training.fingerprint import checkpoint_manifests, fingerprint_against, take_digests
 
 if TYPE_CHECKING:
     from bertsmith.training.launch import HostGroup
@@ -28,9 +34,24 @@ def train(data: Path | None, outputs: Outputs, flags: Flags) -> int:
     progress_bar = data is not None and sys.stdout.isatty()
     findings = Findings()
     inputs = find_inputs(data, findings)
-    with scratch_folder() as scratch, _host_group(inputs.hosts) as host_group:
+    writes = inputs.hosts is None or inputs.hosts.rank == 0
+    with (
+        _host_group(inputs.hosts) as host_group,
+        locked(outputs.root or outputs.model) if writes else nullcontext(),
+        scratch_folder() as scratch,
+    ):
         with stopping.interrupting():
-            job = prepare_job(inputs, outputs, flags, scratch, progress_bar, findings)
+            resolved = resolve_settings(inputs, flags, findings)
+            log("\n".join(settings_lines(resolved)))
+
+            def prepare_as(version: int) -> Job:
+                (folder := scratch / f"format-{version}").mkdir(exist_ok=True)
+                versioned = replace(resolved, settings=resolved.settings.for_format(version))
+                return prepare_job(versioned, inputs, outputs, folder, progress_bar, deepcopy(findings))
+
+            job = _version_1_job(prepare_as, outputs) or prepare_as(Settings.format_version)
+            if host_group and (oldest := host_group.oldest_format(job.format_version)) < job.format_version:
+                job = prepare_as(oldest)
             pa.default_memory_pool().release_unused()
 
             from bertsmith.training.launch import launch
@@ -47,13 +68,25 @@ def _host_group(hosts: Hosts | None) -> "AbstractContextManager[HostGroup | None
     return join_hosts(hosts)
 
 
+def _version_1_job(prepare_as: Callable[[int], Job], outputs: Outputs) -> Job | None:
+    """A job that has a checkpoint of the first format goes on with the rows and tokens that it began with."""
+    if manifests := checkpoint_manifests(outputs.checkpoints, 1):
+        with suppress(UserError):
+            with redirect_stdout(io.StringIO()) as summary:
+                job = prepare_as(1)
+            if any(fingerprint_against(manifest, job) == manifest["recipe"] for manifest in manifests):
+                log(
+                    f"{summary.getvalue()}An earlier bertsmith began this job, so the data is read as that version did."
+                )
+                return job
+    return None
+
+
 def prepare_job(
-    inputs: Inputs, outputs: Outputs, flags: Flags, scratch: Path, progress_bar: bool, findings: Findings
+    resolved: Resolved, inputs: Inputs, outputs: Outputs, scratch: Path, progress_bar: bool, findings: Findings
 ) -> Job:
     """The rows are in memory only until this returns; from then on there is just the token store."""
     prepared = None
-    resolved = resolve_settings(inputs, flags, findings)
-    log("\n".join(settings_lines(resolved)))
     settings, checked = resolved.settings, check_inputs(resolved, inputs, scratch, findings)
     dataset, model = checked.dataset, checked.model
     with findings.collecting():
@@ -77,6 +110,7 @@ def prepare_job(
     metadata = inputs.folder / "labels_metadata.json"
     return Job(
         settings=settings,
+        format_version=settings.format_version,
         label_set=checked.label_set,
         prepared=prepared,
         origins=dict(resolved.origins),

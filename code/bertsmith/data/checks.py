@@ -39,15 +39,27 @@ def check_texts(splits: Mapping[str, Rows], findings: Findings) -> None:
         _check_mojibake(rows, findings)
         if len(rows) and split != "test":
             _check_repeats(rows, split, findings)
-        if (
-            train
-            and split != "train"
-            and (leaked := np.flatnonzero(np.isin(rows.fingerprints, train.fingerprints))).size
-        ):
+        if train and split != "train":
+            _check_leaks(rows, train, findings)
+
+
+def _check_leaks(rows: Rows, train: Rows, findings: Findings) -> None:
+    source, same = (
+        f"from the training file, {train.name}, appears again",
+        np.isin(rows.fingerprints, train.fingerprints),
+    )
+    near = np.isin(rows.near_fingerprints, train.near_fingerprints) & ~same
+    leaks = {
+        f"A text {source}": same,
+        f"A text {source} as a near repeat, with another handle, link, number or punctuation,": near,
+    }
+    if rows.groups is not None and train.groups is not None:
+        shared = pc.and_(pc.is_in(rows.groups, train.groups.unique()), pc.not_equal(rows.groups, ""))
+        leaks[f"A value of group_col {source}"] = shared.to_numpy()
+    for cause, leaked in leaks.items():
+        if leaked.any():
             fix = "That inflates the score. Remove these rows from one of the files."
-            findings.warnings.append(
-                rows.locations.fault(leaked, f"A text from the training file, {train.name}, appears again", fix)
-            )
+            findings.warnings.append(rows.locations.fault(np.flatnonzero(leaked), cause, fix))
 
 
 def _check_stand_ins(rows: Rows, findings: Findings) -> None:

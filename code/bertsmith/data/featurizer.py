@@ -1,7 +1,7 @@
 """Turning examples into model inputs: token ids, text pairs, windows of long texts, and column features."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
 from typing import Annotated, Any
@@ -11,14 +11,13 @@ from pydantic import BaseModel, ConfigDict, Field
 from bertsmith.data.columns import Column, encode_cells
 from bertsmith.data.rows import Example
 from bertsmith.data.store import Features
+from bertsmith.data.table import FileFormat
+from bertsmith.data.tokenizer import Ids, TextTokenizer
 from bertsmith.errors import UserError
 from bertsmith.settings.schema import LongText, TaskName
 
-BATCH_CHARACTERS = 1_000_000  # while it works, a tokenizer holds about fifty bytes for each
 HEAD_SHARE = 1 / 4  # for head_tail; Sun et al. (2019) kept 128 and 382 tokens
 OVERLAP = 1 / 4  # of a window, at least
-
-Ids = list[int]
 
 
 class FeatureConfig(BaseModel):
@@ -31,10 +30,12 @@ class FeatureConfig(BaseModel):
     text_pair_col: str | None = None
     columns: tuple[Annotated[Column, Field(discriminator="kind")], ...] = ()
     id_col: str | None = None
+    training_format: FileFormat = FileFormat()
     max_seq_length: int = Field(ge=1)
     long_text: LongText = "truncate"
     max_windows: int = Field(default=1, ge=1)
     mask_token: str | None = None
+    split_special_tokens: bool = False  # whether a [SEP] in a text is read as text
 
     @property
     def other_cols(self) -> tuple[str, ...]:
@@ -91,21 +92,22 @@ class Featurizer:
     """With `truncate`, the ids are those that the tokenizer itself would give."""
 
     def __init__(self, tokenizer: Any, config: FeatureConfig) -> None:
-        self._tokenizer, self._config = tokenizer, config
+        self._config, self._pad_id = config, tokenizer.pad_token_id
+        self._tokenize = TextTokenizer(tokenizer, config.split_special_tokens)
         self.special_tokens = special_tokens = SpecialTokens.of(tokenizer, 2 if config.text_pair_col else 1)
         self._room = special_tokens.room(config.max_seq_length)
         self._has_segments = any(map(any, [special_tokens.text_segments, *special_tokens.segments]))
 
     def __call__(self, examples: Sequence[Example]) -> Features:
         config, special_tokens = self._config, self.special_tokens
-        texts = [tokenize(self._tokenizer, [example.text for example in examples])]
+        texts = [self._tokenize([example.text for example in examples])]
         if config.text_pair_col:
-            texts.append(tokenize(self._tokenizer, [example.pair for example in examples]))
+            texts.append(self._tokenize([example.pair for example in examples]))
         lists, full_lengths, truncated = defaultdict[str, list[list[Any]]](list), [], []
         for example, *whole in zip(examples, *texts, strict=True):
             windows, is_cut = self._windows(whole)
-            rows = [special_tokens.around(*window) or [self._tokenizer.pad_token_id] for window in windows]
-            lists["token_ids"].append([token for row in rows for token in row])
+            rows = [special_tokens.around(*window) or [self._pad_id] for window in windows]
+            lists["token_ids"].append(rows[0] if len(rows) == 1 else [token for row in rows for token in row])
             if self._has_segments:
                 lists["segment_ids"].append(
                     [each for window in windows for each in special_tokens.segments_around(*window)]
@@ -122,31 +124,22 @@ class Featurizer:
 
     def _windows(self, texts: list[Ids]) -> tuple[list[list[Ids]], bool]:
         """The texts of each window, and whether any token is in none."""
+        if sum(map(len, texts)) <= self._room:
+            return [texts], False
         sizes, policy = _fair_sizes(list(map(len, texts)), self._room), self._config.long_text
         cut = [len(text) > size for text, size in zip(texts, sizes, strict=True)]
         heads = [ceil(HEAD_SHARE * size) if policy == "head_tail" else size for size in sizes]
         kept = [
             text[:head] + text[len(text) - size + head :] for text, size, head in zip(texts, sizes, heads, strict=True)
         ]
-        if policy != "windows" or not any(cut):
-            return [kept], any(cut)
+        if policy != "windows":
+            return [kept], True
         # Of a pair, the longer text slides, and the shorter stands in every window.
         longer = max(range(len(texts)), key=lambda index: len(texts[index]))
         text, size = texts[longer], sizes[longer]
         starts = _window_starts(len(text), size, self._config.max_windows)
         cut[longer] = starts[-1] + size < len(text)
         return [[*kept[:longer], text[start : start + size], *kept[longer + 1 :]] for start in starts], any(cut)
-
-
-def tokenize(tokenizer: Any, texts: Sequence[str]) -> Iterator[Ids]:
-    """Whole, and without special tokens."""
-    start = size = 0
-    for index, text in enumerate(texts, 1):
-        size += len(text)
-        if size > BATCH_CHARACTERS or index == len(texts):
-            options = dict.fromkeys(["add_special_tokens", "truncation", "return_attention_mask", "verbose"], False)
-            yield from tokenizer(list(texts[start:index]), **options)["input_ids"]
-            start, size = index, 0
 
 
 def _fair_sizes(lengths: list[int], room: int) -> list[int]:

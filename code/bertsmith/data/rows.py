@@ -1,18 +1,24 @@
-"""The labelled rows of one split, and holding some out for validation."""
+"""The labelled rows of one split, and the fingerprints by which repeats among them are found."""
 
-from collections.abc import Iterator, Mapping
+import string
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from hashlib import blake2b
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 from scipy import sparse
 
-from bertsmith.data.table import Indices, Mask, RowLocations
+from bertsmith.data.table import TEXT, Indices, Mask, RowLocations
 
 POSITIVE = 0.5  # from here up, a soft target counts as having the label
+BLOCK = 16_384  # rows that are fingerprinted at a time
+
+# Near repeats may differ in links, addresses and handles, and in digits, punctuation and spaces of any script.
+_VARIABLE = r"(?i:https?://|www\.)\S+|[\w.+-]*@[\pL\pM\w.-]+|[^\x00-\x7f\pL\pM\pS]+"
+_VARIABLE_BYTES = (string.digits + string.punctuation + string.whitespace).encode()
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,7 @@ class Rows:
     locations: RowLocations
     pairs: pa.ChunkedArray | None
     cells: Mapping[str, pa.ChunkedArray]  # the numeric and categorical columns
+    groups: pa.ChunkedArray | None = None
 
     def __len__(self) -> int:
         return len(self.locations)
@@ -56,11 +63,12 @@ class Rows:
         if mask.all():
             return self
         kept = np.flatnonzero(mask)
-        texts, ids, pairs = (None if each is None else each.filter(mask) for each in (self.texts, self.ids, self.pairs))
-        cells = {name: column.filter(mask) for name, column in self.cells.items()}
-        return Rows(
-            self.name, texts, ids, self.targets[kept], self.labelled[kept], self.locations.take(kept), pairs, cells
+        texts, ids, pairs, groups = (
+            None if each is None else each.filter(mask) for each in (self.texts, self.ids, self.pairs, self.groups)
         )
+        cells = {name: column.filter(mask) for name, column in self.cells.items()}
+        locations = self.locations.take(kept)
+        return Rows(self.name, texts, ids, self.targets[kept], self.labelled[kept], locations, pairs, cells, groups)
 
     def examples(self, span: slice) -> list[Example]:
         texts = self.texts[span].to_pylist()
@@ -80,52 +88,35 @@ class Rows:
         return np.bincount(self.positives.indices, minlength=self.targets.shape[1])
 
     @cached_property
-    def fingerprints(self) -> NDArray[np.uint64]:
-        """Equal for rows whose texts differ only in letter case or spacing. Other columns count where there is none."""
-        return np.fromiter(self._fingerprints(with_cells=False), np.uint64, len(self))
+    def fingerprints(self) -> NDArray[np.int64]:
+        """Equal for rows whose texts differ only in letter case or spacing. They hold only within one process."""
+        return self.hashed(hash)
 
     @cached_property
-    def whole_fingerprints(self) -> NDArray[np.uint64]:
+    def whole_fingerprints(self) -> NDArray[np.int64]:
         """Equal for rows in which the model can see no difference."""
-        return (
-            np.fromiter(self._fingerprints(with_cells=True), np.uint64, len(self)) if self.cells else self.fingerprints
-        )
+        return self.hashed(hash, with_cells=True) if self.cells else self.fingerprints
 
-    def _fingerprints(self, with_cells: bool) -> Iterator[int]:
-        texts = [self.texts] if self.pairs is None else [self.texts, self.pairs]
-        columns = [*texts, *self.cells.values()]
-        for batch in pa.table(columns, names=list(map(str, range(len(columns))))).to_batches():
-            for cells in zip(*(column.to_pylist() for column in batch.columns), strict=True):
-                used = cells if with_cells or not cells[0].strip() else cells[: len(texts)]
-                plain = " ".join("\0".join(used).casefold().split())
-                yield int.from_bytes(blake2b(plain.encode(), digest_size=8).digest())
+    @cached_property
+    def near_fingerprints(self) -> NDArray[np.int64]:
+        """Equal also for texts that differ in a handle, a link, a number or punctuation, if any word is left."""
+        blocks = (pc.replace_substring_regex(block, _VARIABLE, "").to_pylist() for block in self._blocks([]))
+        words = (text.casefold().encode().translate(None, _VARIABLE_BYTES) for block in blocks for text in block)
+        hashes = np.fromiter((hash(each.strip(b"\0")) for each in words), np.int64, len(self))
+        return np.where(hashes == hash(b""), self.fingerprints, hashes)
 
+    def hashed(self, function: Callable[[str], int], with_cells: bool = False) -> NDArray[np.int64]:
+        """The other columns count even without `with_cells` in a row that has no text."""
+        cells = list(self.cells.values())
+        if cells and not with_cells:
+            has_text = pc.not_equal(pc.utf8_trim_whitespace(self.texts), "")
+            cells = [pc.if_else(has_text, pa.scalar(None, TEXT), column) for column in cells]
+        texts = (text for block in self._blocks(cells) for text in block.to_pylist())
+        return np.fromiter((function(" ".join(text.casefold().split())) for text in texts), np.int64, len(self))
 
-def hold_out(rows: Rows, share: float, seed: int) -> Mask:
-    """Pick about `share` of each label's rows. Repeats of a text go together, and no label is used up."""
-    _, first, group_of_row, sizes = np.unique(
-        rows.fingerprints, return_index=True, return_inverse=True, return_counts=True
-    )
-    strata = _rarest_label(rows)[first]
-    shuffled = np.random.default_rng(seed).permutation(len(first))
-    order = shuffled[np.argsort(strata[shuffled], kind="stable")]
-
-    # Walking down the groups label by label and taking every tenth gives each label its share, within one.
-    taken = np.diff(np.floor(np.arange(len(order) + 1) * share + 0.5)) > 0
-    _, starts, counts = np.unique(strata[order], return_index=True, return_counts=True)
-    taken[starts[np.add.reduceat(taken.astype(int), starts) == counts]] = False
-    # One text repeated throughout the file would be all that validation measures.
-    modest = sizes[order] <= max(share * len(rows), 2 * np.median(sizes))
-
-    held = np.zeros(len(order), bool)
-    held[order[taken & modest]] = True
-    return held[group_of_row]
-
-
-def _rarest_label(rows: Rows) -> Indices:
-    """Each row's rarest label, as a rank by rarity; past the last rank for a row with none."""
-    rank = np.argsort(np.argsort(rows.label_counts, kind="stable"))
-    rarest = np.full(len(rows), len(rank))
-    row_of_entry, label_of_entry = rows.positives.nonzero()
-    np.minimum.at(rarest, row_of_entry, rank[label_of_entry])
-    return rarest
+    def _blocks(self, cells: list[pa.ChunkedArray]) -> Iterator[pa.ChunkedArray]:
+        """Each row's texts and these cells as one text."""
+        columns = [self.texts, *([] if self.pairs is None else [self.pairs]), *cells]
+        for start in range(0, len(self), BLOCK):
+            block = [column.slice(start, BLOCK) for column in columns]
+            yield pc.binary_join_element_wise(*block, pa.scalar("\0", TEXT), null_handling="skip")

@@ -5,10 +5,11 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 
 from bertsmith.errors import Findings, UserError, listing, names, suggestion
-from bertsmith.files import Inputs
+from bertsmith.files import Inputs, describe_contents
 from bertsmith.settings.schema import Settings
 
 SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "validation", "valid", "dev"), "test": ("test",)}
@@ -24,6 +25,7 @@ _NOT_DATA = re.compile(
 )
 _PAPERS = re.compile(r"(readme|licen[sc]e)(\.(txt|rst|html|pdf))?|(?-i:LICEN[SC]E-[A-Z]+)", re.IGNORECASE)
 _TEXT_FILE = re.compile(r"(?!(vocab|merges|requirements)\.txt$).*\.txt(\.gz)?", re.IGNORECASE)
+_TABLE_FILE = re.compile(r".*\.(csv|tsv|tab|jsonl?|ndjson|manifest|parquet|xlsx|gz)", re.IGNORECASE)
 _FURTHER_PART = re.compile(r"train(ing)?([-_. (]*(part|extra|more|new|\d).*)?", re.IGNORECASE)
 
 
@@ -32,24 +34,107 @@ class Part:
     name: str  # for messages
     path: Path
     section: str | None = None  # a sheet, or a key of a JSON object
+    documents: tuple[Path, ...] = ()  # where `path` is a folder of classes: its files, each of which is one text
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return self.documents or (self.path,)
+
+    @property
+    def suffix(self) -> str:
+        """Of the file's name, without .gz."""
+        return Path(self.path.name.lower().removesuffix(".gz")).suffix
 
 
 @dataclass(frozen=True)
 class Source:
     name: str
     parts: tuple[Part, ...]
+    folder: Path | None = None  # that they were listed from, or where their glob starts
 
 
 def find_sources(settings: Settings, inputs: Inputs, is_corpus: bool, findings: Findings) -> dict[str, Source]:
     sources: dict[str, Source] = {}
     for split in SPLIT_NAMES:
         with findings.collecting():
-            if source := find_split(split, settings, inputs, is_corpus):
-                sources[split] = source
+            if source := find_split(split, settings, inputs, is_corpus, findings):
+                sources[split] = source if is_corpus else as_class_folders(source, settings)
     if "train" in sources:
+        if not (inputs.train_file or settings.train_file):
+            sources = _beside(sources["train"], settings, inputs) | sources
         sources = _disjoint(sources, settings)
         report_unused_files(sources.values(), settings, inputs, is_corpus, findings)
     return sources
+
+
+def _beside(train: Source, settings: Settings, inputs: Inputs) -> dict[str, Source]:
+    """The splits that a layout has by convention: test/ beside train/ with its classes, and x.valid beside x.train."""
+    part = train.parts[0]
+    if part.documents and (test := _named_after("test", inputs.folder)):
+        is_a_class = part.path == inputs.folder and _is_one_class(test, settings)
+        return {} if is_a_class else {"test": as_class_folders(test, settings, flat=True)}
+    siblings = (part.path.with_suffix(f".{name}") for name in SPLIT_NAMES["val"] if part.suffix == ".train")
+    val = next(filter(Path.is_file, siblings), None)
+    return {"val": _of(val.name, [val], inputs.folder)} if val else {}
+
+
+def as_class_folders(source: Source, settings: Settings, flat: bool = False) -> Source:
+    """One part for the whole folder, if its subfolders hold texts and not tables. With `flat` it need have none."""
+    folder = source.folder
+    if folder is None or settings.header is not None or settings.delimiter or settings.text_col[0].isdecimal():
+        return source
+    is_glob = glob.has_magic(source.name) and folder.name != Path(source.name).name
+    paths = [part.path for part in source.parts] if is_glob else _documents_under(folder)
+    nested = [path for path in paths if path.parent != folder] or (paths if flat else [])
+    texts = [path for path in nested if not is_table_file(path)]
+    if 2 * len(texts) <= len(nested) or _holds_table(texts[0], settings):
+        return source
+    return replace(source, parts=(Part(source.name, folder, documents=tuple(paths)),))
+
+
+def is_table_file(path: Path) -> bool:
+    return bool(_TABLE_FILE.fullmatch(path.name))
+
+
+def _holds_table(path: Path, settings: Settings) -> bool:
+    """Whether a file such as 2024/may.txt or part-00000 is many rows."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(4096).replace(b"\0", b"").decode("utf-8", "ignore").lstrip("\ufeff")
+    except OSError:
+        return False
+    lines = head.splitlines()[:5]
+    cells = {re.sub(r"[\W_]", "", cell.casefold()) for line in lines for cell in re.split(r"[\t,;|]", line)}
+    has_header = len(lines) > 1 and re.sub(r"[\W_]", "", settings.text_col[0].casefold()) in cells
+    has_tabs = len(lines) > 2 and all("\t" in line.strip() for line in lines)
+    return has_header or has_tabs or head.startswith(("PAR1", '{"', "[{", "__label__"))
+
+
+def _documents_under(folder: Path) -> list[Path]:
+    """A class may have any name, so of folders only hidden ones and the job's own are skipped."""
+    found = []
+    for place, folders, files in os.walk(folder, followlinks=True):
+        here = Path(place)
+        folders[:] = sorted(name for name in folders if _may_be_class(here / name, here == folder))
+        found += [
+            path
+            for name in sorted(files)
+            if not _is_aside(path := here / name) or (here != folder and _is_markdown(name))
+        ]
+    return found
+
+
+def _may_be_class(path: Path, is_top: bool) -> bool:
+    if path.name.startswith(".") or path.name == "__MACOSX" or (path.is_symlink() and not is_top):
+        return False
+    is_ours = path.name in ("config", "finetuned") and any(
+        each.suffix in (".json", ".safetensors", ".bin", ".gz") for each in path.rglob("*")
+    )
+    return not (is_ours or (path / "config.json").is_file())
+
+
+def _is_markdown(name: str) -> bool:
+    return name.endswith(".md") and not name.lower().startswith((".", "readme"))
 
 
 def _disjoint(sources: Mapping[str, Source], settings: Settings) -> dict[str, Source]:
@@ -60,6 +145,9 @@ def _disjoint(sources: Mapping[str, Source], settings: Settings) -> dict[str, So
 
     train, others = sources["train"], files("val") | files("test")
     own = [part for part in train.parts if (part.path.resolve(), part.section) not in others]
+    if own and own[0].documents:
+        taken = {path for split in sources if split != "train" for part in sources[split].parts for path in part.files}
+        own = [replace(own[0], documents=tuple(path for path in own[0].documents if path not in taken))]
     own = [part for part in own if part.name != settings.label_file]
     if own:
         return {**sources, "train": replace(train, parts=tuple(own))}
@@ -67,17 +155,19 @@ def _disjoint(sources: Mapping[str, Source], settings: Settings) -> dict[str, So
     return {split: source for split, source in sources.items() if split != "val" or settings.val_file}
 
 
-def find_split(split: str, settings: Settings, inputs: Inputs, is_corpus: bool) -> Source | None:
+def find_split(split: str, settings: Settings, inputs: Inputs, is_corpus: bool, findings: Findings) -> Source | None:
     """None for a validation or test split that the job does not have."""
     key = f"{split}_file"
     channel = next((inputs.channels[name] for name in SPLIT_NAMES[split] if name in inputs.channels), None)
     if split == "train" and inputs.train_file and settings.train_file:
         raise UserError("DATA is a file and train_file is set too. Give DATA as the folder, or leave train_file out.")
-    if given := (split == "train" and inputs.train_file) or getattr(settings, key):
-        return find_named(given, key, [*filter(None, [channel]), inputs.folder])
+    if split == "train" and inputs.train_file:
+        return find_named(inputs.train_file, key, [inputs.folder])
+    if given := getattr(settings, key):
+        return _find_setting(given, key, [*filter(None, [channel]), inputs.folder], findings)
     if channel:
-        source = _named_after(split, channel) or _of(
-            f"the {channel.name} channel", _files_under(channel), channel.parent
+        source = _named_after(split, channel) or replace(
+            _of(f"the {channel.name} channel", _files_under(channel), channel.parent), folder=channel
         )
         if not source.parts:
             raise UserError(f"The {channel.name} channel holds no data file. Check its S3 path.")
@@ -85,15 +175,40 @@ def find_split(split: str, settings: Settings, inputs: Inputs, is_corpus: bool) 
     if inputs.train_file or split == "test":
         return None
     found = _named_after(split, inputs.folder)
+    if found and not is_corpus and _is_one_class(found, settings):
+        found = None
     if is_corpus and not found:
         texts = [path for path in _entries(inputs.folder) if _of_corpus(split).fullmatch(path.name)]
         found = _of(listing([path.name for path in texts], 3), texts, inputs.folder) if texts else None
     return found or (_sole_data(inputs.folder, settings, is_corpus) if split == "train" else None)
 
 
-def find_label_file(settings: Settings, inputs: Inputs) -> Part | None:
+def _is_one_class(source: Source, settings: Settings) -> bool:
+    """As train/ is beside bus/ and plane/."""
+    if source.folder is None or any(part.path.parent != source.folder for part in source.parts):
+        return False
+    splits = {name for names in SPLIT_NAMES.values() for name in names}
+    folders = (path for path in source.folder.parent.iterdir() if path.is_dir() and _may_be_class(path, is_top=True))
+    siblings = (path for path in folders if path.name.lower() not in splits)
+    return bool(as_class_folders(source, settings, flat=True).parts[0].documents) and any(siblings)
+
+
+def _find_setting(name: str, key: str, folders: list[Path], findings: Findings) -> Source:
+    """A setting may also hold a path from the working directory."""
+    source = find_named(name, key, [*folders, Path()])
+    path = source.parts[0].path
+    if "/" not in name and not any(
+        path.resolve() == (folder / path).resolve() or path.is_relative_to(folder) for folder in folders
+    ):
+        findings.warn(
+            f"Not in {folders[-1]}, so the one in the working directory is used. To say so, write ./{name}.", name
+        )
+    return source
+
+
+def find_label_file(settings: Settings, inputs: Inputs, findings: Findings) -> Part | None:
     if settings.label_file:
-        parts = find_named(settings.label_file, "label_file", [inputs.folder]).parts
+        parts = _find_setting(settings.label_file, "label_file", [inputs.folder], findings).parts
         if len(parts) > 1:
             raise UserError("label_file must name one file.", settings.label_file)
         return parts[0]
@@ -106,11 +221,14 @@ def report_unused_files(
 ) -> None:
     if inputs.train_file:
         return
-    splits = [name for aliases in SPLIT_NAMES.values() for name in aliases]
+    splits, sources = [name for aliases in SPLIT_NAMES.values() for name in aliases], list(sources)
     used = {part.path.resolve() for source in sources for part in source.parts}
     used |= {
         (inputs.folder / name).resolve()
         for name in (settings.label_file or LABEL_FILE, settings.model_config_file or LABEL_FILE)
+    }
+    used |= {
+        (part.path / name).resolve() for source in sources for part in source.parts if part.documents for name in splits
     }
     used |= {parent for path in used for parent in path.parents}
     for folder in dict.fromkeys(
@@ -144,7 +262,7 @@ def _report_skipped_in_corpus(folder: Path, used: set[Path], findings: Findings)
 def find_named(name: str, key: str, folders: list[Path]) -> Source:
     """`book.xlsx#2024` names a section of a file, and `data.json#train+extra` several."""
     stem, mark, sections = name.rpartition("#")
-    for folder in (*folders, Path()):
+    for folder in folders:
         if source := _matching(name, folder):
             return source
         if mark and (source := _matching(stem, folder)):
@@ -160,16 +278,19 @@ def _matching(name: str, folder: Path) -> Source | None:
     if os.path.isdir(path):
         files = _files_under(path)
     else:
+        path = folder.joinpath(*takewhile(lambda step: not glob.has_magic(step), Path(name).parts))
         matches = (folder / match for match in glob.glob(name, root_dir=folder, recursive=True))  # noqa: PTH207
         files = sorted(match for match in matches if match.is_file() and (name.endswith(".md") or not _is_aside(match)))
-    return _of(name, files, folder) if files else None
+    return replace(_of(name, files, folder), folder=path) if files else None
 
 
 def _named_after(split: str, folder: Path) -> Source | None:
     """train.csv, or else train.jsonl, train/ or train-00001-of-00004.parquet; likewise for the other splits."""
     if (folder / f"{split}.csv").is_file():
         return _matching(f"{split}.csv", folder)
-    pattern = re.compile(rf"({'|'.join(SPLIT_NAMES[split])})([-_.]?(part[-_]?)?\d+(-of-\d+)?)?", re.IGNORECASE)
+    pattern = re.compile(
+        rf"({'|'.join(SPLIT_NAMES[split])})([-_.]?(part[-_]?)?\d+(-of-\d+(-[0-9a-f]{{16}})?)?)?", re.IGNORECASE
+    )
     found = [path for path in _entries(folder) if pattern.fullmatch(path.name if path.is_dir() else _stem(path))]
     if not _are_parts(found):
         raise UserError(f"{names(path.name for path in found)} could each be the {split} data. Set {split}_file.")
@@ -190,9 +311,23 @@ def _sole_data(folder: Path, settings: Settings, is_corpus: bool) -> Source:
         if tables := [path.name for path in files if not _TEXT_FILE.fullmatch(path.name)]:
             raise UserError(f"{names(tables)} or the text files could each be the train data. Set train_file.")
         return _of(str(texts[0].relative_to(folder)) if len(texts) == 1 else "*.txt", texts, folder)
-    if not files or not _are_parts(files):
-        raise _missing("train_file", "train.csv", folder)
-    return _of(files[0].name if len(files) == 1 else _pattern_of(files[0]), files, folder)
+    whole = Source(f"{folder.absolute().name}/", (), folder)
+    # Notes often lie beside the classes.
+    if (
+        not is_corpus
+        and not any(map(is_table_file, files))
+        and as_class_folders(whole, settings).parts
+        and not any(_holds_table(path, settings) for path in files)
+    ):
+        return whole
+    if files and _are_parts(files):
+        return _of(files[0].name if len(files) == 1 else _pattern_of(files[0]), files, folder)
+    # In a format that is not found by its extension: fastText's x.train, or one that the reader will name.
+    entries = _entries(folder)
+    named = [path for path in entries if path.is_file() and "train" in path.name.lower().split(".")]
+    if len(lone := named or entries) == 1 and lone[0].is_file() and (named or not _stem(lone[0])):
+        return _of(lone[0].name, lone, folder)
+    raise _missing("train_file", "train.csv", folder)
 
 
 def _corpus_texts(folder: Path, taken: set[str | None]) -> list[Path]:
@@ -214,7 +349,7 @@ def _are_parts(paths: list[Path]) -> bool:
 
 
 def _pattern_of(path: Path) -> str:
-    return re.sub(r"\d+", "*", path.name)
+    return re.sub(r"(?<=-)[0-9a-f]{16}(?=\.)|\d+", "*", path.name)
 
 
 def _stem(path: Path) -> str:
@@ -247,6 +382,5 @@ def _of(name: str, files: Iterable[Path], folder: Path) -> Source:
 
 def _missing(key: str, name: str, folder: Path) -> UserError:
     present = [path.name for path in sorted(folder.glob("*")) if not path.name.startswith(".")]
-    contents = f"It holds {names(present)}." if present else "It is empty."
     fix = f"Set {key} to a file, a folder of parts or a glob such as '*.csv'."
-    return UserError(f"No such file in {folder}.{suggestion(name, present)} {contents} {fix}", name)
+    return UserError(f"No such file in {folder}.{suggestion(name, present)} {describe_contents(folder)} {fix}", name)

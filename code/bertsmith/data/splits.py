@@ -1,9 +1,9 @@
 """Reading the train, validation and test splits, each from one file or many, into tables."""
 
+import re
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import PurePath
-from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +15,9 @@ from bertsmith.data.table import TEXT, RowLocations, Table
 from bertsmith.errors import Findings, UserError, names, quote, suggestion
 from bertsmith.files import Inputs
 from bertsmith.settings.schema import Settings
+
+SMALL_PART = 1000  # rows
+ENTITY_COLUMN = re.compile(r"(ner_tags|spans|entities)\b")
 
 Pairs = list[tuple[Part, Table]]
 ReadParts = Callable[[Source, str, Settings, Findings], Pairs]
@@ -54,10 +57,10 @@ def _read_parts(source: Source, split: str, settings: Settings, findings: Findin
     pairs, earlier_errors = [], len(findings.errors)
     for part in source.parts:
         with findings.collecting():
-            table = _with_partitions(read_part(part, split, settings, findings), settings)
+            table = read_part(part, split, settings, findings)
             if table.header or len(table):
                 has_labels = any(column in table.cells for column in settings.label_col)
-                require_columns(table, split != "test" or has_labels, settings, findings)
+                require_columns(table, split != "test" or has_labels, settings, findings, needs_groups=split == "train")
                 pairs.append((part, table))
             elif len(source.parts) > 1:
                 findings.note("Empty, and skipped.", part.name)
@@ -67,21 +70,13 @@ def _read_parts(source: Source, split: str, settings: Settings, findings: Findin
     return pairs if any(len(table) for _, table in pairs) else []
 
 
-def _with_partitions(table: Table, settings: Settings) -> Table:
-    """Spark and pandas move a partitioning column out of the files and into folder names such as label=spam."""
-    pairs = (folder.split("=", 1) for folder in PurePath(table.name).parent.parts if "=" in folder)
-    values = {normalize_name(key): unquote(value).replace("__HIVE_DEFAULT_PARTITION__", "") for key, value in pairs}
-    added = {
-        column: pa.chunked_array([pa.repeat(pa.scalar(values[normalize_name(column)], TEXT), len(table))])
-        for column in (*settings.input_cols, *settings.label_col)
-        if column not in table.cells and normalize_name(column) in values
-    }
-    return replace(table, cells={**table.cells, **added})
-
-
-def require_columns(table: Table, needs_labels: bool, settings: Settings, findings: Findings) -> None:
+def require_columns(
+    table: Table, needs_labels: bool, settings: Settings, findings: Findings, needs_groups: bool = False
+) -> None:
     needed = {key: getattr(settings, key) for key in ("text_col", "numeric_cols", "categorical_cols")}
     needed |= {key: (name,) for key in ("text_pair_col", "id_col") if (name := getattr(settings, key))}
+    if needs_groups and settings.group_col:
+        needed["group_col"] = (settings.group_col,)
     if needs_labels:
         needed["label_col"] = settings.label_col
     missing = {key: [name for name in columns if name not in table.cells] for key, columns in needed.items()}
@@ -92,6 +87,8 @@ def require_columns(table: Table, needs_labels: bool, settings: Settings, findin
     fix = f"Set {' and '.join(key for key in missing if missing[key])}."
     if not (table.cells or hints or table.keyed) and table.header[:1] != ("0",):
         fix += " If the file has no header, name its columns by position, from 0."
+    if missing.get("label_col") and (entities := [name for name in table.header if ENTITY_COLUMN.match(name)]):
+        fix += f" If {quote(entities[0])} holds the labels, the task is ner, which bertsmith cannot train yet."
     if "," in absent[0]:
         fix += ' Write several columns as a list: ["a", "b"].'
     if len(table.header) == 1 and not table.keyed:
@@ -109,8 +106,10 @@ def _hint(name: str, table: Table, is_label: bool) -> str:
 
 
 def _report_unused_sections(pairs: Pairs, findings: Findings) -> None:
-    for path in dict.fromkeys(part.path for part, _ in pairs):
-        tables = [table for part, table in pairs if part.path == path]
+    by_path = defaultdict(list)
+    for part, table in pairs:
+        by_path[part.path].append(table)
+    for path, tables in by_path.items():
         used = [table.section for table in tables]
         if unused := [section for section in tables[0].sections if section not in used]:
             example = quote(f"{path.name}#{used[0]}+{unused[0]}")
@@ -127,9 +126,11 @@ def _joined(name: str, tables: list[Table]) -> Table:
         column: pa.chunked_array([chunk for table in tables for chunk in table.cells[column].chunks], TEXT)
         for column in columns
     }
+    if sum(map(len, tables)) < SMALL_PART * len(tables):  # to slice a column takes longer the more chunks it has
+        cells = {column: pa.chunked_array([chunks.combine_chunks()]) for column, chunks in cells.items()}
     locations = RowLocations(
         tuple(table.name for table in tables),
         np.repeat(np.arange(len(tables), dtype=np.int32), [len(table) for table in tables]),
         np.concatenate([table.locations.numbers for table in tables]),
     )
-    return Table(name, tables[0].header, cells, locations)
+    return replace(tables[0], name=name, cells=cells, locations=locations)

@@ -1,7 +1,7 @@
 """A file's cells as text, with the place that each row came from."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from bertsmith.errors import SHOWN, Fault, listing
+from bertsmith.settings.schema import Quoting
 
 Indices = NDArray[np.integer[Any]]
 Mask = NDArray[np.bool_]
@@ -55,6 +56,18 @@ class RowLocations:
 
 
 @dataclass(frozen=True)
+class FileFormat:
+    """How a file was read. A model stores that of its training file, and `predict` tries it first."""
+
+    suffix: str = ""
+    class_folders: bool = False
+    header: bool | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    quoting: Quoting | None = None
+
+
+@dataclass(frozen=True)
 class Table:
     name: str
     header: tuple[str, ...]
@@ -64,6 +77,9 @@ class Table:
     sections: tuple[str, ...] = ()  # all that the file has
     keyed: bool = False  # its columns always have names, so it cannot lack a header
     plain: bool = False  # its rows are the lines of a text
+    header_row: int = 0  # in a delimited file or a sheet, unless it has no header
+    class_names: tuple[str, ...] = ()  # where the file stores its labels as ids into these
+    format: FileFormat = FileFormat()
 
     def __len__(self) -> int:
         return len(self.locations)
@@ -75,7 +91,7 @@ class Table:
         if mask.all():
             return self
         cells = {name: column.filter(mask) for name, column in self.cells.items()}
-        return Table(self.name, self.header, cells, self.locations.take(np.flatnonzero(mask)))
+        return replace(self, cells=cells, locations=self.locations.take(np.flatnonzero(mask)))
 
 
 def fault_in_rows(file: str, numbers: Sequence[int], cause: str, fix: str) -> Fault:

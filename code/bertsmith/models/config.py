@@ -6,8 +6,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from bertsmith.errors import Findings, UserError, first_line, nearest, quote
-from bertsmith.files import read_json_object, write_json
+from bertsmith.errors import Findings, UserError, first_line, is_out_of_memory, nearest, quote
+from bertsmith.files import describe_contents, read_json_object, write_json
 from bertsmith.settings.schema import DEFAULT_LENGTH, Settings
 
 POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
@@ -95,10 +95,17 @@ def _read_tokenizer(folder: Path, config: Any, title: str) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, **kind, trust_remote_code=False, local_files_only=True)
     except Exception as error:
-        raise UserError(f"Cannot load the tokenizer of {title}: {first_line(error)}.") from None
+        if is_out_of_memory(error):
+            raise
+        raise UserError(
+            f"Cannot load the tokenizer of {title}: {first_line(error)}. {describe_contents(folder)}"
+        ) from None
     # Given no vocabulary, transformers makes a tokenizer of special tokens alone and says nothing.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise UserError(f"There is no vocabulary in {title}. Add tokenizer.json, or its vocab and merges files.")
+        raise UserError(
+            f"There is no vocabulary in {title}. {describe_contents(folder)} "
+            "Add tokenizer.json, or its vocab and merges files."
+        )
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
     if tokenizer.pad_token is None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from bertsmith.errors import UserError, first_line, names, quote
-from bertsmith.files import CENTROIDS, COLUMN_WEIGHTS, LFS_POINTER, read_json_object, scratch_folder
+from bertsmith.files import CENTROIDS, COLUMN_WEIGHTS, LFS_POINTER, describe_contents, read_json_object, scratch_folder
 from bertsmith.models.config import default_length, position_limit
 from bertsmith.models.manifest import MANIFEST, Manifest, read_manifest
 from bertsmith.settings import values
@@ -46,7 +46,11 @@ def find_checkpoint(path: Path, scratch: Path) -> Path:
         raise UserError("No such folder or archive. Give the model/ folder that training wrote.", str(path))
     folder = checkpoint_folder(unpack_if_archive(path, scratch / "unpacked"))
     if folder is None:
-        raise UserError("Holds no model. Give the model/ folder that training wrote, or its model.tar.gz.", str(path))
+        raise UserError(
+            f"Holds no model. {describe_contents(path)} "
+            "Give the model/ folder that training wrote, or its model.tar.gz.",
+            str(path),
+        )
     require_weights(folder)
     return folder
 
@@ -86,14 +90,20 @@ def require_weights(folder: Path) -> None:
             if file.read(len(LFS_POINTER)) == LFS_POINTER:
                 raise UserError("A Git LFS pointer, not the weights. Run `git lfs pull`.", str(weights.resolve()))
     if not any((folder / f"{name}{index}").is_file() for name in WEIGHT_NAMES for index in ("", ".index.json")):
-        raise UserError(f"Has a config.json but no weights. Add {' or '.join(WEIGHT_NAMES)}.", str(folder))
+        raise UserError(
+            f"Has a config.json but no weights. {describe_contents(folder)} Add {' or '.join(WEIGHT_NAMES)}.",
+            str(folder),
+        )
 
 
 def lone_weights(path: Path, title: str) -> Path:
     suffixes = (".safetensors", ".bin", ".pt", ".pth")
     found = [path] if path.is_file() else [file for file in path.rglob("*") if file.suffix in suffixes]
     if len(found) != 1:
-        raise UserError(f"Found no model in {title}. It needs config.json and the weights, loose or in a tar.gz.")
+        raise UserError(
+            f"Found no model in {title}. {describe_contents(path)} "
+            "It needs config.json and the weights, loose or in a tar.gz."
+        )
     return found[0]
 
 
@@ -178,7 +188,17 @@ def open_model(path: Path) -> Iterator[tuple[Path, Manifest]]:
             raise UserError(
                 "This model has no classification head, and was not trained by bertsmith. Train it first.", str(path)
             )
+        if _is_regression(read_json_object(checkpoint / "config.json"), manifest):
+            raise UserError(
+                "This is a regression model, which bertsmith cannot predict with. Give a classifier.", str(path)
+            )
         yield checkpoint, manifest
+
+
+def _is_regression(config: dict[str, Any], manifest: Manifest) -> bool:
+    """transformers trains a model with a single output that way, unless its config says otherwise."""
+    default = "regression" if manifest.labels == ("LABEL_0",) else None
+    return bool(manifest.labels) and (config.get("problem_type") or default) == "regression"
 
 
 def describe_saved(checkpoint: Path) -> Manifest | None:

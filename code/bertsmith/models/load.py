@@ -77,9 +77,9 @@ def _pretrained(kind: Any, start: StartingModel, config: Any) -> tuple[Any, set[
             use_kernels=False,
             weights_only=True,
         )
-    except MemoryError:
-        raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         message = f"Cannot load the weights of {start.title}: {first_line(error)}."
         raise UserError(f"{message} Check that the file is complete and holds only tensors.") from None
     untrained = {*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])}

@@ -9,9 +9,10 @@ from bertsmith import __version__
 from bertsmith.data.featurizer import FeatureConfig
 from bertsmith.errors import UserError
 from bertsmith.files import read_json_object, write_json
+from bertsmith.settings.schema import Settings
 
 MANIFEST = "bertsmith.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = Settings.format_version
 
 
 class Frozen(BaseModel):

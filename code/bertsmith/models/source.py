@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bertsmith.errors import Findings, UserError, names, quote, suggestion
-from bertsmith.files import Inputs, read_json_object, write_json
+from bertsmith.files import Inputs, describe_contents, read_json_object, write_json
 from bertsmith.models import hub
 from bertsmith.models.folders import (
     checkpoint_folder,
@@ -133,7 +133,10 @@ def _named_location(name: str, inputs: Inputs, scratch: Path) -> Location:
             unpacked = unpack_if_archive(path, scratch / "named")
             if folder := checkpoint_folder(unpacked):
                 return folder
-            raise UserError(f"model_name {quote(name)} leads to {path}, which is not a folder with a config.json.")
+            raise UserError(
+                f"model_name {quote(name)} leads to {path}, which is not a folder with a config.json. "
+                + describe_contents(unpacked)
+            )
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise UserError(f"model_name {quote(name)} is not a local folder. Correct the path, or give a hub name.")
     try:

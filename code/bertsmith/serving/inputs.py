@@ -68,7 +68,7 @@ def _texts(record: dict[str, Any], candidates: list[tuple[str, ...]]) -> str:
 def _text(value: object, column: str) -> str:
     if isinstance(value, str):
         return whole_characters(value)
-    if _is_missing(value):
+    if is_missing(value):
         return ""
     if not isinstance(value, Real):
         raise UserError(f"{quote(column)} must be a text, but it is {quote(value)}.")
@@ -77,7 +77,7 @@ def _text(value: object, column: str) -> str:
 
 def _cell(record: dict[str, Any], column: str, is_numeric: bool) -> str | float:
     value = look_up(record, column)
-    if value is ABSENT or _is_missing(value):
+    if value is ABSENT or is_missing(value):
         return ""
     if isinstance(value, list | dict) or (is_numeric and not is_number(str(value))):
         raise UserError(
@@ -86,6 +86,10 @@ def _cell(record: dict[str, Any], column: str, is_numeric: bool) -> str | float:
     return float(value) if is_numeric and isinstance(value, Real) else str(value)
 
 
-def _is_missing(value: object) -> bool:
+def is_missing(value: object) -> bool:
     """As JSON and data frames write an empty cell."""
-    return value is None or (isinstance(value, float) and math.isnan(value)) or type(value).__name__ == "NAType"
+    return (
+        value is None
+        or (isinstance(value, Real) and math.isnan(value))
+        or type(value).__name__ in ("NAType", "NaTType")
+    )

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -10,11 +11,11 @@ from typing import overload
 import torch
 
 from bertsmith.data.rows import Example
-from bertsmith.errors import UserError, first_line, quote
+from bertsmith.errors import UserError, first_line, merged, quote
 from bertsmith.models.folders import open_model
 from bertsmith.models.manifest import Manifest
 from bertsmith.serving.files import check_file, write_predictions
-from bertsmith.serving.inputs import Input, Predict, read_inputs
+from bertsmith.serving.inputs import Input, Predict, is_missing, read_inputs
 from bertsmith.tasks import TASKS
 from bertsmith.tasks.base import Prediction
 
@@ -68,8 +69,12 @@ class Predictor:
             return self.predict([inputs])[0]
         if hasattr(inputs, "columns"):  # to iterate over a data frame would classify its column names
             raise UserError('Give a table as its rows, as in frame.to_dict("records"), or give one column.')
-        return list(self._predict(read_inputs(self._manifest, inputs)))
+        items = ({"text": "", "text_pair": ""} if is_missing(item) else item for item in inputs)
+        return list(self._predict(read_inputs(self._manifest, items)))
 
     def predict_file(self, file: str | os.PathLike[str], out: str | os.PathLike[str], **options: object) -> int:
         """As `bertsmith predict`, whose flags are the options. Returns the number of rows."""
-        return write_predictions(check_file(os.fspath(file), self._manifest, options, Path(out)), self._predict)
+        checked = check_file(os.fspath(file), self._manifest, options, Path(out))
+        for warning in merged(checked.findings.warnings):
+            warnings.warn(str(warning), stacklevel=2)
+        return write_predictions(checked, self._predict)

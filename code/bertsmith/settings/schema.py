@@ -1,6 +1,6 @@
 """Every setting, once. The flags and docs/settings.md are derived from this class."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -57,6 +57,7 @@ class Settings(BaseModel):
     """None means "not given": the value then follows from the data, the model or the hardware."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=(), use_attribute_docstrings=True)
+    format_version: ClassVar[int] = 2  # whose rules turn the data into training rows
 
     task: Annotated[TaskName, Choice] = "classification"
     """What to train. Giving `mlm` or another [language-model](language-models.md) setting also selects one."""
@@ -73,6 +74,8 @@ class Settings(BaseModel):
     Default: `labels.csv` if it exists."""
     train_size: Number = Field(0.9, gt=0, le=1)
     """The share of rows kept for training when there is no validation file."""
+    group_col: Text | None = None
+    """A column such as a customer or a thread. Rows that share a value are all held out, or all trained on."""
     text_col: Names = ("text",)
     """The column of text, or a list of columns to join."""
     text_pair_col: Text | None = None
@@ -199,6 +202,10 @@ class Settings(BaseModel):
     def input_cols(self) -> tuple[str, ...]:
         return (*self.text_col, *filter(None, [self.text_pair_col]), *self.numeric_cols, *self.categorical_cols)
 
+    def for_format(self, version: int) -> "Settings":
+        """The same values, under the rules of a stored model or checkpoint."""
+        return (Version1Settings if version == 1 else Settings).model_construct(**dict(self))
+
     def peak_lr(self, width: int, rows: int, task_lr: float | None = None) -> float:
         """`width` is the model's hidden size. docs/performance.md has the runs behind AdamW's rates."""
         on_large_data = 5e-5 if width <= 512 else 2e-5 if width <= 768 else 1e-5
@@ -208,3 +215,7 @@ class Settings(BaseModel):
         elif task_lr:
             adamw = task_lr
         return self.lr or {"adamw": adamw, "lamb": 2e-3, "sgd": 1e-2}[self.optimizer_type]
+
+
+class Version1Settings(Settings):
+    format_version: ClassVar[int] = 1

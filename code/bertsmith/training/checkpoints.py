@@ -26,9 +26,17 @@ from bertsmith.errors import JobError, UserError, disk_fault, listing, plural
 from bertsmith.files import fsync_file, read_json_object, write_json
 from bertsmith.job import Job
 from bertsmith.process import log
-from bertsmith.training.fingerprint import differences, fingerprint_of, rows_per_replica, run_name, with_batch_size
+from bertsmith.settings.schema import Settings
+from bertsmith.training.fingerprint import (
+    differences,
+    fingerprint_against,
+    fingerprint_of,
+    rows_per_replica,
+    run_name,
+    with_batch_size,
+)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = Settings.format_version
 MANIFEST = "manifest.json"
 STATE, WEIGHTS, OPTIMIZER, BEST = "state.json", "weights.safetensors", "optimizer.safetensors", "best.safetensors"
 FILES = (MANIFEST, STATE, WEIGHTS, OPTIMIZER, BEST)
@@ -83,7 +91,7 @@ def write_checkpoint(
         for name, writer in writers.items():
             writer(folder.path / name)
             files[name] = _describe(fsync_file(folder.path / name))
-        manifest = {"format_version": FORMAT_VERSION, "bertsmith_version": __version__, **about, "files": files}
+        manifest = {**about, "bertsmith_version": __version__, "files": files}
         write_json(folder.path / MANIFEST, manifest)
         fsync_file(folder.path / MANIFEST)
     except Exception:
@@ -189,7 +197,11 @@ def find_resume_point(job: Job, replica: Replica) -> ResumePoint | None:
 
 def describe_run(job: Job) -> dict[str, Any]:
     """A checkpoint's manifest says this of the run."""
-    return {"recipe": fingerprint_of(job), "rows_per_replica": rows_per_replica(job)}
+    return {
+        "format_version": job.format_version,
+        "recipe": fingerprint_of(job),
+        "rows_per_replica": rows_per_replica(job),
+    }
 
 
 def _latest_intact(job: Job, notes: list[str]) -> tuple[CheckpointFolder | None, int]:
@@ -204,7 +216,7 @@ def _latest_intact(job: Job, notes: list[str]) -> tuple[CheckpointFolder | None,
             )
         elif is_newer(manifest):
             notes.append(f"Warning: The checkpoint {folder.path} is from a newer bertsmith, and is left alone.")
-        elif differing := differences(fingerprint := _fingerprint_against(manifest, job), manifest["recipe"]):
+        elif differing := differences(fingerprint := fingerprint_against(manifest, job), manifest["recipe"]):
             other_runs.setdefault(folder.run, [folder.path.name, *differing])
         elif cause := find_damage(folder, manifest):
             notes.append(f"Warning: The checkpoint {folder.path} is incomplete, and is skipped: {cause}.")
@@ -215,15 +227,6 @@ def _latest_intact(job: Job, notes: list[str]) -> tuple[CheckpointFolder | None,
     if notes:
         notes.append("Training starts from the beginning.")
     return None, 0
-
-
-def _fingerprint_against(manifest: dict[str, Any], job: Job) -> dict[str, Any]:
-    """Where only the hardware would change the size of an update, the checkpoint's size stands."""
-    batch_size = manifest["recipe"].get("global_batch_size")
-    keeps = isinstance(batch_size, int) and batch_size > 0 and rows_per_replica(job) is not None
-    return fingerprint_of(
-        with_batch_size(job, batch_size) if keeps and manifest.get("rows_per_replica") == rows_per_replica(job) else job
-    )
 
 
 class SaveError(JobError):

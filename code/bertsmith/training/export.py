@@ -50,7 +50,13 @@ def export(
                 if path.exists():
                     shutil.copyfile(path, folder / path.name)
             write_json(folder / "model_config.json", {**report.settings, "model_type": loaded.model.config.model_type})
-            write_manifest(folder, Manifest(**dict(job.prepared.feature_config), **results.manifest, finished=finished))
+            manifest = Manifest(
+                **dict(job.prepared.feature_config),
+                **results.manifest,
+                format_version=job.format_version,
+                finished=finished,
+            )
+            write_manifest(folder, manifest)
 
 
 def _write_checkpoint(folder: Path, job: Job, loaded: LoadedModel) -> None:

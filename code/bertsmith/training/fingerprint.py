@@ -3,12 +3,15 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from bertsmith.data.sampler import make_schedule
 from bertsmith.data.store import Store
+from bertsmith.errors import UserError
+from bertsmith.files import read_json_object
 from bertsmith.job import Job, Prepared
 
 SETTINGS = {
@@ -47,6 +50,27 @@ def fingerprint_of(job: Job) -> dict[str, Any]:
         LABELS: hashlib.sha256(labels.encode()).hexdigest(),
         **{name: digest for name, digest in job.digests.items() if name != DIGESTS["test"]},
     }
+
+
+def fingerprint_against(manifest: Mapping[str, Any], job: Job) -> dict[str, Any]:
+    """Where only the hardware would change the size of an update, the checkpoint's size stands."""
+    batch_size = manifest["recipe"].get("global_batch_size")
+    keeps = isinstance(batch_size, int) and batch_size > 0 and rows_per_replica(job) is not None
+    return fingerprint_of(
+        with_batch_size(job, batch_size) if keeps and manifest.get("rows_per_replica") == rows_per_replica(job) else job
+    )
+
+
+def checkpoint_manifests(root: Path | None, format_version: int) -> list[dict[str, Any]]:
+    manifests = []
+    for path in root.glob("step-*/manifest.json") if root else ():
+        with suppress(UserError):
+            manifests.append(read_json_object(path))
+    return [
+        each
+        for each in manifests
+        if each.get("format_version") == format_version and isinstance(each.get("recipe"), dict)
+    ]
 
 
 def run_name(fingerprint: Mapping[str, Any]) -> str:

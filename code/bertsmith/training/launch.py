@@ -38,7 +38,8 @@ INQUIRY_SECONDS = 8  # for another host to say why its replicas have gone
 
 class HostStatus(BaseModel):
     heartbeat: int = 0
-    config: dict[str, Any] | None = None  # once the host is ready to train
+    format_version: int | None = None  # once the host has checked its data
+    config: dict[str, Any] | None = None  # once it is ready to train
     status: int | None = None  # once it is leaving
     message: str = ""
     knows_of_failure: bool = False
@@ -60,16 +61,17 @@ class HostGroup:
         self._thread = threading.Thread(target=self._exchange_status, daemon=True)
         self._thread.start()
 
+    def oldest_format(self, own: int) -> int:
+        """One host alone may hold the checkpoint whose rules all must follow."""
+        self._own.format_version = own
+        log(f"Waiting for {listing(self._others)}.")
+        return min(own, *self._wait_for("format_version"))
+
     def meet(self, config: Mapping[str, Any]) -> None:
         """Wait until every host is ready, and check that they would all train the same thing."""
         self._own.config = dict(config)
-        log(f"Waiting for {listing(self._others)}.")
-        while not all(name in self._statuses and self._statuses[name].config for name in self._others):
-            if failure := self.failure():
-                raise failure
-            time.sleep(TICK_SECONDS)
-        for name in self._others:
-            if differing := differences(config, self._statuses[name].config or {}):
+        for name, theirs in zip(self._others, self._wait_for("config"), strict=True):
+            if differing := differences(config, theirs):
                 raise UserError(
                     f"The hosts {name} and {self.hosts.current} differ in {listing(differing, 8)}. "
                     "Give every host the same settings and all of the data (FullyReplicated)."
@@ -114,6 +116,14 @@ class HostGroup:
             time.sleep(TICK_SECONDS)
         self._done.set()
         self._thread.join(2)
+
+    def _wait_for(self, field: str) -> list[Any]:
+        """Each other host's value, once all have posted one."""
+        while not all(values := [getattr(self._statuses.get(name), field, None) for name in self._others]):
+            if failure := self.failure():
+                raise failure
+            time.sleep(TICK_SECONDS)
+        return values
 
     def _is_informed(self, name: str) -> bool:
         entry = self._statuses.get(name)

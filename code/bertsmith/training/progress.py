@@ -1,7 +1,7 @@
 """Showing progress, from the leader only: a bar on a terminal, plain lines in a log, and TensorBoard events."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 from rich import progress as bars
 
 from bertsmith.job import Metrics
-from bertsmith.process import log
+from bertsmith.process import log, log_metrics
 
 QUIET_SECONDS = 60  # a slow job's log shows life at least this often
 
@@ -23,16 +23,16 @@ class Progress:
     board: Any | None
     last_heard: float
 
-    def line(self, text: str) -> None:
+    def line(self, text: str, write: Callable[[str], None] = log) -> None:
         self.last_heard = time.monotonic()
         if self.bar:
             self.bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
         elif self.is_leader:
-            log(text)
+            write(text)
 
     def metrics(self, opening: str, step: int, closing: str = "", **splits: Metrics) -> None:
         scores = (metric_line(split, each) for split, each in splits.items())
-        self.line(" ".join(filter(None, [opening, *scores, closing])))
+        self.line(" ".join(filter(None, [opening, *scores, closing])), log_metrics)
         for split, metrics in splits.items():
             for name, value in metrics.items():
                 if self.board and value is not None:

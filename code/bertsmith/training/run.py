@@ -14,7 +14,7 @@ from bertsmith.errors import UserError
 from bertsmith.job import Job, TrainState
 from bertsmith.models.manifest import holds_finished_model
 from bertsmith.models.network import Network
-from bertsmith.process import log
+from bertsmith.process import log, log_metrics
 from bertsmith.tasks import TASKS
 from bertsmith.tasks.base import Evaluation, Results, Task
 from bertsmith.training.checkpoints import find_resume_point
@@ -118,9 +118,9 @@ def _log_results(fitted: Fitted, results: Results) -> None:
     if results.failure:
         raise results.failure
     if job.device_type == "cuda" and not job.prepared.schedule.steps:  # otherwise each epoch's line has it
-        log(f"peak_gpu_mb={torch.cuda.max_memory_allocated() / 1e6:.0f};")
+        log_metrics(f"peak_gpu_mb={torch.cuda.max_memory_allocated() / 1e6:.0f};")
     log(f"Saved epoch {fitted.state.saved_epoch} to {job.outputs.model}, and its results to {job.outputs.results}.")
     # Validation goes last: a tuner takes the latest value of a metric.
     for split in ("test", "val"):
         if metrics := results.summary[split]:
-            log(f"Saved model: {metric_line(split, metrics)}")
+            log_metrics(f"Saved model: {metric_line(split, metrics)}")

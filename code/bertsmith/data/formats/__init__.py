@@ -4,48 +4,76 @@ import gzip
 import re
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from urllib.parse import unquote
+
+import pyarrow as pa
 
 from bertsmith.data import limits
-from bertsmith.data.formats.base import ReadRequest, SinkFailure, Stream
+from bertsmith.data.formats.base import ReadRequest, SinkFailure, Stream, normalize_name
+from bertsmith.data.formats.class_folders import read_class_folders
 from bertsmith.data.formats.delimited import DELIMITERS, read_delimited
+from bertsmith.data.formats.fasttext import is_fasttext, read_fasttext
 from bertsmith.data.formats.grid import could_be_header, find_header
 from bertsmith.data.formats.json import read_json
 from bertsmith.data.formats.text import choose_encoding, open_text, read_plain
+from bertsmith.data.formats.unsupported import refuse_binary, refuse_textual
 from bertsmith.data.sources import Part
-from bertsmith.data.table import Table
-from bertsmith.errors import Findings, UserError, first_line
-from bertsmith.files import LFS_POINTER
+from bertsmith.data.table import TEXT, FileFormat, Table
+from bertsmith.errors import DISK_FAULTS, Findings, UserError, first_line
 from bertsmith.settings.schema import Settings
 
 JSON_SUFFIXES = {".json", ".jsonl", ".ndjson", ".manifest"}
 TABLE_SUFFIXES = {".csv", ".tsv", ".tab"}
 JSON_START = re.compile(r'\s*(\{\s*"[^\n]*?"\s*:|\[\s*\{\s*"|\[\s*\[\s*")')
-UNREADABLE = {
-    b"\xd0\xcf\x11\xe0": "An old or password-protected Office file. Save it as xlsx or CSV, with no password.",
-    b"%PDF-": "A PDF file. Save the table as CSV or xlsx.",
-    b"BZh91AY": "Packed with bzip2. Unpack it, or use gzip.",
-    b"\xfd7zXZ": "Packed with xz. Unpack it, or use gzip.",
-    b"\x28\xb5\x2f\xfd": "Packed with zstd. Unpack it, or use gzip.",
-    b"ARROW1": "An Arrow file. Save it as Parquet.",
-    LFS_POINTER: "A Git LFS pointer, not the data. Run `git lfs pull`.",
-}
 
 
 def read_part(part: Part, split: str, settings: Settings, findings: Findings, stream: Stream | None = None) -> Table:
+    """All that reads a data file comes through here: training, `check` and `predict`."""
+    request = ReadRequest(part.path, part.name, split, part.section, settings, findings, stream)
+    partitions = _partitions(part, request.wanted)
+    if stream and partitions:
+        request = replace(request, stream=replace(stream, sink=lambda batch: stream.sink(_with(partitions, batch))))
     try:
+        if part.documents:
+            return replace(
+                read_class_folders(request, part.documents),
+                format=FileFormat(class_folders=True, encoding=settings.encoding),
+            )
         with unzipped(part.path, part.name) as path:
-            table = _read(ReadRequest(path, part.name, split, part.section, settings, findings, stream))
+            table = _with(partitions, _read(replace(request, path=path), part.suffix))
     except SinkFailure as failure:
         raise failure.args[0] from None
     except OSError as error:
+        if any(sign in str(error) for sign in DISK_FAULTS):  # while it was unpacked
+            raise
         raise UserError(f"Cannot be read: {error.strerror or first_line(error)}.", part.name) from None
     if part.section is not None and table.section is None:
         raise UserError(f"Only a workbook or a JSON object has parts. Remove #{part.section}.", part.name)
-    return table
+    given = settings.model_dump(include={"header", "encoding", "delimiter", "quoting"})
+    if part.suffix == ".txt":  # only its delimiter tells such a table from lines of text
+        given["delimiter"] = table.format.delimiter
+    return replace(table, format=FileFormat(part.suffix, **given))
+
+
+def _partitions(part: Part, wanted: Sequence[str]) -> dict[str, str]:
+    """Spark and pandas move a partitioning column out of the files and into folder names such as label=spam."""
+    pairs = (folder.split("=", 1) for folder in Path(part.name).parent.parts if "=" in folder)
+    values = {normalize_name(key): unquote(value).replace("__HIVE_DEFAULT_PARTITION__", "") for key, value in pairs}
+    return {column: values[normalize_name(column)] for column in wanted if normalize_name(column) in values}
+
+
+def _with(partitions: Mapping[str, str], table: Table) -> Table:
+    """A column of the file's own goes first, unless it is empty."""
+    added = {
+        column: pa.chunked_array([pa.repeat(pa.scalar(value, TEXT), len(table))])
+        for column, value in partitions.items()
+        if column not in table.cells or not any(table.cells[column].unique().to_pylist())
+    }
+    return replace(table, cells={**table.cells, **added})
 
 
 @contextmanager
@@ -66,7 +94,7 @@ def unzipped(path: Path, name: str) -> Iterator[Path]:
         yield Path(plain.name)
 
 
-def _read(request: ReadRequest) -> Table:
+def _read(request: ReadRequest, suffix: str) -> Table:
     head = _head(request.path)
     # These two readers' libraries take a third of a second to import.
     if head.startswith(b"PAR1"):
@@ -77,34 +105,49 @@ def _read(request: ReadRequest) -> Table:
         from bertsmith.data.formats.xlsx import read_workbook
 
         return read_workbook(request)
-    if head[257:262] == b"ustar":
-        raise UserError("A tar archive. Unpack it, and give the files inside.", request.name)
-    for magic, message in UNREADABLE.items():
-        if head.startswith(magic):
-            raise UserError(message, request.name)
+    refuse_binary(head, request.name, suffix)
 
-    encoding = choose_encoding(request.path, request.name, request.settings.encoding, request.findings)
+    settings, stream = request.settings, request.stream
+    encoding = choose_encoding(request.path, request.name, settings.encoding, request.findings, request.likely_encoding)
     with open_text(request.path, encoding) as file:
         start = file.read(4096)
     suffixes = Path(request.name.lower().partition("#")[0]).suffixes
-    described = request.settings.header or request.settings.delimiter or not TABLE_SUFFIXES.isdisjoint(suffixes)
-    if request.stream and request.stream.is_corpus and {".txt", ".md"} & {*suffixes} and not described:
+    is_table = settings.header or settings.delimiter or not TABLE_SUFFIXES.isdisjoint(suffixes)
+    is_corpus, is_lines = (
+        bool(stream and stream.is_corpus),
+        bool(stream and {".txt", ".md"} & {*suffixes} and not is_table),
+    )
+    if is_corpus and is_lines:
         return read_plain(request, encoding)
     if JSON_START.match(start) or (not JSON_SUFFIXES.isdisjoint(suffixes) and re.search(r'[{\[]|^"', start)):
         return read_json(request, encoding)
-    if request.stream and not described and _is_plain_text(request, start):
+    rows = [
+        [cell.strip('"\r ') for cell in re.split(f"[{DELIMITERS}]", line)] for line in start.strip().splitlines()[:20]
+    ]
+    if not (is_corpus or request.is_described):
+        if is_fasttext(start):
+            return read_fasttext(request, encoding)
+        if not is_lines and find_header(rows, request.wanted)[1] < (1 if is_table or stream else 2):
+            refuse_textual(start, request.name, suffix)
+    if (
+        stream
+        and not is_table
+        and _is_plain_text(request, start, is_lines, bool(find_header(rows[:1], request.wanted)[1]))
+    ):
         request.findings.note("Read as plain text, one row per line.", request.name)
         return read_plain(request, encoding)
     return read_delimited(replace(request, section=None), encoding)
 
 
-def _is_plain_text(request: ReadRequest, start: str) -> bool:
+def _is_plain_text(request: ReadRequest, start: str, is_lines: bool, has_header: bool) -> bool:
+    """In a .txt file a comma is part of the text. Under another name, a first line such as id,message is a header."""
+    if has_header or request.wanted[0].isdecimal():
+        return False
     first, *rest = start.strip().splitlines()[:3] or [""]
-    for mark in ",;":
-        if mark in first and could_be_header(first.split(mark)) and rest and all(mark in line for line in rest):
-            return False
-    cells = [cell.strip('"\r ') for cell in re.split(f"[{DELIMITERS}]", first)]
-    return not (request.wanted[0].isdecimal() or "\t" in first or find_header([cells], request.wanted)[1])
+    if is_lines:
+        return not all("\t" in line for line in (first, *rest))
+    marks = [mark for mark in ",;" if mark in first and rest and all(mark in line for line in rest)]
+    return "\t" not in first and not any(could_be_header(first.split(mark)) for mark in marks)
 
 
 def _head(path: Path) -> bytes:

@@ -21,6 +21,7 @@ from bertsmith.settings.values import whole_characters
 
 BATCH_CHARACTERS = 4_000_000
 BATCH_ROWS = 16_384
+_SCORE = re.compile(r"1(\.0*)?|0(\.\d*)?|[\d.]+e-\d+")
 
 
 class SinkFailure(BaseException):
@@ -34,6 +35,7 @@ class Stream:
     columns: tuple[str, ...]
     sink: Callable[[Table], None]
     is_corpus: bool = False  # then a .txt file is plain text, whatever its first line looks like
+    likely_encoding: str | None = None  # of a file that is not UTF-8
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,26 @@ class ReadRequest:
     @property
     def wanted(self) -> tuple[str, ...]:
         settings = self.settings
-        columns = (*settings.input_cols, *settings.label_col, *filter(None, [settings.id_col]))
+        columns = (*settings.input_cols, *settings.label_col, *filter(None, [settings.id_col, settings.group_col]))
         return tuple(dict.fromkeys(self.stream.columns if self.stream else columns))
+
+    @property
+    def is_predicting(self) -> bool:
+        return bool(self.stream and not self.stream.is_corpus)
+
+    @property
+    def likely_encoding(self) -> str | None:
+        return self.stream.likely_encoding if self.stream else None
+
+    @property
+    def is_described(self) -> bool:
+        """Whether the settings say that the file is a table, so that it need not look like one."""
+        return self.settings.header is not None or bool(self.settings.delimiter) or self.wanted[0].isdecimal()
+
+    @property
+    def label_col(self) -> str | None:
+        """Unless there are several, or the labels are not read."""
+        return None if self.stream or len(self.settings.label_col) > 1 else self.settings.label_col[0]
 
     def locate(self, header: Sequence[str]) -> dict[str, int]:
         """The position of each wanted column that the header has. By name, a similar name, or its position."""
@@ -91,13 +111,34 @@ class Numeral(str):
     """A number from a typed format, whose dot is known to be a decimal point."""
 
 
+@dataclass(frozen=True)
+class Labels:
+    """An object that stays JSON in its cell, for the task to read."""
+
+    content: object
+
+
+def as_labels(value: object) -> object:
+    """spaCy's scores by name, or a list of spans. Any other object is refused."""
+    match value:
+        case dict() if all(
+            str(score).lower() in ("true", "false", "none") or _SCORE.fullmatch(str(score)) for score in value.values()
+        ):
+            scores = {name: score for name, score in value.items() if score is not None}
+            return Labels(scores) if scores else None
+        case [{"start": _} | {"start_offset": _}, *_]:
+            return Labels(value)
+    return value
+
+
 class TableBuilder:
-    def __init__(self, request: ReadRequest, columns: Sequence[str]) -> None:
-        self._request = request
+    def __init__(self, request: ReadRequest, columns: Sequence[str], is_packed: bool = False) -> None:
+        """A packed file stores a repeated text once, so its own size says little about the table's."""
+        self._request, self._is_packed = request, is_packed
         self._chunks: dict[str, list[pa.Array]] = {column: [] for column in columns}
         self._numbers = array("i")
         self._batch: list[Sequence[str]] = []
-        self._characters = 0
+        self._characters = self._total_characters = 0
         self._flagged: dict[tuple[str, str, str], list[int]] = {}
 
     def add(self, number: int, cells: Sequence[str]) -> None:
@@ -133,8 +174,17 @@ class TableBuilder:
     def _flush(self) -> None:
         if not self._batch:
             return
+        settings, self._total_characters = self._request.settings, self._total_characters + self._characters
+        if self._is_packed:
+            limits.require_unpacked_size(self._total_characters, self._request.path.stat().st_size, self._request.name)
+        # 1.125e0 cannot be taken for a thousand. But a column that is also read as text must keep its spelling.
+        marked = [
+            name
+            for name in settings.numeric_cols
+            if settings.input_cols.count(name) == 1 or settings.format_version == 1
+        ]
         for (column, chunks), cells in zip(self._chunks.items(), zip(*self._batch, strict=True), strict=True):
-            if column in self._request.settings.numeric_cols:  # 1.125e0 cannot be taken for a thousand
+            if column in marked:
                 cells = tuple(
                     f"{cell}e0" if type(cell) is Numeral and "e" not in cell.lower() else cell for cell in cells
                 )
@@ -177,6 +227,8 @@ def cell_text(value: object) -> str:
             return json.dumps([cell_text(item) for item in value], ensure_ascii=False)
         case {"choices": list(choices)}:  # Label Studio writes one choice bare, and several so
             return cell_text(choices)
+        case Labels():
+            return json.dumps(value.content, ensure_ascii=False, default=str)
         case dict() | tuple():
             raise TypeError("an object")
         case _:

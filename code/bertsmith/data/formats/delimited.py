@@ -17,8 +17,8 @@ from pathlib import PurePath
 from bertsmith.data import limits
 from bertsmith.data.formats.base import ReadRequest
 from bertsmith.data.formats.grid import NumberedRow, find_header, read_grid
-from bertsmith.data.formats.text import read_lines
-from bertsmith.data.table import Table, fault_in_rows
+from bertsmith.data.formats.text import request_lines
+from bertsmith.data.table import FileFormat, Table, fault_in_rows
 from bertsmith.errors import Findings, quote
 from bertsmith.settings.schema import Quoting
 
@@ -76,7 +76,7 @@ class Trial:
 
 
 def read_delimited(request: ReadRequest, encoding: str) -> Table:
-    lines = partial(read_lines, request.path, request.name, encoding)
+    lines = partial(request_lines, request, encoding)
     dialect = choose_dialect(lines, request)
     if dialect.delimiter not in (",", NO_DELIMITER):
         shown = "tabs" if dialect.delimiter == "\t" else quote(dialect.delimiter)
@@ -92,7 +92,7 @@ def read_delimited(request: ReadRequest, encoding: str) -> Table:
     table = read_grid(records(), request)
     if dialect.doubtful:
         _report_swallowed(records(), table, dialect, request)
-    return table
+    return replace(table, format=FileFormat(delimiter=dialect.delimiter))
 
 
 def _records(lines: Iterator[str], dialect: Dialect, name: str) -> Iterator[NumberedRow]:
@@ -258,9 +258,9 @@ def _try(lines: Lines, dialect: Dialect, width: int, enough: float) -> Trial:
     for number, row in enumerate(dialect.records(lines()), 1):
         if isinstance(row, csv.Error):
             faults += 1
-        elif text := "".join(row).strip():
+        elif (text := "".join(row)).strip():
             faults += len(row) != width
-            if not spanning and any("\n" in cell or "\r" in cell for cell in row):
+            if not spanning and ("\n" in text or "\r" in text):
                 spanning.append(number)
             if '"' in text:
                 wrapped += any(len(cell) > 1 and cell[0] == cell[-1] == '"' for cell in row)

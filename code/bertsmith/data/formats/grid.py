@@ -1,9 +1,9 @@
 """From rows of cells to a table: finding the header, and dealing with title, empty and ragged rows."""
 
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 
 from bertsmith.data import limits
@@ -63,9 +63,9 @@ def read_grid(records: Iterator[NumberedRow], request: ReadRequest, rectangular:
     positions = request.locate(shape.names)
     if sample and not shape.header_row:
         request.findings.note("There is no header, so the columns are named 0, 1, ...", request.name)
-    builder = TableBuilder(request, list(positions))
+    builder = TableBuilder(request, list(positions), is_packed=rectangular)
     _collect(chain(start, records), shape, list(positions.values()), builder, bool(request.stream))
-    return builder.finish(shape.names)
+    return replace(builder.finish(shape.names), header_row=shape.header_row)
 
 
 def _has_content(cells: Sequence[str]) -> bool:
@@ -134,7 +134,7 @@ def _header_index(sample: list[tuple[int, list[str]]], usual_width: int, request
 def _collect(
     records: Iterator[NumberedRow], shape: Layout, positions: list[int], builder: TableBuilder, keeps_empty: bool
 ) -> None:
-    empty: list[int] = []  # rows that count only if another follows
+    empty = deque[int]()  # rows that count only if another follows
     width, named = len(shape.header), _used_width(shape.header)
     header = [normalize_name(name) for name in shape.header[:named]]
     watched = {variant for name in shape.header if name for variant in (name, name.lower(), name.title(), name.upper())}
@@ -144,13 +144,17 @@ def _collect(
             builder.refuse(number, "A quote is not closed, or stands alone inside a quoted text,", QUOTE_FIX)
         elif number == shape.header_row:
             continue
-        elif not (cells and cells[0].isalnum()) and not _has_content(cells):
+        elif not (cells and cells[0][:1].isalnum()) and not _has_content(cells):
             if keeps_empty and number > shape.header_row and len(cells or [""]) in shape.widths:
                 empty.append(number)
             else:
                 builder.note(number, "There are no values", "Blank rows are skipped.")
         elif number < shape.header_row:
-            flag = builder.warn if sum(bool(cell.strip()) for cell in cells) >= max(2, named) else builder.note
+            flag = (
+                builder.warn
+                if sum(bool(cell.strip()) for cell in cells) >= max(2 - keeps_empty, named)
+                else builder.note
+            )
             flag(number, "There is text above the header", "Skipped as a title.")
         elif len(cells) not in shape.widths:
             builder.refuse(number, f"{expected} {plural(width, 'field')}, but there are {len(cells)}", shape.ragged_fix)
@@ -162,9 +166,8 @@ def _collect(
             if named and len(cells) > named and _spills(cells, named, positions):
                 fix = "It is not used; if it is the end of a text, put quotes around that text."
                 builder.warn(number, "There is a value in an unnamed column", fix)
-            for gap in empty:
-                builder.add(gap, [""] * len(positions))
-            empty.clear()
+            while empty:
+                builder.add(empty.popleft(), [""] * len(positions))
             builder.add(number, [cells[index] if index < len(cells) else "" for index in positions])
 
 

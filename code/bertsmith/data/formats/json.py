@@ -10,7 +10,15 @@ from json import JSONDecodeError
 from typing import Any
 
 from bertsmith.data import limits
-from bertsmith.data.formats.base import Numeral, ReadRequest, TableBuilder, add_typed, cell_text, normalize_name
+from bertsmith.data.formats.base import (
+    Numeral,
+    ReadRequest,
+    TableBuilder,
+    add_typed,
+    as_labels,
+    cell_text,
+    normalize_name,
+)
 from bertsmith.data.formats.grid import NumberedRow, read_grid
 from bertsmith.data.formats.text import open_text, read_lines
 from bertsmith.data.table import Table
@@ -26,6 +34,8 @@ UNACCEPTED = (
     "Prodigy's answer is reject or ignore",
     "The label is still used as if it were right; keep only the records whose answer is accept.",
 )
+BINARY_ANSWERS = "Every record has the same label, so the answer is what there is to learn. Set label_col to answer."
+IGNORED = ("The answer is ignore", "It is trained as a class. If these records were skipped, remove them.")
 
 _fold = lru_cache(maxsize=4096)(normalize_name)
 
@@ -63,6 +73,8 @@ def _read_document(document: Any, request: ReadRequest) -> Table:
 
 def _read_records(records: Callable[[], NumberedRecords], request: ReadRequest) -> Table:
     first = next((record for _, record in records() if not isinstance(record, JSONDecodeError)), None)
+    if _is_spacy_pair(first):
+        return _read_records(lambda: ((number, _from_spacy_pair(each)) for number, each in records()), request)
     if isinstance(first, list):
         return read_grid(_as_grid(records(), request.name), request)
     # A labelling job that was stopped may have left any number of lines unlabelled.
@@ -72,7 +84,10 @@ def _read_records(records: Callable[[], NumberedRecords], request: ReadRequest) 
     if manifest:
         request.findings.note(f"A Ground Truth manifest, labelled under {names(manifest.attributes)}.", request.name)
 
-    wanted = request.wanted
+    wanted, label_col = request.wanted, request.label_col
+    keys = _keys(first, request) if isinstance(first, dict) else wanted
+    label_index = wanted.index(label_col) if label_col else None
+    unaccepted, labels = list[int](), set[str]()
     builder, header, found = TableBuilder(request, wanted), dict[str, None](), set[str]()
     for number, record in records():
         if isinstance(record, JSONDecodeError):
@@ -91,15 +106,44 @@ def _read_records(records: Callable[[], NumberedRecords], request: ReadRequest) 
         except ValueError as error:
             builder.refuse(number, *error.args)
             continue
-        if record.get("answer") in ("reject", "ignore") and "answer" not in map(_fold, wanted):
-            builder.warn(number, *UNACCEPTED)
-        values = [look_up(record, column) for column in wanted]
+        values = [look_up(record, key) for key in keys]
+        if label_index is not None:
+            values[label_index] = as_labels(values[label_index])
+        if "answer" in record and not request.stream:
+            if "answer" not in map(_fold, wanted):
+                unaccepted += [number] * (record["answer"] in ("reject", "ignore"))
+                labels.update([str(record.get("label"))] * (len(labels) < 2))
+            elif record["answer"] == "ignore":
+                builder.warn(number, *IGNORED)
         if len(found) < len(wanted):
             found.update(column for column, value in zip(wanted, values, strict=True) if value is not ABSENT)
         add_typed(builder, number, [as_written(value) for value in values])
+    for number in unaccepted:
+        builder.warn(
+            number, UNACCEPTED[0], BINARY_ANSWERS if len(labels) == 1 and label_col == "label" else UNACCEPTED[1]
+        )
     if len(found) < len(wanted) and isinstance(first, dict):  # for the message that offers other names
         header.update(dict.fromkeys(islice(_dotted_names(first), MAX_NESTED_NAMES)))
     return replace(builder.finish(list(header), [column for column in wanted if column in found]), keyed=True)
+
+
+def _keys(first: dict[str, Any], request: ReadRequest) -> list[str]:
+    """The key of each wanted column. spaCy and BlazingText have their own for the default ones."""
+    aliases = {"label": "cats"} if isinstance(first.get("cats"), dict) and request.label_col == "label" else {}
+    aliases |= {"text": "source"} if first.keys() == {"source", "label"} else {}
+    aliases = {name: key for name, key in aliases.items() if name in request.wanted and look_up(first, name) is ABSENT}
+    for name, key in aliases.items():
+        request.findings.note(f"The column {quote(key)} is used as {quote(name)}.", request.name)
+    return [aliases.get(name, name) for name in request.wanted]
+
+
+def _is_spacy_pair(record: Any) -> bool:
+    """As spaCy 2 wrote its training data: ["a text", {"cats": {...}}]."""
+    return isinstance(record, list) and list(map(type, record)) == [str, dict]
+
+
+def _from_spacy_pair(record: Any) -> Any:
+    return {"text": record[0], **record[1]} if _is_spacy_pair(record) else record
 
 
 def _dotted_names(record: dict[str, Any], prefix: str = "") -> Iterator[str]:

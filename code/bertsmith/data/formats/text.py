@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import TextIO
 
@@ -26,7 +27,7 @@ MIN_CONFIDENCE = 0.1  # below it chardet is guessing from a letter or two, and c
 SAMPLE_BYTES, CHUNK = 100_000, 2**16
 
 
-def choose_encoding(path: Path, name: str, given: str | None, findings: Findings) -> str:
+def choose_encoding(path: Path, name: str, given: str | None, findings: Findings, likely: str | None = None) -> str:
     """The whole file is known to decode by the time this returns. A byte-order mark wins over `given`."""
     with path.open("rb") as file:
         head = file.read(4096)
@@ -44,6 +45,8 @@ def choose_encoding(path: Path, name: str, given: str | None, findings: Findings
         sample, utf8_lines, other_lines = _non_ascii_lines(path)
         if not other_lines:
             return "utf-8"
+        if likely and utf8_lines < other_lines and _first_bad_line(path, likely) is None:
+            return likely
         encoding = _legacy_encoding(path, name, sample, utf8_lines / other_lines, findings)
     if line := _first_bad_line(path, encoding):
         fix = "Correct that line" if marked else "Set encoding to another" if given else "Set encoding"
@@ -94,10 +97,18 @@ def read_lines(path: Path, name: str, encoding: str) -> Iterator[str]:
             yield line
 
 
+def request_lines(request: ReadRequest, encoding: str) -> Iterator[str]:
+    lines = read_lines(request.path, request.name, encoding)
+    if not request.is_predicting:
+        return lines
+    # Python's csv module can end lines in CR CR LF on Windows. That is one end, or every row would get two answers.
+    return (line for before, line in pairwise(chain([""], lines)) if line != "\r\n" or not before.endswith("\r"))
+
+
 def read_plain(request: ReadRequest, encoding: str) -> Table:
     """Each line is a cell of the first wanted column."""
     builder = TableBuilder(request, request.wanted[:1])
-    for number, line in enumerate(read_lines(request.path, request.name, encoding), 1):
+    for number, line in enumerate(request_lines(request, encoding), 1):
         builder.add(number, [line.rstrip("\r\n")])
     return replace(builder.finish(request.wanted[:1]), keyed=True, plain=True)
 

@@ -12,6 +12,7 @@ from openpyxl.utils.escape import unescape
 from bertsmith.data import limits
 from bertsmith.data.formats.base import ReadRequest, cell_text
 from bertsmith.data.formats.grid import SAMPLE_ROWS, find_header, read_grid
+from bertsmith.data.formats.unsupported import refuse_zipped
 from bertsmith.data.table import Table
 from bertsmith.errors import UserError, first_line
 
@@ -35,6 +36,7 @@ def read_workbook(request: ReadRequest) -> Table:
 
 
 def _inspect(package: zipfile.ZipFile, request: ReadRequest) -> None:
+    refuse_zipped(package.namelist(), request.name)
     if not any(name.startswith("xl/workbook") for name in package.namelist()):
         raise UserError("A zip file, but not an xlsx workbook. Unzip it, or save it as xlsx or CSV.", request.name)
     unpacked = sum(entry.file_size for entry in package.infolist())

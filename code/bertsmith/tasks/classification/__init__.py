@@ -14,7 +14,8 @@ from bertsmith.models.manifest import Manifest
 from bertsmith.settings.schema import Settings
 from bertsmith.tasks.base import Dataset, Pipeline, Task, TaskSpec
 from bertsmith.tasks.classification import postprocessing
-from bertsmith.tasks.classification.dataset import check_labels, check_starting_model, read_dataset
+from bertsmith.tasks.classification.dataset import check_starting_model, read_dataset
+from bertsmith.tasks.classification.label_checks import check_labels
 
 MODEL_CLASS = ModelClass(
     auto_class="AutoModelForSequenceClassification",
@@ -26,7 +27,7 @@ MODEL_CLASS = ModelClass(
 
 def _read(settings: Settings, inputs: Inputs, findings: Findings) -> Dataset | None:
     if dataset := read_dataset(settings, inputs, findings):
-        check_labels(dataset, findings)
+        check_labels(dataset.splits, dataset.label_set, findings)
         check_texts(dataset.splits, findings)
     return dataset
 
@@ -47,7 +48,7 @@ SPEC = TaskSpec(
     model_class=MODEL_CLASS,
     settings=(
         *("text_pair_col", "numeric_cols", "categorical_cols", "long_text", "max_windows"),
-        *("head_init", "class_weights", "target_precision"),
+        *("group_col", "head_init", "class_weights", "target_precision"),
     ),
     check_model=check_starting_model,
     read=_read,

@@ -22,7 +22,7 @@ from bertsmith.data.sources import Part
 from bertsmith.data.table import Indices, Table
 from bertsmith.errors import SHOWN, Findings, UserError, listing, names, plural, quote, suggestion
 from bertsmith.settings.schema import Settings
-from bertsmith.tasks.classification.labels import LabelForm, ParsedLabels, clean_label
+from bertsmith.tasks.classification.labels import LabelForm, ParsedLabels, clean_label, placeholders_among
 
 HEADINGS = {"label", "labels", "label name", "label_name", "name", "names", "class", "classes", "category", "intent"}
 _NUMBER = re.compile(r"-?\d+")
@@ -156,9 +156,54 @@ def make_label_set(
     elif form.kind == "indicators":
         labels = tuple(parsed["train"].names)
     else:
-        labels = tuple(sorted(parsed["train"].names, key=_numbers_first))
+        order = {name: index for index, name in enumerate(class_names(tables))}
+        labels = tuple(
+            sorted(set(parsed["train"].names), key=lambda name: (order.get(name, len(order)), _numbers_first(name)))
+        )
     unseen = {name for split in parsed.values() for name in split.names} - set(labels)
     return LabelSet(labels, form.multi_label, tuple(sorted(unseen)))
+
+
+def class_names(tables: Mapping[str, Table]) -> tuple[str, ...]:
+    """Those that a file stores beside its label ids."""
+    return next((tuple(map(clean_label, table.class_names)) for table in tables.values() if table.class_names), ())
+
+
+def without_placeholders(
+    parsed: Mapping[str, ParsedLabels],
+    tables: Mapping[str, Table],
+    label_file: LabelFile | None,
+    settings: Settings,
+    findings: Findings,
+) -> dict[str, ParsedLabels]:
+    """NA may be a class or a missing label. The label file decides, or else whether the training rows have it."""
+    result, named = dict(parsed), {*class_names(tables), *(label_file.labels if label_file else ())}
+    trained = () if label_file else parsed["train"].names
+    for split, each in parsed.items():
+        suspects, locations = set(placeholders_among({*each.names, *trained, *named})) - named, tables[split].locations
+        if not (found := [index for index, name in enumerate(each.names) if name in suspects]):
+            continue
+        shown = names(each.names[index] for index in found)
+        cause = f"The label is {shown}, which many tools write for a missing value,"
+        missing = [index for index in found if each.names[index] not in trained and settings.format_version > 1]
+        if (rows := rows_with(each.values, missing)).size:
+            fix = "These rows count as unlabelled. If it is a class, list it in the label file."
+            findings.warnings.append(locations.fault(rows, cause, fix))
+            kept = np.setdiff1d(np.arange(len(each.names)), missing)
+            values, labelled = each.values[:, kept], each.labelled.copy()
+            labelled[rows] &= np.diff(values.indptr)[rows] > 0
+            result[split] = ParsedLabels([each.names[index] for index in kept], values, labelled, each.blank)
+        elif split == "train" and suspects == {"NA"} and all(re.fullmatch("[A-Z]{2,5}", name) for name in trained):
+            findings.note(
+                "The label 'NA' is read as a class, because the others are such codes too.", tables[split].name
+            )
+        elif split == "train" and (rows := rows_with(each.values, found)).size:
+            fix = (
+                "It is trained as a label. If these rows are unlabelled, empty the cells, or write a label file "
+                "without it. If it is a class, a label file that lists it ends this warning."
+            )
+            findings.warnings.append(locations.fault(rows, cause, fix))
+    return result
 
 
 def align(parsed: ParsedLabels, order: Sequence[str]) -> sparse.csr_array:
@@ -206,10 +251,15 @@ def _refuse_unlisted(parsed: ParsedLabels, table: Table, label_file: LabelFile, 
 
 
 def respell(
-    parsed: Mapping[str, ParsedLabels], label_file: LabelFile | None, findings: Findings
+    parsed: Mapping[str, ParsedLabels], label_file: LabelFile | None, stored: Sequence[str], findings: Findings
 ) -> dict[str, ParsedLabels]:
     used = sorted({name for split in parsed.values() for name in split.names})
     meant = (label_file and _ids(used, label_file, findings)) or _whole_numbers(used, label_file, findings)
+    # One file's names also serve the ids in another, and the label file's names replace them.
+    renames = label_file.by_id if label_file and set(stored).isdisjoint(label_file.labels) else {}
+    for index, name in enumerate(stored):
+        meant[name] = renames.get(str(index), name)
+        meant.setdefault(str(index), meant[name])
     return {
         split: replace(each, names=[meant.get(name, name) for name in each.names]) for split, each in parsed.items()
     }

@@ -1,9 +1,11 @@
 """Parsing label cells: names, lists of names, 0/1 vectors and indicator columns. docs/data.md has the rules."""
 
+import json
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -23,6 +25,27 @@ _OBJECT = re.compile(r"""\[?\s*\{\s*("[^"]*"|'[^']*')\s*:""")
 
 
 SEPARATORS = "|;,"
+# What pandas, R, SQL, spreadsheets and statistics packages write for a missing value, in lower case.
+PLACEHOLDERS = {
+    *(
+        "nan",
+        "na",
+        "n/a",
+        "n.a.",
+        "<na>",
+        "nat",
+        "none",
+        "null",
+        "(null)",
+        "<null>",
+        "nil",
+        "\\n",
+        "undefined",
+        "missing",
+    ),
+    *("#n/a", "#na", "#null!", "#ref!", "#name?", "#value!", "#div/0!", "#num!", "-", "--", ".", "?", "(blank)"),
+    *("unlabeled", "unlabelled", "-1", "-1.0", "-99", "-100", "-999", "-9999"),
+}
 GENERIC_COLUMNS = {"label", "labels"}
 MAX_GRADES = 11  # a column with more levels between 0 and 1 holds shares of votes, not classes
 _CHOICES = re.compile(r"""\{\s*["']choices["']\s*:\s*(\[.*\])\s*\}""", re.DOTALL)
@@ -32,7 +55,7 @@ _INTERVAL = re.compile(rf"[\[(]{_BOUND}[,;]{_BOUND}[\])]", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class LabelForm:
-    kind: Literal["names", "vectors", "indicators"]
+    kind: Literal["names", "vectors", "scores", "indicators"]
     multi_label: bool
     reason: str
     separator: str | None = None
@@ -53,6 +76,12 @@ def choose_form(settings: Settings, cells: Collection[str], listed: Sequence[str
     if asked is not False and _is_lone_indicator(columns[0], cells, listed, asked):
         multi_label, why = decide(True, f"{holds} values from 0 to 1")
         return LabelForm("indicators", multi_label, f"{why}, and the column's name is the only label")
+
+    if cells and all(cell.startswith("{") and cell not in verbatim and read_scores(cell) for cell in cells):
+        scores = [read_scores(cell) or {} for cell in cells]
+        is_one_hot = all(sorted(each.values())[-2:] in ([0, 1], [1]) for each in scores) and len(scores) > 1
+        why = "of which exactly one is 1" if is_one_hot else "as in spaCy's cats"
+        return LabelForm("scores", *decide(not is_one_hot, f"{holds} scores by label, {why}"))
 
     unlisted = {cell: read_list(cell) for cell in sorted(cells) if cell not in verbatim}
     plain = [cell for cell, items in unlisted.items() if items is None]
@@ -83,6 +112,22 @@ def read_list(cell: str) -> list[str] | None:
     """A bracketed list, also inside Label Studio's {"choices": [...]}."""
     choices = _CHOICES.fullmatch(cell)
     return parse_list(choices[1] if choices else cell)
+
+
+def read_scores(cell: str) -> dict[str, float] | None:
+    """An object such as {"billing": 1.0, "login": 0.0}."""
+    with suppress(ValueError, AttributeError, RecursionError):
+        scores = {clean_label(name): read_indicator(str(score)) for name, score in json.loads(cell).items()}
+        if None not in scores.values():
+            return {name: score or 0.0 for name, score in scores.items()}
+    return None
+
+
+def placeholders_among(labels: Collection[str]) -> list[str]:
+    """-1 is a class on a scale that goes on to -2, or whose only other class is 1."""
+    plain = {label.removesuffix(".0").removeprefix("+") for label in labels}
+    on_a_scale = "-2" in plain or plain == {"-1", "1"}
+    return [label for label in labels if label.lower() in PLACEHOLDERS and not (on_a_scale and label[:2] == "-1")]
 
 
 def is_plainly_a_list(cell: str) -> bool:
@@ -169,7 +214,7 @@ def _parse_column(
     for code in np.flatnonzero(~blank):
         cell = clean_label(cells[code])
         try:
-            said = _read_vector(cell, listed) if form.kind == "vectors" else _read_names(cell, form)
+            said = _read_cell(cell, form, listed)
         except ValueError as error:
             refused.setdefault(str(error), []).append(int(code))
             usable[code] = False
@@ -188,7 +233,7 @@ def _parse_column(
     by_cell = sparse.csr_array((values, (rows, ids)), shape=(len(cells), len(index)), dtype=np.float32)
     by_cell.eliminate_zeros()
     parsed = ParsedLabels(list(index), by_cell[codes], usable[codes], (blank & ~usable)[codes])
-    return _require_one_hot(parsed, table, findings) if form.kind == "vectors" and not form.multi_label else parsed
+    return _require_one_hot(parsed, table, findings) if form.kind != "names" and not form.multi_label else parsed
 
 
 def _report_padding(cells: list[str], codes: Indices, table: Table, findings: Findings) -> None:
@@ -201,6 +246,15 @@ def _report_padding(cells: list[str], codes: Indices, table: Table, findings: Fi
         cause = f"A label differs from another only by spacing, as {quote(example)} from {quote(clean_label(example))},"
         rows = np.flatnonzero(np.isin(codes, padded))
         findings.warnings.append(table.locations.fault(rows, cause, "They are read as one label."))
+
+
+def _read_cell(cell: str, form: LabelForm, listed: Sequence[str]) -> dict[str, float]:
+    """Raises ValueError with the fix."""
+    if form.kind == "vectors":
+        return _read_vector(cell, listed)
+    if form.kind == "scores" and (scores := read_scores(cell)):
+        return scores
+    return _read_names(cell, form)
 
 
 def _read_names(cell: str, form: LabelForm) -> dict[str, float]:
@@ -240,7 +294,7 @@ def _parse_indicators(table: Table, columns: Sequence[str], findings: Findings) 
     for column in columns:
         cells, codes = distinct(table.cells[column])
         values = np.array([read_indicator(cell) for cell in cells], np.float32)  # None becomes NaN
-        empty = np.array([not cell.strip() for cell in cells], bool)
+        empty = np.array([not cell.strip() or cell.strip().lower() in PLACEHOLDERS for cell in cells], bool)
         bad = np.isnan(values) & ~empty
         if bad.any():
             shown = names([cells[code] for code in np.flatnonzero(bad)], limit=3)
@@ -253,7 +307,9 @@ def _parse_indicators(table: Table, columns: Sequence[str], findings: Findings) 
         parsed.append(sparse.csc_array(np.nan_to_num(values)[codes, None]))
     matrix = sparse.hstack(parsed, format="csr")
     if blank.any() and matrix.nnz and not has_zeros:
-        findings.warn("The label columns hold no 0, so their empty cells are read as 0.", table.name)
+        findings.warn(
+            "The label columns hold no 0, so their empty cells, and any such as NA or -1, are read as 0.", table.name
+        )
         blank[:] = False
     return ParsedLabels(columns, matrix, ~blank & ~refused, blank & ~refused)
 

@@ -11,14 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from bertsmith.data.checks import MAX_UNKNOWN, OTHER_MODEL
-from bertsmith.data.featurizer import FeatureConfig, Ids, SpecialTokens, tokenize
+from bertsmith.data.featurizer import FeatureConfig, SpecialTokens
 from bertsmith.data.formats import read_part
 from bertsmith.data.formats.base import Stream
 from bertsmith.data.sources import Part, Source
 from bertsmith.data.splits import Pairs, read_splits, require_columns
 from bertsmith.data.store import TokenWriter
 from bertsmith.data.table import Table, join_texts
-from bertsmith.errors import Findings, UserError, plural
+from bertsmith.data.tokenizer import Ids, TextTokenizer, special_tokens
+from bertsmith.errors import Findings, UserError, plural, quote
 from bertsmith.files import Inputs
 from bertsmith.settings.schema import Settings
 
@@ -64,9 +65,7 @@ class Corpus:
         writers = {split: TokenWriter(scratch / f"{split}.arrow") for split in dict.fromkeys([*self.splits, "val"])}
         for split, texts in self.splits.items():
             holds_out = split == "train" and "val" not in self.splits
-            chunker = _Chunker(
-                settings, tokenizer, config.max_seq_length, writers[split], writers["val"] if holds_out else None
-            )
+            chunker = _Chunker(settings, tokenizer, config, writers[split], writers["val"] if holds_out else None)
             chunker.read(texts, split)
             chunker.report(texts.name, findings)
         for writer in writers.values():
@@ -119,11 +118,22 @@ class _Chunker:
     """Cuts one split's text into rows."""
 
     def __init__(
-        self, settings: Settings, tokenizer: Any, max_length: int, writer: TokenWriter, held_out: TokenWriter | None
+        self,
+        settings: Settings,
+        tokenizer: Any,
+        config: FeatureConfig,
+        writer: TokenWriter,
+        held_out: TokenWriter | None,
     ) -> None:
         self._settings, self._tokenizer, self._writer, self._held_out = settings, tokenizer, writer, held_out
         self._special_tokens, self._special = SpecialTokens.of(tokenizer, 1), set(tokenizer.all_special_ids)
-        self._max_length, self._room = max_length, self._special_tokens.room(max_length)
+        self._max_length, self._room = config.max_seq_length, self._special_tokens.room(config.max_seq_length)
+        self._tokenize, self._splits_special = (
+            TextTokenizer(tokenizer, config.split_special_tokens),
+            config.split_special_tokens,
+        )
+        self._special_pattern = re.compile("|".join(map(re.escape, special_tokens(tokenizer).values())) or "(?!)")
+        self._spelled_special: re.Match[str] | None = None
         separators = (tokenizer.eos_token_id, tokenizer.sep_token_id)
         self._separator = [token for token in separators if token is not None][:1]
         self._text, self._ids = "", Ids()  # what waits for the rest of its word, and of its block
@@ -141,7 +151,12 @@ class _Chunker:
         if self._cut_rows:
             cut = f"{plural(self._cut_rows, 'line')} of {self._rows:,} cut to {self._max_length} tokens"
             findings.warn(f"{cut}. To train on all of the text, set line_by_line to false.", name)
-        # A corpus may spell the unknown token out, as WikiText does; that was not counted.
+        if self._spelled_special and self._splits_special:
+            findings.warn(
+                f"The text holds {quote(self._spelled_special[0])}, which is read as text and not as a special token. "
+                "If it separates documents, give each one as a file or a row of its own.",
+                name,
+            )
         if self._unknown > MAX_UNKNOWN * self._tokens:
             share = self._unknown / self._tokens
             findings.warn(f"The model's tokenizer does not know {share:.0%} of the tokens. {OTHER_MODEL}", name)
@@ -172,9 +187,11 @@ class _Chunker:
 
     def _tokenized(self, texts: list[str]) -> Iterator[Ids]:
         unknown, unknown_id = self._tokenizer.unk_token, self._tokenizer.unk_token_id
-        for text, ids in zip(texts, tokenize(self._tokenizer, texts), strict=True):
+        for text, ids in zip(texts, self._tokenize(texts), strict=True):
             self._tokens += len(ids)
-            self._unknown += ids.count(unknown_id) - text.count(unknown) if unknown else 0
+            # A corpus may spell the unknown token out, as WikiText does.
+            self._unknown += max(0, ids.count(unknown_id) - text.count(unknown)) if unknown else 0
+            self._spelled_special = self._spelled_special or self._special_pattern.search(text)
             yield ids
 
     def _run_on(self, ids: Ids, ends: bool) -> None:

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from transformers import GenerationConfig
 
-from bertsmith.data.featurizer import Ids, SpecialTokens, tokenize
+from bertsmith.data.featurizer import SpecialTokens
 from bertsmith.data.rows import Example
 from bertsmith.data.sampler import longest_first
 from bertsmith.data.store import Tokens
+from bertsmith.data.tokenizer import Ids, TextTokenizer
 from bertsmith.errors import UserError
 from bertsmith.models.load import load_model, load_saved_tokenizer
 from bertsmith.models.manifest import Manifest
@@ -39,13 +40,14 @@ class FillMaskPipeline:
     def __init__(self, folder: Path, manifest: Manifest, device: torch.device) -> None:
         self._tokenizer, model = _load(folder, manifest, device)
         self._network = fastest_network(partial(LanguageModel, model), self._tokenizer).eval()
+        self._tokenize = TextTokenizer(self._tokenizer, manifest.split_special_tokens, self._tokenizer.mask_token_id)
         self._special_tokens = SpecialTokens.of(self._tokenizer, 1)
         self._room = self._special_tokens.room(manifest.max_seq_length)
 
     def __call__(self, examples: Sequence[Example]) -> Iterator[Prediction]:
         """Of a long text, the tokens around its first mask are read. A mask beyond them has no candidates."""
-        tokenizer, mask = self._tokenizer, self._tokenizer.mask_token
-        whole = list(tokenize(tokenizer, [example.text for example in examples]))
+        mask = self._tokenizer.mask_token
+        whole = list(self._tokenize([example.text for example in examples]))
         found = self._candidates([np.array(self._special_tokens.around(self._around_first_mask(ids))) for ids in whole])
         for example, ids, fills in zip(examples, whole, found, strict=True):
             text, *rest = example.text.split(mask)
@@ -87,13 +89,14 @@ class TextGenerationPipeline:
 
     def __init__(self, folder: Path, manifest: Manifest, device: torch.device) -> None:
         self._tokenizer, self._model = _load(folder, manifest, device)
+        self._tokenize = TextTokenizer(self._tokenizer, manifest.split_special_tokens)
         self._opening, self._length = SpecialTokens.of(self._tokenizer, 1).ids[0], manifest.max_seq_length
         self._model.generation_config = GenerationConfig()  # the checkpoint's own may ask for sampling
 
     def __call__(self, examples: Sequence[Example]) -> Iterator[Prediction]:
         """A text and its continuation share the model's length. A long text loses its start, down to half of that."""
         prompts, bounds, truncated = [], [], []
-        for example, ids in zip(examples, tokenize(self._tokenizer, [each.text for each in examples]), strict=True):
+        for example, ids in zip(examples, self._tokenize([each.text for each in examples]), strict=True):
             room = self._length - len(self._opening)
             bounds.append(min(example.max_new_tokens or NEW_TOKENS, max(room - len(ids), room // 2)))
             truncated.append(len(ids) > room - bounds[-1])

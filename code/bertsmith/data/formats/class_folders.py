@@ -1,0 +1,82 @@
+"""A folder for each class, with a file for each text: pos/1.txt, neg/2.txt."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from bertsmith.data import limits
+from bertsmith.data.formats.base import ReadRequest, TableBuilder
+from bertsmith.data.formats.text import choose_encoding
+from bertsmith.data.formats.unsupported import refuse_binary
+from bertsmith.data.sources import is_table_file
+from bertsmith.data.table import RowLocations, Table
+from bertsmith.errors import Findings, UserError, names, plural, quote
+
+FILE_COLUMN = "file"
+UNLABELLED = ("unsup", "unlabeled", "unlabelled")
+
+
+def read_class_folders(request: ReadRequest, documents: Sequence[Path]) -> Table:
+    places = _choose(request, [path.relative_to(request.path) for path in documents])
+    columns = list(dict.fromkeys([request.wanted[0], *filter(None, [request.label_col]), FILE_COLUMN]))
+    builder, kept, decoding = TableBuilder(request, columns), list[str](), Findings()
+    for place in places:
+        name = f"{request.path.absolute().name}/{place}"
+        with request.findings.collecting():
+            cells = {FILE_COLUMN: str(place), request.label_col: place.parts[0] if len(place.parts) > 1 else ""}
+            cells[columns[0]] = _read_document(request, request.path / place, name, decoding)
+            kept.append(name)
+            builder.add(len(kept), [cells[column] for column in columns])
+    if guessed := decoding.warnings:
+        more = f" The same goes for {plural(len(guessed) - 1, 'other file')}." * (len(guessed) > 1)
+        request.findings.warn(guessed[0].message + more, guessed[0].file)
+    table = builder.finish(columns)
+    locations = RowLocations(tuple(kept), np.arange(len(table)), np.ones(len(table), np.int32))
+    return replace(table, locations=locations, keyed=True)
+
+
+def _choose(request: ReadRequest, places: list[Path]) -> list[Path]:
+    """The files that are texts. The others are named."""
+    findings, has_classes = request.findings, any(len(place.parts) > 1 for place in places)
+    findings.note(f"Each file is one text{', and its folder is its label' * has_classes}.", request.name)
+
+    def is_text(place: Path) -> bool:
+        return (len(place.parts) > 1 or not has_classes) and not is_table_file(place)
+
+    if others := [place for place in places if not is_text(place)]:
+        findings.warn(
+            f"Not read, because they are tables or lie outside the classes' folders: {names(others, 5)}.", request.name
+        )
+    places = list(filter(is_text, places))
+    if request.stream:
+        return places
+    if deep := next((place for place in places if len(place.parts) > 2), None):
+        fix = "If the inner folders are the labels, give the folder that holds them."
+        findings.warn(
+            f"There are folders within the classes: {quote(deep)} gets the label {quote(deep.parts[0])}. {fix}",
+            request.name,
+        )
+    if unlabelled := {place.parts[0] for place in places}.intersection(UNLABELLED):
+        findings.warn(
+            f"The texts in {names(sorted(unlabelled))} are left out as unlabelled. If that is a class, rename it.",
+            request.name,
+        )
+    return [place for place in places if place.parts[0] not in unlabelled]
+
+
+def _read_document(request: ReadRequest, path: Path, name: str, findings: Findings) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(4 * limits.CELL_CHARACTERS + 1)
+        refuse_binary(content[:512], name)
+        encoding = "utf-8"
+        if not content.isascii() or b"\0" in content:
+            encoding = choose_encoding(path, name, request.settings.encoding, findings, request.likely_encoding)
+    except OSError as error:
+        raise UserError(f"Cannot be read: {error.strerror}.", name) from None
+    text = content.decode(encoding, "replace").removeprefix("\ufeff").replace("\r\n", "\n").strip()
+    if len(text) > limits.CELL_CHARACTERS:
+        raise UserError(f"Longer than the limit of {limits.CELL_CHARACTERS:,} characters for a text. Shorten it.", name)
+    return text

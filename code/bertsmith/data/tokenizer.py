@@ -1,0 +1,85 @@
+"""From texts to token ids, with a transformers tokenizer."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+BATCH_CHARACTERS = 1_000_000  # while it works, a tokenizer holds about fifty bytes for each
+CACHE_CHARACTERS = 300_000
+
+Ids = list[int]
+
+
+class TextTokenizer:
+    """Tokenizes whole texts, and adds no special tokens.
+
+    With `split_special_tokens`, a special token in a text is read as its letters, unless its id is `keep`.
+    """
+
+    def __init__(self, tokenizer: Any, split_special_tokens: bool, keep: int | None = None) -> None:
+        self._tokenizer, self._options = (
+            tokenizer,
+            {"split_special_tokens": keep is None} if split_special_tokens else {},
+        )
+        special = special_tokens(tokenizer) if split_special_tokens else {}
+        self._special = {
+            index: token for index, token in special.items() if index not in (keep, tokenizer.unk_token_id)
+        }
+        self._special_ids = set(self._special)
+        self._words: dict[str, Ids] | None = {} if _tokenizes_word_by_word(tokenizer) else None
+        self._cached_characters = 0
+
+    def __call__(self, texts: Sequence[str]) -> Iterator[Ids]:
+        start = size = 0
+        for index, text in enumerate(texts, 1):
+            size += len(text)
+            if size > BATCH_CHARACTERS or index == len(texts):
+                batch = list(texts[start:index])
+                yield from self._encode(batch) if self._words is None else self._encode_words(batch, self._words)
+                start, size = index, 0
+
+    def _encode_words(self, texts: list[str], known: dict[str, Ids]) -> list[Ids]:
+        """Most words have been seen before, and to look one up is several times quicker than to tokenize it."""
+        split = [text.split(" ") for text in texts]
+        if new := list(set(chain.from_iterable(split)).difference(known)):
+            known.update(zip(new, self._encode(new), strict=True))
+            self._cached_characters += sum(map(len, new))
+        encoded = [list(chain.from_iterable(map(known.__getitem__, words))) for words in split]
+        if self._cached_characters > CACHE_CHARACTERS:
+            known.clear()
+            self._cached_characters = 0
+        return encoded
+
+    def _encode(self, texts: list[str]) -> list[Ids]:
+        encoded = self._input_ids(texts, **self._options)
+        return [ids if self._special_ids.isdisjoint(ids) else self._spelled_out(ids) for ids in encoded]
+
+    def _spelled_out(self, ids: Ids) -> Ids:
+        """A SentencePiece vocabulary has the special tokens as ordinary pieces too, which the option does not reach."""
+        spellings = {}
+        for index in self._special_ids.intersection(ids):
+            token = self._special[index]
+            halves = self._input_ids([token[:1], token[1:]], split_special_tokens=True)
+            spellings[index] = [each for each in chain(*halves) if each not in self._special_ids]
+        return [each for index in ids for each in spellings.get(index, [index])]
+
+    def _input_ids(self, texts: list[str], **options: bool) -> list[Ids]:
+        off = ("add_special_tokens", "truncation", "return_attention_mask", "return_token_type_ids", "verbose")
+        return self._tokenizer(texts, **dict.fromkeys(off, False), **options)["input_ids"]
+
+
+def special_tokens(tokenizer: Any) -> dict[int, str]:
+    """By id. A single character that a model pads with is still text."""
+    added = {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+    named = {tokenizer.convert_tokens_to_ids(token): token for token in tokenizer.all_special_tokens}
+    return {index: token for index, token in (added | named).items() if len(token) > 1}
+
+
+def _tokenizes_word_by_word(tokenizer: Any) -> bool:
+    """BERT's does: nothing on one side of a space changes the tokens on the other."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    stages = [type(getattr(backend, stage, None)).__name__ for stage in ("normalizer", "pre_tokenizer", "model")]
+    added = (token.content for token in tokenizer.added_tokens_decoder.values())
+    return stages == ["BertNormalizer", "BertPreTokenizer", "WordPiece"] and all(
+        len(token.split()) == 1 for token in added
+    )
