@@ -85,7 +85,7 @@ bench-tasks: install
 	$(BIN)/python benchmarks/tasks.py $(BENCH)
 
 bench-scale: install
-	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/scale.py $(BENCH)
 
 # The first two flags give a Docker v2 manifest; SageMaker has refused OCI ones.
 image:

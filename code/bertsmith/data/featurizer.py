@@ -81,7 +81,7 @@ class SpecialTokens:
         return max_length - self.size
 
     def around(self, *texts: Ids) -> Ids:
-        return _interleave(self.ids, texts)
+        return self.ids[0] + texts[0] + self.ids[1] if len(texts) == 1 else _interleave(self.ids, texts)
 
     def segments_around(self, *texts: Ids) -> Ids:
         inner = [[segment] * len(text) for segment, text in zip(self.text_segments, texts, strict=True)]
@@ -104,6 +104,7 @@ class Featurizer:
         if config.text_pair_col:
             texts.append(self._tokenize([example.pair for example in examples]))
         lists, full_lengths, truncated = defaultdict[str, list[list[Any]]](list), [], []
+        has_columns, added = config.column_features > 0, special_tokens.size
         for example, *whole in zip(examples, *texts, strict=True):
             windows, is_cut = self._windows(whole)
             rows = [special_tokens.around(*window) or [self._pad_id] for window in windows]
@@ -114,11 +115,11 @@ class Featurizer:
                 )
             if config.long_text == "windows":
                 lists["window_lengths"].append(list(map(len, rows)))
-            if config.column_features:
+            if has_columns:
                 column_ids, column_values = encode_cells(config.columns, example.cells)
                 lists["column_ids"].append(column_ids)
                 lists["column_values"].append(column_values)
-            full_lengths.append(sum(map(len, whole)) + special_tokens.size)
+            full_lengths.append(sum(map(len, whole)) + added)
             truncated.append(is_cut)
         return Features(lists, full_lengths, truncated)
 

@@ -81,7 +81,7 @@ def _block(rows: Rows, start: int, featurize: Featurize) -> pa.RecordBatch:
     offsets = pa.array(targets.indptr, pa.int32())
     cells = {"id": rows.ids, "text": rows.texts, "text_pair": rows.pairs} | {CELL + k: v for k, v in rows.cells.items()}
     columns = {
-        "file": pa.array([rows.locations.files[index] for index in rows.locations.file_index[span]]),
+        "file": pa.array([rows.locations.files[index] for index in rows.locations.file_index[span].tolist()]),
         "row": pa.array(rows.locations.numbers[span], pa.int64()),
         **{name: column[span].combine_chunks() for name, column in cells.items() if column is not None},
         **{name: pa.array(lists, pa.list_(TOKEN_TYPES[name])) for name, lists in features.lists.items()},

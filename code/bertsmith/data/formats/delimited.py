@@ -109,7 +109,8 @@ def _report_swallowed(records: Iterator[NumberedRow], table: Table, dialect: Dia
         return
     position = replace(request, findings=Findings()).locate(table.header)[column]
     labels = {label.strip() for label in table.cells[column].unique().to_pylist()} - {""}
-    numbers = [number for number, row in records if row and _holds_rows(row, position, labels, dialect.delimiter)]
+    spanning = ((number, row) for number, row in records if row and ("\n" in (text := "".join(row)) or "\r" in text))
+    numbers = [number for number, row in spanning if _holds_rows(row, position, labels, dialect.delimiter)]
     if numbers:
         cause, fix = "A quote spans lines that look like rows, with labels,", SWALLOWED_FIX.format(dialect.quoting)
         request.findings.warnings.append(fault_in_rows(request.name, numbers, cause, fix))
