@@ -4,12 +4,13 @@ import json
 import shutil
 import signal
 import socket
+import tarfile
 from contextlib import ExitStack, contextmanager
 
 import pytest
 
 from support import planting
-from support.data import LABELS, messages, read_json, write_folder, write_job, write_messages
+from support.data import LABELS, ROOT, messages, read_json, write_folder, write_job, write_messages
 from support.planting import plant
 from support.reference import update_error, weights_of
 from support.running import run, running
@@ -79,6 +80,22 @@ def test_a_stop_on_one_host_stops_both_and_either_may_hold_the_checkpoint(bases,
     assert leader.stderr == other.stderr == ""
     run("train", first / "input/data/training", out=out, model_name=start, **TRAINING).ok()
     assert update_error(weights_of(start), *(weights_of(base / "model/model_out") for base in (out, first))) < 1e-4
+
+
+@pytest.mark.slow
+def test_hosts_follow_the_format_of_a_checkpoint_that_only_one_holds(bases, tmp_path):
+    with tarfile.open(ROOT / "tests/stored/model-1-checkpoint-1-rules.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    job = tmp_path / "hub"
+    settings = read_json(job / "about.json")["settings"] | {"model_name": str(job / "start")}
+    for base in bases:
+        shutil.rmtree(base / "input/data/training")
+        shutil.copytree(job / "data", base / "input/data/training")
+        (base / "input/config/hyperparameters.json").write_text(json.dumps(settings))
+    shutil.copytree(job / "stopped/checkpoints", bases[1] / "checkpoints", dirs_exist_ok=True)
+    _, second = (result.ok() for result in results(bases))
+    assert "Resuming at update 4" in second.stdout
+    assert read_json(bases[0] / "model/bertsmith.json")["labels"] == ["0", "1", "2"]
 
 
 def test_a_stop_during_one_hosts_start_up_reaches_the_other(bases):
