@@ -97,4 +97,5 @@ def _rarest_label(rows: Rows) -> Indices:
 
 
 def _version_1_hash(text: str) -> int:
-    return int.from_bytes(blake2b(text.encode(), digest_size=8).digest(), signed=True)
+    plain = " ".join(text.casefold().split())
+    return int.from_bytes(blake2b(plain.encode(), digest_size=8).digest(), signed=True)

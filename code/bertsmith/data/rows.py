@@ -14,7 +14,7 @@ from scipy import sparse
 from bertsmith.data.table import TEXT, Indices, Mask, RowLocations
 
 POSITIVE = 0.5  # from here up, a soft target counts as having the label
-BLOCK = 16_384  # rows that are fingerprinted at a time
+BLOCK = 4096  # rows that are fingerprinted at a time
 
 # Near repeats may differ in links, addresses and handles, and in digits, punctuation and spaces of any script.
 _VARIABLE = r"(?i:https?://|www\.)\S+|[\w.+-]*@[\pL\pM\w.-]+|[^\x00-\x7f\pL\pM\pS]+"
@@ -74,6 +74,8 @@ class Rows:
         texts = self.texts[span].to_pylist()
         pairs = [""] * len(texts) if self.pairs is None else self.pairs[span].to_pylist()
         cells = {name: column[span].to_pylist() for name, column in self.cells.items()}
+        if not cells:
+            return list(map(Example, texts, pairs))
         return [
             Example(text, pair, {name: column[row] for name, column in cells.items()})
             for row, (text, pair) in enumerate(zip(texts, pairs, strict=True))
@@ -90,12 +92,12 @@ class Rows:
     @cached_property
     def fingerprints(self) -> NDArray[np.int64]:
         """Equal for rows whose texts differ only in letter case or spacing. They hold only within one process."""
-        return self.hashed(hash)
+        return self.hashed(_hash_without_spacing)
 
     @cached_property
     def whole_fingerprints(self) -> NDArray[np.int64]:
         """Equal for rows in which the model can see no difference."""
-        return self.hashed(hash, with_cells=True) if self.cells else self.fingerprints
+        return self.hashed(_hash_without_spacing, with_cells=True) if self.cells else self.fingerprints
 
     @cached_property
     def near_fingerprints(self) -> NDArray[np.int64]:
@@ -112,7 +114,7 @@ class Rows:
             has_text = pc.not_equal(pc.utf8_trim_whitespace(self.texts), "")
             cells = [pc.if_else(has_text, pa.scalar(None, TEXT), column) for column in cells]
         texts = (text for block in self._blocks(cells) for text in block.to_pylist())
-        return np.fromiter((function(" ".join(text.casefold().split())) for text in texts), np.int64, len(self))
+        return np.fromiter(map(function, texts), np.int64, len(self))
 
     def _blocks(self, cells: list[pa.ChunkedArray]) -> Iterator[pa.ChunkedArray]:
         """Each row's texts and these cells as one text."""
@@ -120,3 +122,7 @@ class Rows:
         for start in range(0, len(self), BLOCK):
             block = [column.slice(start, BLOCK) for column in columns]
             yield pc.binary_join_element_wise(*block, pa.scalar("\0", TEXT), null_handling="skip")
+
+
+def _hash_without_spacing(text: str) -> int:
+    return hash(text.casefold().replace("\xa0", "").encode().translate(None, b" \t\r\n"))

@@ -1,8 +1,11 @@
 """From texts to token ids, with a transformers tokenizer."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
 
 BATCH_CHARACTERS = 1_000_000  # while it works, a tokenizer holds about fifty bytes for each
 CACHE_CHARACTERS = 300_000
@@ -40,15 +43,18 @@ class TextTokenizer:
 
     def _encode_words(self, texts: list[str], known: dict[str, Ids]) -> list[Ids]:
         """Most words have been seen before, and to look one up is several times quicker than to tokenize it."""
-        split = [text.split(" ") for text in texts]
-        if new := list(set(chain.from_iterable(split)).difference(known)):
+        split = pc.split_pattern(pa.array(texts, pa.large_string()), " ")
+        coded = split.values.dictionary_encode()
+        words = coded.dictionary.to_pylist()
+        if new := [word for word in words if word not in known]:
             known.update(zip(new, self._encode(new), strict=True))
             self._cached_characters += sum(map(len, new))
-        encoded = [list(chain.from_iterable(map(known.__getitem__, words))) for words in split]
+        by_word = pa.array([known[word] for word in words], pa.list_(pa.int32())).take(coded.indices)
         if self._cached_characters > CACHE_CHARACTERS:
             known.clear()
             self._cached_characters = 0
-        return encoded
+        ids, bounds = by_word.values.to_numpy().tolist(), by_word.offsets.to_numpy()[split.offsets.to_numpy()].tolist()
+        return [ids[start:end] for start, end in pairwise(bounds)]
 
     def _encode(self, texts: list[str]) -> list[Ids]:
         encoded = self._input_ids(texts, **self._options)
@@ -64,6 +70,12 @@ class TextTokenizer:
         return [each for index in ids for each in spellings.get(index, [index])]
 
     def _input_ids(self, texts: list[str], **options: bool) -> list[Ids]:
+        if self._words is not None:  # for a single word, the wrapper would take longer than the tokenizer
+            backend = self._tokenizer.backend_tokenizer
+            backend.no_truncation()
+            backend.no_padding()
+            backend.encode_special_tokens = options.get("split_special_tokens", self._tokenizer.split_special_tokens)
+            return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
         off = ("add_special_tokens", "truncation", "return_attention_mask", "return_token_type_ids", "verbose")
         return self._tokenizer(texts, **dict.fromkeys(off, False), **options)["input_ids"]
 

@@ -8,6 +8,7 @@ import unicodedata
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import pyarrow as pa
@@ -98,9 +99,14 @@ class ReadRequest:
         return self.section
 
 
+@lru_cache(maxsize=256)
+def _normalized(name: str) -> str:
+    return re.sub(r"[\s_\ufeff]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()
+
+
 def normalize_name(name: str) -> str:
     """A column's name, whatever its letter case and spacing."""
-    return re.sub(r"[\s_\ufeff]+", " ", unicodedata.normalize("NFKC", name[:500])).strip().casefold()
+    return _normalized(name[:500])
 
 
 def section_for(split: str, sections: Sequence[str]) -> str | None:

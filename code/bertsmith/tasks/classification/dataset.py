@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
@@ -221,6 +222,7 @@ def _with_validation(
     if not held.any():
         return splits
     findings.note(f"There is no validation file, so {plural(int(held.sum()), 'row')} will be held out.", train.name)
+    pa.default_memory_pool().release_unused()  # the texts are about to be copied
     train, val = train.keep(~held), train.keep(held)
     check_measured(train, val, label_set, findings)
     return {**splits, "train": train, "val": val}
