@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from bertsmith.data.featurizer import FeatureConfig
 from bertsmith.data.rows import Rows
 from bertsmith.data.store import Store
-from bertsmith.data.table import TEXT
+from bertsmith.data.table import TEXT, RowLocations
 from bertsmith.errors import Findings, plural, quote
 
 # What pandas, databases and spreadsheets write where a join found nothing.
@@ -117,7 +117,7 @@ def _check_repeats(rows: Rows, split: str, findings: Findings) -> None:
 
 
 def check_lengths(
-    rows: Rows, store: Store, feature_config: FeatureConfig, limit: int | None, findings: Findings
+    locations: RowLocations, store: Store, feature_config: FeatureConfig, limit: int | None, findings: Findings
 ) -> None:
     lengths, max_length = store.full_lengths, feature_config.max_seq_length
     if not (cut := np.flatnonzero(store.truncated)).size:
@@ -127,29 +127,31 @@ def check_lengths(
         fix = f"The longest has {lengths.max():,} tokens. Raise max_windows or max_seq_length."
         if feature_config.text_pair_col:
             cause += ", or the shorter of its pair to half a window,"
-        findings.warnings.append(rows.locations.fault(cut, cause, fix))
+        findings.warnings.append(locations.fault(cut, cause, fix))
         return
     enough = int(np.quantile(lengths, 0.99, method="inverted_cdf"))
-    fix = f"That is {cut.size / len(rows):.1%} of the training rows; a length of {enough} would fit 99% of the texts."
+    fix = f"That is {cut.size / len(store):.1%} of the training rows; a length of {enough} would fit 99% of the texts."
     if enough > max_length:
         fix += " Raise max_seq_length" if limit is None or limit > max_length else " That is more than this model reads"
         fix += f" (at most {limit})." if limit else "."
         fix += " With long_text set to windows, all of a text is read."
-    findings.warnings.append(rows.locations.fault(cut, f"The text is cut to {max_length} tokens", fix))
+    findings.warnings.append(locations.fault(cut, f"The text is cut to {max_length} tokens", fix))
 
 
-def check_vocabulary(rows: Rows, store: Store, unknown_id: int | None, special: int, findings: Findings) -> None:
-    """`special` is the number of tokens that the tokenizer adds to each text."""
+def check_vocabulary(
+    rows: Rows, locations: RowLocations, store: Store, unknown_id: int | None, special: int, findings: Findings
+) -> None:
+    """The store has those of the rows that are at `locations`. The tokenizer adds `special` tokens to each."""
     if unknown_id is not None:
         unknown, kept = store.occurrences(unknown_id), np.maximum(store.lengths - special, 1)
         if (share := unknown.sum() / kept.sum()) > MAX_UNKNOWN:
             cause = f"The model's tokenizer does not know {share:.0%} of the tokens. They occur"
-            findings.warnings.append(rows.locations.fault(np.flatnonzero(unknown), cause, OTHER_MODEL))
+            findings.warnings.append(locations.fault(np.flatnonzero(unknown), cause, OTHER_MODEL))
             return
     texts = [each for each in (rows.texts, rows.pairs) if each is not None]
     size, characters = (
         sum(pc.sum(measure(each)).as_py() for each in texts) for measure in (pc.binary_length, pc.utf8_length)
     )
-    tokens = int(store.full_lengths.sum()) - special * len(store)
+    tokens = (store.full_lengths.mean() - special) * len(rows)
     if size > 1.5 * characters and tokens > MAX_TOKENS_PER_BYTE * size:
         findings.warn(f"The model's tokenizer has to spell these texts out letter by letter. {OTHER_MODEL}", rows.name)

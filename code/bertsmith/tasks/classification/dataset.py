@@ -76,9 +76,13 @@ class LabelledDataset:
             if len(rows):
                 stores[split] = scratch / f"{split}.arrow"
                 write_store(stores[split], rows, featurizer)
-        train = Store(stores["train"])
-        check_lengths(splits["train"], train, config, limit, findings)
-        check_vocabulary(splits["train"], train, tokenizer.unk_token_id, featurizer.special_tokens.size, findings)
+        # The split is a copy of every text, which need not be in memory beside the store's pages.
+        locations = splits["train"].locations
+        del splits, rows
+        pa.default_memory_pool().release_unused()
+        train, added = Store(stores["train"]), featurizer.special_tokens.size
+        check_lengths(locations, train, config, limit, findings)
+        check_vocabulary(self.splits["train"], locations, train, tokenizer.unk_token_id, added, findings)
         return stores, config
 
 
@@ -222,7 +226,6 @@ def _with_validation(
     if not held.any():
         return splits
     findings.note(f"There is no validation file, so {plural(int(held.sum()), 'row')} will be held out.", train.name)
-    pa.default_memory_pool().release_unused()  # the texts are about to be copied
     train, val = train.keep(~held), train.keep(held)
     check_measured(train, val, label_set, findings)
     return {**splits, "train": train, "val": val}
