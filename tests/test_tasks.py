@@ -17,7 +17,7 @@ from bertsmith.files import Outputs, local_inputs
 from bertsmith.settings.schema import Settings, TaskName
 from bertsmith.tasks import TASKS
 from bertsmith.tasks.classification.postprocessing import to_scores
-from bertsmith.training.run import fit
+from bertsmith.training.fit import fit
 from support.data import ROOT
 from support.running import run_cold
 

@@ -16,8 +16,19 @@ from bertsmith.errors import UserError, names
 
 METRICS, TEST_RESULT = "metrics.json", "test_result.csv"
 CENTROIDS, COLUMN_WEIGHTS = "landmarks.safetensors", "columns.safetensors"
+TRAINED_ROWS, SUSPECT_LABELS, TO_LABEL = "trained_rows.npy", "suspect_labels.csv", "to_label.csv"
 # What one job writes and the next may not, and so has to clear away.
-OPTIONAL_FILES = ("labels.csv", "labels_metadata.json", "val_predictions.csv", TEST_RESULT, CENTROIDS, COLUMN_WEIGHTS)
+OPTIONAL_FILES = (
+    "labels.csv",
+    "labels_metadata.json",
+    "val_predictions.csv",
+    TEST_RESULT,
+    CENTROIDS,
+    COLUMN_WEIGHTS,
+    TRAINED_ROWS,
+    SUSPECT_LABELS,
+    TO_LABEL,
+)
 
 
 LFS_POINTER = b"version https://git-lfs"

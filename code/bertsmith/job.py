@@ -14,6 +14,8 @@ from bertsmith.files import Hosts, Outputs
 from bertsmith.models.source import StartingModel
 from bertsmith.settings.schema import Settings
 
+FOLDS = "folds"  # in Prepared.extras
+
 Precision = Literal["fp32", "fp16", "bf16"]
 Metrics = dict[str, float | None]  # None where the rows leave a metric undefined
 
@@ -37,6 +39,9 @@ class Prepared:
     tokens: int  # in one epoch
     schedule: BatchSchedule
     lr: float
+    pooling: Literal["mean", "first"] | None
+    folds: int  # with more than 0, there is no validation store, and `extras` has each training row's fold
+    extras: Mapping[str, Path]  # the task's other files
 
 
 class Job(BaseModel):
@@ -57,6 +62,15 @@ class Job(BaseModel):
     device_type: Literal["cpu", "cuda"]
     precision: Precision
     progress_bar: bool
+    candidates: tuple["Job", ...] = ()  # the same job with each of the other models to choose from
+    validates_only: bool = False  # one fit of several, whose weights are not kept
+
+    @property
+    def label_smoothing(self) -> float:
+        if self.label_set is None or self.label_set.multi_label:
+            return 0.0
+        given = self.settings.label_smoothing
+        return 0.1 * (self.prepared.pooling == "mean") if given is None else given
 
     @property
     def local_replicas(self) -> int:
@@ -75,6 +89,12 @@ class Epoch(BaseModel):
     val: Metrics
 
 
+class Candidate(BaseModel):
+    model: str
+    val: Metrics  # of its linear probe
+    chosen: bool
+
+
 class TrainState(BaseModel):
     """With the weights and the optimizer's state, this is all that a checkpoint holds. Its fields are stored by name.
 
@@ -89,6 +109,7 @@ class TrainState(BaseModel):
     losses: list[tuple[int, float]] = []  # the logged ones, by update
     best_epoch: int | None = None
     counters: dict[str, list[float]] = {}  # what lives on the device between checkpoints
+    candidates: list[Candidate] = []
 
     @property
     def saved_metrics(self) -> Metrics:

@@ -1,11 +1,12 @@
 """Choosing the files that `submit` uploads: those that the job reads, laid out as its training channel."""
 
+import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bertsmith.data.sources import LABEL_FILE, Part, Source, find_label_file, find_sources
+from bertsmith.data.sources import LABEL_FILE, Part, Source, find_file, find_label_file, find_sources
 from bertsmith.errors import Findings, UserError
 from bertsmith.files import Inputs, scratch_folder
 from bertsmith.models.folders import files_of_model, files_of_tokenizer
@@ -30,9 +31,10 @@ def gather(settings: Settings, inputs: Inputs) -> Bundle:
     bundle, sources = Bundle(), _sources(settings, inputs)
     for key, source in sources.items():
         _add_source(bundle, key, source, getattr(settings, key), inputs)
-    for key in MODEL_KEYS:
+    for key in () if settings.model_candidates else MODEL_KEYS:
         if (name := getattr(settings, key)) and (path := given_path(key, name, inputs)):
             _add_model(bundle, key, name, path, inputs)
+    _add_candidates(bundle, settings.model_candidates, inputs)
     if not inputs.train_file:
         bundle.files |= {name: inputs.folder / name for name in SIDE_FILES if (inputs.folder / name).is_file()}
     _require_same_sources(bundle, settings, sources)
@@ -45,6 +47,8 @@ def _sources(settings: Settings, inputs: Inputs) -> dict[str, Source]:
     sources = {f"{split}_file": source for split, source in found.items()}
     if not is_corpus and (part := find_label_file(settings, inputs, Findings())):
         sources["label_file"] = Source(part.name, (part,))
+    if part := find_file("label_descriptions", settings, inputs, Findings()):
+        sources["label_descriptions"] = Source(part.name, (part,))
     return sources
 
 
@@ -83,6 +87,16 @@ def _add_model(bundle: Bundle, key: str, name: str, path: Path, inputs: Inputs) 
     root = _common(_plain(each).parent for each in (path, *files))
     bundle.files |= _under(f"{key}/", files, root)
     bundle.settings[key] = f"{key}/{_plain(path).relative_to(root).as_posix()}"
+
+
+def _add_candidates(bundle: Bundle, names: Sequence[str], inputs: Inputs) -> None:
+    places = {}
+    for number, name in enumerate(names):
+        if path := given_path("model_name", name, inputs):
+            _add_model(bundle, key := f"model_candidates/{number}", name, path, inputs)
+            places[name] = bundle.settings.pop(key, name)
+    if places:
+        bundle.settings["model_candidates"] = json.dumps([places.get(name, name) for name in names])
 
 
 def _require_same_sources(bundle: Bundle, settings: Settings, expected: Mapping[str, Source]) -> None:

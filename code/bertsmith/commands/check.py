@@ -140,6 +140,9 @@ def summary_lines(checked: Checked, prepared: Prepared | None, findings: Finding
             f"({plural(prepared.tokens, 'token')}), reading up to {config.max_seq_length} tokens {unit}.",
             f"  {_describe_updates(prepared)}",
         ]
+        if prepared.folds:
+            outcome = " The model is fine-tuned only if that beats its linear probe there." * bool(schedule.steps)
+            lines.append(f"  Before that, cross-validate in {prepared.folds} folds.{outcome}")
     return lines + [f"Warning: {warning}" for warning in merged(findings.warnings)]
 
 
@@ -182,4 +185,5 @@ def _schedule_json(prepared: Prepared) -> dict[str, float]:
         "steps": schedule.steps,
         "warmup_steps": schedule.warmup_steps,
         "lr": prepared.lr,
+        "folds": prepared.folds,
     }

@@ -4,7 +4,7 @@ None of them loads weights or imports torch.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bertsmith.data.featurizer import FeatureConfig
@@ -14,8 +14,14 @@ from bertsmith.data.store import Store
 from bertsmith.errors import Findings, plural, quote
 from bertsmith.files import Inputs
 from bertsmith.job import Prepared, Vocabulary
-from bertsmith.models.config import choose_length, complete_config, load_config, load_tokenizer, position_limit
-from bertsmith.models.source import ModelSource, description_folder, find_model
+from bertsmith.models.config import (
+    choose_length,
+    choose_pooling,
+    complete_config,
+    load_config,
+    load_tokenizer,
+)
+from bertsmith.models.source import ModelSource, description_folder, find_model, with_multilingual_default
 from bertsmith.settings.resolve import Resolved, resolve
 from bertsmith.settings.schema import MODEL_KEYS, Settings
 from bertsmith.tasks import TASKS, apply_task
@@ -49,6 +55,18 @@ def check_inputs(resolved: Resolved, inputs: Inputs, scratch: Path, findings: Fi
     dataset = spec.read(settings, inputs, findings) if resolved.faulty.isdisjoint(DATA_KEYS) else None
     if resolved.faulty.isdisjoint(MODEL_KEYS):
         with findings.collecting():
+            names_model = "model" in inputs.channels or not resolved.origins.keys().isdisjoint(
+                {*MODEL_KEYS, "model_candidates"}
+            )
+            if (
+                dataset
+                and not names_model
+                and settings.format_version > 1
+                and (language := dataset.language()) not in ("en", None)
+            ):
+                settings = with_multilingual_default(settings, str(language), inputs, scratch, findings)
+            for number, name in enumerate(settings.model_candidates[1:]):
+                find_model(settings.model_copy(update={"model_name": name}), inputs, scratch / str(number), findings)
             model = find_model(settings, inputs, scratch, findings)
             _compare_model_type(settings.model_type, model, findings)
             spec.check_model(settings, model, findings)
@@ -90,9 +108,14 @@ def prepare(
         max_seq_length=max_length,
         split_special_tokens=split_special_tokens,
     )
-    limit = position_limit(config.to_dict())
-    stores, feature_config = data.tokenize(settings, tokenizer, feature_config, limit, scratch, findings)
-    if "val" not in stores and "val" not in data.splits:
+    pooling = (
+        choose_pooling(settings, checkpoint, config, model.title, findings) if "pooling" in spec.settings else None
+    )
+    tokenized = data.tokenize(
+        settings, tokenizer, feature_config, replace(model, config=config.to_dict()), scratch, findings
+    )
+    stores = tokenized.stores
+    if "val" not in stores and "val" not in data.splits and not tokenized.folds:
         findings.warn("No rows are held out for validation, so the last epoch is saved without a score. Set val_file.")
 
     train = Store(stores["train"])
@@ -101,7 +124,18 @@ def prepare(
     lr = settings.peak_lr(getattr(config.get_text_config(), "hidden_size", 768), len(train), spec.default_lr)
     special_ids = tuple(tokenizer.all_special_ids)
     vocabulary = Vocabulary(len(tokenizer), tokenizer.pad_token_id, tokenizer.mask_token_id, special_ids)
-    return Prepared(stores, scratch / "tokenizer", vocabulary, feature_config, int(train.lengths.sum()), schedule, lr)
+    return Prepared(
+        stores=stores,
+        tokenizer=scratch / "tokenizer",
+        vocabulary=vocabulary,
+        feature_config=tokenized.config,
+        tokens=int(train.lengths.sum()),
+        schedule=schedule,
+        lr=lr,
+        pooling=pooling,
+        folds=tokenized.folds,
+        extras=tokenized.extras,
+    )
 
 
 def _check_schedule(schedule: BatchSchedule, model: ModelSource, findings: Findings) -> None:

@@ -2,6 +2,7 @@
 
 import io
 import sys
+import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout, suppress
 from copy import deepcopy
@@ -22,7 +23,7 @@ from bertsmith.job import Job
 from bertsmith.models.source import StartingModel, weights_folder
 from bertsmith.process import log
 from bertsmith.settings.resolve import Resolved
-from bertsmith.settings.schema import Settings
+from bertsmith.settings.schema import SINCE_FORMAT_2, Settings
 from bertsmith.training.fingerprint import checkpoint_manifests, fingerprint_against, take_digests
 
 if TYPE_CHECKING:
@@ -44,12 +45,17 @@ def train(data: Path | None, outputs: Outputs, flags: Flags) -> int:
             resolved = resolve_settings(inputs, flags, findings)
             log("\n".join(settings_lines(resolved)))
 
-            def prepare_as(version: int) -> Job:
-                (folder := scratch / f"format-{version}").mkdir(exist_ok=True)
-                versioned = replace(resolved, settings=resolved.settings.for_format(version))
-                return prepare_job(versioned, inputs, outputs, folder, progress_bar, deepcopy(findings))
+            def prepare_with(settings: Settings) -> Job:
+                folder = Path(tempfile.mkdtemp(dir=scratch))
+                return prepare_job(
+                    replace(resolved, settings=settings), inputs, outputs, folder, progress_bar, deepcopy(findings)
+                )
 
-            job = _version_1_job(prepare_as, outputs) or prepare_as(Settings.format_version)
+            def prepare_as(version: int) -> Job:
+                return _with_candidates(prepare_with(resolved.settings.for_format(version)), prepare_with)
+
+            may_be_older = resolved.origins.keys().isdisjoint(SINCE_FORMAT_2)
+            job = (may_be_older and _version_1_job(prepare_as, outputs)) or prepare_as(Settings.format_version)
             if host_group and (oldest := host_group.oldest_format(job.format_version)) < job.format_version:
                 job = prepare_as(oldest)
             pa.default_memory_pool().release_unused()
@@ -80,6 +86,18 @@ def _version_1_job(prepare_as: Callable[[int], Job], outputs: Outputs) -> Job | 
                 )
                 return job
     return None
+
+
+def _with_candidates(job: Job, prepare_with: Callable[[Settings], Job]) -> Job:
+    """Each has its own tokens, and its own warnings about them."""
+    candidates = []
+    for name in job.settings.model_candidates[1:]:
+        with redirect_stdout(io.StringIO()):
+            candidates.append(prepare_with(job.settings.model_copy(update={"model_name": name})))
+        for warning in candidates[-1].warnings:
+            if warning not in job.warnings:
+                log(f"Warning: With {name}: {warning}")
+    return job.model_copy(update={"candidates": tuple(candidates)})
 
 
 def prepare_job(
@@ -116,7 +134,9 @@ def prepare_job(
         origins=dict(resolved.origins),
         warnings=[str(warning) for warning in merged(findings.warnings)],
         data_title=dataset.splits["train"].name,
-        start=StartingModel(model_folder, model.title, prepared.vocabulary.pad_id, settings.dropout, model.has_weights),
+        start=StartingModel(
+            model_folder, model.title, prepared.vocabulary.pad_id, settings.dropout, model.has_weights, prepared.pooling
+        ),
         digests=take_digests(prepared, model_folder),
         hosts=inputs.hosts,
         labels_metadata=metadata if metadata.is_file() and not inputs.train_file else None,

@@ -1,8 +1,10 @@
 """Checks on texts and their tokens: duplicates, leaks between splits, garbled letters, truncation, unknown tokens."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 
+import chardet
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -41,6 +43,13 @@ def check_texts(splits: Mapping[str, Rows], findings: Findings) -> None:
             _check_repeats(rows, split, findings)
         if train and split != "train":
             _check_leaks(rows, train, findings)
+
+
+def detect_language(texts: pa.ChunkedArray) -> str | None:
+    """The one that most of five samples are in, since chardet reads only the start of what it is given."""
+    rows = np.random.default_rng(0).integers(len(texts), size=(5, 25)).tolist()
+    samples = ("\n".join(texts[row].as_py()[:200] for row in sample).encode() for sample in rows)
+    return Counter(chardet.detect(sample)["language"] for sample in samples).most_common(1)[0][0]
 
 
 def _check_leaks(rows: Rows, train: Rows, findings: Findings) -> None:

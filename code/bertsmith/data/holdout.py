@@ -1,5 +1,6 @@
 """Holding rows out for validation, so that nothing that the model has trained on is scored."""
 
+from collections.abc import Callable
 from hashlib import blake2b
 
 import numpy as np
@@ -11,67 +12,104 @@ from bertsmith.data.table import Indices, Mask
 from bertsmith.errors import Findings, quote
 from bertsmith.settings.schema import Settings
 
+MAX_SHARE_OF_NEW_ROWS = 0.3
 
-def hold_out(rows: Rows, settings: Settings, findings: Findings) -> Mask:
-    """Near repeats go together, and so do the rows of a group."""
+
+Assign = Callable[[Indices], Indices]  # from each row's group to its fold, or to -1 if it is always trained on
+
+
+def hold_out(rows: Rows, settings: Settings, findings: Findings, seen: Mask | None = None) -> Mask:
+    """About a share of each label's rows, but none that the starting model has `seen`."""
     share, seed = 1 - settings.train_size, settings.random_state
     if settings.format_version == 1:
         return _pick(rows, rows.hashed(_version_1_hash).view(np.uint64), share, seed)
-    if rows.groups is not None and share:
-        return _hold_out_groups(rows, settings, findings)
+
+    def assign(groups: Indices) -> Indices:
+        free = ~np.isin(groups, groups[seen]) if seen is not None else np.ones(len(rows), bool)
+        wanted = max(share, min(share * len(rows) / max(1, free.sum()), MAX_SHARE_OF_NEW_ROWS))
+        if rows.groups is not None and share:
+            wanted = max(wanted, 0.51 / max(1, len(np.unique(groups[free]))))  # at least one group
+        return _pick(rows, groups, wanted, seed, free) - 1
+
+    return _without_leaks(rows, assign, settings, findings) == 0
+
+
+def assign_folds(rows: Rows, count: int, settings: Settings, findings: Findings, seen: Mask | None = None) -> Indices:
+    """Each row's fold, from 0, or -1 if it is never left out. With few groups there may be fewer folds."""
+
+    def assign(groups: Indices) -> Indices:
+        free = ~np.isin(groups, groups[seen]) if seen is not None else np.ones(len(rows), bool)
+        order, _, group_of_row = _by_label(rows, groups, 1 / count, settings.random_state, free)
+        folds = np.full(group_of_row.max() + 1, -1)
+        folds[order] = np.arange(len(order)) % count
+        return folds[group_of_row]
+
+    folds = _without_leaks(rows, assign, settings, findings)
+    return np.where(folds < 0, -1, np.searchsorted(np.unique(folds[folds >= 0]), folds))
+
+
+def _without_leaks(rows: Rows, assign: Assign, settings: Settings, findings: Findings) -> Indices:
+    """Near repeats go together, and so do the rows of a group, unless that would leave too little to score."""
     repeats = _numbered(rows.near_fingerprints)
-    held = _sparing_labels(rows, repeats, _pick(rows, repeats, share, seed))
-    if not held.any() and (held := _pick(rows, _numbered(rows.fingerprints), share, seed)).any():
-        findings.warn(
+    if rows.groups is None:
+        if ((strict := _sparing_labels(rows, repeats, assign)) >= 0).any():
+            return strict
+        loose = _sparing_labels(rows, _numbered(rows.fingerprints), assign)
+        message = (
             "Apart from handles, links and numbers, there are too few different texts to hold any out. Near repeats "
-            "are therefore on both sides, which inflates the validation score. Add other texts, or set val_file.",
-            rows.name,
+            "are therefore on both sides, which inflates the validation score. Add other texts, or set val_file."
         )
-    return held
+    else:
+        codes = pc.dictionary_encode(rows.groups).combine_chunks().indices.to_numpy()
+        groups = _numbered(np.where(pc.equal(rows.groups, "").to_numpy(), -1 - np.arange(len(rows)), codes))
+        strict, loose = (_sparing_labels(rows, each, assign) for each in (_merged(groups, repeats), groups))
+        message = (
+            f"The same texts recur in so many groups that rows are held out by {quote(settings.group_col)} alone. "
+            "A repeated text may be on both sides, which inflates the validation score."
+        )
+    if 2 * (strict >= 0).sum() >= (loose >= 0).sum():
+        return strict
+    findings.warn(message, rows.name)
+    return loose
 
 
-def _hold_out_groups(rows: Rows, settings: Settings, findings: Findings) -> Mask:
-    def pick(groups: Indices) -> Mask:
-        share = max(1 - settings.train_size, 0.51 / (groups.max() + 1))  # at least one group
-        return _sparing_labels(rows, groups, _pick(rows, groups, share, settings.random_state))
-
-    codes = pc.dictionary_encode(rows.groups).combine_chunks().indices.to_numpy()
-    groups = _numbered(np.where(pc.equal(rows.groups, "").to_numpy(), -1 - np.arange(len(rows)), codes))
-    by_group, by_both = pick(groups), pick(_merged(groups, _numbered(rows.near_fingerprints)))
-    if 2 * by_both.sum() >= by_group.sum():
-        return by_both
-    findings.warn(
-        f"The same texts recur in so many groups that rows are held out by {quote(settings.group_col)} alone. "
-        "A repeated text may be on both sides, which inflates the validation score.",
-        rows.name,
-    )
-    return by_group
+def _sparing_labels(rows: Rows, groups: Indices, assign: Assign) -> Indices:
+    """Where a fold has all the rows of a label, their groups stay in training."""
+    folds = assign(groups)
+    for fold in range(folds.max() + 1):
+        used_up = np.flatnonzero(rows.positives[np.flatnonzero(folds != fold)].sum(axis=0) == 0)
+        folds[np.isin(groups, groups[rows.positives[:, used_up].nonzero()[0]])] = -1
+    return folds
 
 
-def _pick(rows: Rows, keys: Indices, share: float, seed: int) -> Mask:
-    """About `share` of each label's rows. Rows with the same key go together."""
-    _, first, group_of_row, sizes = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
-    strata = _rarest_label(rows)[first]
-    shuffled = np.random.default_rng(seed).permutation(len(first))
-    order = shuffled[np.argsort(strata[shuffled], kind="stable")]
-
+def _pick(rows: Rows, keys: Indices, share: float, seed: int, free: Mask | None = None) -> Mask:
+    """Rows with the same key go together."""
+    order, strata, group_of_row = _by_label(rows, keys, 1.0, seed, free)
+    sizes = np.bincount(group_of_row)
     # Walking down the groups label by label and taking every tenth gives each label its share, within one.
     taken = np.diff(np.floor(np.arange(len(order) + 1) * share + 0.5)) > 0
-    if rows.groups is None:  # a group of group_col has no one label
-        _, starts, counts = np.unique(strata[order], return_index=True, return_counts=True)
+    if rows.groups is None and order.size:  # a group of group_col has no one label
+        _, starts, counts = np.unique(strata, return_index=True, return_counts=True)
         taken[starts[np.add.reduceat(taken.astype(int), starts) == counts]] = False
-    # One text repeated throughout the file would be all that validation measures.
-    modest = sizes[order] <= max(share * len(rows), 2 * np.median(sizes))
-
-    held = np.zeros(len(order), bool)
-    held[order[taken & modest]] = True
+    held = np.zeros(len(sizes), bool)
+    held[order[taken & _is_modest(sizes, share)[order]]] = True
     return held[group_of_row]
 
 
-def _sparing_labels(rows: Rows, groups: Indices, held: Mask) -> Mask:
-    """A group may have several labels, and all the rows of one. Then it stays in training."""
-    used_up = np.flatnonzero(rows.positives[np.flatnonzero(~held)].sum(axis=0) == 0)
-    return held & ~np.isin(groups, groups[rows.positives[:, used_up].nonzero()[0]])
+def _by_label(
+    rows: Rows, keys: Indices, share: float, seed: int, free: Mask | None
+) -> tuple[Indices, Indices, Indices]:
+    """The groups that may be left out, by their rarest label and otherwise shuffled; those labels; each row's group."""
+    _, first, group_of_row, sizes = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
+    strata, shuffled = _rarest_label(rows)[first], np.random.default_rng(seed).permutation(len(first))
+    order = shuffled[np.argsort(strata[shuffled], kind="stable")]
+    order = order[(_is_modest(sizes, share) & (True if free is None else free[first]))[order]]
+    return order, strata[order], group_of_row
+
+
+def _is_modest(sizes: Indices, share: float) -> Mask:
+    """One text repeated throughout the file would be all that validation measures."""
+    return sizes <= max(share * sizes.sum(), 2 * np.median(sizes))
 
 
 def _numbered(keys: Indices) -> Indices:

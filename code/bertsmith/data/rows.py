@@ -1,6 +1,7 @@
 """The labelled rows of one split, and the fingerprints by which repeats among them are found."""
 
 import string
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -91,8 +92,13 @@ class Rows:
 
     @cached_property
     def fingerprints(self) -> NDArray[np.int64]:
-        """Equal for rows whose texts differ only in letter case or spacing. They hold only within one process."""
+        """Equal for rows whose texts differ only in letter case or spacing."""
         return self.hashed(_hash_without_spacing)
+
+    @property
+    def checksums(self) -> NDArray[np.uint32]:
+        """The CRC-32 in each fingerprint. A model stores those of its training rows, so they must never change."""
+        return (self.fingerprints >> 31).astype(np.uint32)
 
     @cached_property
     def whole_fingerprints(self) -> NDArray[np.int64]:
@@ -125,4 +131,5 @@ class Rows:
 
 
 def _hash_without_spacing(text: str) -> int:
-    return hash(text.casefold().replace("\xa0", "").encode().translate(None, b" \t\r\n"))
+    plain = text.casefold().replace("\xa0", "").encode().translate(None, b" \t\r\n")
+    return zlib.crc32(plain) << 31 | zlib.adler32(plain) >> 1

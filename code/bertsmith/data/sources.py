@@ -148,7 +148,7 @@ def _disjoint(sources: Mapping[str, Source], settings: Settings) -> dict[str, So
     if own and own[0].documents:
         taken = {path for split in sources if split != "train" for part in sources[split].parts for path in part.files}
         own = [replace(own[0], documents=tuple(path for path in own[0].documents if path not in taken))]
-    own = [part for part in own if part.name != settings.label_file]
+    own = [part for part in own if part.name not in (settings.label_file, settings.label_descriptions)]
     if own:
         return {**sources, "train": replace(train, parts=tuple(own))}
     # Told to train on val.csv: then it is not the default validation file too.
@@ -206,12 +206,19 @@ def _find_setting(name: str, key: str, folders: list[Path], findings: Findings) 
     return source
 
 
+def find_file(key: str, settings: Settings, inputs: Inputs, findings: Findings) -> Part | None:
+    """The one that a setting names."""
+    if not (name := getattr(settings, key)):
+        return None
+    parts = _find_setting(name, key, [inputs.folder], findings).parts
+    if len(parts) > 1:
+        raise UserError(f"{key} must name one file.", name)
+    return parts[0]
+
+
 def find_label_file(settings: Settings, inputs: Inputs, findings: Findings) -> Part | None:
-    if settings.label_file:
-        parts = _find_setting(settings.label_file, "label_file", [inputs.folder], findings).parts
-        if len(parts) > 1:
-            raise UserError("label_file must name one file.", settings.label_file)
-        return parts[0]
+    if part := find_file("label_file", settings, inputs, findings):
+        return part
     default = inputs.folder / LABEL_FILE
     return Part(LABEL_FILE, default) if default.is_file() and not inputs.train_file else None
 
@@ -225,7 +232,9 @@ def report_unused_files(
     used = {part.path.resolve() for source in sources for part in source.parts}
     used |= {
         (inputs.folder / name).resolve()
-        for name in (settings.label_file or LABEL_FILE, settings.model_config_file or LABEL_FILE)
+        for name in filter(
+            None, [settings.label_file or LABEL_FILE, settings.label_descriptions, settings.model_config_file]
+        )
     }
     used |= {
         (part.path / name).resolve() for source in sources for part in source.parts if part.documents for name in splits
@@ -301,7 +310,13 @@ def _named_after(split: str, folder: Path) -> Source | None:
 
 def _sole_data(folder: Path, settings: Settings, is_corpus: bool) -> Source:
     """A folder whose only data is one file, numbered parts or the texts of a corpus, needs no train_file."""
-    taken = {settings.val_file, settings.test_file, settings.label_file, settings.model_config_file}
+    taken = {
+        settings.val_file,
+        settings.test_file,
+        settings.label_file,
+        settings.label_descriptions,
+        settings.model_config_file,
+    }
     other_splits = re.compile(rf"({'|'.join(SPLIT_NAMES['val'] + SPLIT_NAMES['test'])})(?![a-z]).*", re.IGNORECASE)
     files = [path for path in _entries(folder) if path.is_file() and path.name not in taken]
     files = [

@@ -119,8 +119,14 @@ class TokenWriter:
 
 
 class Store:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, rows: Indices | None = None) -> None:
+        """With `rows`, a copy of only those."""
         self._path, self._table = path, pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+        if rows is not None:
+            whole = self._table.combine_chunks()
+            self._table = pa.concat_tables(
+                whole.take(rows[start : start + BLOCK]) for start in range(0, len(rows), BLOCK)
+            )
         self._lists = {
             field.name: [(chunk.offsets.to_numpy(), chunk.values.to_numpy()) for chunk in column.chunks]
             for field, column in zip(self._table.schema, self._table.columns, strict=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from bertsmith.errors import Findings, UserError, first_line, is_out_of_memory, nearest, quote
 from bertsmith.files import describe_contents, read_json_object, write_json
@@ -17,6 +17,7 @@ COUNT_FROM_PADDING = {
     *("camembert", "data2vec-text", "esm", "ibert", "layoutlmv3", "lilt", "longformer", "luke", "markuplm"),
     *("mpnet", "roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "xmod"),
 }
+POOLED_FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta")  # that models/pooling.py can save with a mean
 
 
 @dataclass(frozen=True)
@@ -144,3 +145,33 @@ def choose_length(settings: Settings, config: Mapping[str, Any], title: str, has
             f"{key} is {asked}, but {title} can read at most {limit} tokens. Set it to {limit} or less{other}."
         )
     return asked or (settings.block_size is not None and limit) or default_length(config)
+
+
+def choose_pooling(
+    settings: Settings, folder: Path, config: Any, title: str, findings: Findings
+) -> Literal["mean", "first"] | None:
+    """None leaves the model as it is, which keeps a trained head usable."""
+    can_pool = config.model_type in (*POOLED_FAMILIES, "modernbert") and not getattr(config, "is_decoder", False)
+    if settings.pooling == "mean" and not can_pool:
+        raise UserError(
+            f"pooling is mean, but {title} is of the type {quote(config.model_type)}, which cannot be saved that way. "
+            "Leave pooling out, or choose a BERT, DistilBERT, RoBERTa, XLM-R or ModernBERT model."
+        )
+    if settings.pooling != "auto":
+        return settings.pooling
+    is_classifier = any(name.endswith("SequenceClassification") for name in config.architectures or ())
+    if settings.format_version == 1 or is_classifier or not _was_trained_with_mean(folder):
+        return None
+    if not can_pool:
+        findings.note(
+            f"{title} was trained with mean pooling, but its type cannot be saved so. Its first token is read."
+        )
+    return "mean" if can_pool else None
+
+
+def _was_trained_with_mean(folder: Path) -> bool:
+    """As sentence-transformers records it. A copy without its subfolders gets that library's default."""
+    if path := next(iter(sorted(folder.glob("*_Pooling/config.json"))), None):
+        modes = read_json_object(path)
+        return bool(modes.get("pooling_mode_mean_tokens")) or modes.get("pooling_mode") in ("mean", ["mean"])
+    return (folder / "modules.json").is_file() and b"Pooling" in (folder / "modules.json").read_bytes()

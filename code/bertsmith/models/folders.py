@@ -12,7 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from bertsmith.errors import UserError, first_line, names, quote
-from bertsmith.files import CENTROIDS, COLUMN_WEIGHTS, LFS_POINTER, describe_contents, read_json_object, scratch_folder
+from bertsmith.files import (
+    CENTROIDS,
+    COLUMN_WEIGHTS,
+    LFS_POINTER,
+    TRAINED_ROWS,
+    describe_contents,
+    read_json_object,
+    scratch_folder,
+)
 from bertsmith.models.config import default_length, position_limit
 from bertsmith.models.manifest import MANIFEST, Manifest, read_manifest
 from bertsmith.settings import values
@@ -23,13 +31,15 @@ TOKENIZER_PATTERNS = ("tokenizer*", "*vocab*", "*.model")
 DESCRIPTION_FILES = (
     *TOKENIZER_PATTERNS,
     "config.json",
+    "modules.json",
+    "*_Pooling/config.json",
     "*_tokens*.json",
     "merges.txt",
     "*.spm",
     "*.codes",
     "*.tokenizer",
 )
-BESIDE_MODEL_OUT = (MANIFEST, "model_config.json", "labels.csv", CENTROIDS, COLUMN_WEIGHTS)
+BESIDE_MODEL_OUT = (MANIFEST, "model_config.json", "labels.csv", CENTROIDS, COLUMN_WEIGHTS, TRAINED_ROWS)
 
 
 ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar", ".zip")

@@ -55,9 +55,10 @@ def fetch_weights(name: str) -> Path:
 
 
 def _snapshot(name: str, patterns: list[str]) -> Path:
+    """Of the subfolders, only sentence-transformers' 1_Pooling is fetched."""
     try:
         if _hub_answers():
-            return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+            return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["[!1]*/*"]))
         cached = try_to_load_from_cache(name, "config.json")
     except Exception as error:  # the hub's client has an error type for each way of saying no
         raise UserError(

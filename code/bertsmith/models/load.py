@@ -13,6 +13,7 @@ from torch import nn
 from bertsmith.errors import UserError, first_line, is_out_of_memory, listing
 from bertsmith.models.config import ModelClass, load_config, load_tokenizer
 from bertsmith.models.manifest import Manifest
+from bertsmith.models.pooling import remove_pooling_layer
 from bertsmith.models.source import StartingModel
 
 # Parts of a base model that only a classifier uses, so a pretrained checkpoint may lack them.
@@ -84,6 +85,7 @@ def _pretrained(kind: Any, start: StartingModel, config: Any) -> tuple[Any, set[
         raise UserError(f"{message} Check that the file is complete and holds only tensors.") from None
     untrained = {*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])}
     _require_encoder(model, untrained, start.title)
+    remove_pooling_layer(model, has_head=kind is transformers.AutoModelForSequenceClassification)
     return model, untrained
 
 

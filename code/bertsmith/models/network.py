@@ -20,6 +20,7 @@ from bertsmith.models.config import COUNT_FROM_PADDING
 from bertsmith.models.packed import bert, modernbert
 from bertsmith.models.packed.kernels import PackedOptions
 from bertsmith.models.packed.pack import Pack, make_pack
+from bertsmith.models.pooling import has_own_head, mean_head
 
 PACKED_FAMILIES: dict[str, Any] = {
     **dict.fromkeys(["bert", "distilbert", "roberta", "xlm-roberta"], bert),
@@ -78,7 +79,11 @@ class Network(nn.Module):
             inputs["token_type_ids"] = self._pad(tokens.segment_ids, 0)
         # Never `labels`: the model's own loss is a local mean, which replicas cannot combine exactly.
         with _known_padding(self.model, len(set(map(len, tokens.token_ids))) > 1):
-            return self.model(**inputs, **options, return_dict=True).logits
+            if not has_own_head(self.model.config):
+                return self.model(**inputs, **options, return_dict=True).logits
+            hidden = self.model.base_model(**inputs, return_dict=True).last_hidden_state
+        mask = inputs["attention_mask"][..., None]
+        return mean_head(self.model, (hidden * mask).sum(1) / mask.sum(1))
 
     def _pad(self, rows: Sequence[Indices], filler: int) -> Tensor:
         width = max(map(len, rows))

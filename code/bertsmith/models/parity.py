@@ -78,7 +78,7 @@ def _compare(fast: Network, tokens: Tokens, in_training: Context | None) -> str 
 
 def _outputs(network: Network, tokens: Tokens, context: Context) -> list[Tensor]:
     """The logits, and the gradients of the smaller half of the parameters, which are found in every layer."""
-    parameters = list(network.model.parameters())
+    parameters = [parameter for parameter in network.model.parameters() if parameter.requires_grad]
     median = np.median([parameter.numel() for parameter in parameters])
     matrices = [parameter for parameter in parameters if parameter.ndim > 1][3:9]
     watched = [parameter for parameter in parameters if parameter.numel() <= median] + matrices

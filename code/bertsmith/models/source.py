@@ -7,7 +7,7 @@ The last also supplies the config or tokenizer that a set of starting weights la
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from bertsmith.errors import Findings, UserError, names, quote, suggestion
 from bertsmith.files import Inputs, describe_contents, read_json_object, write_json
@@ -23,6 +23,7 @@ from bertsmith.models.folders import (
 from bertsmith.models.hub import baked_name
 from bertsmith.settings.schema import Settings
 
+MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 BAKED_VARIABLE = "BERTSMITH_BAKED_MODELS"
 
 Location = Path | str  # a folder, or a name on the hub
@@ -46,6 +47,7 @@ class StartingModel:
     pad_id: int
     dropout: float | None = None
     has_weights: bool = True
+    pooling: Literal["mean", "first"] | None = None
 
 
 def find_model(settings: Settings, inputs: Inputs, scratch: Path, findings: Findings) -> ModelSource:
@@ -53,6 +55,23 @@ def find_model(settings: Settings, inputs: Inputs, scratch: Path, findings: Find
         return _from_config(settings.model_config_file, settings, inputs, scratch)
     model = _pretrained(settings, inputs, scratch, findings)
     return replace(model, tokenizer=_tokenizer_location(name, inputs)) if (name := settings.tokenizer_name) else model
+
+
+def with_multilingual_default(
+    settings: Settings, language: str, inputs: Inputs, scratch: Path, findings: Findings
+) -> Settings:
+    """For a job that names no model, since the usual default knows only English."""
+    cause = f"The texts seem not to be in English (detected: {language})"
+    try:
+        description_folder(_named_location(MULTILINGUAL_MODEL, inputs, scratch))
+    except UserError:
+        findings.warn(
+            f"{cause}, but the default model knows only English, and {MULTILINGUAL_MODEL} is not available here. "
+            "Set model_name to a model for the language."
+        )
+        return settings
+    findings.note(f"{cause}, so the model is {MULTILINGUAL_MODEL}. To use another, set model_name.")
+    return settings.model_copy(update={"model_name": MULTILINGUAL_MODEL})
 
 
 def _from_config(name: str, settings: Settings, inputs: Inputs, scratch: Path) -> ModelSource:

@@ -22,6 +22,8 @@ LrSchedule = Literal["none", "warmup_constant", "warmup_linear", "warmup_cosine"
 DEFAULT_BATCH_SIZE = 32
 DEFAULT_EPOCHS = 3
 DEFAULT_LENGTH = 512
+LITTLE_DATA = 2000  # training rows
+SINCE_FORMAT_2 = ("group_col", "folds", "label_descriptions", "model_candidates", "pooling", "label_smoothing")
 MODEL_KEYS = ("model_name", "finetuned_model", "model_config_file", "tokenizer_name")
 # Those that `predict` takes too.
 READING_KEYS = ("text_col", "text_pair_col", "id_col", "header", "encoding", "delimiter", "quoting")
@@ -72,8 +74,14 @@ class Settings(BaseModel):
     label_file: Text | None = None
     """A file with one label per line, which fixes the set of labels and their order.
     Default: `labels.csv` if it exists."""
+    label_descriptions: Text | None = None
+    """A file that [describes each label](little-data.md#label-names-and-descriptions), with the columns `label` and
+    `description`. Default: a label whose name is made of words describes itself."""
     train_size: Number = Field(0.9, gt=0, le=1)
     """The share of rows kept for training when there is no validation file."""
+    folds: Integer | None = Field(None, ge=0, le=20)
+    """[Cross-validate](little-data.md#cross-validation) in this many folds, then train on all rows. 0 holds rows out
+    instead. Default: 5 for up to 2,000 rows with no validation file, `train_size` or `early_stopping_patience`."""
     group_col: Text | None = None
     """A column such as a customer or a thread. Rows that share a value are all held out, or all trained on."""
     text_col: Names = ("text",)
@@ -106,6 +114,12 @@ class Settings(BaseModel):
     model_name: Text = "sentence-transformers/all-MiniLM-L6-v2"
     """The model to start from: a Hugging Face Hub name, a model baked into the image, or a folder.
     Language models have [their own default](language-models.md)."""
+    model_candidates: Columns = ()
+    """A list of models to [choose from](little-data.md#choosing-a-model), in place of `model_name`. The one whose
+    linear probe validates best is trained."""
+    pooling: Annotated[Literal["auto", "mean", "first"], Choice] = "auto"
+    """Whether a classifier's head reads the mean of a text's tokens, or the first one. `auto` follows the config of
+    a sentence-transformers model, and otherwise leaves the model as it is."""
     model_config_file: Text | None = None
     """A transformers `config.json`, to train from scratch."""
     tokenizer_name: Text | None = None
@@ -157,6 +171,8 @@ class Settings(BaseModel):
     """Updates over which the learning rate rises from zero. Default: a tenth of the run."""
     weight_decay: Number = Field(0.0, ge=0)
     """Applies to weight matrices, not to biases or norms."""
+    label_smoothing: Number | None = Field(None, ge=0, lt=1)
+    """For single-label fine-tuning. Default: 0.1 with mean pooling, and otherwise 0."""
     class_weights: Annotated[Literal["none", "balanced"], Choice] = "none"
     """`balanced` gives each class the same total weight in the loss. For multi-label, it gives each label's
     positive rows the same total weight as its negative ones."""

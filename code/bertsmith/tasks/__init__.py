@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from bertsmith.errors import Findings
 from bertsmith.settings.resolve import KEYS, Resolved
-from bertsmith.settings.schema import Settings, TaskName
+from bertsmith.settings.schema import MODEL_KEYS, Settings, TaskName
 from bertsmith.tasks import classification, lm
 from bertsmith.tasks.base import TaskSpec
 
@@ -33,6 +33,12 @@ def apply_task(resolved: Resolved, findings: Findings) -> Resolved:
         findings.warn(f"The task {settings.task} has no use for {', '.join(ignored)}, so that is ignored.")
     if spec.default_model and "model_name" not in origins:
         defaults["model_name"] = spec.default_model
+    if settings.model_candidates and "model_candidates" in spec.settings:
+        if others := [key for key in MODEL_KEYS if key in origins]:
+            findings.error(f"model_candidates chooses the model, but {others[0]} is set too. Leave one of them out.")
+        defaults["model_name"] = settings.model_candidates[0]
+    if "folds" not in origins and ("train_size" in origins or settings.early_stopping_patience):
+        defaults["folds"] = 0
     return Resolved(settings.model_copy(update=defaults), origins, resolved.faulty)
 
 

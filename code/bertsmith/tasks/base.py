@@ -71,6 +71,14 @@ class Split(Protocol):
     def __len__(self) -> int: ...
 
 
+@dataclass(frozen=True)
+class Tokenized:
+    stores: dict[str, Path]
+    config: FeatureConfig
+    folds: int = 0
+    extras: dict[str, Path] = field(default_factory=dict)  # as in Prepared
+
+
 class Dataset(Protocol):
     """A job's data, read and checked."""
 
@@ -80,6 +88,9 @@ class Dataset(Protocol):
     @property
     def label_set(self) -> LabelSet | None: ...
 
+    def language(self) -> str | None:
+        """Its ISO code, if the task's default model depends on it and it can be told."""
+
     def label_counts(self) -> dict[str, dict[str, int]]:
         """For each split, the number of rows with each label."""
 
@@ -88,11 +99,11 @@ class Dataset(Protocol):
         settings: Settings,
         tokenizer: Any,
         config: FeatureConfig,
-        limit: int | None,
+        model: ModelSource,
         scratch: Path,
         findings: Findings,
-    ) -> tuple[dict[str, Path], FeatureConfig]:
-        """Write a token store for each split, and complete `config`. The model can read up to `limit` tokens."""
+    ) -> Tokenized:
+        """Write a token store for each split, and complete `config`."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +111,8 @@ class Evaluation:
     metrics: Metrics  # empty if no row has a label
     logits: Matrix = field(default_factory=lambda: np.zeros(0))  # for a task that needs them after training
     distances: Matrix = field(default_factory=lambda: np.zeros(0))  # out-of-scope scores
+    store: Store | None = None  # for out-of-fold predictions: their rows, and the fold of each training row
+    folds: Indices | None = None
 
 
 @dataclass(frozen=True)
@@ -118,6 +131,7 @@ class Task(Protocol):
     """One model in training, on one replica. The methods are listed in the order that a job calls them."""
 
     starts_at_random: bool  # then there is nothing to score or save before the first update
+    start_competes: bool  # whether the model before the first update may be the one that is saved
     ties_embeddings: bool  # to the output layer, so that tokens absent from the data are trained too
 
     @property
@@ -140,7 +154,10 @@ class Task(Protocol):
     def evaluate(self, network: Any, store: Store) -> Evaluation: ...
 
     def selection_key(self, metrics: Metrics) -> tuple[float, ...]:
-        """The epoch with the largest key is saved."""
+        """Larger is better."""
+
+    def keeps_latest(self, evaluations: Mapping[int, Evaluation], store: Store) -> bool:
+        """Whether to save the last of these epochs, and not the one that was kept so far. Epoch 0 is the start."""
 
     def check_health(self, network: Any, before: float, val: Evaluation | None) -> None:
         """Raise UserError if training has ruined the model."""
@@ -152,3 +169,18 @@ class Task(Protocol):
         self, network: Any, evaluations: Mapping[str, Evaluation], state: TrainState, finished: bool
     ) -> Results:
         """On the leader only."""
+
+
+class CrossValidatedTask(Task, Protocol):
+    """What a task needs too if it uses `folds` or `model_candidates`."""
+
+    def score(self, store: Store, logits: Matrix, distances: Matrix) -> Evaluation: ...
+
+
+def best_epoch(task: Task, metrics: Mapping[int, Metrics]) -> int:
+    """The first of those with the best score."""
+    return max(sorted(metrics), key=lambda epoch: task.selection_key(metrics[epoch]))
+
+
+def is_best_so_far(task: Task, evaluations: Mapping[int, Evaluation]) -> bool:
+    return best_epoch(task, {epoch: each.metrics for epoch, each in evaluations.items() if epoch}) == max(evaluations)

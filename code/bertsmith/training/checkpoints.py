@@ -186,6 +186,7 @@ def find_resume_point(job: Job, replica: Replica) -> ResumePoint | None:
     step, final = divmod(progress[holder], 2)
     if replica.rank == holder and folder:
         what = "This job has finished before; its model comes from" if final else f"Resuming at update {step} from"
+        what = "This was validated before; its predictions come from" if final and job.validates_only else what
         same = batch_size == job.prepared.schedule.batch_size
         log(
             f"{what} {folder.path}."

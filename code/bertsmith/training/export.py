@@ -10,6 +10,7 @@ from bertsmith.files import METRICS, OPTIONAL_FILES, TEST_RESULT, publishing, wr
 from bertsmith.job import Job, TrainState
 from bertsmith.models.load import LoadedModel
 from bertsmith.models.manifest import MANIFEST, Manifest, write_manifest
+from bertsmith.models.pooling import add_pooling_layer
 from bertsmith.report import ReportData
 from bertsmith.tasks.base import Results
 
@@ -24,6 +25,8 @@ def export(
         "steps": state.steps,
         "best_epoch": state.saved_epoch,
         "rows": {split: len(store) for split, store in stores.items()},
+        "folds": job.prepared.folds,
+        "candidates": [each.model_dump() for each in state.candidates],
         **results.summary,
         "start": state.start,
         "history": [epoch.model_dump() for epoch in state.history],
@@ -61,6 +64,7 @@ def export(
 
 def _write_checkpoint(folder: Path, job: Job, loaded: LoadedModel) -> None:
     loaded.model.config.get_text_config().update(loaded.own_dropout)
+    add_pooling_layer(loaded.model)
     loaded.model.save_pretrained(folder)
     shutil.copytree(job.prepared.tokenizer, folder, dirs_exist_ok=True)
 
@@ -74,6 +78,8 @@ def _as_run(job: Job, state: TrainState) -> dict[str, Any]:
         "global_batch_size": prepared.schedule.batch_size,
         "warmup_steps": prepared.schedule.warmup_steps,
         "lr": prepared.lr,
+        "folds": prepared.folds,
+        "label_smoothing": job.label_smoothing,
         "precision": state.precision,
         "fp16": state.precision == "fp16",
     }

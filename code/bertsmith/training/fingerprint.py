@@ -19,6 +19,7 @@ SETTINGS = {
     *("early_stopping_patience", "random_state", "mlm_probability", "precision", "fp16"),
 }
 DIGESTS = {"train": "the training rows", "val": "the validation rows", "test": "the test rows"}
+DIGESTS |= {"folds": "the folds", "label_texts": "the label descriptions"}
 MODEL, LABELS = "the starting model", "the labels"
 WEIGHT_PATTERNS = ("config.json", "model*.safetensors", "pytorch_model*.bin")
 
@@ -31,6 +32,8 @@ def take_digests(prepared: Prepared, model_folder: Path) -> dict[str, str]:
         with path.open("rb") as file:
             model.update(hashlib.file_digest(file, "sha256").digest())
     rows = {DIGESTS[split]: Store(path).digest() for split, path in prepared.stores.items()}
+    for name in DIGESTS.keys() & prepared.extras.keys():
+        rows[DIGESTS[name]] = hashlib.sha256(prepared.extras[name].read_bytes()).hexdigest()
     return {**rows, MODEL: model.hexdigest()}
 
 
@@ -39,6 +42,7 @@ def fingerprint_of(job: Job) -> dict[str, Any]:
         job.prepared.schedule,
         json.dumps(job.label_set and [job.label_set.labels, job.label_set.multi_label]),
     )
+    optional = {"pooling": job.prepared.pooling, "label_smoothing": job.label_smoothing}  # format 1 had neither
     return {
         **job.settings.model_dump(include=SETTINGS),
         "lr": job.prepared.lr,
@@ -49,6 +53,7 @@ def fingerprint_of(job: Job) -> dict[str, Any]:
         "warmup_steps": schedule.warmup_steps,
         LABELS: hashlib.sha256(labels.encode()).hexdigest(),
         **{name: digest for name, digest in job.digests.items() if name != DIGESTS["test"]},
+        **{name: value for name, value in optional.items() if value},
     }
 
 
@@ -94,8 +99,7 @@ def rows_per_replica(job: Job) -> int | None:
     return settings.train_batch_size * settings.grad_accumulation_steps
 
 
-def with_batch_size(job: Job, batch_size: int) -> Job:
+def with_batch_size(job: Job, batch_size: int, rows: int | None = None) -> Job:
     settings, schedule = job.settings.model_copy(update={"global_batch_size": batch_size}), job.prepared.schedule
-    return job.model_copy(
-        update={"prepared": replace(job.prepared, schedule=make_schedule(settings, schedule.rows, schedule.replicas))}
-    )
+    schedule = make_schedule(settings, rows or schedule.rows, schedule.replicas)
+    return job.model_copy(update={"prepared": replace(job.prepared, schedule=schedule)})

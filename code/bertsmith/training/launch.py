@@ -27,7 +27,7 @@ from bertsmith.files import Hosts
 from bertsmith.job import Job
 from bertsmith.process import log
 from bertsmith.training import worker
-from bertsmith.training.fingerprint import differences, fingerprint_of
+from bertsmith.training.fingerprint import differences, fingerprint_of, run_name
 from bertsmith.training.worker import JOIN_SECONDS, PORT, SILENCE_SECONDS, TICK_SECONDS
 
 LEAVE_SECONDS = 15
@@ -209,7 +209,8 @@ def _shared_config(job: Job) -> dict[str, object]:
     pacing = job.settings.model_dump(include={"logging_steps", "checkpoint_steps", "fast_path", "compile"})
     schedule = job.prepared.schedule
     layout = {"replicas": schedule.replicas, "hardware": f"{job.device_type}, {job.precision}"}
-    return fingerprint_of(job) | dict(job.digests) | pacing | layout
+    others = {"model_candidates": [run_name(fingerprint_of(each)) for each in job.candidates]}
+    return fingerprint_of(job) | dict(job.digests) | pacing | layout | others
 
 
 def _torchrun(job: Job, scratch: Path) -> dict[int, int]:

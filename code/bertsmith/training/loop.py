@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from bertsmith.job import Epoch, Job, TrainState
 from bertsmith.models.network import Network
 from bertsmith.models.packed.kernels import uncompiled_parts
 from bertsmith.process import log
-from bertsmith.tasks.base import Evaluation, Task
+from bertsmith.tasks.base import Evaluation, Task, best_epoch
 from bertsmith.training.checkpoints import BEST, OPTIMIZER, STATE, WEIGHTS, Checkpointer, ResumePoint, SaveError
 from bertsmith.training.optimizers import rate_factor, restore_state, state_tensors
 from bertsmith.training.precision import LossScale, Overflows
@@ -23,13 +22,8 @@ from bertsmith.training.progress import Progress
 from bertsmith.training.step import TrainStep
 
 HEALTH_STEPS = 50  # to look at the overflows waits for the device
-LOGITS = "validation logits"  # beside the best weights, under a name that no parameter can have
-
-
-@dataclass(frozen=True)
-class Best:
-    evaluation: Evaluation
-    weights: dict[str, Tensor]  # empty where they are the network's own
+# Beside the best weights, under names that no parameter can have. Format 1 has only the best epoch's logits.
+LOGITS, DISTANCES = "validation logits", "validation distances"
 
 
 class MeanLoss:
@@ -76,7 +70,8 @@ class TrainLoop:
         self.train_step = TrainStep(job, network, task, self.train, replica, progress)
         self.epoch_loss, self.recent_loss, self.overflows = MeanLoss(replica), MeanLoss(replica), Overflows(replica)
         self.state, self.finished = TrainState(precision=job.precision), False
-        self.best: Best | None = None
+        self.evaluations: dict[int, Evaluation] = {}  # by epoch, from 0 for the start; only those that still matter
+        self._best_weights: dict[str, Tensor] = {}  # empty where they are the network's own
         if resume_point:
             self._restore(resume_point)
         else:
@@ -85,15 +80,17 @@ class TrainLoop:
 
     @property
     def best_evaluation(self) -> Evaluation | None:
-        return self.best.evaluation if self.best else None
+        return None if self.state.best_epoch is None else self.evaluations[self.state.best_epoch]
 
     def score_start(self) -> None:
         if self.val and not (self.state.steps or self.state.start):
             evaluation = self.task.evaluate(self.network, self.val)
-            self.state.start = evaluation.metrics
+            self.state.start, self.evaluations[0] = evaluation.metrics, evaluation
             self.progress.metrics("epoch=0; step=0;", 0, val=evaluation.metrics)
             if not self.schedule.steps:
-                self.best, self.state.best_epoch = Best(evaluation, {}), 0
+                self.state.best_epoch = 0
+            elif self.task.start_competes and not self.job.validates_only:
+                self._keep(0)
 
     def run(self) -> None:
         """Leaves the best epoch's weights in the network. After a Stop, `save` and `load_best` still work."""
@@ -101,7 +98,13 @@ class TrainLoop:
         if self.finished:
             return
         while len(state.history) < self.schedule.epochs:
-            if patience and len(state.history) - state.saved_epoch >= patience:
+            if (
+                patience
+                and self.val
+                and not self.job.validates_only
+                and state.history
+                and len(state.history) - self._top_epoch() >= patience
+            ):
                 self.progress.line(f"Stopping early: no gain for {plural(patience, 'epoch')}.")
                 break
             start = time.perf_counter()
@@ -115,10 +118,21 @@ class TrainLoop:
 
     def load_best(self) -> None:
         """Take the best weights so far, and refuse them if training has ruined them."""
-        if self.best and self.best.weights:
-            self.network.load_state_dict(self.best.weights)
-            self.best = Best(self.best.evaluation, {})
-        self.task.check_health(self.network, self.state.start_gauge, self.best_evaluation)
+        state = self.state
+        if state.best_epoch == 0 and state.steps:  # that the start is still good must not hide a run that diverged
+            self.task.check_health(self.network, state.start_gauge, self.evaluations.get(len(state.history)))
+        if self._best_weights:
+            self.network.load_state_dict(self._best_weights)
+            self._best_weights = {}
+        self.task.check_health(self.network, state.start_gauge, self.evaluations.get(state.saved_epoch))
+
+    def _keep(self, epoch: int) -> None:
+        self._best_weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.network.state_dict().items()}
+        self.state.best_epoch = epoch
+
+    def _top_epoch(self) -> int:
+        """The one with the best score, which is not always the one to save."""
+        return best_epoch(self.task, {each.epoch: each.val for each in self.state.history})
 
     def _train_epoch(self, epoch: int) -> int:
         """Returns the number of tokens that all replicas trained on."""
@@ -160,13 +174,14 @@ class TrainLoop:
         evaluation = self.task.evaluate(self.network, self.val) if self.val else None
         state, metrics = self.state, evaluation.metrics if evaluation else {}
         number, loss = len(state.history) + 1, self.epoch_loss.mean()
-        if evaluation and (
-            self.best is None
-            or self.task.selection_key(metrics) > self.task.selection_key(self.best.evaluation.metrics)
-        ):
-            weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.network.state_dict().items()}
-            self.best, state.best_epoch = Best(evaluation, weights), number
         state.history.append(Epoch(epoch=number, step=state.steps, train_loss=loss, val=metrics))
+        if evaluation:
+            self.evaluations[number] = evaluation
+        if self.val and not self.job.validates_only:
+            if state.best_epoch is None or self.task.keeps_latest(self.evaluations, self.val):
+                self._keep(number)
+            needed = {0, number, state.best_epoch, self._top_epoch()}
+            self.evaluations = {epoch: each for epoch, each in self.evaluations.items() if epoch in needed}
         self.epoch_loss.reset()
         opening = f"epoch={number}; step={state.steps};"
         self.progress.metrics(opening, state.steps, usage, train={"loss": loss}, val=metrics)
@@ -186,8 +201,16 @@ class TrainLoop:
         if not self.checkpointer.enabled or (self.checkpointer.saved_step == state.steps and not self.finished):
             return
         state.counters = {name: counter.dump() for name, counter in self._counters().items()}
-        best = {**self.best.weights, LOGITS: torch.from_numpy(self.best.evaluation.logits)} if self.best else {}
-        tensors = {WEIGHTS: self.network.state_dict(), BEST: best}
+        best = dict(self._best_weights)
+        for epoch, each in self.evaluations.items():
+            if self.job.format_version > 1:
+                best |= {
+                    f"{LOGITS} {epoch}": torch.tensor(each.logits),
+                    f"{DISTANCES} {epoch}": torch.tensor(each.distances),
+                }
+            elif epoch == state.best_epoch:
+                best[LOGITS] = torch.tensor(each.logits)
+        tensors = {WEIGHTS: {} if self.finished and self.job.validates_only else self.network.state_dict(), BEST: best}
         if not self.finished:
             tensors[OPTIMIZER] = state_tensors(self.train_step.optimizer, self.network)
         seconds = self.checkpointer.save(state.steps, state.model_dump_json(indent=2), tensors, self.finished)
@@ -199,13 +222,18 @@ class TrainLoop:
         state = self.state = TrainState.model_validate_json(resume_point.read(STATE, replica))
         for name, counter in self._counters().items():
             counter.restore(state.counters[name])
-        self.network.load_state_dict(resume_point.tensors(WEIGHTS, replica))
+        if weights := resume_point.tensors(WEIGHTS, replica):
+            self.network.load_state_dict(weights)
         if not self.finished:
             restore_state(self.train_step.optimizer, self.network, resume_point.tensors(OPTIMIZER, replica))
-        if state.best_epoch is not None:
-            weights = resume_point.tensors(BEST, replica)
-            logits = weights.pop(LOGITS).numpy()
-            self.best = Best(Evaluation(state.saved_metrics, logits, np.zeros(len(logits))), weights)
+        self._best_weights = best = resume_point.tensors(BEST, replica)
+        if state.best_epoch is not None and LOGITS in best:
+            logits = best.pop(LOGITS).numpy()
+            self.evaluations[state.best_epoch] = Evaluation(state.saved_metrics, logits, np.zeros(len(logits)))
+        for epoch, metrics in enumerate([state.start, *(each.val for each in state.history)]):
+            if f"{LOGITS} {epoch}" in best:
+                logits, distances = (best.pop(f"{name} {epoch}").numpy() for name in (LOGITS, DISTANCES))
+                self.evaluations[epoch] = Evaluation(metrics, logits, distances)
 
     def _counters(self) -> dict[str, MeanLoss | Overflows | LossScale]:
         losses = {"epoch_loss": self.epoch_loss, "recent_loss": self.recent_loss}

@@ -1,12 +1,14 @@
 """BERT, RoBERTa, XLM-R and DistilBERT, which differ only in their modules' names and their heads."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from bertsmith.models.packed.kernels import Dense, PackedOptions, dropout, fused_weights, linear
-from bertsmith.models.packed.pack import Pack, attend, attend_from_first
+from bertsmith.models.packed.pack import Pack, attend, attend_from_first, row_means
+from bertsmith.models.pooling import is_mean_pooled, mean_head
 
 
 class Exit(NamedTuple):
@@ -28,6 +30,8 @@ class Layer(NamedTuple):
 
 def logits(model: Any, pack: Pack, options: PackedOptions) -> Tensor:
     (hidden, last), heads = _up_to_last_layer(model, pack, options), model.config.num_attention_heads
+    if is_mean_pooled(model.config):
+        return mean_head(model, row_means(options.run(partial(_whole, pack, heads, options), last, hidden), pack))
     # The head reads only first tokens, so of the others the last layer needs just the keys and values.
     firsts = hidden.index_select(0, pack.starts)
     query, key_value, *rest = _weights(last, last.qkv[:1], last.qkv[1:])
@@ -53,16 +57,16 @@ def _up_to_last_layer(model: Any, pack: Pack, options: PackedOptions) -> tuple[T
         *layers, last = map(_distilbert_layer, encoder.transformer.layer)
     else:
         *layers, last = map(_layer, encoder.encoder.layer)
-    finish = options.compiled(_finish)
-
-    def whole(layer: Layer, hidden: Tensor) -> Tensor:
-        qkv, *rest = _weights(layer, layer.qkv)
-        return finish(layer, rest, hidden, attend(_project(qkv, hidden, heads), pack, layer.attention_rate))
-
     hidden = _embed(encoder.embeddings, pack)
     for layer in layers:
-        hidden = options.run(whole, layer, hidden)
+        hidden = options.run(partial(_whole, pack, heads, options), layer, hidden)
     return hidden, last
+
+
+def _whole(pack: Pack, heads: int, options: PackedOptions, layer: Layer, hidden: Tensor) -> Tensor:
+    qkv, *rest = _weights(layer, layer.qkv)
+    attended = attend(_project(qkv, hidden, heads), pack, layer.attention_rate)
+    return options.compiled(_finish)(layer, rest, hidden, attended)
 
 
 def _embed(embeddings: Any, pack: Pack) -> Tensor:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from bertsmith.models.packed.kernels import Dense, PackedOptions, fused_weights, linear
-from bertsmith.models.packed.pack import Pack, attend, joined
+from bertsmith.models.packed.pack import Pack, attend, row_means
 
 
 def logits(model: Any, pack: Pack, options: PackedOptions) -> Tensor:
     hidden, by_mean = _encode(model, pack, options), model.config.classifier_pooling == "mean"
-    pooled = _row_means(hidden, pack) if by_mean else hidden.index_select(0, pack.starts)
+    pooled = row_means(hidden, pack) if by_mean else hidden.index_select(0, pack.starts)
     return model.classifier(model.drop(model.head(pooled)))
 
 
@@ -54,11 +54,3 @@ def _finish(layer: Any, weights: Sequence[Dense], hidden: Tensor, attended: Tens
     hidden = hidden + layer.attn.out_drop(linear(attended, *mix))
     wide, gate = linear(layer.mlp_norm(hidden), *up).chunk(2, dim=-1)
     return hidden + linear(layer.mlp.drop(layer.mlp.act(wide) * gate), *down)
-
-
-def _row_means(hidden: Tensor, pack: Pack) -> Tensor:
-    sums = [
-        (part if grid.real is None else part * grid.real.view(grid.rows, grid.width, 1)).sum(1)
-        for grid, part in zip(pack.grids, pack.spread(hidden), strict=True)
-    ]
-    return joined(sums) / pack.lengths[:, None]

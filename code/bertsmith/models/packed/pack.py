@@ -141,6 +141,14 @@ def attend_from_first(queries: Tensor, kv: Tensor, pack: Pack, rate: float) -> T
     return joined(parts)
 
 
+def row_means(hidden: Tensor, pack: Pack) -> Tensor:
+    sums = [
+        (part if grid.real is None else part * grid.real.view(grid.rows, grid.width, 1)).sum(1)
+        for grid, part in zip(pack.grids, pack.spread(hidden), strict=True)
+    ]
+    return joined(sums) / pack.lengths[:, None]
+
+
 def _mask(grid: Grid, reach: int | None, like: Tensor) -> Tensor | None:
     """What to add to the attention scores. Given booleans, torch would convert them again in every layer."""
     if (key := (reach, like.dtype)) not in grid.masks:

@@ -25,6 +25,16 @@ MODEL_CLASS = ModelClass(
 )
 
 
+def _check_settings(settings: Settings, findings: Findings) -> None:
+    if settings.folds == 1:
+        findings.error("folds is 1, but cross-validation needs at least 2. To hold rows out instead, set it to 0.")
+    if settings.folds and settings.early_stopping_patience:
+        findings.warn("early_stopping_patience is ignored, because every fold must train for the same epochs.")
+    for key in ("model_candidates", "label_descriptions"):
+        if getattr(settings, key) and settings.head_init == "random":
+            findings.error(f"{key} works through the linear probe, but head_init is random. Leave one of them out.")
+
+
 def _read(settings: Settings, inputs: Inputs, findings: Findings) -> Dataset | None:
     if dataset := read_dataset(settings, inputs, findings):
         check_labels(dataset.splits, dataset.label_set, findings)
@@ -48,8 +58,10 @@ SPEC = TaskSpec(
     model_class=MODEL_CLASS,
     settings=(
         *("text_pair_col", "numeric_cols", "categorical_cols", "long_text", "max_windows"),
+        *("folds", "label_descriptions", "model_candidates", "pooling", "label_smoothing"),
         *("group_col", "head_init", "class_weights", "target_precision"),
     ),
+    check_settings=_check_settings,
     check_model=check_starting_model,
     read=_read,
     load_task=_load_task,

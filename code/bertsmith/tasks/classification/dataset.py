@@ -13,20 +13,23 @@ import pyarrow.compute as pc
 from scipy import sparse
 
 from bertsmith.data import limits
-from bertsmith.data.checks import check_lengths, check_vocabulary
+from bertsmith.data.checks import check_lengths, check_vocabulary, detect_language
 from bertsmith.data.columns import check_numbers, fit_columns
 from bertsmith.data.featurizer import FeatureConfig, Featurizer
-from bertsmith.data.holdout import hold_out
+from bertsmith.data.holdout import assign_folds, hold_out
 from bertsmith.data.rows import LabelSet, Rows
 from bertsmith.data.sources import find_label_file
 from bertsmith.data.splits import read_tables
 from bertsmith.data.store import Store, write_store
-from bertsmith.data.table import FileFormat, Table, join_texts
-from bertsmith.errors import Findings, UserError, listing, names, plural, quote
-from bertsmith.files import Inputs
+from bertsmith.data.table import FileFormat, Indices, Mask, Table, join_texts
+from bertsmith.errors import Findings, UserError, first_line, listing, names, plural, quote
+from bertsmith.files import TRAINED_ROWS, Inputs
+from bertsmith.job import FOLDS
+from bertsmith.models.config import position_limit
 from bertsmith.models.folders import describe_saved
 from bertsmith.models.source import ModelSource
-from bertsmith.settings.schema import Settings
+from bertsmith.settings.schema import LITTLE_DATA, Settings
+from bertsmith.tasks.base import Tokenized
 from bertsmith.tasks.classification.label_checks import check_measured, check_task
 from bertsmith.tasks.classification.label_set import (
     LabelFile,
@@ -37,8 +40,12 @@ from bertsmith.tasks.classification.label_set import (
     respell,
     without_placeholders,
 )
+from bertsmith.tasks.classification.label_texts import read_label_texts
 from bertsmith.tasks.classification.labels import ParsedLabels, choose_form, clean_label, parse_labels
 
+DEFAULT_FOLDS = 5
+MAX_UNLABELLED = 20_000
+LABEL_TEXTS, UNLABELLED = "label_texts", "unlabelled"  # in Prepared.extras
 MIN_MISTAKES = 3  # that target_precision must allow among the validation rows
 
 
@@ -47,6 +54,11 @@ class LabelledDataset:
     label_set: LabelSet
     splits: Mapping[str, Rows]
     training_format: FileFormat
+    label_texts: Rows | None
+    unlabelled: Rows | None  # of the training file
+
+    def language(self) -> str | None:
+        return detect_language(self.splits["train"].texts) if self.splits.get("train") else None
 
     def label_counts(self) -> dict[str, dict[str, int]]:
         return {
@@ -63,27 +75,34 @@ class LabelledDataset:
         settings: Settings,
         tokenizer: Any,
         config: FeatureConfig,
-        limit: int | None,
+        model: ModelSource,
         scratch: Path,
         findings: Findings,
-    ) -> tuple[dict[str, Path], FeatureConfig]:
-        splits = _with_validation(self.splits, self.label_set, settings, findings)
-        _require_rows_to_score(settings, splits, findings)
+    ) -> Tokenized:
+        earlier = _rows_trained_on(model)
+        splits, held, folds = _with_validation(self.splits, self.label_set, settings, earlier, findings)
+        _require_rows_to_score(settings, splits, int((folds >= 0).sum()) or len(splits.get("val", ())), findings)
         columns = fit_columns(splits["train"].cells, settings.numeric_cols, settings.categorical_cols, findings)
         config = config.model_copy(update={"columns": columns, "training_format": self.training_format})
         featurizer, stores = Featurizer(tokenizer, config), {}
-        for split, rows in splits.items():
-            if len(rows):
-                stores[split] = scratch / f"{split}.arrow"
-                write_store(stores[split], rows, featurizer)
+        for name, rows in {**splits, LABEL_TEXTS: self.label_texts, UNLABELLED: self.unlabelled}.items():
+            if rows:
+                stores[name] = scratch / f"{name}.arrow"
+                write_store(stores[name], rows, featurizer)
+        extras = {name: stores.pop(name) for name in (LABEL_TEXTS, UNLABELLED) if name in stores}
+        arrays = {TRAINED_ROWS: np.union1d(earlier, self.splits["train"].checksums[~held])} | (
+            {FOLDS: folds} if folds.size else {}
+        )
+        for name, array in arrays.items():
+            np.save(extras.setdefault(name, scratch / f"{name}.npy"), array)
         # The split is a copy of every text, which need not be in memory beside the store's pages.
         locations = splits["train"].locations
         del splits, rows
         pa.default_memory_pool().release_unused()
         train, added = Store(stores["train"]), featurizer.special_tokens.size
-        check_lengths(locations, train, config, limit, findings)
+        check_lengths(locations, train, config, position_limit(model.config), findings)
         check_vocabulary(self.splits["train"], locations, train, tokenizer.unk_token_id, added, findings)
-        return stores, config
+        return Tokenized(stores, config, int(folds.max(initial=-1)) + 1, extras)
 
 
 def read_dataset(settings: Settings, inputs: Inputs, findings: Findings) -> LabelledDataset | None:
@@ -100,12 +119,17 @@ def read_dataset(settings: Settings, inputs: Inputs, findings: Findings) -> Labe
     with findings.collecting():
         label_set, parsed = _read_labels(tables, settings, inputs, findings)
         if label_set:
-            splits = {
-                split: _usable_rows(table, split, parsed.get(split), label_set, settings, findings)
+            every = {
+                split: _rows(table, split, parsed.get(split), label_set, settings, findings)
                 for split, table in tables.items()
                 if table.has(settings.input_cols)
             }
-            return LabelledDataset(label_set, splits, tables["train"].format)
+            splits = {split: rows if split == "test" else rows.keep(rows.labelled) for split, rows in every.items()}
+            label_texts = None
+            with findings.collecting():
+                label_texts = read_label_texts(settings, inputs, label_set, findings)
+            unlabelled = _unlabelled(every["train"]) if "train" in every else None
+            return LabelledDataset(label_set, splits, tables["train"].format, label_texts, unlabelled)
     return None
 
 
@@ -165,7 +189,14 @@ def _without_empty_texts(table: Table, settings: Settings, findings: Findings) -
     return table.keep(~empty)
 
 
-def _usable_rows(
+def _unlabelled(rows: Rows) -> Rows:
+    """Evenly spread, if there are more than are worth predicting."""
+    missing, kept = np.flatnonzero(~rows.labelled), np.zeros(len(rows), bool)
+    kept[missing[:: 1 + len(missing) // MAX_UNLABELLED]] = True
+    return rows.keep(kept)
+
+
+def _rows(
     table: Table, split: str, parsed: ParsedLabels | None, label_set: LabelSet, settings: Settings, findings: Findings
 ) -> Rows:
     texts, ids = join_texts([table.cells[name] for name in settings.text_col]), table.cells.get(settings.id_col or "")
@@ -197,38 +228,79 @@ def _usable_rows(
     elif parsed.blank.any():
         outcome = "Predicted, but not scored." if split == "test" else "Left out."
         findings.warnings.append(table.locations.fault(np.flatnonzero(parsed.blank), "A label cell is empty", outcome))
-    if split == "test":
-        return rows
-    if parsed.blank.all() or (split != "train" and not parsed.labelled.any() and not findings.errors):
+    if split != "test" and (parsed.blank.all() or not (parsed.labelled.any() or findings.errors)):
         findings.error("No row has both a text and a label.", table.name)
-    return rows.keep(parsed.labelled)
+    return rows
 
 
-def _require_rows_to_score(settings: Settings, splits: Mapping[str, Rows], findings: Findings) -> None:
-    val, test = splits.get("val"), splits.get("test")
-    if settings.target_precision and not val:
+def _require_rows_to_score(settings: Settings, splits: Mapping[str, Rows], val_rows: int, findings: Findings) -> None:
+    test = splits.get("test")
+    if settings.target_precision and not val_rows:
         findings.error("target_precision needs validation rows to choose its cut-off on. Set val_file, or add rows.")
-    elif settings.target_precision and val and len(val) * (1.001 - settings.target_precision) < MIN_MISTAKES:
+    elif settings.target_precision and val_rows * (1.001 - settings.target_precision) < MIN_MISTAKES:
         findings.warn(
-            f"{plural(len(val), 'validation row')} are too few to set the cut-off for target_precision accurately."
+            f"{plural(val_rows, 'validation row')} are too few to set the cut-off for target_precision accurately."
         )
-    if settings.min_score is not None and not (val or (test and test.labelled.any())):
+    if settings.min_score is not None and not (val_rows or (test and test.labelled.any())):
         findings.error("min_score needs labelled validation or test rows. Set val_file, or add rows.")
+    if settings.model_candidates and not val_rows:
+        findings.error("model_candidates needs validation rows to compare the models on. Set val_file, or add rows.")
+
+
+def _rows_trained_on(model: ModelSource) -> Indices:
+    """The checksums of the rows that a model of ours has learned from, if it recorded them."""
+    path = Path(model.checkpoint).absolute().parent / TRAINED_ROWS
+    if not (Path(model.checkpoint).name == "model_out" and path.is_file()):
+        return np.zeros(0, np.uint32)
+    try:
+        return np.load(path, allow_pickle=False).astype(np.uint32)
+    except (OSError, ValueError, EOFError) as error:
+        raise UserError(f"Cannot be read ({first_line(error)}). Copy the model again.", str(path)) from None
 
 
 def _with_validation(
-    splits: Mapping[str, Rows], label_set: LabelSet, settings: Settings, findings: Findings
-) -> Mapping[str, Rows]:
+    splits: Mapping[str, Rows], label_set: LabelSet, settings: Settings, earlier: Indices, findings: Findings
+) -> tuple[Mapping[str, Rows], Mask, Indices]:
+    """Also returns which of the training file's rows are held out, and their folds if there are any."""
+    train, no_folds = splits["train"], np.zeros(0, int)
+    none_held = np.zeros(len(train), bool)
+    for rows in (splits[split] for split in ("val", "test") if split in splits and earlier.size):
+        if (known := np.flatnonzero(np.isin(rows.checksums, earlier) & rows.labelled)).size:
+            fix = "That inflates the score. Remove these rows from this file."
+            findings.warnings.append(rows.locations.fault(known, "The starting model was trained on the text", fix))
     if "val" in splits:
-        return splits
-    train = splits["train"]
-    held = hold_out(train, settings, findings)
-    if not held.any():
-        return splits
-    findings.note(f"There is no validation file, so {plural(int(held.sum()), 'row')} will be held out.", train.name)
-    train, val = train.keep(~held), train.keep(held)
+        if settings.folds:
+            findings.warn("folds is ignored, because the job has validation rows.")
+        return splits, none_held, no_folds
+
+    count = settings.folds
+    if count is None:
+        count = DEFAULT_FOLDS * (len(train) <= LITTLE_DATA and settings.format_version > 1)
+    seen = np.isin(train.checksums, earlier)
+    for excluded in [seen, None] if seen.any() else [None]:
+        attempt = Findings()
+        folds = assign_folds(train, count, settings, attempt, excluded) if count else no_folds
+        if folds.max(initial=0) == 0:
+            folds, attempt = no_folds, Findings()
+        held = none_held if folds.size else hold_out(train, settings, attempt, excluded)
+        if (scored := folds >= 0 if folds.size else held).any():
+            break
+    else:
+        return splits, none_held, no_folds
+    findings.extend(attempt)
+    if seen.any() and excluded is None:
+        findings.warn(
+            "The starting model was trained on the validation rows too, which inflates the score. Add new rows."
+        )
+    elif seen.any():
+        findings.note(
+            f"The starting model was trained on {plural(int(seen.sum()), 'row')}, so only the others are scored."
+        )
+    how = f"scored by cross-validation in {folds.max() + 1} folds" if folds.size else "held out"
+    findings.note(f"There is no validation file, so {plural(int(scored.sum()), 'row')} will be {how}.", train.name)
+    val = train.keep(scored)
     check_measured(train, val, label_set, findings)
-    return {**splits, "train": train, "val": val}
+    return ({**splits, "train": train.keep(~held), "val": val} if held.any() else splits), held, folds
 
 
 def check_starting_model(settings: Settings, model: ModelSource, findings: Findings) -> None:
@@ -237,6 +309,14 @@ def check_starting_model(settings: Settings, model: ModelSource, findings: Findi
     if not (earlier := describe_saved(Path(model.checkpoint)) if is_saved else None):
         return
     lost = [f"the column {quote(name)}" for name in earlier.other_cols if name not in settings.input_cols]
+    if (
+        earlier.labels
+        and not (Path(model.checkpoint).parent / TRAINED_ROWS).exists()
+        and Path(model.checkpoint).name == "model_out"
+    ):
+        findings.note(
+            "The starting model has no record of its training rows. If any are scored here, the score is too high."
+        )
     if earlier.long_text != "truncate" and settings.long_text == "truncate":
         lost.append(f"long texts by {earlier.long_text}")
     if lost:

@@ -1,7 +1,8 @@
 """Evaluating a trained classifier, and comparing it with two baselines and with the model that it started from."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from statistics import fmean
 from typing import Any
@@ -46,6 +47,9 @@ BLOCK = 4096
 MIN_SPACES = 0.04  # of all characters; Chinese, Japanese and Thai have fewer
 
 
+Baseline = tuple[Mask, int] | None
+
+
 @dataclass(frozen=True)
 class SplitResult:
     """The saved model's predictions and metrics on one split."""
@@ -84,6 +88,7 @@ def calibrate_and_score(
 ) -> ClassifierMetrics:
     """Decisions are fitted on the validation rows. The main metric is on the test rows, if enough have labels."""
     decisions, cross_fitted = Decisions(), dict[str, PredictionArrays]()
+    stores = {**stores, **{split: each.store for split, each in evaluations.items() if each.store}}
     if val := evaluations.get("val"):
         rows = len(stores["val"])
         options = CalibrationOptions(label_set.multi_label, target_precision, calibrates=rows >= MIN_CALIBRATION_ROWS)
@@ -96,7 +101,9 @@ def calibrate_and_score(
     }
     sizes = {name: min(splits[name].labelled.size, MIN_CALIBRATION_ROWS) for name in ("test", "val") if name in splits}
     best = max(sizes, key=sizes.__getitem__) if any(sizes.values()) else None
-    main_metric = _main_metric(best, splits[best], stores["train"], label_set) if best else None
+    main_metric = (
+        _main_metric(best, splits[best], stores["train"], label_set, evaluations[best].folds) if best else None
+    )
     return ClassifierMetrics(label_set, decisions, splits, main_metric)
 
 
@@ -128,7 +135,9 @@ def _is_unknown(truth: Mask, label_set: LabelSet) -> Mask:
     return truth[:, len(label_set.labels) :].sum(axis=1) > 0
 
 
-def _main_metric(split: str, result: SplitResult, train: Store, label_set: LabelSet) -> MainMetric:
+def _main_metric(
+    split: str, result: SplitResult, train: Store, label_set: LabelSet, folds: Indices | None
+) -> MainMetric:
     """For a model that may abstain, rows with unknown labels test only that, and are left out here."""
     counted = ~_is_unknown(result.truth, label_set)
     counted |= "unknown_abstained" not in result.metrics or not counted.any()
@@ -136,12 +145,34 @@ def _main_metric(split: str, result: SplitResult, train: Store, label_set: Label
     labels, multi_label = len(label_set.labels), label_set.multi_label
     baseline_scores = {"majority": score(truth, majority_baseline(train, labels, len(truth), multi_label))}
     # After a stop signal there is no time for the slower baseline.
-    linear = None if stopping.requested() else tfidf_baseline(train, result.store, rows, labels, multi_label)
+    linear = None
+    if not stopping.requested():
+        baseline = partial(tfidf_baseline, train, result.store, labels, multi_label)
+        linear = baseline(rows, np.arange(len(train))) if folds is None else _out_of_fold(baseline, rows, folds)
     if linear:
         baseline_scores["tfidf"] = score(truth, linear[0])
+    present = np.flatnonzero(truth.any(axis=0))
     return MainMetric(
-        split, len(truth), score(truth, chosen), f1_interval(truth, chosen), baseline_scores, linear and linear[1]
+        split=split,
+        rows=len(truth),
+        model=score(truth, chosen),
+        interval=f1_interval(truth, chosen),
+        baselines=baseline_scores,
+        tfidf_rows=linear and linear[1],
+        labels=len(present),
+        absent_labels=labels - int((present < labels).sum()),
+        folds=0 if folds is None else int(folds.max()) + 1,
     )
+
+
+def _out_of_fold(baseline: Callable[[Indices, Indices], Baseline], rows: Indices, folds: Indices) -> Baseline:
+    """`folds` has one for each training row, and `rows` count among those that are in a fold."""
+    own, parts = folds[folds >= 0][rows], []
+    for fold in np.unique(own):
+        if (part := baseline(rows[own == fold], np.flatnonzero(folds != fold))) is None:
+            return None
+        parts.append(part)
+    return np.concatenate([chosen for chosen, _ in parts])[np.argsort(np.argsort(own, kind="stable"))], parts[0][1]
 
 
 @dataclass(frozen=True)
@@ -208,7 +239,13 @@ def compare(earlier_labels: Sequence[str], earlier_chosen: Mask, val: SplitResul
 def log_lines(scored: ClassifierMetrics, comparison: Comparison | None, state: TrainState) -> Iterator[str]:
     main_metric = scored.main_metric
     before, after = (scores.get("f1_macro") or 0.0 for scores in (state.start, state.saved_metrics))
-    if before > after + NOTABLE_LOSS:
+    if state.history and state.best_epoch == 0:
+        tuned = state.history[-1].val.get("f1_macro") or 0.0
+        yield (
+            f"Fine-tuning gave macro F1 {tuned:.3f}, which is not clearly better than the {before:.3f} before it. "
+            "The model is therefore saved without fine-tuning."
+        )
+    elif before > after + NOTABLE_LOSS:
         yield f"Warning: Fine-tuning lowered macro F1 from {before:.3f} to {after:.3f}. Lower lr, or set epochs to 0."
     if (val := scored.splits.get("val")) and len(val.store) < MIN_CALIBRATION_ROWS:
         yield f"Scores are not calibrated, because that needs at least {MIN_CALIBRATION_ROWS} validation rows."
@@ -268,10 +305,10 @@ def majority_baseline(train: Store, labels: int, rows: int, multi_label: bool) -
 
 
 def tfidf_baseline(
-    train: Store, scored: Store, rows: Indices, labels: int, multi_label: bool
-) -> tuple[Mask, int] | None:
+    train: Store, scored: Store, labels: int, multi_label: bool, rows: Indices, training_rows: Indices
+) -> Baseline:
     """The answers for `rows` of `scored`, and the number of rows it learned from. None if they hold no words."""
-    sample = np.random.default_rng(0).permutation(len(train))[: min(MAX_ROWS, MAX_CELLS // labels)]
+    sample = np.random.default_rng(0).permutation(training_rows)[: min(MAX_ROWS, MAX_CELLS // labels)]
     texts, size = [], 0
     for record in train.records(sample):
         texts.append(_text(record))

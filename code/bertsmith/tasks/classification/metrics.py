@@ -9,15 +9,15 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 from scipy.special import log_expit, log_softmax
-from scipy.stats import binomtest
 
 from bertsmith.data.rows import POSITIVE
-from bertsmith.data.table import Mask, Matrix
+from bertsmith.data.table import Indices, Mask, Matrix
 from bertsmith.errors import plural
 from bertsmith.job import Metrics
 from bertsmith.tasks.classification.postprocessing import THRESHOLD, to_scores
 
 RESAMPLES = 1000
+SIGNIFICANCE = 0.05  # one-sided
 MAX_DRAWS = 10**8  # a large split gets fewer resamples, and has a narrow interval anyway
 BASELINE_NAMES = {"majority": "always giving the most common answer", "tfidf": "a linear model on TF-IDF"}
 
@@ -25,18 +25,18 @@ FBETA_THRESHOLD = 0.3
 BETA = 2
 
 
-def single_label_metrics(logits: Matrix, targets: Matrix) -> Metrics:
+def single_label_metrics(logits: Matrix, targets: Matrix, format_version: int = 2) -> Metrics:
     truth, predicted = targets.argmax(axis=1), logits.argmax(axis=1)
     known = np.flatnonzero(truth < logits.shape[1])
     losses = -log_softmax(logits.astype(np.float64), axis=1)[known, truth[known]]
     return {
         "loss": float(losses.mean()) if known.size else None,
         "accuracy": float((truth == predicted).mean()),
-        **f1_scores(targets >= POSITIVE, np.arange(logits.shape[1]) == predicted[:, None]),
+        **f1_scores(targets >= POSITIVE, np.arange(logits.shape[1]) == predicted[:, None], format_version),
     }
 
 
-def multi_label_metrics(logits: Matrix, targets: Matrix) -> Metrics:
+def multi_label_metrics(logits: Matrix, targets: Matrix, format_version: int = 2) -> Metrics:
     from sklearn.metrics import roc_auc_score  # a second of imports, which prediction can do without
 
     logits = logits.astype(np.float64)
@@ -50,20 +50,21 @@ def multi_label_metrics(logits: Matrix, targets: Matrix) -> Metrics:
     both_kinds = truth.any() and not truth.all()
     return {
         "loss": float(losses.mean()),
-        **f1_scores(truth, predicted),
+        **f1_scores(truth, predicted, format_version),
         "accuracy_thresh": float((truth == predicted).mean()),
         "roc_auc": float(roc_auc_score(truth.ravel(), scores.ravel())) if both_kinds else None,
         "fbeta": float(((1 + BETA**2) * row_hits / np.maximum(row_claims, 1)).mean()),
     }
 
 
-def f1_scores(truth: Mask, chosen: Mask) -> Metrics:
+def f1_scores(truth: Mask, chosen: Mask, format_version: int = 2) -> Metrics:
+    """Macro F1 is over the labels that these rows have. Format 1 also counted those that were only predicted."""
     chosen = widened(chosen, truth)
     hits, claims = (truth & chosen).sum(axis=0), truth.sum(axis=0) + chosen.sum(axis=0)
-    in_play = claims > 0  # a label that is neither present nor predicted has no F1
+    in_play = claims > 0 if format_version == 1 else truth.any(axis=0)
     return {
         "f1_macro": float((2 * hits[in_play] / claims[in_play]).mean()) if in_play.any() else None,
-        "f1_micro": float(2 * hits.sum() / claims.sum()) if in_play.any() else None,
+        "f1_micro": float(2 * hits.sum() / claims.sum()) if claims.any() else None,
     }
 
 
@@ -107,6 +108,9 @@ class MainMetric:
     interval: tuple[float, float]
     baselines: dict[str, Score]
     tfidf_rows: int | None
+    labels: int  # that these rows have, and that macro F1 is therefore averaged over
+    absent_labels: int
+    folds: int
 
     @property
     def unbeaten(self) -> list[str]:
@@ -119,8 +123,11 @@ class MainMetric:
     @property
     def sentence(self) -> str:
         rows = plural(self.rows, "test row" if self.split == "test" else "validation row")
+        rows = f"{plural(self.rows, 'row')}, cross-validated in {self.folds} folds" if self.folds else rows
         low, high = self.interval
-        return f"Macro F1 is {self.model.f1_macro:.3f} (95% interval {low:.3f} to {high:.3f}) on {rows}."
+        over = f" It averages over the {plural(self.labels, 'label')} that those rows have, not over all."
+        sentence = f"Macro F1 is {self.model.f1_macro:.3f} (95% interval {low:.3f} to {high:.3f}) on {rows}."
+        return sentence + over * bool(self.absent_labels)
 
     def against(self, names: Iterable[str], conjunction: str = "or") -> str:
         return f" {conjunction} ".join(
@@ -133,17 +140,52 @@ def score(truth: Mask, chosen: Mask) -> Score:
 
 
 def f1_interval(truth: Mask, chosen: Mask) -> tuple[float, float]:
-    """A bootstrap over rows. That gives no width to a few rows that are all right, so Wilson's is the least."""
-    chosen, count, rng = widened(chosen, truth), len(truth), np.random.default_rng(0)
-    hits = sparse.csr_array((truth & chosen).T.astype(np.int8))
-    claims = sparse.csr_array(truth.T.astype(np.int8) + chosen.T)
+    """A Bayesian bootstrap over rows, with one more row of the rarest label.
+
+    That row is missed for the lower end and found for the upper one, since a bootstrap alone never sees an outcome
+    that the rows lack. For a single proportion, this gives the Clopper-Pearson interval.
+    """
+    present = truth.any(axis=0)
+    if not present.any():
+        return 0.0, 1.0
+    hits, claims = _counts(truth[:, present], widened(chosen, truth)[:, present])
+    rng, rarest = np.random.default_rng(0), claims.sum(axis=1).argmin()
     samples = []
-    for _ in range(min(RESAMPLES, max(50, MAX_DRAWS // count))):
-        # Weights in place of draws, so that no resample loses a rare label and thereby skips it.
-        weights = rng.exponential(size=count)
-        right, claimed = hits @ weights, claims @ weights
-        samples.append((2 * right[claimed > 0] / claimed[claimed > 0]).mean() if claimed.any() else 0.0)
-    point = score(truth, chosen).f1_macro
-    wilson = binomtest(round(point * count), count).proportion_ci(method="wilson")
-    low, high = np.quantile(samples, [0.025, 0.975])
-    return float(min(low, wilson.low, point)), float(max(high, wilson.high, point))
+    for _ in range(min(RESAMPLES, max(50, MAX_DRAWS // len(truth)))):
+        weights, extra = rng.exponential(size=len(truth)), np.zeros(present.sum())
+        right, claimed, extra[rarest] = hits @ weights, claims @ weights, rng.exponential()
+        samples.append(
+            [
+                (2 * each).mean()
+                for each in (right / claimed, right / (claimed + extra), (right + extra) / (claimed + 2 * extra))
+            ]
+        )
+    plain, low, high = np.transpose(samples)
+    # Macro F1 on few rows for each label comes out too low, and the bootstrap's lower still by about as much.
+    bias = max(0.0, score(truth, chosen).f1_macro - plain.mean())
+    return float(np.quantile(low, 0.025)), float(min(1.0, np.quantile(high, 0.975) + 2 * bias))
+
+
+def is_clearly_better(truth: Mask, chosen: Mask, other: Mask) -> bool:
+    """Whether `chosen` leads in macro F1 by more than chance does when the answers of random rows are swapped."""
+    present, rng = truth.any(axis=0), np.random.default_rng(0)
+    differing = np.flatnonzero((chosen != other).any(axis=1))
+    if not (present.any() and differing.size):
+        return False
+    ours, theirs = (_counts(truth[:, present], widened(each, truth)[:, present]) for each in (chosen, other))
+    totals = [[counts.sum(axis=1) for counts in side] for side in (ours, theirs)]
+    changes = [(after - before)[:, differing] for before, after in zip(ours, theirs, strict=True)]
+
+    def lead(swapped: Indices) -> float:
+        hits, claims = (change @ swapped for change in changes)
+        f1 = [(side[0] + sign * hits) / (side[1] + sign * claims) for side, sign in zip(totals, (1, -1), strict=True)]
+        return float((f1[0] - f1[1]).mean())
+
+    observed = lead(np.zeros(differing.size, int))
+    by_chance = [lead(rng.integers(2, size=differing.size)) >= observed - 1e-12 for _ in range(RESAMPLES)]
+    return bool(np.mean(by_chance) < SIGNIFICANCE)
+
+
+def _counts(truth: Mask, chosen: Mask) -> tuple[sparse.csr_array, sparse.csr_array]:
+    """For each label and row, the two sums in F1 = 2 * hits / claims."""
+    return sparse.csr_array((truth & chosen).T.astype(np.int8)), sparse.csr_array(truth.T.astype(np.int8) + chosen.T)

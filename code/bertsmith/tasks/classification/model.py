@@ -30,6 +30,7 @@ from bertsmith.models.network import (
     run_batched,
 )
 from bertsmith.models.packed.kernels import PackedOptions
+from bertsmith.models.pooling import is_mean_pooled, set_pooling
 from bertsmith.models.source import StartingModel
 from bertsmith.tasks.classification import MODEL_CLASS
 
@@ -112,9 +113,12 @@ def load_classifier(start: StartingModel, label_set: LabelSet) -> LoadedClassifi
     _name_outputs(config, earlier if set(earlier) & set(labels) else labels)
     config.problem_type = f"{'multi' if label_set.multi_label else 'single'}_label_classification"
     loaded = load_model(start, MODEL_CLASS, config)
+    was_mean = is_mean_pooled(loaded.model.config)
+    set_pooling(loaded.model, mean := start.pooling == "mean" if start.pooling else was_mean)
+    has_head = not loaded.untrained and mean == was_mean
     if not earlier:  # as many unnamed outputs are kept by position
-        return LoadedClassifier(**vars(loaded), earlier_labels=(), kept_labels=() if loaded.untrained else labels)
-    kept = () if loaded.untrained else tuple(label for label in labels if label in earlier)
+        return LoadedClassifier(**vars(loaded), earlier_labels=(), kept_labels=labels if has_head else ())
+    kept = tuple(label for label in labels if label in earlier) if has_head else ()
     if kept != earlier or labels != earlier:
         _rearrange_head(loaded.model, labels, {label: earlier.index(label) for label in kept}, start.title)
     return LoadedClassifier(**vars(loaded), earlier_labels=earlier, kept_labels=kept)
@@ -268,8 +272,8 @@ class ClassificationLoss:
     def targets(self, store: Store, rows: Indices, device: torch.device) -> Tensor:
         return to_device(store.targets(rows, len(self.label_set.labels)), device)
 
-    def sum(self, logits: Tensor, targets: Tensor) -> Tensor:
+    def sum(self, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
         weights = None if self.class_weights is None else to_device(self.class_weights, logits.device).to(logits.dtype)
         if self.label_set.multi_label:
             return functional.binary_cross_entropy_with_logits(logits, targets, pos_weight=weights, reduction="sum")
-        return functional.cross_entropy(logits, targets, weights, reduction="sum")
+        return functional.cross_entropy(logits, targets, weights, reduction="sum", label_smoothing=smoothing)

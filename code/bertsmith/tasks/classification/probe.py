@@ -1,18 +1,22 @@
 """The linear probe: fitting a new head by logistic regression on the frozen encoder's features."""
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import count
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from bertsmith import stopping
+from bertsmith.data.rows import LabelSet
 from bertsmith.data.sampler import BatchSchedule
 from bertsmith.data.store import Store
 from bertsmith.distributed import Replica, to_device
+from bertsmith.models.pooling import is_mean_pooled
 from bertsmith.tasks.base import Autocast
 from bertsmith.tasks.classification.model import (
     ClassificationLoss,
@@ -29,7 +33,9 @@ BLOCK_CELLS = 2**22  # of logits at a time, which bounds the memory for thousand
 JITTER = 0.1
 
 
-MAX_ITERATIONS = 300
+MIN_ITERATIONS, MAX_ITERATIONS = 10, 300
+MAX_CELLS = 2e9  # of logits in all iterations: about two minutes on two cores
+QUIET_SECONDS = 15
 BIAS_PENALTY = 1e-2  # keeps finite the bias of a label that the sample lacks
 
 
@@ -39,6 +45,7 @@ class Problem:
     loss_of: Callable[[slice, Tensor], Tensor]  # of some rows, given their logits
     curvature: float  # a typical second derivative of a row's loss in one logit
     block_rows: int
+    log: Callable[[str], None]
 
 
 class LinearProbe:
@@ -52,7 +59,10 @@ class LinearProbe:
         replica: Replica,
         schedule: BatchSchedule,
         autocast: Autocast,
+        log: Callable[[str], None],
+        label_texts: Store | None = None,
     ) -> None:
+        self._log, self._label_texts = log, label_texts
         self._network, self._loss, self._store, self._replica, self._autocast = network, loss, store, replica, autocast
         self._rows = np.sort(np.random.default_rng(schedule.seed).permutation(len(store))[:MAX_ROWS])
         self._jitter, self._labels = JITTER if schedule.steps else 0.0, len(loss.label_set.labels)
@@ -72,22 +82,26 @@ class LinearProbe:
         """Returns the number of rows used."""
         network, head = self._network, output_layer(self._network.model)
         assert head
-        features = self._in_job_precision(
-            partial(
-                compute_features, network, self._store, self._rows, self._replica, lambda _, row: row, head.in_features
+        parts = [(self._store, self._rows)]
+        parts += [(self._label_texts, np.arange(len(self._label_texts)))] if self._label_texts else []
+
+        def compute() -> Tensor:
+            width = head.in_features
+            return torch.cat(
+                [compute_features(network, *part, self._replica, lambda _, row: row, width) for part in parts]
             )
-        )
+
+        features = self._in_job_precision(compute)
         with torch.no_grad():
-            parts = [network.columns(self._column_features())] if network.columns else []
+            offsets = [network.columns(self._column_features())] if network.columns else []
             if len(new) < self._labels:
-                parts.append(head(features).index_fill(1, torch.tensor(new, device=features.device), 0.0))
+                offsets.append(head(features).index_fill(1, torch.tensor(new, device=features.device), 0.0))
         spread = (features - features.mean(0) * (head.bias is not None)).square().mean(0).sqrt()
         # A feature that barely varies, such as a saturated tanh, holds rounding noise that must not be magnified.
         spread = spread.clamp(min=max(0.1 * float(spread.mean()), 1e-4))
-        # A choice of two overfits far sooner than one of many.
-        penalty = 100.0 if self._loss.label_set.multi_label else max(10.0, 500 / self._labels)
+        penalty = _penalty(len(self._rows), self._loss.label_set, is_mean_pooled(network.model.config))
         penalties = penalty + self._curvature * self._jitter * features.square().sum(0) / spread.square()
-        self._fit(head, new, features, spread, penalties, torch.stack(parts).sum(0) if parts else None)
+        self._fit(head, new, features, spread, penalties, torch.stack(offsets).sum(0) if offsets else None)
         return len(self._rows)
 
     def _in_job_precision(self, compute: Callable[[], Tensor]) -> Tensor:
@@ -113,15 +127,21 @@ class LinearProbe:
     ) -> None:
         replica, places = self._replica, torch.tensor(outputs, device=features.device)
 
-        @cache
         def targets(start: int, stop: int) -> Tensor:
-            return self._loss.targets(self._store, self._rows[start:stop], replica.device)
+            own = self._loss.targets(self._store, self._rows[start:stop], replica.device)
+            described = np.arange(max(start, len(self._rows)), min(stop, len(features))) - len(self._rows)
+            if self._label_texts and described.size:
+                return torch.cat([own, self._loss.targets(self._label_texts, described, replica.device)])
+            return own
+
+        # For thousands of labels they would take a gigabyte.
+        block_targets = cache(targets) if len(features) * self._labels <= 8 * BLOCK_CELLS else targets
 
         def loss_of(block: slice, logits: Tensor) -> Tensor:
             whole = logits if others is None else others[block].index_add(1, places, logits)
-            return self._loss.sum(whole, targets(block.start, block.stop))
+            return self._loss.sum(whole, block_targets(block.start, block.stop))
 
-        problem = Problem(len(outputs), loss_of, self._curvature, max(1, BLOCK_CELLS // self._labels))
+        problem = Problem(len(outputs), loss_of, self._curvature, max(1, BLOCK_CELLS // self._labels), self._log)
         fitted = torch.zeros(len(outputs), layer.in_features + 1, device=replica.device)
         if replica.is_leader:
             with suppress(stopping.Stop):  # the poll raises it again, on all replicas
@@ -131,6 +151,14 @@ class LinearProbe:
         layer.weight.data[outputs] = fitted[:, :-1]
         if layer.bias is not None:
             layer.bias.data[outputs] = fitted[:, -1]
+
+
+def _penalty(rows: int, label_set: LabelSet, is_mean: bool) -> float:
+    """docs/performance.md has the runs behind these."""
+    if label_set.multi_label:
+        return 200.0 if is_mean else 100.0
+    labels = len(label_set.labels)
+    return float(np.clip(0.4 * rows / labels, 3, 300)) if is_mean else max(10.0, 500 / labels)
 
 
 def solve(problem: Problem, features: Tensor, scales: Tensor, penalties: Tensor, with_bias: bool) -> Tensor:
@@ -151,20 +179,28 @@ def _minimize(problem: Problem, inputs: Tensor, penalties: Tensor) -> Tensor:
     basis = (vectors * values.clamp(min=BIAS_PENALTY).rsqrt()).T  # rounding can take the smallest below zero
     blocks = [slice(start, start + problem.block_rows) for start in range(0, len(inputs), problem.block_rows)]
     point = inputs.new_zeros(problem.outputs, len(basis), requires_grad=True)
+    iterations = int(np.clip(MAX_CELLS / (len(inputs) * problem.outputs), MIN_ITERATIONS, MAX_ITERATIONS))
+    passes, heard_at = count(1), time.monotonic()
     solver = torch.optim.LBFGS(
-        [point], max_iter=MAX_ITERATIONS, tolerance_grad=1e-5, history_size=10, line_search_fn="strong_wolfe"
+        [point], max_iter=iterations, tolerance_grad=1e-5, history_size=10, line_search_fn="strong_wolfe"
     )
 
     def objective() -> Tensor:
+        nonlocal heard_at
         if stopping.requested():
             raise stopping.Stop
+        if (number := next(passes)) > 1 and time.monotonic() > heard_at + QUIET_SECONDS:
+            problem.log(f"Fitting the head: pass {number} of at most {solver.defaults['max_eval']}.")
+            heard_at = time.monotonic()
         solver.zero_grad()
-        total = 0.5 * (penalties * (point @ basis).square()).sum()
+        weights = (point @ basis).detach().requires_grad_()
+        total = 0.5 * (penalties * weights.square()).sum()
         total.backward()
         for block in blocks:
-            loss = problem.loss_of(block, inputs[block] @ (point @ basis).T)
+            loss = problem.loss_of(block, inputs[block] @ weights.T)
             loss.backward()
             total = total.detach() + loss.detach()
+        point.grad = weights.grad @ basis.T
         return total
 
     solver.step(objective)

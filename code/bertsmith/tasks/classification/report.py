@@ -132,7 +132,7 @@ def write_val_predictions(path: Path, store: Store, predictions: PredictionArray
             by_label = {f"score_{label}": score for label, score in scores}
             yield {**source, "ground_truth": truth, "predicted": _predicted(predictions, row, label_set), **by_label}
 
-    _write(path, records())
+    write_csv(path, records())
 
 
 def write_test_result(path: Path, store: Store, predictions: PredictionArrays, label_set: LabelSet) -> None:
@@ -142,7 +142,7 @@ def write_test_result(path: Path, store: Store, predictions: PredictionArrays, l
             record: Cells = {"text": source["text"], "ground_truth": truth, **ranked_cells(scores, TOP_LABELS)}
             yield record | ({"id": source["id"]} if "id" in source else {})
 
-    _write(path, records())
+    write_csv(path, records())
 
 
 def _predicted(predictions: PredictionArrays, row: int, label_set: LabelSet) -> str:
@@ -157,7 +157,7 @@ def _truths(store: Store, label_set: LabelSet) -> Iterator[str]:
         yield labels_cell([names[index] for index in present], label_set.multi_label) if labelled else ""
 
 
-def _write(path: Path, records: Iterable[Cells]) -> None:
+def write_csv(path: Path, records: Iterable[Cells]) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         for number, record in enumerate(records):

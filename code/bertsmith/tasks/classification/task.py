@@ -1,22 +1,30 @@
 """Training a single- or multi-label classifier."""
 
+import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from bertsmith import stopping
+from bertsmith.data.rows import POSITIVE
 from bertsmith.data.store import Store
 from bertsmith.data.table import Indices, Matrix
 from bertsmith.distributed import Replica
 from bertsmith.errors import UserError, plural
+from bertsmith.files import SUSPECT_LABELS, TO_LABEL, TRAINED_ROWS
 from bertsmith.job import Job, Metrics, TrainState
 from bertsmith.models.packed.kernels import PackedOptions
+from bertsmith.models.pooling import is_mean_pooled
 from bertsmith.report import ReportData
-from bertsmith.tasks.base import Autocast, Evaluation, Results
+from bertsmith.settings.schema import LITTLE_DATA
+from bertsmith.tasks.base import Autocast, Evaluation, Results, is_best_so_far
+from bertsmith.tasks.classification.calibration import MIN_CALIBRATION_ROWS, CalibrationOptions, fit_decisions
+from bertsmith.tasks.classification.dataset import LABEL_TEXTS, MAX_UNLABELLED, UNLABELLED
 from bertsmith.tasks.classification.evaluate import (
     ClassifierMetrics,
     LabelChanges,
@@ -26,11 +34,12 @@ from bertsmith.tasks.classification.evaluate import (
     log_lines,
 )
 from bertsmith.tasks.classification.label_set import write_label_file
-from bertsmith.tasks.classification.metrics import multi_label_metrics, single_label_metrics
+from bertsmith.tasks.classification.metrics import is_clearly_better, multi_label_metrics, single_label_metrics
 from bertsmith.tasks.classification.model import (
     Centroids,
     ClassificationLoss,
     Classifier,
+    compute_features,
     compute_logits,
     fit_centroids,
     load_classifier,
@@ -39,7 +48,8 @@ from bertsmith.tasks.classification.model import (
     save_centroids,
     save_columns,
 )
-from bertsmith.tasks.classification.postprocessing import to_scores
+from bertsmith.tasks.classification.next_steps import Unlabelled, write_suspect_labels, write_to_label
+from bertsmith.tasks.classification.postprocessing import postprocess, to_scores
 from bertsmith.tasks.classification.probe import LinearProbe
 from bertsmith.tasks.classification.report import write_card, write_report, write_test_result, write_val_predictions
 
@@ -65,7 +75,9 @@ class ClassificationTask:
         self._new_labels = [index for index, label in enumerate(labels) if label not in loaded.kept_labels]
         self._changes = LabelChanges.between(loaded.earlier_labels, labels) if loaded.earlier_labels else None
         self._centroids: Centroids | None = None
+        self._unlabelled: list[Unlabelled] = []
         self.starts_at_random = not (loaded.kept_labels or self._uses_probe)
+        self.start_competes = job.format_version > 1 and not self.starts_at_random
 
     def network(self, packed: PackedOptions | None) -> Classifier:
         return Classifier(self.loaded.model, packed, self._job.prepared.feature_config.column_features)
@@ -79,7 +91,10 @@ class ClassificationTask:
             )
         if self._changes or kept:
             log(str(self._changes or "The starting model's head is kept."))
-        probe = LinearProbe(network, self._loss, self._stores["train"], self._replica, schedule, autocast)
+        label_texts = self._extra(LABEL_TEXTS)
+        probe = LinearProbe(
+            network, self._loss, self._stores["train"], self._replica, schedule, autocast, log, label_texts
+        )
         if network.columns:
             probe.fit_columns(beside_text=not new)
         head = "The rest of the head" if kept else "The head"
@@ -97,35 +112,78 @@ class ClassificationTask:
 
     def loss_sum(self, model: nn.Module, store: Store, rows: Indices, epoch: int) -> Tensor:
         logits = model(store.tokens(rows))
-        return self._loss.sum(logits, self._loss.targets(store, rows, logits.device))
+        return self._loss.sum(logits, self._loss.targets(store, rows, logits.device), self._job.label_smoothing)
 
     def evaluate(self, network: Classifier, store: Store, centroids: Centroids | None = None) -> Evaluation:
-        logits, distances = logits_and_distances(network, centroids, store, self._replica)
+        if self._job.validates_only:  # its weights will be gone when the cut-off is chosen
+            centroids = self._fit_centroids(network)
+        return self.score(store, *logits_and_distances(network, centroids, store, self._replica))
+
+    def score(self, store: Store, logits: Matrix, distances: Matrix) -> Evaluation:
         if not np.isfinite(logits).all():
             raise UserError(NOT_FINITE)
         labelled = np.flatnonzero(store.labelled)
         targets = store.targets(labelled, len(self._label_set.all_names))
         measure = multi_label_metrics if self._label_set.multi_label else single_label_metrics
-        return Evaluation(measure(logits[labelled], targets) if labelled.size else {}, logits, distances)
+        return Evaluation(
+            measure(logits[labelled], targets, self._job.format_version) if labelled.size else {}, logits, distances
+        )
 
     def selection_key(self, metrics: Metrics) -> tuple[float, ...]:
         """Macro F1, since accuracy hides rare labels. Loss breaks ties."""
         return metrics.get("f1_macro") or 0.0, -(metrics.get("loss") or 0.0)
+
+    def keeps_latest(self, evaluations: Mapping[int, Evaluation], store: Store) -> bool:
+        """The latest has had more of the schedule, so only a clear lead beats it. But on little data, where
+        fine-tuning often does no good, it needs a clear lead over the linear probe."""
+        if self._job.format_version == 1:
+            return is_best_so_far(self, evaluations)
+        targets = store.targets(np.arange(len(store)), len(self._label_set.all_names))
+        tunes = self._label_set.multi_label and len(store) >= MIN_CALIBRATION_ROWS
+        options, chosen = CalibrationOptions(self._label_set.multi_label, None, tunes), {}
+        for epoch, each in evaluations.items():
+            decisions = fit_decisions(options, each.logits, each.distances, targets)
+            chosen[epoch] = postprocess(decisions, options.multi_label, each.logits, each.distances).chosen
+        truth, latest = targets >= POSITIVE, chosen.pop(max(chosen))
+        if any(is_clearly_better(truth, earlier, latest) for earlier in chosen.values()):
+            return False
+        is_probe = 0 in chosen and not self.loaded.kept_labels
+        return not (is_probe and len(self._stores["train"]) <= LITTLE_DATA) or is_clearly_better(
+            truth, latest, chosen[0]
+        )
 
     def check_health(self, network: Classifier, before: float, val: Evaluation | None) -> None:
         logits = sample_logits(network, self._stores["train"], self._replica)
         check_not_collapsed(logits, before, val.logits if val else None, self._label_set.multi_label)
 
     def evaluate_final(self, network: Classifier, val: Evaluation | None) -> dict[str, Evaluation]:
-        centroids = None
-        if self._job.settings.target_precision and not self._label_set.multi_label:
-            centroids = fit_centroids(network, self._stores["train"], self._replica)
-        evaluations = {"val": val} if val and not centroids else {}  # the best epoch's has no out-of-scope scores
-        for split in ("val", "test"):
-            if split in self._stores and split not in evaluations:
-                evaluations[split] = self.evaluate(network, self._stores[split], centroids)
+        centroids, evaluations = self._fit_centroids(network), {"val": val} if val else {}
+        if "val" in self._stores and (centroids or not val):  # the best epoch's has no out-of-scope scores
+            evaluations["val"] = self.evaluate(network, self._stores["val"], centroids)
+        if "test" in self._stores:
+            evaluations["test"] = self.evaluate(network, self._stores["test"], centroids)
+        stores = filter(None, [self._extra(UNLABELLED), self._stores.get("test")])
+        self._unlabelled = [self._read_unlabelled(network, store) for store in stores if not store.labelled.all()]
         self._centroids = centroids
         return evaluations
+
+    def _fit_centroids(self, network: Classifier) -> Centroids | None:
+        abstains_by_distance = self._job.settings.target_precision and not self._label_set.multi_label
+        return fit_centroids(network, self._stores["train"], self._replica) if abstains_by_distance else None
+
+    def _read_unlabelled(self, network: Classifier, store: Store) -> Unlabelled:
+        rows, head = np.flatnonzero(~store.labelled), output_layer(network.model)
+        rows, labels = rows[:: 1 + len(rows) // MAX_UNLABELLED], len(self._label_set.labels)
+        if head is None:
+            logits = compute_logits(network, store, rows, self._replica)
+            return Unlabelled(store, rows, logits, logits)
+        both = compute_features(
+            network, store, rows, self._replica, lambda *both: torch.cat(both, 1), labels + head.in_features
+        )
+        return Unlabelled(store, rows, *np.split(both.cpu().numpy(), [labels], axis=1))
+
+    def _extra(self, name: str) -> Store | None:
+        return Store(path) if (path := self._job.prepared.extras.get(name)) else None
 
     def summarize(
         self, network: Classifier, evaluations: Mapping[str, Evaluation], state: TrainState, finished: bool
@@ -140,11 +198,12 @@ class ClassificationTask:
                 **labels,
                 **{split: scored.splits[split].metrics if split in scored.splits else {} for split in ("val", "test")},
                 "verdict": scored.main_metric and asdict(scored.main_metric),
+                "pooling": "mean" if is_mean_pooled(self.loaded.model.config) else "first",
                 "per_label": scored.per_label(),
                 "label_changes": changes and asdict(changes),
                 "earlier_model": comparison and asdict(comparison),
             },
-            write_results=partial(_write_results, scored),
+            write_results=partial(_write_results, scored, self._unlabelled),
             write_model_files=partial(self._write_model_files, network, scored),
             manifest=labels | {"decisions": scored.decisions},
             log_lines=list(log_lines(scored, comparison, state)),
@@ -157,14 +216,18 @@ class ClassificationTask:
         write_label_file(folder / "labels.csv", scored.label_set.labels)
         write_card(folder / "model_out/README.md", report, scored)
         save_columns(folder, network)
+        shutil.copyfile(self._job.prepared.extras[TRAINED_ROWS], folder / TRAINED_ROWS)
         if self._centroids:
             save_centroids(folder, self._centroids)
 
 
-def _write_results(scored: ClassifierMetrics, folder: Path, report: ReportData) -> None:
+def _write_results(scored: ClassifierMetrics, unlabelled: list[Unlabelled], folder: Path, report: ReportData) -> None:
     write_report(folder / "report.html", report, scored)
     if val := scored.splits.get("val"):
         write_val_predictions(folder / "val_predictions.csv", val.store, val.served, scored.label_set)
+        write_suspect_labels(folder / SUSPECT_LABELS, val, scored.label_set)
+    if unlabelled:
+        write_to_label(folder / TO_LABEL, unlabelled, scored.decisions, scored.label_set)
     if test := scored.splits.get("test"):
         write_test_result(folder / "test_result.csv", test.store, test.served, scored.label_set)
 

@@ -21,7 +21,9 @@ from bertsmith.data.table import Table, join_texts
 from bertsmith.data.tokenizer import Ids, TextTokenizer, special_tokens
 from bertsmith.errors import Findings, UserError, plural, quote
 from bertsmith.files import Inputs
+from bertsmith.models.source import ModelSource
 from bertsmith.settings.schema import Settings
+from bertsmith.tasks.base import Tokenized
 
 PIECE_CHARACTERS = 50_000
 _WORD_END = re.compile(r"\S(?=\s)")
@@ -44,6 +46,9 @@ class Corpus:
     splits: Mapping[str, Texts]
     label_set: None = None
 
+    def language(self) -> None:
+        return None
+
     def label_counts(self) -> dict[str, dict[str, int]]:
         return {}
 
@@ -52,10 +57,10 @@ class Corpus:
         settings: Settings,
         tokenizer: Any,
         config: FeatureConfig,
-        limit: int | None,
+        model: ModelSource,
         scratch: Path,
         findings: Findings,
-    ) -> tuple[dict[str, Path], FeatureConfig]:
+    ) -> Tokenized:
         if settings.task == "masked_lm":
             config = config.model_copy(update={"mask_token": tokenizer.mask_token})
             if tokenizer.mask_token_id is None:
@@ -74,7 +79,7 @@ class Corpus:
             raise UserError("Has no tokens for the model to predict. Add text, or check the tokenizer.", empty[0])
         if "val" not in self.splits and writers["val"].rows:
             findings.note(f"There is no validation file, so {plural(writers['val'].rows, 'row')} will be held out.")
-        return {split: writer.path for split, writer in writers.items() if writer.rows}, config
+        return Tokenized({split: writer.path for split, writer in writers.items() if writer.rows}, config)
 
 
 def read_corpus(settings: Settings, inputs: Inputs, findings: Findings) -> Corpus | None:

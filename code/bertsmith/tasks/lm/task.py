@@ -22,7 +22,7 @@ from bertsmith.models.network import (
 )
 from bertsmith.models.packed.kernels import PackedOptions
 from bertsmith.report import ReportData, learning_curves, write_page
-from bertsmith.tasks.base import Autocast, Evaluation, Results
+from bertsmith.tasks.base import Autocast, Evaluation, Results, is_best_so_far
 from bertsmith.tasks.lm import MODEL_CLASSES
 from bertsmith.tasks.lm.model import LanguageModel
 
@@ -78,6 +78,7 @@ class MaskedObjective:
 
 
 class LanguageModelTask:
+    start_competes = False
     starts_at_random, ties_embeddings = False, True
 
     def __init__(self, job: Job, stores: Mapping[str, Store], replica: Replica) -> None:
@@ -118,6 +119,9 @@ class LanguageModelTask:
 
     def selection_key(self, metrics: Metrics) -> tuple[float, ...]:
         return (-(metrics["loss"] or 0.0),)
+
+    def keeps_latest(self, evaluations: Mapping[int, Evaluation], store: Store) -> bool:
+        return is_best_so_far(self, evaluations)
 
     def check_health(self, network: Any, before: float, val: Evaluation | None) -> None:
         if (loss := self.measure_health(network)) > before + MAX_LOSS_INCREASE:

@@ -1,0 +1,103 @@
+"""Fitting one model: from its starting weights, or a checkpoint, to those of its best epoch."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from bertsmith import stopping
+from bertsmith.data.store import Store
+from bertsmith.distributed import Replica
+from bertsmith.errors import UserError
+from bertsmith.job import Job, TrainState
+from bertsmith.models.network import Network
+from bertsmith.tasks import TASKS
+from bertsmith.tasks.base import Evaluation, Task
+from bertsmith.training.checkpoints import find_resume_point
+from bertsmith.training.loop import TrainLoop
+from bertsmith.training.precision import job_precision, without_cudnn_attention
+from bertsmith.training.progress import showing_progress
+from bertsmith.training.speed import choose_network, keep_freed_memory, lean_embeddings
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A trained model, with the weights of its best epoch."""
+
+    job: Job  # as it ran, which for a resumed job is with the checkpoint's batch size
+    stores: Mapping[str, Store]
+    task: Task
+    network: Network
+    state: TrainState
+    val: Evaluation | None
+    finished: bool  # false after a stop signal
+    can_resume: bool
+    by_epoch: Mapping[int, Evaluation]  # of every epoch, for a job that only validates
+
+
+def fit(job: Job, replica: Replica, stores: Mapping[str, Store] | None = None) -> Fitted:
+    """Load the starting model and train it. No model is exported, so a job may call this more than once."""
+    resume_point = find_resume_point(job, replica)
+    job = resume_point.job if resume_point else job
+    schedule, stores = (
+        job.prepared.schedule,
+        stores or {split: Store(path) for split, path in job.prepared.stores.items()},
+    )
+    if job.device_type == "cpu":
+        keep_freed_memory()
+    torch.manual_seed(schedule.seed)  # for new weights
+    task = TASKS[job.settings.task].load_task(job, stores, replica)
+    seen = [store for split, store in stores.items() if split != "test"]
+    seen += [Store(path) for name, path in job.prepared.extras.items() if name == "label_texts"]
+    with (
+        showing_progress(schedule.steps, replica.is_leader, job.progress_bar, job.outputs.tensorboard) as progress,
+        nullcontext() if task.ties_embeddings else lean_embeddings(job, task.loaded.model, seen),
+        without_cudnn_attention(),
+    ):
+        network = choose_network(job, task.network, stores["train"], replica, progress)
+        try:
+            if not resume_point:
+                task.initialize(network, progress.line, partial(job_precision, job))
+        except stopping.Stop:
+            raise stopping.Stopped() from None
+        loop = TrainLoop(job, task, network, stores, replica, progress, resume_point)
+        fault = _train(loop)
+    fitted = Fitted(
+        job,
+        stores,
+        task,
+        network,
+        loop.state,
+        loop.best_evaluation,
+        loop.finished,
+        loop.checkpointer.enabled,
+        loop.evaluations,
+    )
+    if fault:
+        raise stopped(fitted, fault)
+    return fitted
+
+
+def _train(loop: TrainLoop) -> str | None:
+    """Leaves the best weights in the network. If a stop finds them ruined, returns what is wrong with them."""
+    try:
+        if not loop.task.starts_at_random:
+            loop.score_start()
+        loop.run()
+    except stopping.Stop:
+        if loop.task.starts_at_random and not loop.state.steps:
+            raise stopping.Stopped() from None
+        loop.save_if_possible()
+        try:
+            loop.load_best()
+        except UserError as error:
+            return error.fault.message
+    return None
+
+
+def stopped(fitted: Fitted, outcome: str) -> stopping.Stopped:
+    place = f"At update {fitted.state.steps} of {fitted.job.prepared.schedule.steps}"
+    later = "run the same job again to resume" if fitted.can_resume else "there is no checkpoint folder to resume from"
+    return stopping.Stopped(f"{place}; {later}. {outcome}")
