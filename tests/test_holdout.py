@@ -16,6 +16,7 @@ from support.running import check, run, run_cold
 VARIATIONS = [
     "@user{n} {text} https://t.co/x{n}Ab",
     "{text} order #{n}",
+    "{text} bit.ly/{word} u/{word} \uff20{word}",
     "{text}  www.shop{n}.com/a?b=c",
     "@名前_{n}: {text}!!",
     "{text} \u2014 ann{n}@mail.org",
@@ -38,7 +39,11 @@ def split(tmp_path, rows, header=("text", "label"), **settings):
 @pytest.mark.parametrize("variation", VARIATIONS)
 def test_near_repeats_stay_on_one_side(tmp_path, variation):
     rows = [
-        (variation.format(n=8 * source + copy, text=text.upper() if copy % 2 else text), "ab"[source % 2], source)
+        (
+            variation.format(n=8 * source + copy, word="abcdefgh"[copy] * 3, text=text.upper() if copy % 2 else text),
+            "ab"[source % 2],
+            source,
+        )
         for source, text in enumerate(distinct_texts(30))
         for copy in range(8)
     ]
@@ -104,3 +109,18 @@ def test_labels_that_are_not_measured_are_named(tmp_path, bert):
     report = check(write_csv(tmp_path / "a.csv", [("text", "label"), *rows]), model_name=bert)
     (message,) = [each["message"] for each in report["warnings"] if "does not measure" in each["message"]]
     assert "'big'" not in message and all(f"'{label}'" in message for _, label in rows[100:])
+
+
+def test_a_link_or_handle_in_chinese_does_not_swallow_the_text(tmp_path):
+    for name, start in (("train.csv", 0), ("val.csv", 100)):
+        rows = [(f"看https://t.co/abc{chr(0x4E00 + start + n)}@ann很好", "ab"[n % 2]) for n in range(20)]
+        write_csv(tmp_path / name, [("text", "label"), *rows])
+    assert not read(tmp_path).warnings
+
+
+def test_a_share_that_is_far_off_is_warned_of(tmp_path):
+    rows = [(text, "ab"[n % 2], n // 100) for n, text in enumerate(distinct_texts(200))]
+    *_, warnings = split(tmp_path, rows, ("text", "label", "user"), group_col="user")
+    assert "100 of the 200 rows" in warnings and "'user'" in warnings
+    rows = [(f"{'set alarm' if n % 2 else 'pay'} {n}", "ab"[n % 2]) for n in range(400)]
+    assert "1 of the 410 rows" in split(tmp_path, rows + [(text, "a") for text in distinct_texts(10)])[2]

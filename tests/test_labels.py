@@ -307,3 +307,7 @@ def test_a_binary_prodigy_export(tmp_path):
 def test_every_label_with_too_few_rows_is_counted_as_rare(folder):
     cells = [f"label {label}" for label in range(32) for _ in range(1 if label < 2 else 8)]
     assert "32 rare labels" in read(folder(cells)).warnings
+
+
+def test_na_in_one_of_rs_logical_columns_is_warned_of(folder):
+    assert "for a missing value" in read(folder(["TRUE", "FALSE", "NA"])).warnings

@@ -257,3 +257,45 @@ def test_a_parquet_file_that_repeats_a_long_text_is_refused_before_it_is_unpacke
     finally:
         pa.set_memory_pool(usual)
     assert pool.max_memory() < 100e6
+
+
+def test_fasttexts_tutorial_folder(tmp_path):
+    for name in ("cooking.stackexchange.txt", "cooking.train", "cooking.valid", "cooking.test"):
+        save(tmp_path / name, f"__label__Arts,Culture {name}\n__label__Tech more\n")
+    reading = read(tmp_path)
+    assert (reading.texts()[0], reading.texts("val")[0]) == ("cooking.train", "cooking.valid")
+    assert reading.labels == ["Arts,Culture", "Tech"] and "'cooking.test'" in reading.notes
+
+
+def test_fasttext_labels_as_csv_fields(tmp_path):
+    assert read(save(tmp_path / "a.csv", '__label__a,"x, ""y"""\n__label__b,z\n')).texts() == ['x, "y"', "z"]
+
+
+@pytest.mark.parametrize("start", ["Export\n\nby us\nof May\n\nand June\ntext,label\n", "review,label\n", None])
+def test_text_files_that_hold_tables_are_no_class_folders(tmp_path, start):
+    for year in ("2023", "2024"):
+        rows = (
+            "late,a\nrude,b\n" * 3 if start else '{ "text": "late", "label": "a" }\n{ "text": "rude", "label": "b" }\n'
+        )
+        save(tmp_path / f"train/{year}/part.txt", (start or "") + rows)
+    reading = read(tmp_path)
+    assert "No column 'text'" in reading.errors if "review" in str(start) else reading.labels == ["a", "b"]
+
+
+def test_any_text_and_any_name_may_be_in_a_class_folder(tmp_path):
+    write_files(tmp_path, ["neg/_0x.txt", "neg/1.txt", "pos/2.txt", "pos/3.txt"])
+    save(tmp_path / "neg/0.txt", "Please call, text, or email me\nThanks\n")
+    assert read(tmp_path).classes() == ["neg"] * 3 + ["pos"] * 2
+
+
+def test_a_hub_repository_whose_class_names_are_numbers(tmp_path):
+    save(tmp_path / "data/train-00000-of-00001.parquet", hub_parquet("abc", [0, 1, 2], ["1", "2", "3"]))
+    save(tmp_path / "data/validation.csv", "text,label\nd,0\ne,1\nf,2\n")
+    assert read(tmp_path).classes() == read(tmp_path).classes("val") == ["1", "2", "3"]
+
+
+def test_cats_as_pandas_writes_them(tmp_path):
+    path = save(
+        tmp_path / "a.csv", delimited([["text", "label"], ["x", {"a": True, "b": 0}], ["y", {"a": 0, "b": 1.0}]])
+    )
+    assert read(path).classes() == ["a", "b"]

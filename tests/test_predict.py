@@ -259,3 +259,16 @@ def test_predict_file_gives_python_warnings(predictor, tmp_path):
     with pytest.warns(UserWarning, match="a.txt, row 2: There is no text") as caught:
         predictor.predict_file(save(tmp_path / "a.txt", "late\n\nwhy\n"), tmp_path / "out.csv")
     assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("name", "first"),
+    [
+        ("a.txt", "Text, please"),
+        ("a.txt", '{"error": 500} is what I get'),
+        ("a", "Create table fails"),
+        ("a", "<p><b>a</b>"),
+    ],
+)
+def test_a_first_line_that_looks_like_another_format_is_a_text(predictor, tmp_path, name, first):
+    assert [row["text"] for row in answered(predictor, save(tmp_path / name, f"{first}\nb, c\n"))] == [first, "b, c"]

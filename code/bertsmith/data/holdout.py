@@ -31,7 +31,21 @@ def hold_out(rows: Rows, settings: Settings, findings: Findings, seen: Mask | No
             wanted = max(wanted, 0.51 / max(1, len(np.unique(groups[free]))))  # at least one group
         return _pick(rows, groups, wanted, seed, free) - 1
 
-    return _without_leaks(rows, assign, settings, findings) == 0
+    held = _without_leaks(rows, assign, settings, findings) == 0
+    if seen is None and share * len(rows) >= 10 and not share / 3 < held.mean() < share * 2.5:
+        _warn_of_share(rows, int(held.sum()), settings, findings)
+    return held
+
+
+def _warn_of_share(rows: Rows, scored: int, settings: Settings, findings: Findings) -> None:
+    together = "near repeats" + f" and rows that share a value of {quote(settings.group_col)}" * (
+        rows.groups is not None
+    )
+    findings.warn(
+        f"{scored:,} of the {len(rows):,} rows are used for validation, because {together} must stay together, and "
+        "every label must keep a training row. To choose the rows yourself, set val_file.",
+        rows.name,
+    )
 
 
 def assign_folds(rows: Rows, count: int, settings: Settings, findings: Findings, seen: Mask | None = None) -> Indices:
@@ -45,6 +59,8 @@ def assign_folds(rows: Rows, count: int, settings: Settings, findings: Findings,
         return folds[group_of_row]
 
     folds = _without_leaks(rows, assign, settings, findings)
+    if seen is None and len(rows) >= 100 and 0 < (folds >= 0).mean() < 0.5:
+        _warn_of_share(rows, int((folds >= 0).sum()), settings, findings)
     return np.where(folds < 0, -1, np.searchsorted(np.unique(folds[folds >= 0]), folds))
 
 

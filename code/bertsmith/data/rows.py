@@ -18,7 +18,13 @@ POSITIVE = 0.5  # from here up, a soft target counts as having the label
 BLOCK = 4096  # rows that are fingerprinted at a time
 
 # Near repeats may differ in links, addresses and handles, and in digits, punctuation and spaces of any script.
-_VARIABLE = r"(?i:https?://|www\.)\S+|[\w.+-]*@[\pL\pM\w.-]+|[^\x00-\x7f\pL\pM\pS]+"
+_VARIABLE = "|".join(
+    [
+        r"(?i:https?://|www\.)[!-~]+|\b[a-z][\w.-]*\.[a-z]{2,6}/[!-~]*",  # in Chinese, no space ends a link
+        r"[\w.+-]*[@\x{ff20}](?:\w[\w.-]*|[\pL\pM\w]{1,20}[\s:\x{ff1a}])|\bu/[\w-]+",
+        r"[^\x00-\x7f\pL\pM\pS]",
+    ]
+)
 _VARIABLE_BYTES = (string.digits + string.punctuation + string.whitespace).encode()
 
 

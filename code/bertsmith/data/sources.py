@@ -73,6 +73,8 @@ def _beside(train: Source, settings: Settings, inputs: Inputs) -> dict[str, Sour
     if part.documents and (test := _named_after("test", inputs.folder)):
         is_a_class = part.path == inputs.folder and _is_one_class(test, settings)
         return {} if is_a_class else {"test": as_class_folders(test, settings, flat=True)}
+    if part.path.parent == inputs.folder / "data" and (found := _named_after("val", part.path.parent)):
+        return {"val": _of(f"data/{found.name}", [each.path for each in found.parts], inputs.folder)}
     siblings = (part.path.with_suffix(f".{name}") for name in SPLIT_NAMES["val"] if part.suffix == ".train")
     val = next(filter(Path.is_file, siblings), None)
     return {"val": _of(val.name, [val], inputs.folder)} if val else {}
@@ -87,7 +89,8 @@ def as_class_folders(source: Source, settings: Settings, flat: bool = False) -> 
     paths = [part.path for part in source.parts] if is_glob else _documents_under(folder)
     nested = [path for path in paths if path.parent != folder] or (paths if flat else [])
     texts = [path for path in nested if not is_table_file(path)]
-    if 2 * len(texts) <= len(nested) or _holds_table(texts[0], settings):
+    sample = texts[:: 1 + len(texts) // 7]
+    if 2 * len(texts) <= len(nested) or 2 * sum(_holds_table(path, settings) for path in sample) > len(sample):
         return source
     return replace(source, parts=(Part(source.name, folder, documents=tuple(paths)),))
 
@@ -103,11 +106,15 @@ def _holds_table(path: Path, settings: Settings) -> bool:
             head = file.read(4096).replace(b"\0", b"").decode("utf-8", "ignore").lstrip("\ufeff")
     except OSError:
         return False
-    lines = head.splitlines()[:5]
-    cells = {re.sub(r"[\W_]", "", cell.casefold()) for line in lines for cell in re.split(r"[\t,;|]", line)}
-    has_header = len(lines) > 1 and re.sub(r"[\W_]", "", settings.text_col[0].casefold()) in cells
-    has_tabs = len(lines) > 2 and all("\t" in line.strip() for line in lines)
-    return has_header or has_tabs or head.startswith(("PAR1", '{"', "[{", "__label__"))
+    lines = [line for line in head.splitlines() if line.strip()][:20]
+    cells = {re.sub(r"[\W_]", "", cell.casefold()) for line in lines[:-1] for cell in re.split(r"[\t,;|]", line)}
+    has_header = re.sub(r"[\W_]", "", settings.text_col[0].casefold()) in cells
+    # The last line may be cut short, and those of an e-mail's header may have tabs.
+    rows = [re.sub(r'"[^"]*"|^[\w-]+:\t', "", line) for line in lines[:-1]]
+    is_regular = len(rows) > 2 and any(
+        len(counts := {row.count(mark) for row in rows}) == 1 and 0 not in counts for mark in "\t,;|"
+    )
+    return has_header or is_regular or bool(re.match(r'PAR1|__label__|\s*(\[\s*)?\{\s*"', head))
 
 
 def _documents_under(folder: Path) -> list[Path]:
@@ -116,11 +123,7 @@ def _documents_under(folder: Path) -> list[Path]:
     for place, folders, files in os.walk(folder, followlinks=True):
         here = Path(place)
         folders[:] = sorted(name for name in folders if _may_be_class(here / name, here == folder))
-        found += [
-            path
-            for name in sorted(files)
-            if not _is_aside(path := here / name) or (here != folder and _is_markdown(name))
-        ]
+        found += [here / name for name in sorted(files) if _is_document(here / name, here == folder)]
     return found
 
 
@@ -133,8 +136,11 @@ def _may_be_class(path: Path, is_top: bool) -> bool:
     return not (is_ours or (path / "config.json").is_file())
 
 
-def _is_markdown(name: str) -> bool:
-    return name.endswith(".md") and not name.lower().startswith((".", "readme"))
+def _is_document(path: Path, is_top: bool) -> bool:
+    """Inside a class, a text may be Markdown, or be named by an id that starts with an underscore."""
+    if is_top or path.name.startswith((".", "_SUCCESS")) or path.name.lower().startswith("readme."):
+        return not _is_aside(path)
+    return path.name.startswith("_") or path.suffix == ".md" or not _is_aside(path)
 
 
 def _disjoint(sources: Mapping[str, Source], settings: Settings) -> dict[str, Source]:
@@ -244,7 +250,11 @@ def report_unused_files(
         [inputs.folder, *(inputs.channels[name] for name in splits if name in inputs.channels)]
     ):
         entries = _entries(folder) if folder.is_dir() and os.access(folder, os.R_OK) else []
-        present = [path for path in entries if (path.name.lower() in splits if path.is_dir() else _stem(path))]
+        present = [
+            path
+            for path in entries
+            if (path.name.lower() in splits if path.is_dir() else _stem(path) or path.suffix[1:] in splits)
+        ]
         unused = [path for path in present if path.resolve() not in used]
         # Whoever sets train_file has chosen among them.
         parts = [
@@ -326,6 +336,9 @@ def _sole_data(folder: Path, settings: Settings, is_corpus: bool) -> Source:
         if tables := [path.name for path in files if not _TEXT_FILE.fullmatch(path.name)]:
             raise UserError(f"{names(tables)} or the text files could each be the train data. Set train_file.")
         return _of(str(texts[0].relative_to(folder)) if len(texts) == 1 else "*.txt", texts, folder)
+    fasttext = [path for path in _entries(folder) if path.suffix == ".train" and path.is_file()]
+    if len(fasttext) == 1 and not (is_corpus or any(map(is_table_file, files))):  # x.txt is often all its splits
+        return _of(fasttext[0].name, fasttext, folder)
     whole = Source(f"{folder.absolute().name}/", (), folder)
     # Notes often lie beside the classes.
     if (
@@ -337,7 +350,9 @@ def _sole_data(folder: Path, settings: Settings, is_corpus: bool) -> Source:
         return whole
     if files and _are_parts(files):
         return _of(files[0].name if len(files) == 1 else _pattern_of(files[0]), files, folder)
-    # In a format that is not found by its extension: fastText's x.train, or one that the reader will name.
+    if (folder / "data").is_dir() and (found := _named_after("train", folder / "data")):  # as in a hub repository
+        return _of(f"data/{found.name}", [part.path for part in found.parts], folder)
+    # In a format that is not found by its extension, and that the reader will name.
     entries = _entries(folder)
     named = [path for path in entries if path.is_file() and "train" in path.name.lower().split(".")]
     if len(lone := named or entries) == 1 and lone[0].is_file() and (named or not _stem(lone[0])):

@@ -72,9 +72,11 @@ def check_file(name: str, manifest: Manifest, options: Mapping[str, object], out
         raise UserError("text_pair_col is given, but the model was not trained on pairs. Leave it out.")
     given = resolved.settings.model_dump(include=set(resolved.origins))
     source = find_named(name, "FILE", [Path()])
-    if not TASKS[manifest.task].is_corpus:
+    if not TASKS[manifest.task].is_corpus and manifest.format_version > 1:  # format 1 read each line of each file
         settings = Settings.model_construct().model_copy(update={"text_col": manifest.text_col} | given)
         source = as_class_folders(source, settings, flat=manifest.training_format.class_folders)
+        if source.parts[0].documents and not manifest.training_format.class_folders:
+            findings.warn("Each file is read as one text. For a text on each line, give one folder at a time.", name)
     if out:
         _require_place(out, source.parts)
     readings, id_col = [], None

@@ -17,7 +17,7 @@ from bertsmith.data.formats.base import ReadRequest, SinkFailure, Stream, normal
 from bertsmith.data.formats.class_folders import read_class_folders
 from bertsmith.data.formats.delimited import DELIMITERS, read_delimited
 from bertsmith.data.formats.fasttext import is_fasttext, read_fasttext
-from bertsmith.data.formats.grid import could_be_header, find_header
+from bertsmith.data.formats.grid import USUAL_NAMES, could_be_header, find_header
 from bertsmith.data.formats.json import read_json
 from bertsmith.data.formats.text import choose_encoding, open_text, read_plain
 from bertsmith.data.formats.unsupported import refuse_binary, refuse_textual
@@ -119,7 +119,9 @@ def _read(request: ReadRequest, suffix: str) -> Table:
     )
     if is_corpus and is_lines:
         return read_plain(request, encoding)
-    if JSON_START.match(start) or (not JSON_SUFFIXES.isdisjoint(suffixes) and re.search(r'[{\[]|^"', start)):
+    # A text may begin as JSON does, but a record or a document's first line does not end as a text does.
+    is_json = JSON_START.match(start) and not (is_lines and re.match(r".*[}\]].*[\w.!?]\s*[\r\n]", start.lstrip()))
+    if is_json or (not JSON_SUFFIXES.isdisjoint(suffixes) and re.search(r'[{\[]|^"', start)):
         return read_json(request, encoding)
     rows = [
         [cell.strip('"\r ') for cell in re.split(f"[{DELIMITERS}]", line)] for line in start.strip().splitlines()[:20]
@@ -128,7 +130,7 @@ def _read(request: ReadRequest, suffix: str) -> Table:
         if is_fasttext(start):
             return read_fasttext(request, encoding)
         if not is_lines and find_header(rows, request.wanted)[1] < (1 if is_table or stream else 2):
-            refuse_textual(start, request.name, suffix)
+            refuse_textual("" if stream else start, request.name, suffix)
     if (
         stream
         and not is_table
@@ -141,9 +143,11 @@ def _read(request: ReadRequest, suffix: str) -> Table:
 
 def _is_plain_text(request: ReadRequest, start: str, is_lines: bool, has_header: bool) -> bool:
     """In a .txt file a comma is part of the text. Under another name, a first line such as id,message is a header."""
+    first, *rest = start.strip().splitlines()[:3] or [""]
+    if is_lines and re.search(r"\w[,;] ", first):  # as in "Call, text, or email me"
+        has_header = find_header([first.replace(";", ",").split(",")], {*USUAL_NAMES, *request.wanted})[1] > 1
     if has_header or request.wanted[0].isdecimal():
         return False
-    first, *rest = start.strip().splitlines()[:3] or [""]
     if is_lines:
         return not all("\t" in line for line in (first, *rest))
     marks = [mark for mark in ",;" if mark in first and rest and all(mark in line for line in rest)]

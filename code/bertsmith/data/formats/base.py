@@ -132,7 +132,7 @@ def as_labels(value: object) -> object:
         ):
             scores = {name: score for name, score in value.items() if score is not None}
             return Labels(scores) if scores else None
-        case [{"start": _} | {"start_offset": _}, *_]:
+        case [{"start": _} | {"start_offset": _} | {"span": _}, *_]:
             return Labels(value)
     return value
 

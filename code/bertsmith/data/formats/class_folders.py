@@ -29,6 +29,11 @@ def read_class_folders(request: ReadRequest, documents: Sequence[Path]) -> Table
             cells[columns[0]] = _read_document(request, request.path / place, name, decoding)
             kept.append(name)
             builder.add(len(kept), [cells[column] for column in columns])
+    if not request.stream and len(kept) <= 2 * len({place.parts[0] for place in places}):
+        fix = "If each line is a text, put the lines in a CSV file with their labels."
+        request.findings.warn(
+            f"There are only {plural(len(kept), 'file')}, and each is read as one text. {fix}", request.name
+        )
     if guessed := decoding.warnings:
         more = f" The same goes for {plural(len(guessed) - 1, 'other file')}." * (len(guessed) > 1)
         request.findings.warn(guessed[0].message + more, guessed[0].file)

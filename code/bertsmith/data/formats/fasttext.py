@@ -3,13 +3,15 @@
 import json
 import re
 from dataclasses import replace
+from itertools import islice
 
 from bertsmith.data.formats.base import ReadRequest, TableBuilder
 from bertsmith.data.formats.text import request_lines
 from bertsmith.data.table import Table
 
-# A label may stand anywhere in its line. Scripts that convert from CSV leave a comma after it.
-LABEL = re.compile(r"(?<![^\s,])__label__([^\s,]+)(?:\s*,)?\s*")
+# A label may stand anywhere in its line, and ends at a space. Scripts that convert from CSV leave a comma after it.
+LABEL = re.compile(r"(?<![^\s,])__label__(\S+?)(?:\s*,(?=\s|$|__label__)|(?=\s|$))\s*")
+LABEL_AS_FIELD = re.compile(r"(?<![^\s,])__label__([^\s,]+)(?:\s*,)?\s*")
 
 
 def is_fasttext(start: str) -> bool:
@@ -20,12 +22,18 @@ def is_fasttext(start: str) -> bool:
 def read_fasttext(request: ReadRequest, encoding: str) -> Table:
     request.findings.note("Read as fastText lines, whose labels begin with __label__.", request.name)
     columns = [request.wanted[0], *filter(None, [request.label_col])]
-    builder = TableBuilder(request, columns)
+    builder, first = TableBuilder(request, columns), islice(filter(str.strip, request_lines(request, encoding)), 100)
+    is_csv = all(re.match(r"\W*__label__[^\s,]+\s*,", line) for line in first)
+    pattern = LABEL_AS_FIELD if is_csv else LABEL
+    if is_csv:
+        request.findings.note("Every label is followed by a comma, so it ends there.", request.name)
     for number, line in enumerate(map(_unquoted, request_lines(request, encoding)), 1):
-        labels = list(dict.fromkeys(LABEL.findall(line)))
+        labels = list(dict.fromkeys(pattern.findall(line)))
         cell = json.dumps(labels, ensure_ascii=False) if len(labels) > 1 else "".join(labels)
         if line or request.stream:
-            builder.add(number, [LABEL.sub("", line).strip(), cell][: len(columns)])
+            text = pattern.sub("", line).strip()
+            text = text[1:-1].replace('""', '"') if is_csv and re.fullmatch(r'"([^"]|"")*+"', text) else text
+            builder.add(number, [text, cell][: len(columns)])
         else:
             builder.note(number, "There are no values", "Blank rows are skipped.")
     return replace(builder.finish(columns), keyed=True)

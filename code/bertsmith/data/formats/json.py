@@ -130,7 +130,7 @@ def _read_records(records: Callable[[], NumberedRecords], request: ReadRequest) 
 def _keys(first: dict[str, Any], request: ReadRequest) -> list[str]:
     """The key of each wanted column. spaCy and BlazingText have their own for the default ones."""
     aliases = {"label": "cats"} if isinstance(first.get("cats"), dict) and request.label_col == "label" else {}
-    aliases |= {"text": "source"} if first.keys() == {"source", "label"} else {}
+    aliases |= {"text": "source"} if first.keys() - {"label"} == {"source"} else {}
     aliases = {name: key for name, key in aliases.items() if name in request.wanted and look_up(first, name) is ABSENT}
     for name, key in aliases.items():
         request.findings.note(f"The column {quote(key)} is used as {quote(name)}.", request.name)

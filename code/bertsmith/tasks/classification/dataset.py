@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from scipy import sparse
 
 from bertsmith.data import limits
-from bertsmith.data.checks import check_lengths, check_vocabulary, detect_language
+from bertsmith.data.checks import STAND_INS, check_lengths, check_vocabulary, detect_language
 from bertsmith.data.columns import check_numbers, fit_columns
 from bertsmith.data.featurizer import FeatureConfig, Featurizer
 from bertsmith.data.holdout import assign_folds, hold_out
@@ -21,7 +21,7 @@ from bertsmith.data.rows import LabelSet, Rows
 from bertsmith.data.sources import find_label_file
 from bertsmith.data.splits import read_tables
 from bertsmith.data.store import Store, write_store
-from bertsmith.data.table import FileFormat, Indices, Mask, Table, join_texts
+from bertsmith.data.table import TEXT, FileFormat, Indices, Mask, Table, join_texts
 from bertsmith.errors import Findings, UserError, first_line, listing, names, plural, quote
 from bertsmith.files import TRAINED_ROWS, Inputs
 from bertsmith.job import FOLDS
@@ -34,7 +34,6 @@ from bertsmith.tasks.classification.label_checks import check_measured, check_ta
 from bertsmith.tasks.classification.label_set import (
     LabelFile,
     align,
-    class_names,
     make_label_set,
     read_label_file,
     respell,
@@ -156,7 +155,7 @@ def _read_labels(
         message = f"There are {count:,} different labels, and the limit is {limits.LABELS:,}. Is label_col right?"
         raise UserError(message, tables["train"].name)
     if form.kind == "names":
-        parsed = respell(parsed, label_file, class_names(tables), findings)
+        parsed = respell(parsed, tables, label_file, findings)
         parsed = without_placeholders(parsed, tables, label_file, settings, findings)
     return make_label_set(parsed, tables, form, label_file, findings), parsed
 
@@ -202,9 +201,9 @@ def _rows(
     texts, ids = join_texts([table.cells[name] for name in settings.text_col]), table.cells.get(settings.id_col or "")
     pairs = table.cells.get(settings.text_pair_col or "")
     cells = {name: table.cells[name] for name in (*settings.numeric_cols, *settings.categorical_cols)}
-    groups = (
-        pc.utf8_trim_whitespace(table.cells[settings.group_col or ""]) if settings.group_col in table.cells else None
-    )
+    if (groups := table.cells.get(settings.group_col or "")) is not None:
+        groups = pc.utf8_trim_whitespace(groups)
+        groups = pc.if_else(pc.is_in(groups, pa.array([*STAND_INS, "NA"], TEXT)), pa.scalar("", TEXT), groups)
     check_numbers(table, settings.numeric_cols, findings)
     if parsed is None:
         if split == "test":
@@ -226,8 +225,9 @@ def _rows(
     if split == "test" and parsed.blank.all():
         findings.note("No row has a label, so it is predicted but not scored.", table.name)
     elif parsed.blank.any():
+        cause = "A label cell is empty" + ", or holds a placeholder such as NA or -1," * (len(settings.label_col) > 1)
         outcome = "Predicted, but not scored." if split == "test" else "Left out."
-        findings.warnings.append(table.locations.fault(np.flatnonzero(parsed.blank), "A label cell is empty", outcome))
+        findings.warnings.append(table.locations.fault(np.flatnonzero(parsed.blank), cause, outcome))
     if split != "test" and (parsed.blank.all() or not (parsed.labelled.any() or findings.errors)):
         findings.error("No row has both a text and a label.", table.name)
     return rows
@@ -285,9 +285,9 @@ def _with_validation(
         held = none_held if folds.size else hold_out(train, settings, attempt, excluded)
         if (scored := folds >= 0 if folds.size else held).any():
             break
-    else:
-        return splits, none_held, no_folds
     findings.extend(attempt)
+    if not scored.any():
+        return splits, none_held, no_folds
     if seen.any() and excluded is None:
         findings.warn(
             "The starting model was trained on the validation rows too, which inflates the score. Add new rows."

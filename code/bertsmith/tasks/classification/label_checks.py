@@ -19,7 +19,9 @@ MAX_FRACTIONS, MAX_WHOLE_NUMBERS = 5, 20  # different labels, past which numbers
 
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _TAG = re.compile(r"O|[BIESLU]-\S+")
-_SPAN = re.compile(r"""[\[(][\[(\\"'\s]*+(\d+[\\"'\s]*,[\\"'\s]*){2}[^\W\d]|\[\s*\{.*["']start(_offset)?["']""")
+_SPAN = re.compile(
+    r"""[\[(][\[(\\"'\s]*+(\d+[\\"'\s]*,[\\"'\s]*){2}[^\W\d]|\[\s*\{.*["'](start|start_offset|span)["']"""
+)
 
 
 def check_task(cells: Collection[str], form: LabelForm, is_stated: bool, name: str, findings: Findings) -> None:

@@ -25,6 +25,7 @@ from bertsmith.settings.schema import Settings
 from bertsmith.tasks.classification.labels import LabelForm, ParsedLabels, clean_label, placeholders_among
 
 HEADINGS = {"label", "labels", "label name", "label_name", "name", "names", "class", "classes", "category", "intent"}
+REGIONS = {"EU", "EMEA", "APAC", "LATAM", "APJ", "SA", "AF", "OC", "ZA"}  # beside which NA is North America or Namibia
 _NUMBER = re.compile(r"-?\d+")
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 
@@ -193,9 +194,9 @@ def without_placeholders(
             values, labelled = each.values[:, kept], each.labelled.copy()
             labelled[rows] &= np.diff(values.indptr)[rows] > 0
             result[split] = ParsedLabels([each.names[index] for index in kept], values, labelled, each.blank)
-        elif split == "train" and suspects == {"NA"} and all(re.fullmatch("[A-Z]{2,5}", name) for name in trained):
+        elif split == "train" and suspects == {"NA"} and REGIONS.intersection(trained):
             findings.note(
-                "The label 'NA' is read as a class, because the others are such codes too.", tables[split].name
+                "The label 'NA' is read as a class, because other labels are regions too.", tables[split].name
             )
         elif split == "train" and (rows := rows_with(each.values, found)).size:
             fix = (
@@ -251,18 +252,20 @@ def _refuse_unlisted(parsed: ParsedLabels, table: Table, label_file: LabelFile, 
 
 
 def respell(
-    parsed: Mapping[str, ParsedLabels], label_file: LabelFile | None, stored: Sequence[str], findings: Findings
+    parsed: Mapping[str, ParsedLabels], tables: Mapping[str, Table], label_file: LabelFile | None, findings: Findings
 ) -> dict[str, ParsedLabels]:
-    used = sorted({name for split in parsed.values() for name in split.names})
+    used, stored = sorted({name for split in parsed.values() for name in split.names}), class_names(tables)
     meant = (label_file and _ids(used, label_file, findings)) or _whole_numbers(used, label_file, findings)
-    # One file's names also serve the ids in another, and the label file's names replace them.
+    # The label file's names replace those that a file stores, and these also serve the ids in another file.
     renames = label_file.by_id if label_file and set(stored).isdisjoint(label_file.labels) else {}
-    for index, name in enumerate(stored):
-        meant[name] = renames.get(str(index), name)
-        meant.setdefault(str(index), meant[name])
-    return {
-        split: replace(each, names=[meant.get(name, name) for name in each.names]) for split, each in parsed.items()
-    }
+    by_id = {str(index): renames.get(str(index), name) for index, name in enumerate(stored)}
+    by_name = dict(zip(stored, by_id.values(), strict=True))
+    respelled = {}
+    for split, each in parsed.items():
+        has_names = tables[split].class_names or by_name.keys() >= set(each.names)
+        own = meant | (by_name if has_names else by_name | by_id)
+        respelled[split] = replace(each, names=[own.get(name, name) for name in each.names])
+    return respelled
 
 
 def _number(name: str) -> str | None:

@@ -44,6 +44,7 @@ PLACEHOLDERS = {
         "missing",
     ),
     *("#n/a", "#na", "#null!", "#ref!", "#name?", "#value!", "#div/0!", "#num!", "-", "--", ".", "?", "(blank)"),
+    *("<missing>", "(empty)", "-nan", "1.#qnan", "#n/a n/a", "#nv"),
     *("unlabeled", "unlabelled", "-1", "-1.0", "-99", "-100", "-999", "-9999"),
 }
 GENERIC_COLUMNS = {"label", "labels"}
@@ -115,7 +116,9 @@ def read_list(cell: str) -> list[str] | None:
 
 
 def read_scores(cell: str) -> dict[str, float] | None:
-    """An object such as {"billing": 1.0, "login": 0.0}."""
+    """An object such as {"billing": 1.0, "login": 0.0}, also as pandas writes one into a CSV file."""
+    if '"' not in cell:
+        cell = re.sub(r"(?<=: )(True|False)\b", lambda word: word[0].lower(), cell.replace("'", '"'))
     with suppress(ValueError, AttributeError, RecursionError):
         scores = {clean_label(name): read_indicator(str(score)) for name, score in json.loads(cell).items()}
         if None not in scores.values():
