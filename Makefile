@@ -72,7 +72,14 @@ bench: install
 	$(BIN)/python benchmarks/speed.py $(BENCH)
 	$(BIN)/python benchmarks/operations.py
 
-bench-accuracy: install
+# SetFit brings its own versions of transformers and its other dependencies.
+.venv-setfit/done:
+	$(PYTHON) -m venv .venv-setfit
+	.venv-setfit/bin/pip --disable-pip-version-check install -q torch==$(TORCH_VERSION) $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX))
+	.venv-setfit/bin/pip --disable-pip-version-check install -q torch==$(TORCH_VERSION) setfit==1.2.0
+	touch $@
+
+bench-accuracy: install .venv-setfit/done
 	$(BIN)/python benchmarks/accuracy.py $(BENCH)
 
 bench-decisions: install

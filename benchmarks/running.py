@@ -43,12 +43,12 @@ def run_trainer(data, **options):
     return run([Path(__file__).with_name("trainer.py"), data], options)
 
 
-def run(command, options):
+def run(command, options, python=sys.executable):
     flags = [word for key, value in options.items() for word in ("--" + key.replace("_", "-"), value)]
     # With several GPUs the Trainer would split each batch among them.
     first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
     env = os.environ | {"CUDA_VISIBLE_DEVICES": first_gpu, "TRANSFORMERS_VERBOSITY": "error"}
-    words, start = [sys.executable, *map(str, [*command, *flags])], time.perf_counter()
+    words, start = [python, *map(str, [*command, *flags])], time.perf_counter()
     with subprocess.Popen(words, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         lines = [(time.perf_counter() - start, line) for line in process.stdout]
         _, status, usage = os.wait4(process.pid, 0)
