@@ -8,7 +8,7 @@ from pathlib import Path
 
 import conftest  # noqa: F401  (for its environment)
 from support import planting
-from support.data import LABELS, messages, write_folder, write_lines, write_rich
+from support.data import LABELS, messages, write_folder, write_lines, write_messages, write_rich
 from support.forms import hub_parquet, json_lines, save
 from support.planting import plant
 from support.running import predict, run
@@ -20,7 +20,8 @@ RICH = {"text_pair_col": "reply", "numeric_cols": "amount", "categorical_cols": 
 JOBS = {
     "rich": RICH | {"target_precision": 0.99, "max_seq_length": 16},
     "multi_label": {"target_precision": 0.5},
-    "hub": {},
+    "hub": {"folds": 0},
+    "mean": {"folds": 2, "pooling": "mean"},
     "typed": {"text_col": ["text", "stars"], "numeric_cols": "stars"},
     "masked": {"task": "masked_lm", "line_by_line": True},
     "causal": {"task": "causal_lm", "block_size": 32},
@@ -40,6 +41,8 @@ def prepare(name, job):
     if name == "hub":  # with near repeats and special tokens, and no validation file
         rows = [(f"@user{n} {text} [SEP]", LABELS.index(label)) for n, (text, (label,)) in enumerate(messages(26) * 2)]
         return save(job / "data/train.parquet", hub_parquet(*map(list, zip(*rows, strict=True)), LABELS))
+    if name == "mean":
+        return write_messages(job / "data/train.csv", messages(96))
     if name == "typed":
         records = [{"text": text, "stars": n / 8, "label": label} for n, (text, (label,)) in enumerate(messages(48))]
         save(job / "data/train.jsonl", json_lines(records))

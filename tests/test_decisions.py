@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 from scipy.special import expit, softmax
+from scipy.stats import binomtest
 from sklearn.metrics import f1_score
 
+from bertsmith.tasks.classification import metrics
 from bertsmith.tasks.classification.calibration import (
     CANDIDATES,
     CalibrationOptions,
@@ -15,7 +17,7 @@ from bertsmith.tasks.classification.calibration import (
     fit_thresholds,
     reliability,
 )
-from bertsmith.tasks.classification.metrics import f1_interval, score
+from bertsmith.tasks.classification.metrics import f1_interval, is_clearly_better, score
 from bertsmith.tasks.classification.postprocessing import postprocess
 
 
@@ -108,6 +110,40 @@ def test_the_interval_covers_the_true_score_about_19_times_in_20():
     assert np.diff(intervals).mean() < 0.18
 
 
+@pytest.mark.parametrize(
+    ("shares", "recalls", "rows"),
+    [
+        ([0.5, 0.5], [0.85, 0.85], 24),
+        ([0.98, 0.02], [0.995, 0.7], 100),
+        ([0.98, 0.02], [0.995, 0.7], 1000),
+        ([1 / 30] * 30, [0.8] * 30, 150),
+    ],
+    ids=["balanced", "2 positives", "20 positives", "30 labels"],
+)
+def test_the_interval_covers_rare_labels_too(shares, recalls, rows, monkeypatch):
+    """The rows are drawn label by label, as they are held out."""
+    monkeypatch.setattr(metrics, "RESAMPLES", 200)
+    rng, labels = np.random.default_rng(0), np.eye(len(shares), dtype=bool)
+
+    def draw(count):
+        truth = np.repeat(np.arange(len(shares)), np.rint(np.multiply(shares, count)).astype(int))
+        errors = (rng.random(len(truth)) > np.take(recalls, truth)) * rng.integers(1, len(shares), len(truth))
+        return labels[truth], labels[(truth + errors) % len(shares)]
+
+    true = score(*draw(200_000)).f1_macro
+    low, high = np.transpose([f1_interval(*draw(rows)) for _ in range(100)])
+    assert ((low <= true) & (true <= high)).mean() >= 0.9 and (high - low).mean() < 0.55
+
+
+def test_chance_seldom_gives_a_clear_lead_and_a_real_one_is_found():
+    rng, truth = np.random.default_rng(0), np.eye(2, dtype=bool)[np.arange(100) % 2]
+
+    def leads(accuracy, other):
+        return is_clearly_better(truth, *(truth ^ (rng.random((100, 1)) > each) for each in (accuracy, other)))
+
+    assert sum(leads(0.8, 0.8) for _ in range(40)) <= 4 and all(leads(0.95, 0.65) for _ in range(5))
+
+
 def test_ten_rows_without_a_mistake_still_leave_doubt():
     truth = np.eye(2, dtype=bool)[np.arange(10) % 2]
-    assert f1_interval(truth, truth) == pytest.approx((0.72, 1), abs=0.01)
+    assert f1_interval(truth, truth) == pytest.approx(binomtest(10, 10).proportion_ci(), abs=0.02)

@@ -29,7 +29,7 @@ from support.planting import PLANTED, plant
 from support.reference import plain_training, update_error, weights_of
 from support.running import predict, run, run_cold
 from support.serving import serving
-from support.tiny import FAMILIES, save_language_model, save_model
+from support.tiny import FAMILIES, save_language_model, save_model, save_sentence_encoder
 
 pytestmark = pytest.mark.gpu
 
@@ -94,6 +94,17 @@ def test_each_family_learns_in_the_default_precision(tmp_path, out, family, opti
     assert read_json(out / "model/model_config.json")["precision"] == ("bf16" if native_bf16 else "fp16")
     for figure in ("tokens_per_second", "peak_gpu_mb"):
         assert len(result.values(figure)) == 12
+
+
+def test_folds_and_candidates_with_mean_pooling(tmp_path, out, bert, replicas):
+    rows = [*messages(40), ("why", [""])]
+    path, encoder = write_messages(tmp_path / "rows.csv", rows), save_sentence_encoder(tmp_path / "start")
+    job = {"model_candidates": [str(encoder), str(bert)], "pooling": "mean", "folds": 2, "target_precision": 0.5}
+    train(path, out=out, epochs=1, processes=replicas, **job).ok()
+    assert len(val_scores(out)) == 40 and (out / "results/to_label.csv").exists()
+    on_gpu = [each["scores"] for each in predict(out, path)]
+    on_cpu = predict(out, path, env={"CUDA_VISIBLE_DEVICES": "", "SIMULATED_GPUS": "0 T4"})
+    assert on_gpu == [pytest.approx(each["scores"], abs=0.05) for each in on_cpu]
 
 
 def test_lamb_updates_all_tensors_together_as_it_does_one_by_one(data, tmp_path):

@@ -97,7 +97,7 @@ def test_a_text_that_every_group_has_does_not_prevent_holding_out(tmp_path):
 def test_a_job_holds_out_one_of_three_groups(tmp_path, out, bert):
     rows = [(text, "ab"[n % 2], n % 3) for n, text in enumerate(distinct_texts(30))]
     path = write_csv(tmp_path / "a.csv", [("text", "label", "user"), *rows])
-    run("train", path, out=out, model_name=bert, epochs=0, group_col="user", id_col="user").ok()
+    run("train", path, out=out, model_name=bert, epochs=0, group_col="user", id_col="user", folds=0).ok()
     held = [row["id"] for row in read_csv(out / "results/val_predictions.csv")]
     assert len(held) == 10 and len(set(held)) == 1
 
@@ -106,7 +106,7 @@ def test_labels_that_are_not_measured_are_named(tmp_path, bert):
     texts = distinct_texts(120)
     rows = [*((text, "big") for text in texts[:100]), *((text, "repeated") for text in texts[100:103] * 30)]
     rows += [(text, f"small {n}") for n, text in enumerate(texts[103:111])]
-    report = check(write_csv(tmp_path / "a.csv", [("text", "label"), *rows]), model_name=bert)
+    report = check(write_csv(tmp_path / "a.csv", [("text", "label"), *rows]), model_name=bert, folds=0)
     (message,) = [each["message"] for each in report["warnings"] if "does not measure" in each["message"]]
     assert "'big'" not in message and all(f"'{label}'" in message for _, label in rows[100:])
 

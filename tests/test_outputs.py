@@ -61,7 +61,7 @@ def test_the_toxic_comments_train_as_multi_label(out, bert):
 def test_a_lone_indicator_loads_in_a_plain_pipeline(tmp_path, out, bert):
     rows = [(text, int("billing" in labels)) for text, labels in messages(40)]
     path = write_csv(tmp_path / "rows.csv", [("text", "billing"), *rows])
-    run("train", path, out=out, model_name=bert, label_col="billing", multi_label=True, epochs=1).ok()
+    run("train", path, out=out, model_name=bert, label_col="billing", multi_label=True, epochs=1, folds=0).ok()
     assert_a_plain_pipeline_agrees(out, ["billing"])
 
 
@@ -71,12 +71,14 @@ def test_the_files_of_a_job(data, out, bert):
     run("train", data, out=out, model_name=bert, epochs=2, test_file="test.csv", do_lower_case="True").ok()
     model, results = out / "model", out / "results"
     assert {path.name for path in model.iterdir()} == {
-        *("model_out", "labels.csv", "model_config.json", "bertsmith.json", "labels_metadata.json", "test_result.csv")
+        *("model_out", "labels.csv", "model_config.json", "bertsmith.json", "labels_metadata.json", "test_result.csv"),
+        "trained_rows.npy",
     }
     assert {path.name for path in results.iterdir()} == {
         "metrics.json",
         "report.html",
         "val_predictions.csv",
+        "suspect_labels.csv",
         "test_result.csv",
     }
     assert len({path.stat().st_mode for path in model.rglob("*") if path.is_file()}) == 1
@@ -110,7 +112,7 @@ def test_one_file_is_enough(tmp_path, out, bert):
     path = write_csv(tmp_path / "rows.csv", [("key", "text", "label"), *rows])
     (tmp_path / "labels.csv").write_text("of\nanother\njob")
     run("train", path, out=out, model_name=bert, epochs=1, id_col="key").ok()
-    assert read_json(out / "results/metrics.json")["rows"] == {"train": 54, "val": 6}
+    assert read_json(out / "results/metrics.json")["rows"] == {"train": 60, "val": 60}
     assert all(int(row["id"]) + 2 == int(row["row"]) for row in read_csv(out / "results/val_predictions.csv"))
 
 
@@ -118,10 +120,13 @@ def test_the_best_epoch_is_saved_and_patience_stops_the_run(tmp_path, out, bert)
     data = write_folder(tmp_path / "data", train=60)
     # Labelled against the training rows, so that validation only gets worse.
     write_messages(data / "val.csv", [(text, [LABELS[LABELS.index(labels[0]) - 1]]) for text, labels in messages(30)])
-    result = run("train", data, out=out, model_name=bert, epochs=20, early_stopping_patience=2, **LEARNS).ok()
+    settings = LEARNS | {"epochs": 20, "early_stopping_patience": 6, "head_init": "random"}
+    result = run("train", data, out=out, model_name=bert, **settings).ok()
     metrics = read_json(out / "results/metrics.json")
-    best = max(metrics["history"], key=lambda entry: (entry["val"]["f1_macro"], -entry["val"]["loss"]))
-    assert len(metrics["history"]) == best["epoch"] + 2 < 20
+    top = max(metrics["history"], key=lambda entry: (entry["val"]["f1_macro"], -entry["val"]["loss"]))
+    best = metrics["history"][metrics["best_epoch"] - 1]
+    assert best["epoch"] < len(metrics["history"]) == top["epoch"] + 6 < 20
+    assert best["val"]["f1_macro"] > metrics["history"][-1]["val"]["f1_macro"]
     assert metrics["val"].items() >= best["val"].items()
     assert metrics["steps"] == metrics["history"][-1]["step"]
     for name in ("loss", "accuracy", "f1_macro", "f1_micro"):

@@ -21,7 +21,7 @@ from support.running import run, run_cold
 from support.tiny import FAMILIES, make_config, save_model
 
 CPU = torch.device("cpu")
-VARIANTS = [*((family, {}) for family in FAMILIES), ("modernbert", {"classifier_pooling": "mean"})]
+VARIANTS = [(family, overrides) for family in FAMILIES for overrides in ({}, {"classifier_pooling": "mean"})]
 each_variant = pytest.mark.parametrize(("family", "overrides"), VARIANTS)
 each_tiling = pytest.mark.parametrize("tiling", list(pack.TILINGS.values()), ids=list(pack.TILINGS))
 
@@ -47,7 +47,7 @@ def outputs(classifier, tokens, seed=0):
     torch.manual_seed(seed)
     logits = classifier(tokens)
     names, parameters = zip(*classifier.named_parameters(), strict=True)
-    gradients = torch.autograd.grad(logits.sin().sum(), parameters)
+    gradients = torch.autograd.grad(logits.sin().sum(), parameters, materialize_grads=True)
     return {"logits": logits.detach(), **dict(zip(names, gradients, strict=True))}
 
 

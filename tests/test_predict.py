@@ -92,7 +92,7 @@ def test_csv_lets_no_cell_become_a_formula(trained, tmp_path):
 def test_the_models_own_columns_are_the_default(tmp_path, out, bert):
     rows = [(n, text, "help", labels[0]) for n, (text, labels) in enumerate(messages(40))]
     path = write_csv(tmp_path / "rows.csv", [("key", "title", "body", "label"), *rows])
-    run("train", path, out=out, model_name=bert, text_col=["title", "body"], id_col="key", epochs=0).ok()
+    run("train", path, out=out, model_name=bert, text_col=["title", "body"], id_col="key", epochs=0, folds=0).ok()
     by_key = {each["key"]: each["scores"] for each in predict(out, path)}
     keys = [row["id"] for row in read_csv(out / "results/val_predictions.csv")]
     assert [by_key[key] for key in keys] == [pytest.approx(row, abs=1e-4) for row in val_scores(out)]

@@ -44,12 +44,14 @@ def test_the_probe_is_a_logistic_regression(tmp_path, out, family, multi_label, 
     data, start = write_folder(tmp_path / "data", 100, 9, multi_label), save_model(tmp_path / "start", family)
     run("train", data, out=out, model_name=start, epochs=0, class_weights=class_weights).ok()
     train, val = messages(100, 0, multi_label), messages(9, 1, multi_label)
+    weights = {label: 100 / 3 / sum(label in row for _, row in train) for label in LABELS}
+    train += [(label, [label]) for label in LABELS]
     fitted, scored = (features(out / "model/model_out", family, rows) for rows in (train, val))
     scaler = StandardScaler().fit(fitted)
     scaler.scale_ = np.maximum(scaler.scale_, 0.1 * scaler.scale_.mean())
 
     def predict(targets, c):
-        regression = LogisticRegression(C=c, tol=1e-8, class_weight=None if class_weights == "none" else "balanced")
+        regression = LogisticRegression(C=c, tol=1e-8, class_weight=None if class_weights == "none" else weights)
         return regression.fit(scaler.transform(fitted), targets).predict_proba(scaler.transform(scored))
 
     if multi_label:

@@ -88,9 +88,8 @@ def test_a_stop_saves_exports_and_resumes(train, out, unbroken, fault, status, s
     assert read_json(out / "model/bertsmith.json")["finished"] is False
     metrics = read_json(out / "results/metrics.json")
     assert (metrics["finished"], metrics["steps"]) == (False, step)
-    assert metrics["val"].get("loss") == (
-        metrics["history"][metrics["best_epoch"] - 1]["val"]["loss"] if metrics["history"] else None
-    )
+    by_epoch = [metrics["start"], *(each["val"] for each in metrics["history"])]
+    assert metrics["val"].get("loss") == by_epoch[metrics["best_epoch"] or 0].get("loss")
     assert f"Resuming at update {step}" in train(out).ok().stdout
     assert product(out) == unbroken
     assert read_json(out / "model/bertsmith.json")["finished"] is True

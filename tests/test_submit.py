@@ -16,6 +16,7 @@ from support.data import ROOT, messages, read_json, write_job, write_messages
 from support.forms import LAYOUTS, save
 from support.reading import read
 from support.running import run, run_cold, running
+from support.tiny import save_model
 
 WHERE = {"image": IMAGE_URI, "role": ROLE, "bucket": BUCKET}
 
@@ -96,11 +97,20 @@ def test_a_job_goes_up_runs_and_comes_back(submit, aws, data, tmp_path, out, ber
     assert {key: float(found[-1]) for key, found in charted.items() if found} == pytest.approx(expected, rel=1e-5)
 
 
+def test_candidates_and_descriptions_go_with_the_job(submit, aws, data, bert, tmp_path):
+    (tmp_path / "about.csv").write_text("label,description\nbilling,money\n")
+    models = [str(bert), str(save_model(tmp_path / "other", "roberta"))]
+    submit(data, model_name=None, model_candidates=models, label_descriptions=tmp_path / "about.csv", epochs=0)
+    shutil.rmtree(tmp_path / "other"), (tmp_path / "about.csv").unlink()
+    run_what_was_submitted(aws, aws.requests("CreateTrainingJob")[0], tmp_path / "ml")
+    assert len(read_json(tmp_path / "ml/output/data/metrics.json")["candidates"]) == 2
+
+
 def test_one_file_goes_without_its_neighbours_but_with_a_local_model(submit, aws, data, tmp_path):
     (data / "labels.csv").write_text("of\nanother\njob\n")
     submit(data / "train.csv", test_file="val.csv", epochs=0)
     run_what_was_submitted(aws, aws.requests("CreateTrainingJob")[0], tmp_path / "ml")
-    assert read_json(tmp_path / "ml/output/data/metrics.json")["rows"] == {"train": 27, "val": 3, "test": 9}
+    assert read_json(tmp_path / "ml/output/data/metrics.json")["rows"] == {"train": 30, "val": 30, "test": 9}
 
 
 @pytest.mark.parametrize(

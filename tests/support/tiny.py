@@ -74,6 +74,13 @@ def save_model(folder, family="bert", labels=None, **overrides):
     return folder
 
 
+def save_sentence_encoder(folder, family="bert", **overrides):
+    """With the file in which sentence-transformers records its pooling."""
+    (save_model(folder, family, **overrides) / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode_mean_tokens": True}))
+    return folder
+
+
 def save_language_model(folder, family, **overrides):
     torch.manual_seed(0)
     kind = transformers.AutoModelForCausalLM if family == "gpt2" else transformers.AutoModelForMaskedLM

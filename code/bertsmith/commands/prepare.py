@@ -55,16 +55,10 @@ def check_inputs(resolved: Resolved, inputs: Inputs, scratch: Path, findings: Fi
     dataset = spec.read(settings, inputs, findings) if resolved.faulty.isdisjoint(DATA_KEYS) else None
     if resolved.faulty.isdisjoint(MODEL_KEYS):
         with findings.collecting():
-            names_model = "model" in inputs.channels or not resolved.origins.keys().isdisjoint(
-                {*MODEL_KEYS, "model_candidates"}
-            )
-            if (
-                dataset
-                and not names_model
-                and settings.format_version > 1
-                and (language := dataset.language()) not in ("en", None)
-            ):
-                settings = with_multilingual_default(settings, str(language), inputs, scratch, findings)
+            is_named = "model" in inputs.channels or resolved.origins.keys() & {*MODEL_KEYS, "model_candidates"}
+            language = dataset.language() if dataset and not is_named and settings.format_version > 1 else None
+            if language and language != "en":
+                settings = with_multilingual_default(settings, language, inputs, scratch, findings)
             for number, name in enumerate(settings.model_candidates[1:]):
                 find_model(settings.model_copy(update={"model_name": name}), inputs, scratch / str(number), findings)
             model = find_model(settings, inputs, scratch, findings)

@@ -16,6 +16,7 @@ from bertsmith.data.table import TEXT, RowLocations
 from bertsmith.errors import Findings, plural, quote
 
 # What pandas, databases and spreadsheets write where a join found nothing.
+MIN_WORDS = 20  # different ones, to tell a language by
 STAND_INS = ["nan", "NaN", "<NA>", "NULL", "\\N", "#N/A", "#REF!", "#NAME?", "#VALUE!"]
 MIN_LOST_SHARE = 0.01  # people do write "???" now and then
 
@@ -48,8 +49,10 @@ def check_texts(splits: Mapping[str, Rows], findings: Findings) -> None:
 def detect_language(texts: pa.ChunkedArray) -> str | None:
     """The one that most of five samples are in, since chardet reads only the start of what it is given."""
     rows = np.random.default_rng(0).integers(len(texts), size=(5, 25)).tolist()
-    samples = ("\n".join(texts[row].as_py()[:200] for row in sample).encode() for sample in rows)
-    return Counter(chardet.detect(sample)["language"] for sample in samples).most_common(1)[0][0]
+    samples = ["\n".join(texts[row].as_py()[:200] for row in sample).lower() for sample in rows]
+    if len(set(re.findall(r"[^\W\d]+", " ".join(samples)))) < MIN_WORDS:
+        return None
+    return Counter(chardet.detect(sample.encode())["language"] for sample in samples).most_common(1)[0][0]
 
 
 def _check_leaks(rows: Rows, train: Rows, findings: Findings) -> None:

@@ -100,12 +100,15 @@ def _tokenizer_location(name: str, inputs: Inputs) -> Location:
 
 def _pretrained(settings: Settings, inputs: Inputs, scratch: Path, findings: Findings) -> ModelSource:
     if channel := inputs.channels.get("model"):
+        if settings.model_candidates:
+            raise UserError("model_candidates chooses the model, but the job has a model channel. Leave one out.")
         if settings.finetuned_model:
             findings.warn("finetuned_model is ignored, because the job has a model channel.")
         return _from_path(channel, "the model channel", settings, inputs, scratch)
     if name := settings.finetuned_model:
         return _from_path(_finetuned_path(name, inputs), f"finetuned_model {quote(name)}", settings, inputs, scratch)
-    location = _named_location(settings.model_name, inputs, scratch)
+    key = "model_candidates" if settings.model_candidates else "model_name"
+    location = _named_location(settings.model_name, inputs, scratch, key)
     if isinstance(location, Path):
         require_weights(location)
     return ModelSource(settings.model_name, _read_config(location), location, location)
@@ -146,18 +149,18 @@ def _places(name: str, inputs: Inputs) -> list[Path]:
     return [*(folder / baked_name(name) for folder in _baked(inputs)), inputs.folder / name, _home_expanded(name)]
 
 
-def _named_location(name: str, inputs: Inputs, scratch: Path) -> Location:
+def _named_location(name: str, inputs: Inputs, scratch: Path, key: str = "model_name") -> Location:
     for path in _places(name, inputs):
         if os.path.exists(path):
             unpacked = unpack_if_archive(path, scratch / "named")
             if folder := checkpoint_folder(unpacked):
                 return folder
             raise UserError(
-                f"model_name {quote(name)} leads to {path}, which is not a folder with a config.json. "
+                f"{key} {quote(name)} leads to {path}, which is not a folder with a config.json. "
                 + describe_contents(unpacked)
             )
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise UserError(f"model_name {quote(name)} is not a local folder. Correct the path, or give a hub name.")
+        raise UserError(f"{key} {quote(name)} is not a local folder. Correct the path, or give a hub name.")
     try:
         hub.fetch_config(name)
     except UserError as error:

@@ -242,7 +242,7 @@ def log_lines(scored: ClassifierMetrics, comparison: Comparison | None, state: T
     if state.history and state.best_epoch == 0:
         tuned = state.history[-1].val.get("f1_macro") or 0.0
         yield (
-            f"Fine-tuning gave macro F1 {tuned:.3f}, which is not clearly better than the {before:.3f} before it. "
+            f"Fine-tuning gave macro F1 {tuned:.3f}, which is not clearly better than the linear probe's {before:.3f}. "
             "The model is therefore saved without fine-tuning."
         )
     elif before > after + NOTABLE_LOSS:

@@ -39,8 +39,8 @@ def read_label_texts(settings: Settings, inputs: Inputs, label_set: LabelSet, fi
     pairs += [(label, words) for label in labels if label not in described and (words := as_words(label))]
     if not pairs:
         return None
-    sources = "names and descriptions" if described else "names"
-    findings.note(f"The linear probe also learns from the {sources} of {plural(len(dict(pairs)), 'label')}.")
+    if part:
+        findings.note(f"Describes {len(described):,} of the {plural(len(labels), 'label')}.", part.name)
     position, count = {label: index for index, label in enumerate(labels)}, len(pairs)
     cells = (np.ones(count, np.float32), (np.arange(count), [position[label] for label, _ in pairs]))
     targets = sparse.csr_array(cells, shape=(count, len(label_set.all_names)))

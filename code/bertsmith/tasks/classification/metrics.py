@@ -142,24 +142,21 @@ def score(truth: Mask, chosen: Mask) -> Score:
 def f1_interval(truth: Mask, chosen: Mask) -> tuple[float, float]:
     """A Bayesian bootstrap over rows, with one more row of the rarest label.
 
-    That row is missed for the lower end and found for the upper one, since a bootstrap alone never sees an outcome
-    that the rows lack. For a single proportion, this gives the Clopper-Pearson interval.
+    A bootstrap alone never sees an outcome that the rows lack. So that row is mistaken for the next rarest label at
+    the lower end, and found at the upper one. For a single proportion, this gives the Clopper-Pearson interval.
     """
     present = truth.any(axis=0)
     if not present.any():
         return 0.0, 1.0
     hits, claims = _counts(truth[:, present], widened(chosen, truth)[:, present])
-    rng, rarest = np.random.default_rng(0), claims.sum(axis=1).argmin()
+    rng, rarity = np.random.default_rng(0), claims.sum(axis=1).argsort().argsort()
     samples = []
     for _ in range(min(RESAMPLES, max(50, MAX_DRAWS // len(truth)))):
-        weights, extra = rng.exponential(size=len(truth)), np.zeros(present.sum())
-        right, claimed, extra[rarest] = hits @ weights, claims @ weights, rng.exponential()
-        samples.append(
-            [
-                (2 * each).mean()
-                for each in (right / claimed, right / (claimed + extra), (right + extra) / (claimed + 2 * extra))
-            ]
-        )
+        weights, extra = rng.exponential(size=len(truth)), rng.exponential()
+        right, claimed = hits @ weights, claims @ weights
+        found, mistaken = extra * (rarity == 0), extra * (rarity <= 1)
+        halves = right / claimed, right / (claimed + mistaken), (right + found) / (claimed + 2 * found)
+        samples.append(2 * np.mean(halves, axis=1))
     plain, low, high = np.transpose(samples)
     # Macro F1 on few rows for each label comes out too low, and the bootstrap's lower still by about as much.
     bias = max(0.0, score(truth, chosen).f1_macro - plain.mean())

@@ -77,7 +77,7 @@ class ClassificationTask:
         self._centroids: Centroids | None = None
         self._unlabelled: list[Unlabelled] = []
         self.starts_at_random = not (loaded.kept_labels or self._uses_probe)
-        self.start_competes = job.format_version > 1 and not self.starts_at_random
+        self.start_competes = job.format_version > 1 and self._uses_probe and not loaded.kept_labels
 
     def network(self, packed: PackedOptions | None) -> Classifier:
         return Classifier(self.loaded.model, packed, self._job.prepared.feature_config.column_features)
@@ -100,7 +100,8 @@ class ClassificationTask:
         head = "The rest of the head" if kept else "The head"
         if new and self._uses_probe:
             log(f"{head} is new. Fitting it as a linear probe on the frozen encoder's features.")
-            log(f"Fitted the head on {plural(probe.fit_outputs(new), 'row')}.")
+            described = ", and on the labels' names or descriptions" * bool(label_texts)
+            log(f"Fitted the head on {plural(probe.fit_outputs(new), 'row')}{described}.")
         elif new:
             log(f"{head} is new, and starts at random.")
 
@@ -134,23 +135,23 @@ class ClassificationTask:
         return metrics.get("f1_macro") or 0.0, -(metrics.get("loss") or 0.0)
 
     def keeps_latest(self, evaluations: Mapping[int, Evaluation], store: Store) -> bool:
-        """The latest has had more of the schedule, so only a clear lead beats it. But on little data, where
-        fine-tuning often does no good, it needs a clear lead over the linear probe."""
+        """The latest has had more of the schedule, so only a clear lead beats it. But a sentence encoder often
+        gains nothing from fine-tuning on little data, so there the latest needs a clear lead over the linear probe."""
         if self._job.format_version == 1:
             return is_best_so_far(self, evaluations)
         targets = store.targets(np.arange(len(store)), len(self._label_set.all_names))
         tunes = self._label_set.multi_label and len(store) >= MIN_CALIBRATION_ROWS
         options, chosen = CalibrationOptions(self._label_set.multi_label, None, tunes), {}
-        for epoch, each in evaluations.items():
+        for epoch in sorted(evaluations.keys() - ([] if self.start_competes else [0])):
+            each = evaluations[epoch]
             decisions = fit_decisions(options, each.logits, each.distances, targets)
             chosen[epoch] = postprocess(decisions, options.multi_label, each.logits, each.distances).chosen
         truth, latest = targets >= POSITIVE, chosen.pop(max(chosen))
         if any(is_clearly_better(truth, earlier, latest) for earlier in chosen.values()):
             return False
-        is_probe = 0 in chosen and not self.loaded.kept_labels
-        return not (is_probe and len(self._stores["train"]) <= LITTLE_DATA) or is_clearly_better(
-            truth, latest, chosen[0]
-        )
+        if 0 in chosen and is_mean_pooled(self.loaded.model.config) and len(self._stores["train"]) <= LITTLE_DATA:
+            return is_clearly_better(truth, latest, chosen[0])
+        return True
 
     def check_health(self, network: Classifier, before: float, val: Evaluation | None) -> None:
         logits = sample_logits(network, self._stores["train"], self._replica)
