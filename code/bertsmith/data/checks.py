@@ -16,9 +16,9 @@ from bertsmith.data.table import TEXT, RowLocations
 from bertsmith.errors import Findings, plural, quote
 
 # What pandas, databases and spreadsheets write where a join found nothing.
-MIN_WORDS = 20  # different ones, to tell a language by
 STAND_INS = ["nan", "NaN", "<NA>", "NULL", "\\N", "#N/A", "#REF!", "#NAME?", "#VALUE!"]
 MIN_LOST_SHARE = 0.01  # people do write "???" now and then
+MIN_WORDS = 20  # different ones, to tell a language by
 
 # UTF-8 read as cp1252 or Latin-1: a lead byte, then continuation bytes. Honest text can have one such pair, as
 # a French word before a closing quote does, so it takes a telltale lead or two sequences in a row.
