@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 from bertsmith.errors import UserError
 
 if TYPE_CHECKING:
+    from bertsmith.api import Evaluation, Run, check, evaluate, train
     from bertsmith.serving.predictor import Predictor
 
 __version__ = "0.1.0"
-__all__ = ["METRIC_DEFINITIONS", "Predictor", "UserError"]
+__all__ = ["METRIC_DEFINITIONS", "Evaluation", "Predictor", "Run", "UserError", "check", "evaluate", "train"]
 
 # What SageMaker needs to chart a job's metrics, and a tuner to aim at one. A tuner takes at most twenty.
 _SCORES = ("loss", "accuracy", "f1_macro", "f1_micro", "roc_auc", "answered", "answered_precision", "perplexity")
@@ -22,8 +23,14 @@ METRIC_DEFINITIONS = [
 ]
 
 
-def __getattr__(name: str) -> object:
-    """The predictor brings in torch, which takes seconds."""
-    if name != "Predictor":
-        raise AttributeError(f"module 'bertsmith' has no attribute {name!r}")
-    return import_module("bertsmith.serving.predictor").Predictor
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        """These take seconds to import, so that waits for their first use."""
+        if name not in __all__:
+            raise AttributeError(f"module 'bertsmith' has no attribute {name!r}")
+        return getattr(import_module("bertsmith.serving.predictor" if name == "Predictor" else "bertsmith.api"), name)

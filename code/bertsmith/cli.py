@@ -19,18 +19,19 @@ from bertsmith.files import local_outputs
 from bertsmith.process import log_error, prepare_process
 from bertsmith.serving.options import ServerOptions
 from bertsmith.settings.reference import describe, groups
-from bertsmith.settings.schema import READING_KEYS, Settings
+from bertsmith.settings.schema import EVALUATE_KEYS, READING_KEYS, Settings
 from bertsmith.settings.values import SWITCH_WORDS
 
 DATA_HELP = "a training file, or a folder with train.csv; without it, the SageMaker job in /opt/ml"
 MODEL_HELP = "the model/ folder that training wrote, or its model.tar.gz"
-OWN_FLAGS = ("--help", "--json", "--out")
+OWN_FLAGS = ("--help", "--json", "--out", "--against")
 AFTER_A_STOP = {
     "predict": "The predictions are not complete.",
+    "evaluate": "No results are written.",
     "serve": "The server has shut down.",
     "submit": "No job was started.",
 }
-BARE_FLAGS = ("--spot", "--dry-run")
+BARE_FLAGS = ("--spot", "--dry-run", "--explain")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -56,6 +57,9 @@ def build_parser() -> argparse.ArgumentParser:
     predict.add_argument("file", metavar="FILE", help="in any form that training reads, or plain text; - for stdin")
     predict.add_argument("--out", metavar="FILE", type=Path, help="default: standard output")
     predict.add_argument("--format", metavar="csv|jsonl", help="default: by the name of --out, or csv")
+    predict.add_argument("--keep", metavar="COLS", help="columns to copy into the predictions, as in id,customer")
+    predict.add_argument("--top-k", metavar="N", help="how many labels to list; default: 3 in CSV, all in JSON")
+    predict.add_argument("--explain", metavar="true", help="add the words that drove each answer")
     predict.add_argument("--max-new-tokens", metavar="N", help="for a causal language model; default: 50")
     _list_flags(
         predict,
@@ -64,6 +68,15 @@ def build_parser() -> argparse.ArgumentParser:
         READING_KEYS,
         "The columns default to those that the model was trained on.",
     )
+
+    evaluate = command("evaluate", "MODEL FILE", "score a model on labelled rows, or compare two")
+    evaluate.add_argument("model", metavar="MODEL", type=Path, help=MODEL_HELP)
+    evaluate.add_argument("file", metavar="FILE", type=Path, help="labelled rows, in any form that training reads")
+    evaluate.add_argument("--out", metavar="DIR", type=Path, help="where the metrics, predictions and report go")
+    evaluate.add_argument("--against", metavar="MODEL", type=Path, help="another model, to compare on the same rows")
+    evaluate.add_argument("--min-score", metavar="X", help="exit with status 2 if macro F1 is lower")
+    reading = [key for key in EVALUATE_KEYS if key != "min_score"]
+    _list_flags(evaluate, "reading the file", Settings, reading, "These default to those of the model's training.")
 
     serve = command("serve", "[MODEL]", "answer over HTTP, as a SageMaker endpoint")
     serve.add_argument("model", metavar="MODEL", nargs="?", type=Path, help=f"{MODEL_HELP}; default: /opt/ml/model")
@@ -128,6 +141,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log_error(str(failure))
     if is_job:
         container.report_failure(str(failure))
+    container.report_exit_message(str(failure))
     return failure.status
 
 
@@ -142,6 +156,10 @@ def _run(options: argparse.Namespace, flags: dict[str, object]) -> int:
             return check(options.data, flags, options.json)
         case "predict":
             return predict(options.model, options.file, options.out, flags)
+        case "evaluate":
+            from bertsmith.commands.evaluate import evaluate
+
+            return evaluate(options.model, options.file, options.out, options.against, flags)
         case "serve":
             return serve(options.model, flags)
         case "submit":

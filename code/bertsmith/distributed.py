@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bertsmith import stopping
+from bertsmith.errors import UserError, first_line, quote
 
 
 @dataclass(frozen=True)
@@ -60,3 +61,11 @@ def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
     """From pinned memory the copy joins the GPU's queue, so the host prepares batches ahead of the device."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def usable_device(name: str | None) -> torch.device:
+    """For predicting. By default a GPU, if there is one."""
+    try:
+        return torch.zeros(1, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f"Cannot use the device {quote(name)}: {first_line(error)}.") from None

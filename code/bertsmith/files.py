@@ -14,7 +14,8 @@ from typing import Any
 
 from bertsmith.errors import UserError, names
 
-METRICS, TEST_RESULT = "metrics.json", "test_result.csv"
+METRICS, REPORT, TEST_RESULT = "metrics.json", "report.html", "test_result.csv"
+PREDICTIONS, CHANGED_ROWS = "predictions.csv", "changed_rows.csv"  # of `evaluate`
 CENTROIDS, COLUMN_WEIGHTS = "landmarks.safetensors", "columns.safetensors"
 TRAINED_ROWS, SUSPECT_LABELS, TO_LABEL = "trained_rows.npy", "suspect_labels.csv", "to_label.csv"
 # What one job writes and the next may not, and so has to clear away.
@@ -61,6 +62,8 @@ class Inputs:
     baked_models: tuple[Path, ...] = ()
     hosts: Hosts | None = None
     instance_type: str | None = None
+    frames: Mapping[str, Path] = field(default_factory=dict)  # by split: tables that were given in Python
+    flags_origin: str = "flag"
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,7 @@ class Job(BaseModel):
     precision: Precision
     progress_bar: bool
     candidates: tuple["Job", ...] = ()  # the same job with each of the other models to choose from
+    run: str = ""  # as in the model's manifest
     validates_only: bool = False  # one fit of several, whose weights are not kept
 
     @property

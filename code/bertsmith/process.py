@@ -10,6 +10,7 @@ import sys
 import warnings
 from typing import TextIO
 
+PROGRESS_VARIABLE = "BERTSMITH_PROGRESS_SECONDS"  # for a parent that draws a bar from the log's lines
 _METRIC_SIGN = re.compile(r"(?<=\w)=(?=[0-9.eE+-]+;)")  # as in val_loss=0.1;
 
 

@@ -85,6 +85,14 @@ def report_failure(message: str | None) -> None:
         pass  # the log has the message too
 
 
+def report_exit_message(message: str) -> None:
+    """In a Processing job, this file's start becomes the ExitMessage."""
+    if (base_dir() / "config/processingjobconfig.json").is_file():
+        with suppress(OSError):
+            (base_dir() / "output").mkdir(exist_ok=True)
+            (base_dir() / "output/message").write_text(message + "\n", encoding="utf-8", errors="backslashreplace")
+
+
 def _read_config(base: Path) -> tuple[Hosts | None, str | None, dict[str, Any]]:
     """The hosts, their instance type and the channels. A hand-made tree may lack either file."""
     config = base / "input/config"

@@ -25,22 +25,28 @@ LABELS_SHOWN = 12
 
 
 def check(data: Path | None, flags: Flags, as_json: bool) -> int:
+    summary = check_job(data, flags, quiet=as_json)
+    if as_json:
+        log_json(summary)
+    return 0 if summary["ok"] else 2
+
+
+def check_job(data: Path | Inputs | None, flags: Flags, quiet: bool) -> dict[str, Any]:
+    """Unless it is `quiet`, it logs the summary and raises the errors."""
     findings, checked, prepared = Findings(), Checked(None, None), None
     with stopping.interrupting(), findings.collecting():
         inputs = find_inputs(data, findings)
         own = {key: value for key, value in flags.items() if key in InstanceOptions.model_fields}
         cluster = _named_cluster(validated(InstanceOptions, own))
         resolved = resolve_settings(inputs, {key: value for key, value in flags.items() if key not in own}, findings)
-        if not as_json:
+        if not quiet:
             log("\n".join(settings_lines(resolved)))
         checked, prepared = run_checks(resolved, inputs, cluster, findings)
-    if as_json:
-        log_json(summary_json(checked, prepared, findings))
-        return 2 if findings.errors else 0
-    log_summary(summary_lines(checked, prepared, findings), findings)
-    warnings = f", with {plural(len(findings.warnings), 'warning')}" if findings.warnings else ""
-    log(f"Ready to train{warnings}.")
-    return 0
+    if not quiet:
+        log_summary(summary_lines(checked, prepared, findings), findings)
+        warnings = f", with {plural(len(findings.warnings), 'warning')}" if findings.warnings else ""
+        log(f"Ready to train{warnings}.")
+    return summary_json(checked, prepared, findings)
 
 
 def run_checks(
@@ -48,7 +54,8 @@ def run_checks(
 ) -> tuple[Checked, Prepared | None]:
     """Every check, with the tokens thrown away afterwards. Without a cluster, the job is one for this machine."""
     with scratch_folder() as scratch:
-        settings, found, prepared = resolved.settings, check_inputs(resolved, inputs, scratch, findings), None
+        resolved, found = check_inputs(resolved, inputs, scratch, findings)
+        settings, prepared = resolved.settings, None
         if cluster:
             check_cluster(settings, cluster, findings)
         if found.dataset and found.model and not findings.errors:
@@ -63,7 +70,9 @@ def run_checks(
     return found, prepared
 
 
-def find_inputs(data: Path | None, findings: Findings) -> Inputs:
+def find_inputs(data: Path | Inputs | None, findings: Findings) -> Inputs:
+    if isinstance(data, Inputs):
+        return data
     return container.job_inputs(findings) if data is None else local_inputs(data)
 
 

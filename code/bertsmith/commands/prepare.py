@@ -3,13 +3,16 @@
 None of them loads weights or imports torch.
 """
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bertsmith.data.featurizer import FeatureConfig
+from bertsmith.data.inherit import inherit
 from bertsmith.data.rows import LabelSet
 from bertsmith.data.sampler import BatchSchedule, make_schedule
+from bertsmith.data.sources import find_sources
 from bertsmith.data.store import Store
 from bertsmith.errors import Findings, plural, quote
 from bertsmith.files import Inputs
@@ -18,9 +21,12 @@ from bertsmith.models.config import (
     choose_length,
     choose_pooling,
     complete_config,
+    default_length,
     load_config,
     load_tokenizer,
 )
+from bertsmith.models.folders import saved_settings
+from bertsmith.models.manifest import MANIFEST, read_manifest
 from bertsmith.models.source import ModelSource, description_folder, find_model, with_multilingual_default
 from bertsmith.settings.resolve import Resolved, resolve
 from bertsmith.settings.schema import MODEL_KEYS, Settings
@@ -49,23 +55,58 @@ def resolve_settings(inputs: Inputs, flags: Flags, findings: Findings) -> Resolv
     return apply_task(resolve(inputs, flags, findings), findings)
 
 
-def check_inputs(resolved: Resolved, inputs: Inputs, scratch: Path, findings: Findings) -> Checked:
-    """The quick checks: files, labels and the model's config. They do without transformers too."""
+def check_inputs(resolved: Resolved, inputs: Inputs, scratch: Path, findings: Findings) -> tuple[Resolved, Checked]:
+    """The quick checks: files, labels and the model's config. They do without transformers too.
+
+    The settings that it returns include those that are inherited from the starting model.
+    """
     settings, spec, model = resolved.settings, TASKS[resolved.settings.task], None
-    dataset = spec.read(settings, inputs, findings) if resolved.faulty.isdisjoint(DATA_KEYS) else None
-    if resolved.faulty.isdisjoint(MODEL_KEYS):
-        with findings.collecting():
-            is_named = "model" in inputs.channels or resolved.origins.keys() & {*MODEL_KEYS, "model_candidates"}
-            language = dataset.language() if dataset and not is_named and settings.format_version > 1 else None
+    can_read, can_find = (resolved.faulty.isdisjoint(keys) for keys in (DATA_KEYS, MODEL_KEYS))
+    is_named = "model" in inputs.channels or resolved.origins.keys() & {*MODEL_KEYS, "model_candidates"}
+    of_model = Findings()  # reported after those of the data
+    if can_find and is_named:
+        with of_model.collecting():
+            model = find_model(settings, inputs, scratch, of_model)
+            if can_read and settings.format_version > 1 and not settings.model_candidates:
+                resolved = _with_inherited(resolved, model, inputs, findings)
+    settings = resolved.settings
+    dataset = spec.read(settings, inputs, findings) if can_read else None
+    findings.extend(of_model)
+    with findings.collecting():
+        if can_find and not is_named:
+            language = dataset.language() if dataset and settings.format_version > 1 else None
             if language and language != "en":
                 settings = with_multilingual_default(settings, language, inputs, scratch, findings)
+            model = find_model(settings, inputs, scratch, findings)
+        if model:
             for number, name in enumerate(settings.model_candidates[1:]):
                 find_model(settings.model_copy(update={"model_name": name}), inputs, scratch / str(number), findings)
-            model = find_model(settings, inputs, scratch, findings)
             _compare_model_type(settings.model_type, model, findings)
             spec.check_model(settings, model, findings)
             choose_length(settings, model.config, model.title, "long_text" in spec.settings)
-    return Checked(dataset, model, spec.is_corpus)
+    return resolved, Checked(dataset, model, spec.is_corpus)
+
+
+def _with_inherited(resolved: Resolved, model: ModelSource, inputs: Inputs, findings: Findings) -> Resolved:
+    """A model that bertsmith trained for the same task passes on how it read its file and its texts."""
+    settings, folder = resolved.settings, Path(model.checkpoint)
+    if not (model.has_weights and folder.name == "model_out" and (folder.parent / MANIFEST).is_file()):
+        return resolved
+    manifest = read_manifest(folder.parent)
+    if manifest.task != settings.task or TASKS[settings.task].is_corpus:
+        return resolved
+    earlier, changes = saved_settings(folder, manifest), {}
+    if source := find_sources(settings, inputs, False, Findings()).get("train"):
+        changes = inherit(earlier, settings, resolved.origins, source.parts[0], "train")
+    usual = settings.model_copy(update={"max_seq_length": default_length(model.config)})
+    for key in ("long_text", "max_windows", "max_seq_length"):
+        if key not in resolved.origins and getattr(earlier, key) != getattr(usual, key):
+            changes[key] = getattr(earlier, key)
+    if changes:
+        shown = ", ".join(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in changes.items())
+        findings.note(f"Inherited from the starting model: {shown}.")
+    origins = {**resolved.origins, **dict.fromkeys(changes, "the starting model")}
+    return replace(resolved, settings=settings.model_copy(update=changes), origins=origins)
 
 
 def _compare_model_type(stated: str | None, model: ModelSource, findings: Findings) -> None:

@@ -20,17 +20,18 @@ from bertsmith.errors import Findings, UserError, merged
 from bertsmith.files import Hosts, Inputs, Outputs, locked, require_writable, scratch_folder
 from bertsmith.hardware import detect_machine
 from bertsmith.job import Job
+from bertsmith.models.manifest import holds_finished_model
 from bertsmith.models.source import StartingModel, weights_folder
 from bertsmith.process import log
 from bertsmith.settings.resolve import Resolved
 from bertsmith.settings.schema import SINCE_FORMAT_2, Settings
-from bertsmith.training.fingerprint import checkpoint_manifests, fingerprint_against, take_digests
+from bertsmith.training.fingerprint import checkpoint_manifests, fingerprint_against, model_run_name, take_digests
 
 if TYPE_CHECKING:
     from bertsmith.training.launch import HostGroup
 
 
-def train(data: Path | None, outputs: Outputs, flags: Flags) -> int:
+def train(data: Path | Inputs | None, outputs: Outputs, flags: Flags) -> int:
     # The SDK's local mode gives a job a terminal, but what it keeps is a log.
     progress_bar = data is not None and sys.stdout.isatty()
     findings = Findings()
@@ -58,6 +59,14 @@ def train(data: Path | None, outputs: Outputs, flags: Flags) -> int:
             job = (may_be_older and _version_1_job(prepare_as, outputs)) or prepare_as(Settings.format_version)
             if host_group and (oldest := host_group.oldest_format(job.format_version)) < job.format_version:
                 job = prepare_as(oldest)
+            run = model_run_name(job)
+            candidates = tuple(each.model_copy(update={"run": run}) for each in job.candidates)
+            job = job.model_copy(update={"run": run, "candidates": candidates})
+            if writes and holds_finished_model(outputs.model, unless_run=run):
+                log(
+                    f"Warning: {outputs.model} holds the finished model of a different run, which this job will "
+                    "replace when it finishes. To keep that model, stop now and choose another output folder."
+                )
             pa.default_memory_pool().release_unused()
 
             from bertsmith.training.launch import launch
@@ -105,7 +114,8 @@ def prepare_job(
 ) -> Job:
     """The rows are in memory only until this returns; from then on there is just the token store."""
     prepared = None
-    settings, checked = resolved.settings, check_inputs(resolved, inputs, scratch, findings)
+    resolved, checked = check_inputs(resolved, inputs, scratch, findings)
+    settings = resolved.settings
     dataset, model = checked.dataset, checked.model
     with findings.collecting():
         for folder in filter(None, (outputs.model, outputs.results, outputs.checkpoints, outputs.tensorboard)):

@@ -33,6 +33,7 @@ class LabelSet:
     labels: tuple[str, ...]  # the model's outputs
     multi_label: bool
     unseen: tuple[str, ...] = ()  # only in validation or test rows, which the model must then get wrong
+    ids: Mapping[str, str] = field(default_factory=dict, compare=False)  # what a number in a label column means
 
     @property
     def all_names(self) -> tuple[str, ...]:
@@ -45,6 +46,7 @@ class Example:
     pair: str = ""
     cells: Mapping[str, str | float] = field(default_factory=dict)  # of the numeric and categorical columns
     max_new_tokens: int | None = None
+    explain: bool = False
 
     @property
     def is_empty(self) -> bool:

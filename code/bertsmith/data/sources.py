@@ -167,6 +167,8 @@ def find_split(split: str, settings: Settings, inputs: Inputs, is_corpus: bool, 
     channel = next((inputs.channels[name] for name in SPLIT_NAMES[split] if name in inputs.channels), None)
     if split == "train" and inputs.train_file and settings.train_file:
         raise UserError("DATA is a file and train_file is set too. Give DATA as the folder, or leave train_file out.")
+    if frame := inputs.frames.get(split):
+        return Source(frame.name, (Part(frame.name, frame),))
     if split == "train" and inputs.train_file:
         return find_named(inputs.train_file, key, [inputs.folder])
     if given := getattr(settings, key):

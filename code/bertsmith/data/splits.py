@@ -41,6 +41,13 @@ def read_tables(settings: Settings, inputs: Inputs, findings: Findings) -> dict[
     return {split: _joined(name, [table for _, table in pairs]) for split, (name, pairs) in splits.items() if pairs}
 
 
+def read_table(source: Source, settings: Settings, findings: Findings) -> Table | None:
+    """Rows to score, which must have labels."""
+    pairs = _read_parts(source, "test", settings, findings, needs_labels=True)
+    _report_unused_sections(pairs, findings)
+    return _joined(source.name, [table for _, table in pairs]) if pairs else None
+
+
 def _beside_training(split: str, training: Pairs, settings: Settings) -> Source | None:
     """A file with a part called train may hold the other splits too."""
     if not training or getattr(settings, f"{split}_file"):
@@ -53,13 +60,15 @@ def _beside_training(split: str, training: Pairs, settings: Settings) -> Source 
     return Source(name, (Part(name, part.path, section),))
 
 
-def _read_parts(source: Source, split: str, settings: Settings, findings: Findings) -> Pairs:
+def _read_parts(
+    source: Source, split: str, settings: Settings, findings: Findings, needs_labels: bool = False
+) -> Pairs:
     pairs, earlier_errors = [], len(findings.errors)
     for part in source.parts:
         with findings.collecting():
             table = read_part(part, split, settings, findings)
             if table.header or len(table):
-                has_labels = any(column in table.cells for column in settings.label_col)
+                has_labels = needs_labels or any(column in table.cells for column in settings.label_col)
                 require_columns(table, split != "test" or has_labels, settings, findings, needs_groups=split == "train")
                 pairs.append((part, table))
             elif len(source.parts) > 1:

@@ -204,9 +204,9 @@ class Store:
         """Each row's `file`, `row`, `text` and, if it has them, `id` and `text_pair`."""
         return self._read(("file", "row", "id", "text", "text_pair"), rows)
 
-    def examples(self) -> Iterator[Example]:
+    def examples(self, rows: Indices | None = None) -> Iterator[Example]:
         cells = [name for name in self._table.column_names if name.startswith(CELL)]
-        for row in self._read(("text", "text_pair", *cells), None):
+        for row in self._read(("text", "text_pair", *cells), rows):
             yield Example(row["text"], row.get("text_pair", ""), {name[len(CELL) :]: row[name] for name in cells})
 
     def _read(self, columns: Sequence[str], rows: Indices | None) -> Iterator[dict[str, Any]]:

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from bertsmith.errors import UserError, first_line, names, quote
+from bertsmith.errors import Findings, UserError, first_line, names, quote
 from bertsmith.files import (
     CENTROIDS,
     COLUMN_WEIGHTS,
@@ -24,6 +24,8 @@ from bertsmith.files import (
 from bertsmith.models.config import default_length, position_limit
 from bertsmith.models.manifest import MANIFEST, Manifest, read_manifest
 from bertsmith.settings import values
+from bertsmith.settings.resolve import merge
+from bertsmith.settings.schema import Settings
 
 WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
 WEIGHT_FILES = (("model.safetensors*", "model-*.safetensors"), ("pytorch_model*.bin*",))  # by preference
@@ -227,6 +229,25 @@ def describe_saved(checkpoint: Path) -> Manifest | None:
         multi_label=config.get("problem_type") == "multi_label_classification" or len(by_id) == 1,
         max_seq_length=default_length(config),
     )
+
+
+def saved_settings(checkpoint: Path, manifest: Manifest) -> Settings:
+    """Those that say how its training read a file. The manifest has all but the labels' and the groups'."""
+    path = checkpoint.parent / "model_config.json"
+    stored = read_json_object(path) if checkpoint.name == "model_out" and path.is_file() else {}
+    given = {
+        key: stored[key]
+        for key in ("label_col", "label_separator", "group_col", "header", "encoding", "delimiter", "quoting")
+        if key in stored
+    }
+    columns = {
+        f"{kind}_cols": tuple(each.name for each in manifest.columns if each.kind == kind)
+        for kind in ("numeric", "categorical")
+    }
+    own = manifest.model_dump(
+        include={"text_col", "text_pair_col", "id_col", "long_text", "max_windows", "max_seq_length"}
+    )
+    return merge({"model": given}, Findings()).settings.model_copy(update=own | columns)
 
 
 def are_names(labels: tuple[str, ...]) -> bool:

@@ -31,6 +31,7 @@ class Decisions(Frozen):
     temperature: float = Field(default=1.0, gt=0)
     offsets: tuple[float, ...] | None = None  # multi-label: added to each label's logit, after the temperature
     thresholds: tuple[float, ...] | None = None  # multi-label: the score that each label must exceed
+    min_label_precision: float | None = None  # that the thresholds aim at. One of 1 could not reach it
     abstention: Abstention | None = None
 
 
@@ -38,7 +39,9 @@ class Manifest(FeatureConfig):
     format_version: int = FORMAT_VERSION
     bertsmith_version: str = __version__
     finished: bool = True
+    run: str | None = None  # the same for jobs that give the same model
     labels: tuple[str, ...] = ()
+    label_ids: dict[str, str] | None = None  # what a number in a label column meant in training
     multi_label: bool = False
     decisions: Decisions = Decisions()
 
@@ -67,8 +70,9 @@ def read_manifest(folder: Path) -> Manifest:
         raise UserError(f"Damaged ({cause}). Copy the model again.", name) from None
 
 
-def holds_finished_model(folder: Path) -> bool:
+def holds_finished_model(folder: Path, unless_run: str = "") -> bool:
     try:
-        return bool(read_json_object(folder / MANIFEST).get("finished"))
+        content = read_json_object(folder / MANIFEST)
+        return bool(content.get("finished")) and content.get("run") != unless_run
     except UserError:
         return False

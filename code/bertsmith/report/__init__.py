@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
 from functools import cache
 from math import ceil, floor, log10
 from pathlib import Path
@@ -85,12 +86,13 @@ class ReportData:
     settings: Mapping[str, Any]
     origins: Mapping[str, str]
     warnings: Sequence[str]
+    is_training: bool = True  # or `evaluate` wrote it, and `base_model` is the model under evaluation
 
 
 def write_page(path: Path, template: Path, report: ReportData, **details: object) -> None:
     """`template` lies in a task's folder, and may extend page.html."""
     page = load_template(template)
-    text = page.render(report=report, version=__version__, frame=FRAME, **details)
+    text = page.render(report=report, version=__version__, date=date.today(), frame=FRAME, **details)
     path.write_text(text, encoding="utf-8", errors="replace")
 
 
@@ -112,7 +114,8 @@ def load_template(path: Path) -> jinja2.Template:
 
 def learning_curves(report: ReportData, title: str, metrics: Mapping[str, str]) -> list[Chart]:
     """The loss, and beside it the validation metrics that `metrics` names."""
-    history = report.summary["history"]
+    if not (history := report.summary.get("history")):
+        return []
     stages = [(0, report.summary["start"]), *((epoch["step"], epoch["val"]) for epoch in history)]
 
     def validation(key: str) -> list[Point]:
@@ -122,7 +125,7 @@ def learning_curves(report: ReportData, title: str, metrics: Mapping[str, str]) 
     losses = {"validation": validation("loss"), "training": max(by_epoch, list(report.losses), key=len)}
     scores = {name: validation(key) for key, name in metrics.items()}
     drawn = (line_chart(name, "update", series, whole_x=True) for name, series in (("Loss", losses), (title, scores)))
-    return list(filter(None, drawn)) if history else []
+    return list(filter(None, drawn))
 
 
 def _figure(value: float | None) -> str:

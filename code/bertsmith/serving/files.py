@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -22,14 +22,14 @@ from bertsmith.data.table import Table, fault_in_rows
 from bertsmith.errors import Findings, UserError, names, quote, refuse_unknown_options, suggestion
 from bertsmith.files import escape_formula, replacing, require_writable
 from bertsmith.models.manifest import Manifest
-from bertsmith.serving.inputs import Predict, read_input, read_max_new_tokens
+from bertsmith.serving.inputs import Predict, PredictOptions, read_input, read_predict_options
 from bertsmith.settings.resolve import merge
 from bertsmith.settings.schema import READING_KEYS, Settings
 from bertsmith.tasks import TASKS
 from bertsmith.tasks.base import Cells, Prediction
 
 FORMATS = ("csv", "jsonl")
-PREDICTION_KEYS = ("labels", "scores", "abstained", "completion", "fills")  # an id column so named is written as `id`
+PREDICTION_KEYS = ("labels", "scores", "abstained", "completion", "fills", "explanation")
 NOT_WRITTEN = (".xlsx", ".xls", ".parquet", ".gz", ".zip", ".tsv")
 
 
@@ -40,13 +40,14 @@ class Reading:
     part: Part
     manifest: Manifest  # with the model's columns under the names that the part gives them
     settings: Settings
+    keep: tuple[str, ...]
 
     @property
     def inputs(self) -> tuple[str, ...]:
         return (*self.manifest.text_col, *self.manifest.other_cols)
 
     def run(self, findings: Findings, sink: Callable[[Table], None]) -> Table:
-        columns = (*self.inputs, *filter(None, [self.manifest.id_col]))
+        columns = (*self.inputs, *filter(None, [self.manifest.id_col]), *self.keep)
         stream = Stream(columns, sink, likely_encoding=self.manifest.training_format.encoding)
         return read_part(self.part, "test", self.settings, findings, stream)
 
@@ -56,22 +57,23 @@ class CheckedFile:
     readings: list[Reading]
     id_col: str | None
     format: str
-    max_new_tokens: int | None
+    options: PredictOptions
     out: Path | None
     findings: Findings
 
 
-def check_file(name: str, manifest: Manifest, options: Mapping[str, object], out: Path | None) -> CheckedFile:
+def check_file(file: str | Source, manifest: Manifest, options: Mapping[str, object], out: Path | None) -> CheckedFile:
     """Reads it through once, so that a fault in the last row is found before any prediction is written."""
-    refuse_unknown_options("predict", options, ("format", "max_new_tokens", *READING_KEYS))
+    refuse_unknown_options("predict", options, ("format", *PredictOptions.model_fields, *READING_KEYS))
     findings, chosen = Findings(), _format(options.get("format"), out)
-    max_new_tokens = read_max_new_tokens(options.get("max_new_tokens"))
+    own = read_predict_options(manifest, {key: options[key] for key in PredictOptions.model_fields if key in options})
     resolved = merge({"option": {key: options[key] for key in READING_KEYS if key in options}}, findings)
     findings.raise_errors()
     if resolved.settings.text_pair_col and not manifest.text_pair_col:
         raise UserError("text_pair_col is given, but the model was not trained on pairs. Leave it out.")
     given = resolved.settings.model_dump(include=set(resolved.origins))
-    source = find_named(name, "FILE", [Path()])
+    source = find_named(file, "FILE", [Path()]) if isinstance(file, str) else file
+    name = source.name
     if not TASKS[manifest.task].is_corpus and manifest.format_version > 1:  # format 1 read each line of each file
         settings = Settings.model_construct().model_copy(update={"text_col": manifest.text_col} | given)
         source = as_class_folders(source, settings, flat=manifest.training_format.class_folders)
@@ -82,16 +84,20 @@ def check_file(name: str, manifest: Manifest, options: Mapping[str, object], out
     readings, id_col = [], None
     for part in source.parts:
         with findings.collecting():
-            table, reading = _read_through(list(_readings(part, manifest, given)), findings)
+            table, reading = _read_through(list(_readings(part, manifest, given, own.keep)), findings)
             if "id_col" in given and table.header and not table.has([given["id_col"]]):
                 raise _no_column([given["id_col"]], table, "Set id_col.")
+            if absent := [column for column in own.keep if table.header and column not in table.cells]:
+                raise _no_column(absent, table, "Correct keep.")
             readings.append(reading)
             id_col = reading.manifest.id_col if table.has([reading.manifest.id_col or ""]) else id_col
     findings.raise_errors()
-    return CheckedFile(readings, id_col, chosen, max_new_tokens, out, findings)
+    if taken := [column for column in own.keep if column in _answer_names(manifest, own)]:
+        raise UserError(f"keep names {names(taken)}, which the predictions have too. Rename that column.", name)
+    return CheckedFile(readings, id_col, chosen, own, out, findings)
 
 
-def _readings(part: Part, manifest: Manifest, given: dict[str, Any]) -> Iterator[Reading]:
+def _readings(part: Part, manifest: Manifest, given: dict[str, Any], keep: tuple[str, ...]) -> Iterator[Reading]:
     """The likeliest first: as the training file was read, and then by the usual names and by detection."""
     trained, is_lines = manifest.training_format, part.suffix == ".txt"
     stored = {key: value for key in ("header", "delimiter", "quoting") if (value := getattr(trained, key)) is not None}
@@ -118,7 +124,7 @@ def _readings(part: Part, manifest: Manifest, given: dict[str, Any]) -> Iterator
             tried.append(values)
             columns = {key: values[key] for key in ("text_col", "text_pair_col", "id_col")}
             settings = Settings.model_construct().model_copy(update=values | others).for_format(manifest.format_version)
-            yield Reading(part, manifest.model_copy(update=columns), settings)
+            yield Reading(part, manifest.model_copy(update=columns), settings, keep)
 
 
 def records_of(table: Table) -> Iterator[dict[str, str]]:
@@ -220,10 +226,11 @@ class _RowFaults:
 
 def write_predictions(checked: CheckedFile, predict: Predict) -> int:
     with _opened(checked.out) as file:
-        writer = _Writer(file, checked, predict)
-        for reading in checked.readings:
-            reading.run(Findings(), partial(writer.write, reading.manifest))
-    return writer.rows
+        if checked.format == "jsonl":
+            return each_prediction(checked, predict, lambda row: print(json.dumps(row, ensure_ascii=False), file=file))
+        writer = csv.writer(file)
+        writer.writerow(map(escape_formula, header_of(checked)))
+        return each_prediction(checked, predict, lambda row: writer.writerow(map(_csv_cell, row.values())))
 
 
 @contextmanager
@@ -237,33 +244,54 @@ def _opened(out: Path | None) -> Iterator[TextIO]:
             yield file
 
 
-class _Writer:
-    def __init__(self, file: TextIO, checked: CheckedFile, predict: Predict) -> None:
-        self._file, self._checked, self._predict, self.rows = file, checked, predict, 0
-        manifest, id_col = checked.readings[0].manifest, checked.id_col or ""
-        header = _cells(Example(""), TASKS[manifest.task].empty_prediction(manifest), manifest)
-        self._id_field = "id" if id_col.isdecimal() or id_col in (*header, *PREDICTION_KEYS) else id_col
-        self._csv = csv.writer(file)
-        if checked.format == "csv":
-            self._csv.writerow(map(escape_formula, self._id({}, manifest) | header))
+def each_prediction(checked: CheckedFile, predict: Predict, sink: Callable[[Cells], object]) -> int:
+    """Hands on a row for each of the file's, as it is answered, and returns their number."""
+    options, counts = checked.options, list[int]()
 
-    def write(self, manifest: Manifest, table: Table) -> None:
+    def answer(manifest: Manifest, table: Table) -> None:
         records = list(records_of(table))
-        examples = [read_input(manifest, record, self._checked.max_new_tokens) for record in records]
-        for record, example, prediction in zip(records, examples, self._predict(examples), strict=True):
-            if self._checked.format == "csv":
-                self._csv.writerow(
-                    map(escape_formula, (self._id(record, manifest) | _cells(example, prediction, manifest)).values())
-                )
-            else:
-                self._file.write(json.dumps(self._id(record, manifest) | prediction, ensure_ascii=False) + "\n")
-        self.rows += len(records)
+        examples = [
+            replace(read_input(manifest, record, options.max_new_tokens), explain=options.explain) for record in records
+        ]
+        copied = _copied(checked, manifest)
+        for record, example, prediction in zip(records, examples, predict(examples), strict=True):
+            is_csv = checked.format == "csv"
+            own = _cells(example, prediction, manifest, options) if is_csv else options.shorten(prediction)
+            sink({name: record.get(column, "") for name, column in copied.items()} | own)
+        counts.append(len(records))
 
-    def _id(self, record: Mapping[str, str], manifest: Manifest) -> Cells:
-        return {self._id_field: record.get(manifest.id_col or "", "")} if self._checked.id_col else {}
+    for reading in checked.readings:
+        reading.run(Findings(), partial(answer, reading.manifest))
+    return sum(counts)
 
 
-def _cells(example: Example, prediction: Prediction, manifest: Manifest) -> Cells:
+def header_of(checked: CheckedFile) -> list[str]:
+    manifest = checked.readings[0].manifest
+    return list(_copied(checked, manifest) | _empty_cells(manifest, checked.options))
+
+
+def _copied(checked: CheckedFile, manifest: Manifest) -> dict[str, str]:
+    """The file's columns that go into the predictions, by their names there."""
+    kept = {column: column for column in checked.options.keep}
+    if not (name := checked.id_col):
+        return kept
+    is_taken = name in (*PREDICTION_KEYS, *_empty_cells(manifest, checked.options))
+    return {"id" if name.isdecimal() or is_taken else name: manifest.id_col or ""} | kept
+
+
+def _answer_names(manifest: Manifest, options: PredictOptions) -> set[str]:
+    return {*PREDICTION_KEYS, *_empty_cells(manifest, options)} - {"text", "text_pair"}
+
+
+def _empty_cells(manifest: Manifest, options: PredictOptions) -> Cells:
+    return _cells(Example(""), TASKS[manifest.task].empty_prediction(manifest), manifest, options)
+
+
+def _cells(example: Example, prediction: Prediction, manifest: Manifest, options: PredictOptions) -> Cells:
     given: Cells = {"text": example.text} | ({"text_pair": example.pair} if manifest.text_pair_col else {})
-    cells = given | TASKS[manifest.task].file_cells(prediction, manifest)
-    return {name: json.dumps(cell) if isinstance(cell, bool) else cell for name, cell in cells.items()}
+    explanation = {"explanation": prediction.get("explanation")} if options.explain else {}
+    return given | TASKS[manifest.task].file_cells(prediction, manifest, options.top_k) | explanation
+
+
+def _csv_cell(cell: object) -> object:
+    return json.dumps(cell, ensure_ascii=False) if isinstance(cell, bool | list) else escape_formula(cell)

@@ -3,14 +3,20 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from heapq import nlargest
 from numbers import Real
+from operator import itemgetter
 from typing import Any
+
+from pydantic import BaseModel, Field
 
 from bertsmith.data.columns import NumericColumn, is_number
 from bertsmith.data.formats.json import ABSENT, look_up
 from bertsmith.data.rows import Example
 from bertsmith.errors import UserError, names, quote
 from bertsmith.models.manifest import Manifest
+from bertsmith.settings.resolve import validated
+from bertsmith.settings.schema import Columns, Integer, Switch
 from bertsmith.settings.values import read_integer, whole_characters
 from bertsmith.tasks import TASKS
 from bertsmith.tasks.base import Prediction
@@ -19,6 +25,28 @@ Input = str | Mapping[str, Any]
 Predict = Callable[[Iterable[Example]], Iterator[Prediction]]
 
 MAX_NEW_TOKENS = 256
+
+
+class PredictOptions(BaseModel):
+    keep: Columns = ()
+    top_k: Integer | None = Field(None, ge=1)
+    explain: Switch = False
+    max_new_tokens: object = None
+
+    def shorten(self, prediction: Prediction) -> Prediction:
+        if self.top_k is None:
+            return prediction
+        return prediction | {"scores": dict(nlargest(self.top_k, prediction["scores"].items(), itemgetter(1)))}
+
+
+def read_predict_options(manifest: Manifest, given: Mapping[str, object]) -> PredictOptions:
+    if isinstance(keep := given.get("keep"), str) and not keep.lstrip().startswith("["):
+        given = {**given, "keep": [name.strip() for name in keep.split(",")]}
+    options = validated(PredictOptions, given)
+    read_max_new_tokens(options.max_new_tokens)
+    if (options.top_k or options.explain) and not TASKS[manifest.task].has_scores:
+        raise UserError(f"top_k and explain are for classifiers, but this model's task is {manifest.task}.")
+    return options
 
 
 def read_input(manifest: Manifest, item: object, max_new_tokens: object = None) -> Example:

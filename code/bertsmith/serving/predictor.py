@@ -3,28 +3,42 @@
 import os
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import overload
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
-import torch
+import pyarrow as pa
 
+from bertsmith.data.frames import FRAME, Frame, write_frame
 from bertsmith.data.rows import Example
-from bertsmith.errors import UserError, first_line, merged, quote
+from bertsmith.data.sources import Part, Source
+from bertsmith.distributed import usable_device
+from bertsmith.errors import merged, refuse_unknown_options
+from bertsmith.files import scratch_folder
 from bertsmith.models.folders import open_model
 from bertsmith.models.manifest import Manifest
-from bertsmith.serving.files import check_file, write_predictions
-from bertsmith.serving.inputs import Input, Predict, is_missing, read_inputs
+from bertsmith.serving.files import CheckedFile, check_file, each_prediction, header_of, write_predictions
+from bertsmith.serving.inputs import Input, Predict, is_missing, read_inputs, read_predict_options
 from bertsmith.tasks import TASKS
-from bertsmith.tasks.base import Prediction
+from bertsmith.tasks.base import Cells, Prediction
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 BLOCK = 1024  # rows that are tokenized, sorted by length and answered together
 
 
+class Options(TypedDict, total=False):
+    top_k: int | None
+    explain: bool
+    keep: str | Sequence[str]
+
+
 def load(folder: Path, manifest: Manifest, device: str | None = None) -> Predict:
     """What `predict`, `serve` and Predictor all call."""
-    pipeline = TASKS[manifest.task].load_pipeline(folder, manifest, _usable(device))
+    pipeline = TASKS[manifest.task].load_pipeline(folder, manifest, usable_device(device))
     lock = threading.Lock()  # neither a tokenizer nor a hook may be shared
 
     def predict(examples: Iterable[Example]) -> Iterator[Prediction]:
@@ -35,13 +49,6 @@ def load(folder: Path, manifest: Manifest, device: str | None = None) -> Predict
             yield from predictions
 
     return predict
-
-
-def _usable(name: str | None) -> torch.device:
-    try:
-        return torch.zeros(1, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(f"Cannot use the device {quote(name)}: {first_line(error)}.") from None
 
 
 class Predictor:
@@ -60,21 +67,49 @@ class Predictor:
         return list(self._manifest.labels)
 
     @overload
-    def predict(self, inputs: Input) -> Prediction: ...  # type: ignore[overload-overlap]
+    def predict(self, inputs: Input, **options: Unpack[Options]) -> Prediction: ...  # type: ignore[overload-overlap]
     @overload
-    def predict(self, inputs: Iterable[Input]) -> list[Prediction]: ...
-    def predict(self, inputs: Input | Iterable[Input]) -> Prediction | list[Prediction]:
-        """One prediction for a text or a mapping of columns; a list of them, in order, for several."""
+    def predict(self, inputs: "pd.DataFrame", **options: Unpack[Options]) -> "pd.DataFrame": ...  # type: ignore[overload-overlap]
+    @overload
+    def predict(self, inputs: Iterable[Input], **options: Unpack[Options]) -> list[Prediction]: ...
+    def predict(self, inputs: Any, **options: Unpack[Options]) -> "Prediction | list[Prediction] | pd.DataFrame":
+        """One prediction for a text or a mapping of columns, and a list of them, in order, for several.
+
+        For a DataFrame it is a DataFrame on the same index, with the columns that `bertsmith predict` writes.
+        `top_k` limits the labels listed, `explain` adds the words behind each answer, and `keep` copies columns.
+        """
+        if hasattr(type(inputs), "columns") or isinstance(inputs, pa.RecordBatchReader):
+            return self._predict_frame(inputs, options)
         if isinstance(inputs, str | Mapping) or not isinstance(inputs, Iterable):
-            return self.predict([inputs])[0]
-        if hasattr(inputs, "columns"):  # to iterate over a data frame would classify its column names
-            raise UserError('Give a table as its rows, as in frame.to_dict("records"), or give one column.')
+            return self.predict([inputs], **options)[0]
+        refuse_unknown_options("predict on texts", options, ("top_k", "explain"))
+        own = read_predict_options(self._manifest, options)
         items = ({"text": "", "text_pair": ""} if is_missing(item) else item for item in inputs)
-        return list(self._predict(read_inputs(self._manifest, items)))
+        examples = (replace(example, explain=own.explain) for example in read_inputs(self._manifest, items))
+        return list(map(own.shorten, self._predict(examples)))
+
+    def _predict_frame(self, frame: Frame, options: Mapping[str, object]) -> "pd.DataFrame":
+        import pandas as pd
+
+        rows = list[Cells]()
+        with scratch_folder() as scratch:
+            source = Source(FRAME, (Part(FRAME, write_frame(frame, scratch / FRAME)),))
+            checked = _warning_of(check_file(source, self._manifest, options, None), stacklevel=4)
+            each_prediction(checked, self._predict, rows.append)
+        if not isinstance(frame, pd.DataFrame):
+            return pd.DataFrame(rows, columns=header_of(checked))
+        answers = pd.DataFrame(rows, frame.index, header_of(checked))
+        for name in {checked.id_col, *checked.options.keep}.intersection(frame.columns, answers.columns):
+            answers[name] = frame[name].array  # with its own type, where a file would give text
+        return answers
 
     def predict_file(self, file: str | os.PathLike[str], out: str | os.PathLike[str], **options: object) -> int:
         """As `bertsmith predict`, whose flags are the options. Returns the number of rows."""
-        checked = check_file(os.fspath(file), self._manifest, options, Path(out))
-        for warning in merged(checked.findings.warnings):
-            warnings.warn(str(warning), stacklevel=2)
+        checked = _warning_of(check_file(os.fspath(file), self._manifest, options, Path(out)), stacklevel=3)
         return write_predictions(checked, self._predict)
+
+
+def _warning_of(checked: CheckedFile, stacklevel: int) -> CheckedFile:
+    for warning in merged(checked.findings.warnings):
+        warnings.warn(str(warning), stacklevel=stacklevel)
+    return checked

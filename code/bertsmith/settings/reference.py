@@ -1,11 +1,14 @@
-"""The reference page, from the schema: `python -m bertsmith.settings.reference > docs/settings.md`."""
+"""What `make docs` derives from the schema: docs/settings.md, and the types of the Python functions' arguments."""
 
 import json
-from typing import Literal, get_args, get_origin
+import sys
+from collections.abc import Iterable
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from bertsmith.settings.schema import COMMON_KEYS, GROUP_STARTS, Settings
+from bertsmith.settings.schema import COMMON_KEYS, EVALUATE_KEYS, GROUP_STARTS, Settings
 
 INTRODUCTION = """\
 # Settings
@@ -21,7 +24,7 @@ You can give a setting in three places. These all set the same thing:
 | A flag | `--max-seq-length 128` |
 
 A flag wins over a hyperparameter, and a hyperparameter wins over the file. The log starts with each value and
-where it came from.
+where it came from. In [Python](python.md), an argument such as `max_seq_length=128` takes the place of a flag.
 
 SageMaker passes every hyperparameter as a string, so each value is parsed according to its setting's type. It is
 never evaluated as code. JSON quotes around a value make no difference.
@@ -38,6 +41,17 @@ are ignored.
 
 Below, an *update* is one optimizer step, and a *replica* is one training process, usually one per GPU.
 """
+
+TYPED_INTRODUCTION = '''\
+"""The settings as keyword arguments, for type checkers. Generated from schema.py by `make docs`."""
+
+import os
+from collections.abc import Sequence
+from typing import Literal, TypedDict
+
+Text = str | os.PathLike[str]
+Columns = str | int | Sequence[str | int]
+'''
 
 
 def describe(field: FieldInfo) -> str:
@@ -68,5 +82,24 @@ def page() -> str:
     return "\n".join(lines)
 
 
+def typed_module() -> str:
+    def typed_dict(name: str, base: str, keys: Iterable[str]) -> str:
+        lines = (f"    {key}: {_argument_type(Settings.model_fields[key].annotation)} | None\n" for key in keys)
+        return f"\n\nclass {name}({base}, total=False):\n{''.join(lines)}"
+
+    others = (key for key in Settings.model_fields if key not in EVALUATE_KEYS)
+    evaluate = typed_dict("EvaluateSettings", "TypedDict", EVALUATE_KEYS)
+    return TYPED_INTRODUCTION + evaluate + typed_dict("TrainSettings", "EvaluateSettings", others)
+
+
+def _argument_type(annotation: Any) -> str:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin in (Union, UnionType, Annotated):
+        return _argument_type(next(each for each in arguments if each is not NoneType))
+    if origin is Literal:
+        return f"Literal{json.dumps(arguments)}"
+    return "Columns" if origin is tuple else "Text" if annotation is str else str(annotation.__name__)
+
+
 if __name__ == "__main__":
-    print(page(), end="")
+    print(typed_module() if sys.argv[1:] == ["typed"] else page(), end="")

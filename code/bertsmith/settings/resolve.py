@@ -65,7 +65,7 @@ def resolve(inputs: Inputs, flags: Mapping[str, object], findings: Findings) -> 
             with findings.collecting():
                 sources[origin] = read_json_object(path, parse_float=str)  # run_text 1.10 is not 1.1
             unreadable |= origin not in sources
-    resolved = merge({**sources, "flag": flags}, findings)
+    resolved = merge({**sources, inputs.flags_origin: flags}, findings)
     return Resolved(resolved.settings, resolved.origins, frozenset(KEYS)) if unreadable else resolved
 
 

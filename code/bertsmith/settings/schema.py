@@ -27,6 +27,7 @@ SINCE_FORMAT_2 = ("group_col", "folds", "label_descriptions", "model_candidates"
 MODEL_KEYS = ("model_name", "finetuned_model", "model_config_file", "tokenizer_name")
 # Those that `predict` takes too.
 READING_KEYS = ("text_col", "text_pair_col", "id_col", "header", "encoding", "delimiter", "quoting")
+EVALUATE_KEYS = (*READING_KEYS, "label_col", "label_separator", "label_file", "min_score")
 
 
 # `--help` lists these first, and then the rest in groups. Each group runs from the setting named here to the next.
@@ -187,6 +188,9 @@ class Settings(BaseModel):
 
     target_precision: Number | None = Field(None, gt=0, le=1)
     """Makes the model abstain on its least confident rows, so that this share of its answers is right."""
+    min_label_precision: Number | None = Field(None, gt=0, le=1)
+    """For multi-label: each label's [threshold](decisions.md#a-precision-for-each-label) is the lowest at which this
+    share of the rows that get the label are right."""
     min_score: Number | None = Field(None, ge=0, le=1)
     """Fails the job, and saves no model, if the report's macro F1 is lower."""
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from bertsmith.data.featurizer import FeatureConfig
 from bertsmith.data.rows import Example, LabelSet
+from bertsmith.data.sources import Source
 from bertsmith.data.store import Store
 from bertsmith.data.table import Indices, Matrix
 from bertsmith.errors import Findings, UserError
@@ -51,15 +52,18 @@ class TaskSpec:
     is_corpus: bool = False  # unlabelled text, for which a folder of .txt files will do
     read: Callable[[Settings, Inputs, Findings], Dataset | None]
 
-    # Only these two import torch, and only when they are called.
+    # Only these three import torch, and only when they are called.
     load_task: Callable[[Job, Mapping[str, Store], Replica], Task]
     load_pipeline: Callable[[Path, Manifest, torch.device], Pipeline]
+    # For `bertsmith evaluate`. The second model is one to compare with, and the folder is for scratch files.
+    evaluate: Callable[[StoredModel, StoredModel | None, Path, Findings], Results] | None = None
 
     # Inputs and outputs of a prediction
     prepare_text: Callable[[str, Manifest], str] = lambda text, manifest: text  # may raise UserError
     generates: bool = False  # takes max_new_tokens, and needs many forward passes for a row
+    has_scores: bool = False  # for each label, and so takes top_k and explain
     empty_prediction: Callable[[Manifest], Prediction]  # its cells give a CSV file its header
-    file_cells: Callable[[Prediction, Manifest], Cells]  # for `predict`
+    file_cells: Callable[[Prediction, Manifest, int | None], Cells]  # for `predict`, with so many labels
     response_cells: Callable[[Prediction, int | None], Cells]  # for the endpoint, with at most so many labels
     fast_bert_response: Callable[[Prediction], object] | None = None  # to the request {"text": ...}
 
@@ -107,6 +111,18 @@ class Dataset(Protocol):
 
 
 @dataclass(frozen=True)
+class StoredModel:
+    """A model to evaluate, with the rows to score it on and the settings to read them by."""
+
+    title: str
+    folder: Path
+    manifest: Manifest
+    settings: Settings
+    inputs: Inputs
+    source: Source
+
+
+@dataclass(frozen=True)
 class Evaluation:
     metrics: Metrics  # empty if no row has a label
     logits: Matrix = field(default_factory=lambda: np.zeros(0))  # for a task that needs them after training
@@ -121,7 +137,7 @@ class Results:
 
     summary: Mapping[str, Any]  # for metrics.json, with the keys `val` and `test`
     write_results: Callable[[Path, ReportData], None]
-    write_model_files: Callable[[Path, ReportData], None]
+    write_model_files: Callable[[Path, ReportData], None] = lambda folder, report: None
     manifest: Mapping[str, Any] = field(default_factory=dict)  # for bertsmith.json
     log_lines: Sequence[str] = ()
     failure: UserError | None = None  # why the model must not be saved

@@ -58,6 +58,7 @@ def export(
                 **results.manifest,
                 format_version=job.format_version,
                 finished=finished,
+                run=job.run,
             )
             write_manifest(folder, manifest)
 

@@ -82,6 +82,12 @@ def run_name(fingerprint: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(fingerprint, sort_keys=True).encode()).hexdigest()[:8]
 
 
+def model_run_name(job: Job) -> str:
+    """Unlike a checkpoint, a model also depends on the settings that apply after training."""
+    after = job.settings.model_dump(include={"target_precision", "min_label_precision"})
+    return run_name(after | {"jobs": [fingerprint_of(each) for each in (job, *job.candidates)]})
+
+
 def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
     """Such as "lr (0.001 there, 0.002 here)"."""
     keys = [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]

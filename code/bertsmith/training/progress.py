@@ -1,5 +1,6 @@
 """Showing progress, from the leader only: a bar on a terminal, plain lines in a log, and TensorBoard events."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,9 +11,9 @@ from typing import Any
 from rich import progress as bars
 
 from bertsmith.job import Metrics
-from bertsmith.process import log, log_metrics
+from bertsmith.process import PROGRESS_VARIABLE, log, log_metrics
 
-QUIET_SECONDS = 60  # a slow job's log shows life at least this often
+QUIET_SECONDS = float(os.environ.get(PROGRESS_VARIABLE, 60))  # a slow job's log shows life at least this often
 
 
 @dataclass

@@ -114,8 +114,9 @@ def read_plain(request: ReadRequest, encoding: str) -> Table:
 
 
 def is_plain_utf8(path: Path) -> bool:
-    """UTF-16 can pass as UTF-8, but shows by its zero bytes. For a small file."""
-    return b"\0" not in path.read_bytes() and _first_bad_line(path, "utf-8") is None
+    """UTF-16 can pass as UTF-8, but shows by its zero bytes."""
+    with path.open("rb") as file:
+        return b"\0" not in file.read(4096) and _first_bad_line(path, "utf-8") is None
 
 
 def _non_ascii_lines(path: Path) -> tuple[bytes, int, int]:

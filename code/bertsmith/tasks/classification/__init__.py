@@ -12,7 +12,7 @@ from bertsmith.job import Job
 from bertsmith.models.config import ModelClass, model_types
 from bertsmith.models.manifest import Manifest
 from bertsmith.settings.schema import Settings
-from bertsmith.tasks.base import Dataset, Pipeline, Task, TaskSpec
+from bertsmith.tasks.base import Dataset, Pipeline, Results, StoredModel, Task, TaskSpec
 from bertsmith.tasks.classification import postprocessing
 from bertsmith.tasks.classification.dataset import check_starting_model, read_dataset
 from bertsmith.tasks.classification.label_checks import check_labels
@@ -39,6 +39,8 @@ def _read(settings: Settings, inputs: Inputs, findings: Findings) -> Dataset | N
     if dataset := read_dataset(settings, inputs, findings):
         check_labels(dataset.splits, dataset.label_set, findings)
         check_texts(dataset.splits, findings)
+        if settings.min_label_precision and not dataset.label_set.multi_label:
+            findings.error("min_label_precision is for multi-label data. For single-label, set target_precision.")
     return dataset
 
 
@@ -54,18 +56,26 @@ def _load_pipeline(folder: Path, manifest: Manifest, device: Any) -> Pipeline:
     return ClassificationPipeline(folder, manifest, device)
 
 
+def _evaluate(model: StoredModel, other: StoredModel | None, scratch: Path, findings: Findings) -> Results:
+    from bertsmith.tasks.classification.stored import evaluate_stored
+
+    return evaluate_stored(model, other, scratch, findings)
+
+
 SPEC = TaskSpec(
     model_class=MODEL_CLASS,
     settings=(
         *("text_pair_col", "numeric_cols", "categorical_cols", "long_text", "max_windows"),
         *("folds", "label_descriptions", "model_candidates", "pooling", "label_smoothing"),
-        *("group_col", "head_init", "class_weights", "target_precision"),
+        *("group_col", "head_init", "class_weights", "target_precision", "min_label_precision"),
     ),
     check_settings=_check_settings,
     check_model=check_starting_model,
     read=_read,
     load_task=_load_task,
     load_pipeline=_load_pipeline,
+    evaluate=_evaluate,
+    has_scores=True,
     empty_prediction=postprocessing.empty_prediction,
     file_cells=postprocessing.file_cells,
     response_cells=lambda prediction, count: postprocessing.ranked_cells(prediction["scores"], count),

@@ -30,6 +30,7 @@ BINS = 10
 
 # Without a floor, the best F1 for a label that was never learned comes from giving it to every row.
 CANDIDATES = np.arange(5, 96) / 100
+NEVER = 1.0  # a threshold that no score exceeds
 HALF_TRUST = 50  # with this many positive rows, a label's threshold is halfway from the shared one to its own
 
 
@@ -43,6 +44,7 @@ class CalibrationOptions:
     multi_label: bool
     target_precision: float | None
     calibrates: bool
+    min_label_precision: float | None = None
 
 
 def fit_decisions(options: CalibrationOptions, logits: Matrix, distances: Matrix, targets: Matrix) -> Decisions:
@@ -57,6 +59,10 @@ def fit_decisions(options: CalibrationOptions, logits: Matrix, distances: Matrix
         decisions = Decisions(temperature=temperature, offsets=tuple(offsets), thresholds=tuple(thresholds))
     elif options.calibrates:
         decisions = Decisions(temperature=fit_temperature(logits[sample], targets[sample]))
+    if least := options.min_label_precision:
+        scores = postprocess(decisions, True, logits, distances).scores
+        lowest = tuple(lowest_threshold(*columns, least) for columns in zip(scores.T, truth.T, strict=False))
+        decisions = decisions.model_copy(update={"thresholds": lowest, "min_label_precision": least})
     if options.target_precision is None:
         return decisions
     predictions = postprocess(decisions, options.multi_label, logits, distances)
@@ -139,6 +145,15 @@ def fit_thresholds(scores: Matrix, truth: Mask) -> Matrix:
     shared = _best(f1.sum(axis=0), near=0.5)
     own = np.array([_best(row, near=shared) for row in f1])
     return shared + (own - shared) * positives / (positives + HALF_TRUST)
+
+
+def lowest_threshold(scores: Matrix, present: Mask, precision: float) -> float:
+    """It lies halfway between the last row that gets the label and the next. Where none will do, it is NEVER."""
+    order = np.argsort(-scores, kind="stable")
+    values, following = scores[order], np.r_[scores[order][1:], 0.0]
+    reaches = np.cumsum(present[order]) / np.arange(1, len(order) + 1) >= precision
+    ends = np.flatnonzero(reaches & (values > following))  # rows with the same score cannot be parted
+    return float(values[ends[-1]] + following[ends[-1]]) / 2 if ends.size else NEVER
 
 
 def _f1_by_candidate(scores: Matrix, present: Mask) -> Matrix:

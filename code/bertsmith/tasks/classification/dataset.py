@@ -19,7 +19,7 @@ from bertsmith.data.featurizer import FeatureConfig, Featurizer
 from bertsmith.data.holdout import assign_folds, hold_out
 from bertsmith.data.rows import LabelSet, Rows
 from bertsmith.data.sources import find_label_file
-from bertsmith.data.splits import read_tables
+from bertsmith.data.splits import read_table, read_tables
 from bertsmith.data.store import Store, write_store
 from bertsmith.data.table import TEXT, FileFormat, Indices, Mask, Table, join_texts
 from bertsmith.errors import Findings, UserError, first_line, listing, names, plural, quote
@@ -29,7 +29,7 @@ from bertsmith.models.config import position_limit
 from bertsmith.models.folders import describe_saved
 from bertsmith.models.source import ModelSource
 from bertsmith.settings.schema import LITTLE_DATA, Settings
-from bertsmith.tasks.base import Tokenized
+from bertsmith.tasks.base import StoredModel, Tokenized
 from bertsmith.tasks.classification.label_checks import check_measured, check_task
 from bertsmith.tasks.classification.label_set import (
     LabelFile,
@@ -37,6 +37,7 @@ from bertsmith.tasks.classification.label_set import (
     make_label_set,
     read_label_file,
     respell,
+    rows_with,
     without_placeholders,
 )
 from bertsmith.tasks.classification.label_texts import read_label_texts
@@ -78,7 +79,7 @@ class LabelledDataset:
         scratch: Path,
         findings: Findings,
     ) -> Tokenized:
-        earlier = _rows_trained_on(model)
+        earlier = _rows_trained_on(Path(model.checkpoint))
         splits, held, folds = _with_validation(self.splits, self.label_set, settings, earlier, findings)
         _require_rows_to_score(settings, splits, int((folds >= 0).sum()) or len(splits.get("val", ())), findings)
         columns = fit_columns(splits["train"].cells, settings.numeric_cols, settings.categorical_cols, findings)
@@ -130,6 +131,52 @@ def read_dataset(settings: Settings, inputs: Inputs, findings: Findings) -> Labe
             unlabelled = _unlabelled(every["train"]) if "train" in every else None
             return LabelledDataset(label_set, splits, tables["train"].format, label_texts, unlabelled)
     return None
+
+
+def read_for_evaluation(model: StoredModel, findings: Findings) -> tuple[LabelSet, Rows]:
+    """As a job reads its test file, with the model's labels in place of the training file's."""
+    settings, manifest = model.settings, model.manifest
+    table = read_table(model.source, settings, findings)
+    findings.raise_errors()
+    assert table is not None
+    table = _without_empty_texts(table, settings, findings)
+    cells = set(map(clean_label, table.cells[settings.label_col[0]].unique().to_pylist()))
+    label_file = _label_file(settings, model.inputs, cells, findings) if settings.label_file else None
+    guesses_ids = label_file is None and manifest.label_ids is None
+    by_id = {str(index): label for index, label in enumerate(manifest.labels)} if guesses_ids else manifest.label_ids
+    known = label_file or LabelFile(f"{model.title}/labels.csv", manifest.labels, by_id or {})
+
+    form = choose_form(settings, cells - {""}, known.labels)
+    raw = parse_labels(table, settings.label_col, form, known.labels, findings)
+    parsed, tables = {"test": raw}, {"test": table}
+    if form.kind == "names":
+        parsed = without_placeholders(respell(parsed, tables, known, findings), tables, known, settings, findings)
+    found = parsed["test"].names
+    label_set = LabelSet(manifest.labels, manifest.multi_label, tuple(sorted(set(found) - set(manifest.labels))))
+    rows = _rows(table, "test", parsed["test"], label_set, settings, findings)
+    if not (rows.labelled.any() or findings.errors):
+        findings.error("No row has both a text and a label. To predict without labels, use predict.", table.name)
+    findings.raise_errors()
+
+    if found and set(found).isdisjoint(manifest.labels):
+        message = (
+            f"The labels are {names(found, 5)}, but the model's are {names(manifest.labels, 5)}. "
+            "Check the model and label_col. If the labels are ids, give their names in label_file."
+        )
+        raise UserError(message, table.name)
+    if guesses_ids and set(raw.names).isdisjoint(manifest.labels) and found:
+        findings.warn(
+            f"The labels are read as ids in the model's order, so 0 is {quote(manifest.labels[0])}. "
+            "If they are numbered another way, give their names in label_file.",
+            table.name,
+        )
+    if (unknown := rows_with(rows.targets, range(len(manifest.labels), len(label_set.all_names)))).size:
+        cause = f"The model does not have the label {names(label_set.unseen, 5)}, which appears"
+        findings.warnings.append(rows.locations.fault(unknown, cause, "It cannot answer these rows correctly."))
+    if (seen := np.flatnonzero(np.isin(rows.checksums, _rows_trained_on(model.folder)) & rows.labelled)).size:
+        cause = f"The model {model.title} was trained on the text"
+        findings.warnings.append(rows.locations.fault(seen, cause, "That inflates its score. Remove these rows."))
+    return label_set, rows
 
 
 def _read_labels(
@@ -241,16 +288,18 @@ def _require_rows_to_score(settings: Settings, splits: Mapping[str, Rows], val_r
         findings.warn(
             f"{plural(val_rows, 'validation row')} are too few to set the cut-off for target_precision accurately."
         )
+    if settings.min_label_precision and not val_rows:
+        findings.error("min_label_precision needs validation rows to choose thresholds on. Set val_file, or add rows.")
     if settings.min_score is not None and not (val_rows or (test and test.labelled.any())):
         findings.error("min_score needs labelled validation or test rows. Set val_file, or add rows.")
     if settings.model_candidates and not val_rows:
         findings.error("model_candidates needs validation rows to compare the models on. Set val_file, or add rows.")
 
 
-def _rows_trained_on(model: ModelSource) -> Indices:
+def _rows_trained_on(checkpoint: Path) -> Indices:
     """The checksums of the rows that a model of ours has learned from, if it recorded them."""
-    path = Path(model.checkpoint).absolute().parent / TRAINED_ROWS
-    if not (Path(model.checkpoint).name == "model_out" and path.is_file()):
+    path = checkpoint.absolute().parent / TRAINED_ROWS
+    if not (checkpoint.name == "model_out" and path.is_file()):
         return np.zeros(0, np.uint32)
     try:
         return np.load(path, allow_pickle=False).astype(np.uint32)
@@ -304,7 +353,7 @@ def _with_validation(
 
 
 def check_starting_model(settings: Settings, model: ModelSource, findings: Findings) -> None:
-    """Settings are not inherited, so a forgotten flag would retrain a model that reads less."""
+    """What the file lacks is not inherited, so the new model may read less than the earlier one."""
     is_saved = model.has_weights and isinstance(model.checkpoint, Path)
     if not (earlier := describe_saved(Path(model.checkpoint)) if is_saved else None):
         return
@@ -322,5 +371,5 @@ def check_starting_model(settings: Settings, model: ModelSource, findings: Findi
     if lost:
         findings.warn(
             f"The starting model read {listing(lost)}, and this job does not. "
-            "To keep them, give the same settings as in its training."
+            "To keep them, give the same columns and settings as in its training."
         )

@@ -1,7 +1,7 @@
 """Evaluating a trained classifier, and comparing it with two baselines and with the model that it started from."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import islice
 from statistics import fmean
@@ -17,14 +17,16 @@ from bertsmith.data.rows import POSITIVE, LabelSet
 from bertsmith.data.store import Store
 from bertsmith.data.table import Indices, Mask, Matrix
 from bertsmith.distributed import Replica
-from bertsmith.errors import UserError, first_line, names, plural
+from bertsmith.errors import UserError, first_line, listing, names, plural, quote
 from bertsmith.job import Job, Metrics, TrainState
 from bertsmith.models.folders import describe_saved
 from bertsmith.models.manifest import Decisions
 from bertsmith.process import log
+from bertsmith.settings.schema import Settings
 from bertsmith.tasks.base import Evaluation
 from bertsmith.tasks.classification.calibration import (
     MIN_CALIBRATION_ROWS,
+    NEVER,
     CalibrationOptions,
     calibration_error,
     cross_fit,
@@ -70,6 +72,23 @@ class ClassifierMetrics:
     splits: Mapping[str, SplitResult]
     main_metric: MainMetric | None
 
+    def summary(self, splits: Sequence[str]) -> dict[str, Any]:
+        """For metrics.json."""
+        return {
+            "labels": self.label_set.labels,
+            "multi_label": self.label_set.multi_label,
+            **{split: self.splits[split].metrics if split in self.splits else {} for split in splits},
+            "verdict": self.main_metric and asdict(self.main_metric),
+            "per_label": self.per_label(),
+            **({"unreachable_labels": self.unreachable_labels} if self.decisions.min_label_precision else {}),
+        }
+
+    @property
+    def unreachable_labels(self) -> list[str]:
+        """Those that no threshold brings to min_label_precision, and that are therefore never given."""
+        thresholds = zip(self.label_set.labels, self.decisions.thresholds or (), strict=False)
+        return [label for label, threshold in thresholds if threshold == NEVER]
+
     def per_label(self) -> dict[str, Any]:
         if self.main_metric is None:
             return {}
@@ -77,6 +96,9 @@ class ClassifierMetrics:
         rows = dict(zip(self.label_set.all_names, label_metrics(result.truth, result.cross_fitted.chosen), strict=True))
         for label, threshold in zip(labels, self.decisions.thresholds or (), strict=False):
             rows[label]["threshold"] = threshold
+        if self.decisions.min_label_precision and (val := self.splits.get("val")):
+            for label, fitted in zip(labels, label_metrics(val.truth, val.served.chosen), strict=False):
+                rows[label]["recall_at_precision"] = fitted["recall"]
         return {label: row for label, row in rows.items() if row["support"] or label in labels}
 
 
@@ -84,17 +106,29 @@ def calibrate_and_score(
     label_set: LabelSet,
     stores: Mapping[str, Store],
     evaluations: Mapping[str, Evaluation],
-    target_precision: float | None,
+    settings: Settings,
 ) -> ClassifierMetrics:
     """Decisions are fitted on the validation rows. The main metric is on the test rows, if enough have labels."""
     decisions, cross_fitted = Decisions(), dict[str, PredictionArrays]()
     stores = {**stores, **{split: each.store for split, each in evaluations.items() if each.store}}
     if val := evaluations.get("val"):
         rows = len(stores["val"])
-        options = CalibrationOptions(label_set.multi_label, target_precision, calibrates=rows >= MIN_CALIBRATION_ROWS)
+        options = CalibrationOptions(
+            label_set.multi_label, settings.target_precision, rows >= MIN_CALIBRATION_ROWS, settings.min_label_precision
+        )
         targets = stores["val"].targets(np.arange(rows), len(label_set.all_names))
         decisions = fit_decisions(options, val.logits, val.distances, targets)
         cross_fitted["val"] = cross_fit(options, val.logits, val.distances, targets)
+    return score_splits(label_set, decisions, stores, evaluations, cross_fitted)
+
+
+def score_splits(
+    label_set: LabelSet,
+    decisions: Decisions,
+    stores: Mapping[str, Store],
+    evaluations: Mapping[str, Evaluation],
+    cross_fitted: Mapping[str, PredictionArrays],
+) -> ClassifierMetrics:
     splits = {
         split: _score_split(stores[split], evaluation, decisions, cross_fitted.get(split), label_set)
         for split, evaluation in evaluations.items()
@@ -102,7 +136,7 @@ def calibrate_and_score(
     sizes = {name: min(splits[name].labelled.size, MIN_CALIBRATION_ROWS) for name in ("test", "val") if name in splits}
     best = max(sizes, key=sizes.__getitem__) if any(sizes.values()) else None
     main_metric = (
-        _main_metric(best, splits[best], stores["train"], label_set, evaluations[best].folds) if best else None
+        _main_metric(best, splits[best], stores.get("train"), label_set, evaluations[best].folds) if best else None
     )
     return ClassifierMetrics(label_set, decisions, splits, main_metric)
 
@@ -136,17 +170,18 @@ def _is_unknown(truth: Mask, label_set: LabelSet) -> Mask:
 
 
 def _main_metric(
-    split: str, result: SplitResult, train: Store, label_set: LabelSet, folds: Indices | None
+    split: str, result: SplitResult, train: Store | None, label_set: LabelSet, folds: Indices | None
 ) -> MainMetric:
     """For a model that may abstain, rows with unknown labels test only that, and are left out here."""
     counted = ~_is_unknown(result.truth, label_set)
     counted |= "unknown_abstained" not in result.metrics or not counted.any()
     truth, chosen, rows = result.truth[counted], result.cross_fitted.chosen[counted], result.labelled[counted]
     labels, multi_label = len(label_set.labels), label_set.multi_label
-    baseline_scores = {"majority": score(truth, majority_baseline(train, labels, len(truth), multi_label))}
+    shares = train.label_totals(labels) / len(train) if train else truth[:, :labels].mean(axis=0)
+    baseline_scores = {"majority": score(truth, majority_baseline(shares, len(truth), multi_label))}
     # After a stop signal there is no time for the slower baseline.
     linear = None
-    if not stopping.requested():
+    if train and not stopping.requested():
         baseline = partial(tfidf_baseline, train, result.store, labels, multi_label)
         linear = baseline(rows, np.arange(len(train))) if folds is None else _out_of_fold(baseline, rows, folds)
     if linear:
@@ -237,7 +272,6 @@ def compare(earlier_labels: Sequence[str], earlier_chosen: Mask, val: SplitResul
 
 
 def log_lines(scored: ClassifierMetrics, comparison: Comparison | None, state: TrainState) -> Iterator[str]:
-    main_metric = scored.main_metric
     before, after = (scores.get("f1_macro") or 0.0 for scores in (state.start, state.saved_metrics))
     if state.history and state.best_epoch == 0:
         tuned = state.history[-1].val.get("f1_macro") or 0.0
@@ -252,8 +286,22 @@ def log_lines(scored: ClassifierMetrics, comparison: Comparison | None, state: T
     if comparison and comparison.f1_macro is not None:
         change = f"from {comparison.earlier_f1_macro:.3f} to {comparison.f1_macro:.3f}"
         yield f"On the labels of both models, validation macro F1 went {change}."
-    if main_metric is None:
+    yield from score_lines(scored)
+
+
+def score_lines(scored: ClassifierMetrics) -> Iterator[str]:
+    if (main_metric := scored.main_metric) is None:
         return
+    if least := scored.decisions.min_label_precision:
+        rows = ((label, row) for label, row in scored.per_label().items() if row.get("threshold", NEVER) != NEVER)
+        key = "recall_at_precision" if "val" in scored.splits else "recall"
+        if recalls := [f"{quote(label)} {row[key]:.1%}" for label, row in rows if row[key] is not None]:
+            yield f"Recall with thresholds for a precision of {least:g}: {listing(recalls, 30)}."
+        if unreachable := scored.unreachable_labels:
+            yield (
+                f"Warning: No threshold reaches min_label_precision for {names(unreachable, 30)}, so the model never "
+                f"gives {'that label' if len(unreachable) == 1 else 'those labels'}. Add rows, or lower it."
+            )
     if rule := scored.decisions.abstention:
         metrics = scored.splits[main_metric.split].metrics
         precision = metrics["answered_precision"] or 0.0
@@ -298,10 +346,9 @@ def compare_with_earlier(job: Job, scored: ClassifierMetrics, replica: Replica) 
     return compare(manifest.labels, np.concatenate(chosen), val, scored.label_set)
 
 
-def majority_baseline(train: Store, labels: int, rows: int, multi_label: bool) -> Mask:
+def majority_baseline(shares: Matrix, rows: int, multi_label: bool) -> Mask:
     """The most common class; for multi-label, each label that most rows have."""
-    totals = train.label_totals(labels)
-    return np.tile(totals > len(train) / 2 if multi_label else np.arange(labels) == totals.argmax(), (rows, 1))
+    return np.tile(shares > 0.5 if multi_label else np.arange(len(shares)) == shares.argmax(), (rows, 1))
 
 
 def tfidf_baseline(

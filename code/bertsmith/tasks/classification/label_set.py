@@ -162,7 +162,8 @@ def make_label_set(
             sorted(set(parsed["train"].names), key=lambda name: (order.get(name, len(order)), _numbers_first(name)))
         )
     unseen = {name for split in parsed.values() for name in split.names} - set(labels)
-    return LabelSet(labels, form.multi_label, tuple(sorted(unseen)))
+    ids = label_file.by_id if label_file else {str(index): name for index, name in enumerate(class_names(tables))}
+    return LabelSet(labels, form.multi_label, tuple(sorted(unseen)), ids)
 
 
 def class_names(tables: Mapping[str, Table]) -> tuple[str, ...]:
@@ -289,7 +290,7 @@ def _whole_numbers(used: list[str], label_file: LabelFile | None, findings: Find
 def _ids(used: list[str], label_file: LabelFile, findings: Findings) -> dict[str, str]:
     numbers = {name: number for name in used if (number := _number(name))}
     are_names = not set(used).isdisjoint(label_file.labels) or all(map(_number, label_file.labels))
-    if are_names or len(numbers) <= len(used) / 2:
+    if are_names or not label_file.by_id or len(numbers) <= len(used) / 2:
         return {}
     by_id = label_file.by_id
     first, count = next(iter(by_id)), len(by_id)

@@ -10,7 +10,8 @@ import numpy as np
 from scipy import sparse
 from scipy.special import log_expit, log_softmax
 
-from bertsmith.data.rows import POSITIVE
+from bertsmith.data.rows import POSITIVE, LabelSet
+from bertsmith.data.store import Store
 from bertsmith.data.table import Indices, Mask, Matrix
 from bertsmith.errors import plural
 from bertsmith.job import Metrics
@@ -23,6 +24,14 @@ BASELINE_NAMES = {"majority": "always giving the most common answer", "tfidf": "
 
 FBETA_THRESHOLD = 0.3
 BETA = 2
+
+
+def measure(label_set: LabelSet, store: Store, logits: Matrix, format_version: int) -> Metrics:
+    """On those of the store's rows that have labels."""
+    labelled = np.flatnonzero(store.labelled)
+    compute = multi_label_metrics if label_set.multi_label else single_label_metrics
+    targets = store.targets(labelled, len(label_set.all_names))
+    return compute(logits[labelled], targets, format_version) if labelled.size else {}
 
 
 def single_label_metrics(logits: Matrix, targets: Matrix, format_version: int = 2) -> Metrics:
@@ -135,6 +144,32 @@ class MainMetric:
         )
 
 
+@dataclass(frozen=True)
+class Against:
+    """metrics.json stores these fields under `against`."""
+
+    model: str
+    rows: int  # that both models can read
+    score: Score  # the other model's
+    difference: float  # in macro F1, in favour of the model under evaluation
+    interval: tuple[float, float]
+    changed: int
+    fixed: int  # wrong under the other model, and right under this one
+    broken: int
+
+    @property
+    def sentence(self) -> str:
+        low, high = self.interval
+        verdict = "better than" if low > 0 else "worse than" if high < 0 else "not clearly different from"
+        if not self.changed:
+            return f"It gives the same answers as {self.model}, on all {plural(self.rows, 'row')}."
+        return (
+            f"It is {verdict} {self.model}: macro F1 differs by {self.difference:+.3f} (95% interval {low:+.3f} to "
+            f"{high:+.3f}). Answers differ in {plural(self.changed, 'row')}. Only this model is right in "
+            f"{self.fixed:,} of those, and only the other in {self.broken:,}."
+        )
+
+
 def score(truth: Mask, chosen: Mask) -> Score:
     return Score(f1_scores(truth, chosen)["f1_macro"] or 0.0, float(exact_match(truth, chosen).mean()))
 
@@ -161,6 +196,28 @@ def f1_interval(truth: Mask, chosen: Mask) -> tuple[float, float]:
     # Macro F1 on few rows for each label comes out too low, and the bootstrap's lower still by about as much.
     bias = max(0.0, score(truth, chosen).f1_macro - plain.mean())
     return float(np.quantile(low, 0.025)), float(min(1.0, np.quantile(high, 0.975) + 2 * bias))
+
+
+def difference_interval(truth: Mask, chosen: Mask, other: Mask) -> tuple[float, float]:
+    """Of macro F1, by the same bootstrap. Both models get the same weights, so what they share cancels out.
+
+    Here the extra row is found by only one of them: by `other` at the lower end, and by `chosen` at the upper.
+    """
+    present = truth.any(axis=0)
+    if not (present.any() and (chosen != other).any()):
+        return 0.0, 0.0
+    sides = [_counts(truth[:, present], each[:, present]) for each in (chosen, other)]
+    rng, rarity = np.random.default_rng(0), truth[:, present].sum(axis=0).argsort().argsort()
+    samples = []
+    for _ in range(min(RESAMPLES, max(50, MAX_DRAWS // len(truth)))):
+        weights, extra = rng.exponential(size=len(truth)), rng.exponential()
+        found, mistaken = extra * (rarity == 0), extra * (rarity <= 1)
+        sums = [(hits @ weights, claims @ weights) for hits, claims in sides]
+        best = [2 * np.mean((right + found) / (claimed + 2 * found)) for right, claimed in sums]
+        worst = [2 * np.mean(right / (claimed + mistaken)) for right, claimed in sums]
+        samples.append((worst[0] - best[1], best[0] - worst[1]))
+    low, high = np.transpose(samples)
+    return float(np.quantile(low, 0.025)), float(np.quantile(high, 0.975))
 
 
 def is_clearly_better(truth: Mask, chosen: Mask, other: Mask) -> bool:

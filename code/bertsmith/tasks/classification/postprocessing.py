@@ -72,10 +72,12 @@ def empty_prediction(manifest: Manifest) -> Prediction:
     return {"labels": [], "scores": dict.fromkeys(manifest.labels, 0.0), "abstained": True, "truncated": False}
 
 
-def file_cells(prediction: Prediction, manifest: Manifest) -> Cells:
+def file_cells(prediction: Prediction, manifest: Manifest, top_k: int | None) -> Cells:
+    """A multi-label answer is a list, which a file holds as JSON."""
+    labels = prediction["labels"]
     return {
-        "predicted": "" if prediction["abstained"] else labels_cell(prediction["labels"], manifest.multi_label),
-        **ranked_cells(prediction["scores"], TOP_LABELS),
+        "predicted": None if prediction["abstained"] else labels if manifest.multi_label else labels[0],
+        **ranked_cells(prediction["scores"], top_k or TOP_LABELS),
         **{flag: prediction[flag] for flag in ("abstained", "truncated")},
     }
 

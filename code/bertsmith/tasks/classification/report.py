@@ -2,14 +2,15 @@
 
 import csv
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import product
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise, product
 from pathlib import Path
 
 import numpy as np
 
-from bertsmith.data.rows import POSITIVE, LabelSet
+from bertsmith.data.rows import POSITIVE, Example, LabelSet
 from bertsmith.data.store import Store
 from bertsmith.data.table import Mask
 from bertsmith.files import escape_formula
@@ -17,7 +18,9 @@ from bertsmith.report import Chart, ReportData, learning_curves, line_chart, wri
 from bertsmith.tasks.base import Cells
 from bertsmith.tasks.classification.calibration import calibration_error, reliability
 from bertsmith.tasks.classification.evaluate import ClassifierMetrics, SplitResult
-from bertsmith.tasks.classification.metrics import exact_match, widened
+from bertsmith.tasks.classification.explain import Explain, Span
+from bertsmith.tasks.classification.headline import headline
+from bertsmith.tasks.classification.metrics import Against, exact_match, widened
 from bertsmith.tasks.classification.postprocessing import TOP_LABELS, PredictionArrays, labels_cell, ranked_cells
 
 TEMPLATES = Path(__file__).with_name("templates")
@@ -26,20 +29,36 @@ CURVE_POINTS = 50
 
 
 SHOWN_PAIRS, SHOWN_ROWS = 12, 20
+SHOWN_CHARACTERS, MARKED_WORDS = 300, 3
+MAX_LABELS_IN_MATRIX = 12
 CONFIDENT = 0.7
 MAX_LABELS_PAIRED = 5  # a row that is wrong in more than that many labels points to no pair
 
 
-def write_report(path: Path, report: ReportData, metrics: ClassifierMetrics) -> None:
+def write_report(
+    path: Path,
+    report: ReportData,
+    metrics: ClassifierMetrics,
+    explain: Explain,
+    has_unlabelled: bool = False,
+    against: Against | None = None,
+    changed: Sequence[Cells] = (),
+) -> None:
     main_metric, label_set = metrics.main_metric, metrics.label_set
     second = {"f1_micro": "micro F1"} if label_set.multi_label else {"accuracy": "accuracy"}
-    details: dict[str, object] = {"curves": learning_curves(report, "Validation", {"f1_macro": "macro F1", **second})}
+    details: dict[str, object] = {
+        "headline": headline(report, metrics, has_unlabelled, against),
+        "curves": learning_curves(report, "Validation", {"f1_macro": "macro F1", **second}),
+        "against": against,
+        "changed": changed,
+    }
     if main_metric:
         result = metrics.splits[main_metric.split]
         details |= _calibration(result, label_set.multi_label) | {
             "labels": sorted(report.summary["per_label"].items(), key=lambda row: (row[1]["f1"] is None, row[1]["f1"])),
             "confusions": confusions(result, label_set.all_names),
-            "mistakes": confident_mistakes(list(metrics.splits.values()), label_set.all_names, label_set.multi_label),
+            "matrix": confusion_matrix(result, label_set),
+            "mistakes": confident_mistakes(list(metrics.splits.values()), label_set, explain),
             "abstaining": _abstaining(result) if metrics.decisions.abstention else None,
         }
     write_page(path, TEMPLATES / "report.html", report, main_metric=main_metric, decisions=metrics.decisions, **details)
@@ -82,7 +101,8 @@ class Confusion:
 class Mistake:
     file: str
     row: int
-    text: str
+    id: str
+    pieces: list[tuple[str, bool]]  # the start of the text, and whether each piece of it is marked
     given: list[str]
     answer: list[str]
     confidence: float
@@ -103,14 +123,22 @@ def confusions(result: SplitResult, names: Sequence[str]) -> list[Confusion]:
     ]
 
 
-def confident_mistakes(splits: Sequence[SplitResult], names: Sequence[str], multi_label: bool) -> list[Mistake]:
+def confusion_matrix(result: SplitResult, label_set: LabelSet) -> dict[str, list[int]]:
+    """For each true label that has rows, how often each label was the answer."""
+    if label_set.multi_label or len(label_set.all_names) > MAX_LABELS_IN_MATRIX:
+        return {}
+    counts = result.truth.T.astype(int) @ result.cross_fitted.chosen
+    return {label: row.tolist() for label, row in zip(label_set.all_names, counts, strict=True) if row.any()}
+
+
+def confident_mistakes(splits: Sequence[SplitResult], label_set: LabelSet, explain: Explain) -> list[Mistake]:
     def named(cells: Mask) -> list[str]:
-        return [names[index] for index in np.flatnonzero(cells).tolist()]
+        return [label_set.all_names[index] for index in np.flatnonzero(cells).tolist()]
 
     found = []
     for result in splits:
         predictions, known = result.cross_fitted, result.truth[:, : result.cross_fitted.scores.shape[1]]
-        if multi_label:
+        if label_set.multi_label:
             # Most labels are absent and score near 0, so only a label that the model insists on is telling.
             confidence = np.where(predictions.chosen & ~known, predictions.scores, 0).max(axis=1)
         else:
@@ -118,14 +146,34 @@ def confident_mistakes(splits: Sequence[SplitResult], names: Sequence[str], mult
                 known.any(axis=1) & (known != predictions.chosen).any(axis=1), predictions.scores.max(1), 0
             )
         worst = np.argsort(-confidence, kind="stable")[:SHOWN_ROWS]
-        worst = worst[confidence[worst] >= CONFIDENT]
-        for index, record in zip(worst, result.store.records(result.labelled[worst]), strict=True):
-            given, answer = named(result.truth[index]), named(predictions.chosen[index])
-            found.append(Mistake(record["file"], record["row"], record["text"], given, answer, confidence[index]))
-    return sorted(found, key=lambda mistake: -mistake.confidence)[:SHOWN_ROWS]
+        found += [(float(confidence[index]), result, index) for index in worst if confidence[index] >= CONFIDENT]
+
+    def described(confidence: float, result: SplitResult, index: int) -> Mistake:
+        row, truth, chosen = result.labelled[[index]], result.truth[index], result.cross_fitted.chosen[index]
+        (record,), (example,) = result.store.records(row), result.store.examples(row)
+        pieces = _marked(example, partial(explain, labels=chosen & ~truth[: len(chosen)]))
+        return Mistake(
+            record["file"], record["row"], record.get("id", ""), pieces, named(truth), named(chosen), confidence
+        )
+
+    return [described(*each) for each in sorted(found, key=lambda each: -each[0])[:SHOWN_ROWS]]
 
 
-def write_val_predictions(path: Path, store: Store, predictions: PredictionArrays, label_set: LabelSet) -> None:
+def _marked(example: Example, explain: Callable[[Example], list[Span]]) -> list[tuple[str, bool]]:
+    """Only what is shown is explained, which keeps the cost small."""
+    shown = replace(example, text=example.text[:SHOWN_CHARACTERS], pair=example.pair[:SHOWN_CHARACTERS])
+    spans, pieces = explain(shown)[:MARKED_WORDS], []
+    strong = [span for span in spans if span["weight"] >= spans[0]["weight"] / 3]
+    for column, text, whole in (("text", shown.text, example.text), ("text_pair", shown.pair, example.pair)):
+        own = [span for span in strong if span.get("column", "text") == column]
+        cuts = sorted([0, len(text), *(span[end] for span in own for end in ("start", "end"))])
+        pieces += [(" / ", False)] * bool(pieces and text)
+        pieces += [(text[start:end], index % 2 == 1) for index, (start, end) in enumerate(pairwise(cuts))]
+        pieces += [("…", False)] * (text != whole)
+    return pieces
+
+
+def write_predictions(path: Path, store: Store, predictions: PredictionArrays, label_set: LabelSet) -> None:
     def records() -> Iterator[Cells]:
         for row, (source, truth) in enumerate(zip(store.records(), _truths(store, label_set), strict=True)):
             scores = zip(label_set.labels, predictions.scores[row].astype(np.float32), strict=True)
@@ -157,10 +205,13 @@ def _truths(store: Store, label_set: LabelSet) -> Iterator[str]:
         yield labels_cell([names[index] for index in present], label_set.multi_label) if labelled else ""
 
 
-def write_csv(path: Path, records: Iterable[Cells]) -> None:
+def write_csv(path: Path, records: Iterable[Cells], header_if_empty: Sequence[str] = ()) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
+        number = None
         for number, record in enumerate(records):
             if number == 0:
                 writer.writerow(record)
             writer.writerow(map(escape_formula, record.values()))
+        if number is None and header_if_empty:
+            writer.writerow(header_if_empty)

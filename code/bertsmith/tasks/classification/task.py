@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from bertsmith import stopping
-from bertsmith.data.rows import POSITIVE
-from bertsmith.data.store import Store
-from bertsmith.data.table import Indices, Matrix
+from bertsmith.data.featurizer import Featurizer
+from bertsmith.data.rows import POSITIVE, Example
+from bertsmith.data.store import Features, Store
+from bertsmith.data.table import Indices, Mask, Matrix
 from bertsmith.distributed import Replica
 from bertsmith.errors import UserError, plural
-from bertsmith.files import SUSPECT_LABELS, TO_LABEL, TRAINED_ROWS
+from bertsmith.files import REPORT, SUSPECT_LABELS, TO_LABEL, TRAINED_ROWS
 from bertsmith.job import Job, Metrics, TrainState
+from bertsmith.models.config import load_tokenizer
+from bertsmith.models.manifest import Manifest
 from bertsmith.models.packed.kernels import PackedOptions
 from bertsmith.models.pooling import is_mean_pooled
 from bertsmith.report import ReportData
@@ -33,8 +36,9 @@ from bertsmith.tasks.classification.evaluate import (
     compare_with_earlier,
     log_lines,
 )
+from bertsmith.tasks.classification.explain import Explain, Span, explain
 from bertsmith.tasks.classification.label_set import write_label_file
-from bertsmith.tasks.classification.metrics import is_clearly_better, multi_label_metrics, single_label_metrics
+from bertsmith.tasks.classification.metrics import is_clearly_better, measure
 from bertsmith.tasks.classification.model import (
     Centroids,
     ClassificationLoss,
@@ -51,7 +55,7 @@ from bertsmith.tasks.classification.model import (
 from bertsmith.tasks.classification.next_steps import Unlabelled, write_suspect_labels, write_to_label
 from bertsmith.tasks.classification.postprocessing import postprocess, to_scores
 from bertsmith.tasks.classification.probe import LinearProbe
-from bertsmith.tasks.classification.report import write_card, write_report, write_test_result, write_val_predictions
+from bertsmith.tasks.classification.report import write_card, write_predictions, write_report, write_test_result
 
 NOT_FINITE = "Training diverged: the model's scores are not finite. Lower lr. No model is saved."
 SAMPLE_ROWS = 32
@@ -123,12 +127,7 @@ class ClassificationTask:
     def score(self, store: Store, logits: Matrix, distances: Matrix) -> Evaluation:
         if not np.isfinite(logits).all():
             raise UserError(NOT_FINITE)
-        labelled = np.flatnonzero(store.labelled)
-        targets = store.targets(labelled, len(self._label_set.all_names))
-        measure = multi_label_metrics if self._label_set.multi_label else single_label_metrics
-        return Evaluation(
-            measure(logits[labelled], targets, self._job.format_version) if labelled.size else {}, logits, distances
-        )
+        return Evaluation(measure(self._label_set, store, logits, self._job.format_version), logits, distances)
 
     def selection_key(self, metrics: Metrics) -> tuple[float, ...]:
         """Macro F1, since accuracy hides rare labels. Loss breaks ties."""
@@ -190,26 +189,38 @@ class ClassificationTask:
         self, network: Classifier, evaluations: Mapping[str, Evaluation], state: TrainState, finished: bool
     ) -> Results:
         job, changes, comparison = self._job, self._changes, None
-        scored = calibrate_and_score(self._label_set, self._stores, evaluations, job.settings.target_precision)
+        scored = calibrate_and_score(self._label_set, self._stores, evaluations, job.settings)
         if changes and changes.kept and "val" in evaluations and not stopping.requested():
             comparison = compare_with_earlier(job, scored, self._replica)
         labels = {"labels": self._label_set.labels, "multi_label": self._label_set.multi_label}
         return Results(
             summary={
-                **labels,
-                **{split: scored.splits[split].metrics if split in scored.splits else {} for split in ("val", "test")},
-                "verdict": scored.main_metric and asdict(scored.main_metric),
+                **scored.summary(["val", "test"]),
                 "pooling": "mean" if is_mean_pooled(self.loaded.model.config) else "first",
-                "per_label": scored.per_label(),
                 "label_changes": changes and asdict(changes),
                 "earlier_model": comparison and asdict(comparison),
             },
-            write_results=partial(_write_results, scored, self._unlabelled),
+            write_results=partial(_write_results, scored, self._unlabelled, partial(self._explain, network)),
             write_model_files=partial(self._write_model_files, network, scored),
-            manifest=labels | {"decisions": scored.decisions},
+            manifest=labels | {"label_ids": self._label_set.ids, "decisions": scored.decisions},
             log_lines=list(log_lines(scored, comparison, state)),
             failure=check_min_score(job, scored.main_metric) if finished else None,
         )
+
+    @cached_property
+    def _featurize(self) -> Featurizer:
+        prepared, config = self._job.prepared, self.loaded.model.config
+        tokenizer = load_tokenizer(prepared.tokenizer, config, prepared.feature_config.max_seq_length, "the tokenizer")
+        return Featurizer(tokenizer, prepared.feature_config)
+
+    def _explain(self, network: Classifier, example: Example, labels: Mask) -> list[Span]:
+        """On the leader alone."""
+
+        def logits_of(features: Features) -> Matrix:
+            return logits_and_distances(network, None, features, Replica(self._replica.device), stoppable=False)[0]
+
+        manifest = Manifest(**dict(self._job.prepared.feature_config), multi_label=self._label_set.multi_label)
+        return [] if stopping.requested() else explain(manifest, self._featurize, logits_of, example, labels)
 
     def _write_model_files(
         self, network: Classifier, scored: ClassifierMetrics, folder: Path, report: ReportData
@@ -222,10 +233,12 @@ class ClassificationTask:
             save_centroids(folder, self._centroids)
 
 
-def _write_results(scored: ClassifierMetrics, unlabelled: list[Unlabelled], folder: Path, report: ReportData) -> None:
-    write_report(folder / "report.html", report, scored)
+def _write_results(
+    scored: ClassifierMetrics, unlabelled: list[Unlabelled], explain: Explain, folder: Path, report: ReportData
+) -> None:
+    write_report(folder / REPORT, report, scored, explain, has_unlabelled=bool(unlabelled))
     if val := scored.splits.get("val"):
-        write_val_predictions(folder / "val_predictions.csv", val.store, val.served, scored.label_set)
+        write_predictions(folder / "val_predictions.csv", val.store, val.served, scored.label_set)
         write_suspect_labels(folder / SUSPECT_LABELS, val, scored.label_set)
     if unlabelled:
         write_to_label(folder / TO_LABEL, unlabelled, scored.decisions, scored.label_set)

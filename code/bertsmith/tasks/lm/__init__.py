@@ -84,7 +84,7 @@ MASKED_SPEC = TaskSpec(
     load_pipeline=_load_pipeline,
     prepare_text=_with_own_mask,
     empty_prediction=lambda _: {"completion": "", "truncated": False},
-    file_cells=lambda prediction, _: {key: prediction[key] for key in ("completion", "truncated")},
+    file_cells=lambda prediction, *_: {key: prediction[key] for key in ("completion", "truncated")},
     response_cells=lambda prediction, _: {"completion": prediction["completion"]},
 )
 CAUSAL_SPEC = replace(

@@ -1,0 +1,110 @@
+"""`bertsmith evaluate`."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from bertsmith import stopping
+from bertsmith.commands.check import find_inputs
+from bertsmith.commands.prepare import Flags
+from bertsmith.data.inherit import inherit
+from bertsmith.data.sources import as_class_folders, find_named, find_split
+from bertsmith.errors import Findings, UserError, merged, refuse_unknown_options
+from bertsmith.files import (
+    CHANGED_ROWS,
+    METRICS,
+    Inputs,
+    publishing,
+    read_json_object,
+    require_writable,
+    scratch_folder,
+    write_json,
+)
+from bertsmith.models.folders import UNFINISHED, open_model, saved_settings
+from bertsmith.models.manifest import MANIFEST
+from bertsmith.process import log, log_metrics
+from bertsmith.report import ReportData
+from bertsmith.settings.resolve import Resolved, merge
+from bertsmith.settings.schema import EVALUATE_KEYS
+from bertsmith.tasks import TASKS
+from bertsmith.tasks.base import StoredModel
+from bertsmith.training.progress import metric_line
+
+LABEL_KEYS = ("label_col", "label_separator")
+
+
+def evaluate(model: Path, data: Path | Inputs, out: Path | None, against: Path | None, flags: Flags) -> int:
+    refuse_unknown_options("evaluate", flags, EVALUATE_KEYS)
+    findings = Findings()
+    inputs = find_inputs(data, findings)
+    resolved = merge({inputs.flags_origin: flags}, findings)
+    findings.raise_errors()
+    if out:
+        _require_place(out)
+    with stopping.interrupting(), scratch_folder() as scratch, ExitStack() as stack:
+        stored, other = stack.enter_context(_opened(model, resolved, inputs, findings)), None
+        if against:  # each model reads its own inputs, and both are judged by the same labels
+            labels = stored.settings.model_dump(include=set(LABEL_KEYS))
+            origins = {**resolved.origins, **dict.fromkeys(labels, "")}
+            shared = Resolved(resolved.settings.model_copy(update=labels), origins, frozenset())
+            other = stack.enter_context(_opened(against, shared, inputs, findings))
+        task = stored.manifest.task
+        if (evaluate_stored := TASKS[task].evaluate) is None or (other and other.manifest.task != task):
+            raise UserError(
+                "evaluate scores only classifiers. For a language model's perplexity, run `bertsmith train` with "
+                "that model as model_name, the text as test_file, and epochs 0."
+            )
+        results = evaluate_stored(stored, other, scratch, findings)
+        summary = {"task": task, "model": stored.title, "finished": stored.manifest.finished, **results.summary}
+        report = ReportData(
+            title=stored.source.name,
+            base_model=stored.title,
+            is_saved=results.failure is None,
+            summary=summary,
+            losses=(),
+            settings=stored.settings.model_dump(mode="json", include=set(EVALUATE_KEYS)),
+            origins=resolved.origins,
+            warnings=[str(warning) for warning in merged(findings.warnings)],
+            is_training=False,
+        )
+        if out:
+            with publishing(out, METRICS, [CHANGED_ROWS]) as folder:
+                write_json(folder / METRICS, summary)
+                results.write_results(folder, report)
+    for line in results.log_lines:
+        log(line)
+    log_metrics(metric_line("test", summary["test"]))
+    if results.failure:
+        raise results.failure
+    return 0
+
+
+@contextmanager
+def _opened(path: Path, resolved: Resolved, inputs: Inputs, findings: Findings) -> Iterator[StoredModel]:
+    with open_model(path) as (folder, manifest):
+        if not manifest.finished:
+            findings.warn(UNFINISHED.removeprefix("Warning: "), str(path))
+        settings, earlier = resolved.settings.for_format(manifest.format_version), saved_settings(folder, manifest)
+        if settings.text_pair_col and not manifest.text_pair_col:
+            raise UserError("text_pair_col is given, but the model was not trained on pairs. Leave it out.", str(path))
+        # Without these, the model could not answer.
+        needed = earlier.model_dump(include={"numeric_cols", "categorical_cols"}) | {
+            "multi_label": manifest.multi_label
+        }
+        settings = settings.model_copy(update=needed)
+        source = find_split("train", settings, inputs, False, findings) if inputs.train_file else None
+        source = source or find_named(str(inputs.folder), "FILE", [Path()])
+        if manifest.format_version > 1:
+            source = as_class_folders(source, settings.model_copy(update={"text_col": earlier.text_col}))
+        changes = inherit(earlier, settings, {*resolved.origins, "group_col"}, source.parts[0], "test")
+        settings = settings.model_copy(update=changes)
+        if manifest.text_pair_col and not settings.text_pair_col:
+            settings = settings.model_copy(update={"text_pair_col": "text_pair"})
+        yield StoredModel(str(path), folder, manifest, settings, replace(inputs, train_file=source.name), source)
+
+
+def _require_place(out: Path) -> None:
+    require_writable(out)
+    if (out / MANIFEST).exists() or ((out / METRICS).is_file() and "history" in read_json_object(out / METRICS)):
+        raise UserError("Holds what a training job wrote, which must not be overwritten. Choose another.", str(out))

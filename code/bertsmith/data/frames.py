@@ -1,0 +1,67 @@
+"""Tables in memory. They are written as Parquet, so that the reader of files reads them too, by the same rules."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+import pyarrow as pa
+from pyarrow import parquet
+
+from bertsmith.data.formats.base import cell_text
+from bertsmith.errors import UserError, first_line
+from bertsmith.settings.values import whole_characters
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FRAME = "DataFrame"  # in place of a file's name
+
+
+class Frame(Protocol):
+    """A pandas or Polars DataFrame, an Arrow table, or anything else with Arrow's stream interface."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> object: ...
+
+
+def write_frame(frame: Frame, path: Path) -> Path:
+    import pandas as pd
+
+    if isinstance(frame, pd.Series) or not hasattr(frame, "__arrow_c_stream__"):
+        fix = "Call its to_pandas()." if hasattr(frame, "to_pandas") else "Make a DataFrame of it."
+        raise UserError(f"The data must be a path or a table, but it is of type {type(frame).__name__}. {fix}")
+    try:
+        batches = pa.RecordBatchReader.from_stream(_from_pandas(frame) if isinstance(frame, pd.DataFrame) else frame)
+        # Unpacked, since the limits on a file's growth are meant for files from elsewhere.
+        with parquet.ParquetWriter(path, batches.schema, compression="none", use_dictionary=False) as writer:
+            for batch in batches:
+                writer.write_batch(batch)
+    except pa.ArrowException as error:
+        raise UserError(
+            f"Cannot be read ({first_line(error)}). Give only the columns that are needed.", path.name
+        ) from None
+    return path
+
+
+def _from_pandas(frame: "pd.DataFrame") -> pa.Table:
+    """An index that has a name counts as a column, since it often holds the ids."""
+    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    columns = [*frame.items(), *((name, frame.index.get_level_values(name).to_series()) for name in levels)]
+    return pa.table([_column(values) for _, values in columns], [whole_characters(str(name)) for name, _ in columns])
+
+
+def _column(values: "pd.Series[Any]") -> Any:
+    """Arrow refuses a column that mixes types, such as texts with one number. Each cell then becomes text."""
+    try:
+        column = pa.array(values, from_pandas=True)
+        parquet.write_table(pa.table({"trial": column[:0]}), pa.BufferOutputStream())
+        return column
+    except (pa.ArrowException, ValueError, TypeError, OverflowError):
+        return pa.array([None if gap else _text(value) for value, gap in zip(values, values.isna(), strict=True)])
+
+
+def _text(value: Any) -> str:
+    value = value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, tuple | set) else value
+    try:
+        return whole_characters(cell_text(value))
+    except TypeError:
+        return json.dumps(value, default=str, skipkeys=True)

@@ -1,0 +1,82 @@
+"""The settings as keyword arguments, for type checkers. Generated from schema.py by `make docs`."""
+
+import os
+from collections.abc import Sequence
+from typing import Literal, TypedDict
+
+Text = str | os.PathLike[str]
+Columns = str | int | Sequence[str | int]
+
+
+class EvaluateSettings(TypedDict, total=False):
+    text_col: Columns | None
+    text_pair_col: Text | None
+    id_col: Text | None
+    header: bool | None
+    encoding: Text | None
+    delimiter: Text | None
+    quoting: Literal["double", "backslash", "none"] | None
+    label_col: Columns | None
+    label_separator: Text | None
+    label_file: Text | None
+    min_score: float | None
+
+
+class TrainSettings(EvaluateSettings, total=False):
+    task: Literal["classification", "masked_lm", "causal_lm"] | None
+    train_file: Text | None
+    val_file: Text | None
+    test_file: Text | None
+    label_descriptions: Text | None
+    train_size: float | None
+    folds: int | None
+    group_col: Text | None
+    numeric_cols: Columns | None
+    categorical_cols: Columns | None
+    multi_label: bool | None
+    model_name: Text | None
+    model_candidates: Columns | None
+    pooling: Literal["auto", "mean", "first"] | None
+    model_config_file: Text | None
+    tokenizer_name: Text | None
+    finetuned_model: Text | None
+    max_seq_length: int | None
+    long_text: Literal["truncate", "head_tail", "windows"] | None
+    max_windows: int | None
+    dropout: float | None
+    head_init: Literal["probe", "random"] | None
+    mlm: bool | None
+    mlm_probability: float | None
+    line_by_line: bool | None
+    block_size: int | None
+    epochs: int | None
+    max_steps: int | None
+    global_batch_size: int | None
+    train_batch_size: int | None
+    grad_accumulation_steps: int | None
+    optimizer_type: Literal["adamw", "lamb", "sgd"] | None
+    lr: float | None
+    lr_schedule: (
+        Literal["none", "warmup_constant", "warmup_linear", "warmup_cosine", "warmup_cosine_hard_restarts"] | None
+    )
+    warmup_steps: int | None
+    weight_decay: float | None
+    label_smoothing: float | None
+    class_weights: Literal["none", "balanced"] | None
+    early_stopping_patience: int | None
+    random_state: int | None
+    logging_steps: int | None
+    checkpoint_steps: int | None
+    target_precision: float | None
+    min_label_precision: float | None
+    processes: int | None
+    precision: Literal["auto", "fp32", "fp16", "bf16"] | None
+    fp16: bool | None
+    fast_path: bool | None
+    compile: bool | None
+    gradient_checkpointing: bool | None
+    run_text: Text | None
+    model_type: Text | None
+    do_lower_case: bool | None
+    use_fast_tokenizer: bool | None
+    fp16_opt_level: Text | None

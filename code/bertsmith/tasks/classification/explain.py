@@ -1,0 +1,101 @@
+"""Explaining an answer by leaving words out. It needs only forward passes, so it works with any model."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from math import ceil
+from typing import Any, Protocol
+
+import numpy as np
+import regex
+
+from bertsmith.data.featurizer import HEAD_SHARE, Featurizer
+from bertsmith.data.rows import Example
+from bertsmith.data.store import Features
+from bertsmith.data.table import Mask, Matrix
+from bertsmith.models.manifest import Manifest
+
+SHOWN_WORDS = 10
+# A text with more different words than MAX_WORDS is narrowed down: runs of words are left out, and the best stay.
+MAX_WORDS, RUNS, KEPT_RUNS = 48, 16, 4
+
+# In a script that is written without spaces, each character stands for a word.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_LETTERS = rf"[\w--[{_UNSPACED}]]+"
+_WORD = regex.compile(rf"(?V1)(?=[{_UNSPACED}\p{{Extended_Pictographic}}])\X|{_LETTERS}(?:['\u2019]{_LETTERS})*|[!?]")
+
+Span = dict[str, Any]
+
+
+class Explain(Protocol):
+    def __call__(self, example: Example, labels: Mask) -> list[Span]: ...
+
+
+def explain(
+    manifest: Manifest, featurize: Featurizer, logits_of: Callable[[Features], Matrix], example: Example, labels: Mask
+) -> list[Span]:
+    """A word's weight is how far the log-odds of `labels` fall without it. Only words in their favour are listed.
+
+    All occurrences of a word go together, or each would hide the others. The span is that of the first.
+    """
+    texts = _words_read(manifest, featurize, example)
+
+    def weights(groups: Sequence[Collection[str]]) -> Matrix:
+        variants = [_without(example, texts, group) for group in [(), *groups]]
+        odds = _log_odds(logits_of(featurize(variants)).astype(np.float64), labels, manifest.multi_label)
+        return (odds[0] - odds[1:]) / manifest.decisions.temperature
+
+    first: dict[str, Span] = {}
+    for column, words in zip(("text", "text_pair"), texts, strict=True):
+        for word in words:
+            span = {"text": word[0], "start": word.start(), "end": word.end()}
+            first.setdefault(word[0].casefold(), span | ({"column": column} if manifest.text_pair_col else {}))
+    candidates = list(first)
+    while len(candidates) > MAX_WORDS:
+        size = ceil(len(candidates) / RUNS)
+        runs = [candidates[start : start + size] for start in range(0, len(candidates), size)]
+        candidates = [word for index in np.sort(np.argsort(-weights(runs))[:KEPT_RUNS]) for word in runs[index]]
+    ranked = sorted(
+        zip(weights([[word] for word in candidates]).round(4).tolist(), candidates, strict=True),
+        key=lambda pair: -pair[0],
+    )
+    return [first[word] | {"weight": weight} for weight, word in ranked[:SHOWN_WORDS] if weight > 0]
+
+
+def _log_odds(logits: Matrix, labels: Mask, multi_label: bool) -> Matrix:
+    """Unlike a probability, they still move when the model is sure."""
+    if multi_label or labels.all():
+        return logits[:, labels].mean(axis=1)
+    return logits[:, labels][:, 0] - np.logaddexp.reduce(logits[:, ~labels], axis=1)
+
+
+def _words_read(manifest: Manifest, featurize: Featurizer, example: Example) -> list[list[re.Match[str]]]:
+    """Of the text and its pair. If the rest stayed, to leave a word out would bring an unread one in."""
+    most = manifest.max_seq_length * (manifest.max_windows if manifest.long_text == "windows" else 1)
+    texts: list[list[Any]] = [list(_WORD.finditer(text)) for text in (example.text, example.pair)]
+
+    def cut(count: int) -> list[list[Any]]:
+        head = ceil(HEAD_SHARE * count) if manifest.long_text == "head_tail" else count
+        return [words[:head] + words[max(head, len(words) - count + head) :] for words in texts]
+
+    def is_truncated(count: int) -> bool:
+        return featurize([_without(example, cut(count), ())]).truncated[0]
+
+    longest = min(most, max(map(len, texts)))
+    return cut(
+        max(1, bisect_left(range(longest + 1), True, key=is_truncated) - 1) if is_truncated(longest) else longest
+    )
+
+
+def _without(example: Example, texts: list[list[re.Match[str]]], left_out: Collection[str]) -> Example:
+    """Each word takes along the spaces and punctuation that follow it."""
+    left_out, kept = set(left_out), []
+    for text, words in zip((example.text, example.pair), texts, strict=True):
+        pieces = [text[: words[0].start()] if words else text]
+        for word in words:
+            following = _WORD.search(text, word.end())
+            gap = text[word.end() : following.start() if following else None]
+            pieces.append((gap if gap.strip() else "") if word[0].casefold() in left_out else word[0] + gap)
+        kept.append("".join(pieces))
+    return replace(example, text=kept[0], pair=kept[1])

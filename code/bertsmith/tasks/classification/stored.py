@@ -1,0 +1,118 @@
+"""Scoring a stored classifier on new rows, alone or against another. None of its training data is needed."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from bertsmith.data.rows import LabelSet, Rows
+from bertsmith.data.store import Store, write_store
+from bertsmith.data.table import Indices, Mask
+from bertsmith.distributed import usable_device
+from bertsmith.errors import Findings, UserError, merged
+from bertsmith.files import CHANGED_ROWS, PREDICTIONS, REPORT
+from bertsmith.process import log
+from bertsmith.report import ReportData
+from bertsmith.tasks.base import Cells, Evaluation, Results, StoredModel
+from bertsmith.tasks.classification.dataset import read_for_evaluation
+from bertsmith.tasks.classification.evaluate import ClassifierMetrics, score_lines, score_splits
+from bertsmith.tasks.classification.metrics import Against, difference_interval, exact_match, measure, score
+from bertsmith.tasks.classification.pipeline import ClassificationPipeline
+from bertsmith.tasks.classification.postprocessing import labels_cell
+from bertsmith.tasks.classification.report import write_csv, write_predictions, write_report
+
+
+def evaluate_stored(model: StoredModel, other: StoredModel | None, scratch: Path, findings: Findings) -> Results:
+    """The file is checked for both models before either is loaded."""
+    if other and other.manifest.multi_label != model.manifest.multi_label:
+        raise UserError("One model is single-label and the other multi-label, so their scores cannot be compared.")
+    data = read_for_evaluation(model, findings)
+    other_data = read_for_evaluation(other, findings) if other else None
+    for line in (*merged(findings.notes), *(f"Warning: {warning}" for warning in merged(findings.warnings))):
+        log(str(line))
+    scored, pipeline = _score(model, *data, scratch / "rows.arrow")
+    assert scored.main_metric
+    against, changed = None, list[Cells]()
+    if other and other_data:
+        against, changed = _compare(scored, _score(other, *other_data, scratch / "other.arrow")[0], other.title)
+
+    def write_results(folder: Path, report: ReportData) -> None:
+        result = scored.splits["test"]
+        write_report(folder / REPORT, report, scored, pipeline.explain, against=against, changed=changed)
+        write_predictions(folder / PREDICTIONS, result.store, result.served, scored.label_set)
+        if against:
+            write_csv(
+                folder / CHANGED_ROWS, changed, ("file", "row", "id", "text", "label", "before", "after", "outcome")
+            )
+
+    least, failure = model.settings.min_score, None
+    if least is not None and scored.main_metric.model.f1_macro < least:
+        failure = UserError(f"The model is below min_score, {least:g}. {scored.main_metric.sentence}")
+    return Results(
+        summary={
+            "rows": {"test": len(scored.splits["test"].store)},
+            **scored.summary(["test"]),
+            "against": against and asdict(against),
+        },
+        write_results=write_results,
+        log_lines=[*score_lines(scored), *([against.sentence] if against else [])],
+        failure=failure,
+    )
+
+
+def _score(
+    model: StoredModel, label_set: LabelSet, rows: Rows, path: Path
+) -> tuple[ClassifierMetrics, ClassificationPipeline]:
+    pipeline = ClassificationPipeline(model.folder, model.manifest, usable_device(None))
+    write_store(path, rows, pipeline.featurize)
+    logits, distances = pipeline.forward(store := Store(path))
+    if not np.isfinite(logits).all():
+        raise UserError("The model's scores are not finite, so its weights are damaged. Copy it again.", model.title)
+    evaluation = Evaluation(measure(label_set, store, logits, model.manifest.format_version), logits, distances)
+    return score_splits(label_set, model.manifest.decisions, {"test": store}, {"test": evaluation}, {}), pipeline
+
+
+def _compare(ours: ClassifierMetrics, theirs: ClassifierMetrics, title: str) -> tuple[Against, list[Cells]]:
+    """Rows are matched by their place in the file, and labels by name."""
+    own, other = ours.splits["test"], theirs.splits["test"]
+    places = {(record["file"], record["row"]): row for row, record in enumerate(other.store.records())}
+    matches = np.array([places.get((each["file"], each["row"]), -1) for each in own.store.records(own.labelled)])
+    shared = np.flatnonzero(matches >= 0)
+    if not shared.size:
+        raise UserError("No labelled row has the texts that both models read, so they cannot be compared.")
+    names = list(dict.fromkeys([*ours.label_set.all_names, *theirs.label_set.labels]))
+    aligned = partial(_aligned, names)
+    truth = aligned(own.truth[shared], ours.label_set.all_names)
+    after = aligned(own.cross_fitted.chosen[shared], ours.label_set.labels)
+    before = aligned(other.served.chosen[matches[shared]], theirs.label_set.labels)
+    is_right, was_right = exact_match(truth, after), exact_match(truth, before)
+    differing: Indices = np.flatnonzero((after != before).any(axis=1))
+
+    def changed_rows() -> Iterator[Cells]:
+        for row, record in zip(differing, own.store.records(own.labelled[shared[differing]]), strict=True):
+            cells = {
+                key: labels_cell([names[index] for index in np.flatnonzero(each[row])], ours.label_set.multi_label)
+                for key, each in (("label", truth), ("before", before), ("after", after))
+            }
+            outcome = "fixed" if is_right[row] else "broken" if was_right[row] else "still wrong"
+            yield {"file": record["file"], "row": record["row"], "id": ""} | record | cells | {"outcome": outcome}
+
+    against = Against(
+        model=title,
+        rows=len(shared),
+        score=score(truth, before),
+        difference=score(truth, after).f1_macro - score(truth, before).f1_macro,
+        interval=difference_interval(truth, after, before),
+        changed=len(differing),
+        fixed=int((is_right & ~was_right).sum()),
+        broken=int((was_right & ~is_right).sum()),
+    )
+    return against, list(changed_rows())
+
+
+def _aligned(names: list[str], cells: Mask, own_names: tuple[str, ...]) -> Mask:
+    position, aligned = {name: index for index, name in enumerate(names)}, np.zeros((len(cells), len(names)), bool)
+    aligned[:, [position[name] for name in own_names]] = cells
+    return aligned
