@@ -112,6 +112,7 @@ push:
 docs: install
 	$(BIN)/python -m bertsmith.settings.reference > docs/settings.md
 	$(BIN)/python -m bertsmith.settings.reference typed > code/bertsmith/settings/typed.py
+	$(BIN)/ruff format --quiet code/bertsmith/settings/typed.py
 
 pin:
 	$(PIP) install -q --no-deps -e .

@@ -1,3 +1,4 @@
+import ast
 import json
 import re
 
@@ -147,6 +148,8 @@ def test_the_default_rate_follows_the_model_and_the_rows(width, rows, lr):
 
 def test_the_reference_page_is_current():
     assert (ROOT / "docs/settings.md").read_text() == reference.page(), "run `make docs`"
+    typed = (ROOT / "code/bertsmith/settings/typed.py").read_text()
+    assert ast.dump(ast.parse(typed)) == ast.dump(ast.parse(reference.typed_module())), "run `make docs`"
 
 
 @pytest.mark.parametrize(

@@ -44,8 +44,10 @@ def write_frame(frame: Frame, path: Path) -> Path:
 
 def _from_pandas(frame: "pd.DataFrame") -> pa.Table:
     """An index that has a name counts as a column, since it often holds the ids."""
-    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    columns = [*frame.items(), *((name, frame.index.get_level_values(name).to_series()) for name in levels)]
+    levels = [
+        (level, name) for level, name in enumerate(frame.index.names) if name is not None and name not in frame.columns
+    ]
+    columns = [*frame.items(), *((name, frame.index.get_level_values(level).to_series()) for level, name in levels)]
     return pa.table([_column(values) for _, values in columns], [whole_characters(str(name)) for name, _ in columns])
 
 

@@ -235,7 +235,7 @@ def saved_settings(checkpoint: Path, manifest: Manifest) -> Settings:
     """Those that say how its training read a file. The manifest has all but the labels' and the groups'."""
     path = checkpoint.parent / "model_config.json"
     stored = read_json_object(path) if checkpoint.name == "model_out" and path.is_file() else {}
-    given = {
+    given: dict[str, object] = {
         key: stored[key]
         for key in ("label_col", "label_separator", "group_col", "header", "encoding", "delimiter", "quoting")
         if key in stored

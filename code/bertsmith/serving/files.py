@@ -17,7 +17,7 @@ from bertsmith.data.formats.base import Stream
 from bertsmith.data.formats.class_folders import FILE_COLUMN
 from bertsmith.data.formats.grid import could_be_header
 from bertsmith.data.rows import Example
-from bertsmith.data.sources import Part, as_class_folders, find_named
+from bertsmith.data.sources import Part, Source, as_class_folders, find_named
 from bertsmith.data.table import Table, fault_in_rows
 from bertsmith.errors import Findings, UserError, names, quote, refuse_unknown_options, suggestion
 from bertsmith.files import escape_formula, replacing, require_writable

@@ -69,7 +69,7 @@ class Predictor:
     @overload
     def predict(self, inputs: Input, **options: Unpack[Options]) -> Prediction: ...  # type: ignore[overload-overlap]
     @overload
-    def predict(self, inputs: "pd.DataFrame", **options: Unpack[Options]) -> "pd.DataFrame": ...  # type: ignore[overload-overlap]
+    def predict(self, inputs: "pd.DataFrame", **options: Unpack[Options]) -> "pd.DataFrame": ...
     @overload
     def predict(self, inputs: Iterable[Input], **options: Unpack[Options]) -> list[Prediction]: ...
     def predict(self, inputs: Any, **options: Unpack[Options]) -> "Prediction | list[Prediction] | pd.DataFrame":

@@ -35,8 +35,9 @@ class Explain(Protocol):
 def explain(
     manifest: Manifest, featurize: Featurizer, logits_of: Callable[[Features], Matrix], example: Example, labels: Mask
 ) -> list[Span]:
-    """A word's weight is how far the log-odds of `labels` fall without it. Only words in their favour are listed.
+    """A word's weight is how far the log-odds of `labels` fall without it.
 
+    The words in their favour are listed or, if there is none, the one that speaks least against them.
     All occurrences of a word go together, or each would hide the others. The span is that of the first.
     """
     texts = _words_read(manifest, featurize, example)
@@ -60,7 +61,8 @@ def explain(
         zip(weights([[word] for word in candidates]).round(4).tolist(), candidates, strict=True),
         key=lambda pair: -pair[0],
     )
-    return [first[word] | {"weight": weight} for weight, word in ranked[:SHOWN_WORDS] if weight > 0]
+    spans = [first[word] | {"weight": weight} for weight, word in ranked[:SHOWN_WORDS] if weight]
+    return [span for span in spans if span["weight"] > 0] or spans[:1]
 
 
 def _log_odds(logits: Matrix, labels: Mask, multi_label: bool) -> Matrix:

@@ -162,8 +162,8 @@ def confident_mistakes(splits: Sequence[SplitResult], label_set: LabelSet, expla
 def _marked(example: Example, explain: Callable[[Example], list[Span]]) -> list[tuple[str, bool]]:
     """Only what is shown is explained, which keeps the cost small."""
     shown = replace(example, text=example.text[:SHOWN_CHARACTERS], pair=example.pair[:SHOWN_CHARACTERS])
-    spans, pieces = explain(shown)[:MARKED_WORDS], []
-    strong = [span for span in spans if span["weight"] >= spans[0]["weight"] / 3]
+    spans, pieces = explain(shown)[:MARKED_WORDS], list[tuple[str, bool]]()
+    strong = [span for span in spans if span["weight"] > max(0, spans[0]["weight"] / 3)]
     for column, text, whole in (("text", shown.text, example.text), ("text_pair", shown.pair, example.pair)):
         own = [span for span in strong if span.get("column", "text") == column]
         cuts = sorted([0, len(text), *(span[end] for span in own for end in ("start", "end"))])
