@@ -165,6 +165,24 @@ def test_the_sdk_deploys_predicts_and_transforms(tmp_path, out, data, bert, loca
     assert float(answered[-1]["confidence_1"]) == pytest.approx(max(expected[499 % 9].values()), abs=1e-4)
 
 
+def test_a_processing_job_evaluates_a_training_jobs_archive(tmp_path, out, trained, local_session):
+    from sagemaker.processing import ProcessingInput, ProcessingOutput, Processor
+
+    shutil.make_archive(tmp_path / "archive/model", "gztar", trained / "model")
+    out.mkdir()
+    folder = "/opt/ml/processing"
+    Processor(ROLE, IMAGE, instance_count=1, instance_type="local", sagemaker_session=local_session).run(
+        arguments=["evaluate", f"{folder}/model", f"{folder}/data/val.csv", "--out", f"{folder}/out"],
+        inputs=[
+            ProcessingInput(f"file://{tmp_path}/archive", f"{folder}/model"),
+            ProcessingInput(f"file://{trained}/data", f"{folder}/data"),
+        ],
+        outputs=[ProcessingOutput(f"{folder}/out", f"file://{out}")],
+    )
+    job, later = read_json(trained / "results/metrics.json"), read_json(next(out.rglob("metrics.json")))
+    assert later["test"]["accuracy"] == job["val"]["accuracy"]
+
+
 def test_the_image_serves_a_read_only_model_on_the_port_it_is_given(trained):
     name = f"bertsmith-serve-{os.getpid()}"
     options = [f"--volume={trained}/model:/opt/ml/model:ro", "--env=SAGEMAKER_BIND_TO_PORT=9000", "-p=127.0.0.1::9000"]

@@ -4,17 +4,19 @@ import numpy as np
 import pytest
 from scipy.special import expit, softmax
 from scipy.stats import binomtest
-from sklearn.metrics import f1_score
+from sklearn.metrics import f1_score, precision_recall_curve
 
 from bertsmith.tasks.classification import metrics
 from bertsmith.tasks.classification.calibration import (
     CANDIDATES,
+    NEVER,
     CalibrationOptions,
     cross_fit,
     fit_decisions,
     fit_sigmoids,
     fit_temperature,
     fit_thresholds,
+    lowest_threshold,
     reliability,
 )
 from bertsmith.tasks.classification.metrics import f1_interval, is_clearly_better, score
@@ -50,6 +52,18 @@ def test_known_sigmoid_offsets_are_recovered():
     logits = 4 * rng.normal(size=(8000, 3))
     temperature, fitted = fit_sigmoids(logits, (rng.random(logits.shape) < expit(logits / 2 + offsets)).astype(float))
     assert (temperature, *fitted) == pytest.approx((2, *offsets), abs=0.12)
+
+
+@pytest.mark.parametrize("target", [0.3, 0.8, 1])
+def test_a_labels_threshold_finds_the_most_rows_at_its_precision(target):
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        scores = rng.integers(1, 20, 40) / 20  # with ties
+        present = rng.random(40) < scores * rng.uniform(0.3, 1)
+        precision, _, cuts = precision_recall_curve(present, scores)
+        reaching, threshold = cuts[precision[:-1] >= target], lowest_threshold(scores, present, target)
+        assert np.array_equal(scores > threshold, scores >= reaching.min(initial=2))
+        assert (threshold == NEVER) == (reaching.size == 0)
 
 
 def test_reliability_by_hand():

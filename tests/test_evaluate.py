@@ -117,6 +117,14 @@ def test_min_score_is_a_gate_that_still_writes_the_results(tmp_path, trained):
     run("evaluate", trained / "model", file, min_score=0.05).ok()
 
 
+def test_a_processing_job_is_told_why_it_failed(tmp_path, trained):
+    (tmp_path / "config").mkdir()
+    (tmp_path / "config/processingjobconfig.json").write_text("{}")
+    file = write_messages(tmp_path / "new.csv", [(text, ["login"]) for text, _ in messages(9)])
+    run("evaluate", trained / "model", file, min_score=0.9, env={"SAGEMAKER_BASE_DIR": tmp_path}).refused()
+    assert "below min_score" in (tmp_path / "output/message").read_text()
+
+
 def test_rows_that_trained_the_model_are_called_out(trained):
     assert "was trained on the text in 90 rows" in run("evaluate", trained / "model", trained / "data/train.csv").stdout
 

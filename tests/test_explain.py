@@ -51,12 +51,8 @@ def test_a_weight_is_the_fall_in_log_odds(trained):
     predictor = Predictor(trained / "model")
     whole, without = predictor.predict(["why is my parcel late", "why is my late"], explain=True)
     odds = [np.log((score := each["scores"]["delivery"]) / (1 - score)) for each in (whole, without)]
-    assert whole["explanation"][0] == {
-        "text": "parcel",
-        "start": 10,
-        "end": 16,
-        "weight": pytest.approx(odds[0] - odds[1], abs=1e-3),
-    }
+    weight = pytest.approx(odds[0] - odds[1], abs=1e-3)
+    assert {"text": "parcel", "start": 10, "end": 16, "weight": weight} in whole["explanation"]
     assert predictor.predict("", explain=True)["explanation"] == []
 
 

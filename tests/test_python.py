@@ -82,7 +82,7 @@ def cells_of(frame, tmp_path, **settings):
         ([["a", "b"], ("a",), np.array(["b"]), {"c"}, []], ['["a", "b"]', '["a"]', '["b"]', '["c"]', "[]"]),
         ([["a", "b"], "c"], ['["a", "b"]', "c"]),
         ([{"a": 1.0, "b": 0.0}], ['{"a": 1.0, "b": 0.0}']),
-        (pd.array(["half \ud83d"], object), ["half \ufffd"]),
+        (pd.Series(["half \ud83d"], dtype=object), ["half \ufffd"]),
         ([2**70, 1], [str(2**70), "1"]),
     ],
 )

@@ -4,14 +4,15 @@ import random
 import re
 import shutil
 import struct
+from datetime import UTC, datetime
 from html.parser import HTMLParser
 
 import pytest
 import torch
-from sklearn.metrics import f1_score
+from sklearn.metrics import confusion_matrix, f1_score
 from tensorboardX.proto.event_pb2 import Event
 
-from support.data import FILLER, LABELS, messages, read_json, write_csv, write_folder, write_job, write_messages
+from support.data import FILLER, LABELS, messages, read_csv, read_json, write_csv, write_folder, write_job, write_messages
 from support.reference import weights_of
 from support.running import predict, run
 from support.tiny import as_fast_bert_saves
@@ -23,7 +24,9 @@ class Page(HTMLParser):
     def __init__(self, out):
         super().__init__()
         self.tags, self.attributes, self.text = set(), set(), ""
-        self.feed((out / "results/report.html").read_text(encoding="utf-8"))
+        self.source = (out / "results/report.html").read_text(encoding="utf-8")
+        self.feed(self.source)
+        self.tone, self.headline = re.search(r'class="verdict (\w+)">\s*<h2>(.*?)<', self.source).groups()
         self.text = " ".join(self.text.split())
 
     def handle_starttag(self, tag, attributes):
@@ -46,14 +49,57 @@ def test_the_report_opens_with_the_verdict_and_needs_nothing_else(trained):
     assert "cannot reproduce" in (trained / "model/model_out/README.md").read_text()
 
 
+def test_a_manager_can_read_the_opening(trained):
+    page, rows = Page(trained), read_csv(trained / "results/val_predictions.csv")
+    matrix = confusion_matrix([row["ground_truth"] for row in rows], [row["predicted"] for row in rows])
+    opening = page.text[: page.text.index("The score")]
+    assert "gives it one of 3 labels" in opening and f"right for {matrix.trace() / 45:.1%} of the rows" in opening
+    assert "rests on 45 labelled rows" in opening and "Next step" in opening and "F1" not in opening
+    assert str(datetime.now(UTC).year) in opening and page.text.count("combines the two") == 1
+    for label, counts in zip(LABELS, matrix, strict=True):
+        assert " ".join([label, *(str(count or "·") for count in counts)]) in page.text
+
+
+def test_only_a_model_with_nothing_amiss_is_green(tmp_path, out, bert):
+    data = write_folder(tmp_path / "data", 150, 60)
+    run("train", data, out=out, model_name=bert, epochs=6, **LEARNS).ok()
+
+    def page_of(rows):
+        run("evaluate", out / "model", write_messages(tmp_path / "new.csv", rows), out=tmp_path / "results").ok()
+        return Page(tmp_path)
+
+    assert page_of(messages(60, 2)).tone == "good"
+    page = page_of([row for row in messages(60, 2) if row[1] != ["login"]])
+    assert page.tone == "doubtful" and "not measured on 1 label" in page.headline and "login" in page.headline
+
+
+def test_a_label_that_cannot_reach_its_precision_is_named_and_never_given(tmp_path, out, bert):
+    data = tmp_path / "data"
+    for name, seed in (("train", 0), ("val", 1)):  # each text comes once with the label 'luck' and once without
+        rows = [(text, labels + luck) for text, labels in messages(70, seed, True) for luck in ([], ["luck"])]
+        write_messages(data / f"{name}.csv", rows, multi_label=True)
+    log = run("train", data, out=out, model_name=bert, min_label_precision=0.9, **LEARNS).ok().stdout
+    metrics, page = read_json(out / "results/metrics.json"), Page(out)
+    assert metrics["unreachable_labels"] == ["luck"] and "min_label_precision for 'luck'" in log
+    assert page.tone == "bad" and "cannot reach a precision of 90.0% for &#39;luck" in page.headline
+    answers = [each["labels"] for each in predict(out / "model", data / "val.csv")]
+    assert not any("luck" in answer for answer in answers)
+    for label in LABELS:
+        right = [label in truth for (_, truth), answer in zip(rows, answers, strict=True) if label in answer]
+        recall = sum(right) / sum(label in truth for _, truth in rows)
+        assert sum(right) / len(right) >= 0.9 and metrics["per_label"][label]["recall_at_precision"] == recall
+
+
 def test_a_wrong_label_is_shown_with_its_place_and_texts_stay_text(tmp_path, out, bert):
     names, attack = {"parcel": "<script>a</script>", "invoice": "[b](x) | {{ 7*7 }}"}, " <img src=x onerror=y>"
     rows = [(f"{cue} {word}{attack}", name) for word in FILLER * 3 for cue, name in names.items()]
-    data = write_csv(tmp_path / "train.csv", [("text", "label"), *rows]).parent
-    write_csv(data / "val.csv", [("text", "label"), *rows[:40], (rows[0][0], names["invoice"])])
-    run("train", data, out=out, model_name=bert, run_text="</title><b onclick=z>", epochs=6, **LEARNS).ok()
+    data = write_csv(tmp_path / "train.csv", [("text", "label", "key"), *((*row, "") for row in rows)]).parent
+    write_csv(data / "val.csv", [("text", "label", "key"), *((*row, "") for row in rows[:40]), (rows[0][0], names["invoice"], "<T-7>")])
+    settings = {"run_text": "</title><b onclick=z>", "epochs": 6, "id_col": "key", **LEARNS}
+    run("train", data, out=out, model_name=bert, **settings).ok()
     page, card = Page(out), (out / "model/model_out/README.md").read_text()
-    assert f"val.csv, row 42 {rows[0][0]} {names['invoice']} {names['parcel']}" in page.text
+    assert f"<T-7> val.csv, row 42 {rows[0][0]} {names['invoice']} {names['parcel']}" in page.text
+    assert "<mark>parcel</mark>" in page.source
     assert page.tags.isdisjoint({"script", "img"}) and page.attributes.isdisjoint({"onclick", "onerror"})
     assert "<" not in card and "[b](x)" not in card
 

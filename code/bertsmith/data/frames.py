@@ -57,7 +57,7 @@ def _column(values: "pd.Series[Any]") -> Any:
         column = pa.array(values, from_pandas=True)
         parquet.write_table(pa.table({"trial": column[:0]}), pa.BufferOutputStream())
         return column
-    except (pa.ArrowException, ValueError, TypeError, OverflowError):
+    except (pa.ArrowException, ValueError, TypeError, OverflowError, OSError):
         return pa.array([None if gap else _text(value) for value, gap in zip(values, values.isna(), strict=True)])
 
 

@@ -91,13 +91,16 @@ def _words_read(manifest: Manifest, featurize: Featurizer, example: Example) -> 
 
 
 def _without(example: Example, texts: list[list[re.Match[str]]], left_out: Collection[str]) -> Example:
-    """Each word takes along the spaces and punctuation that follow it."""
+    """Punctuation stays. A doubled space does not, since some tokenizers make a token of it."""
     left_out, kept = set(left_out), []
     for text, words in zip((example.text, example.pair), texts, strict=True):
         pieces = [text[: words[0].start()] if words else text]
         for word in words:
             following = _WORD.search(text, word.end())
             gap = text[word.end() : following.start() if following else None]
-            pieces.append((gap if gap.strip() else "") if word[0].casefold() in left_out else word[0] + gap)
+            if word[0].casefold() not in left_out:
+                pieces.append(word[0] + gap)
+            elif gap.strip() or (pieces[-1] and not pieces[-1].endswith(gap)):
+                pieces.append(gap)
         kept.append("".join(pieces))
     return replace(example, text=kept[0], pair=kept[1])
