@@ -12,7 +12,17 @@ import torch
 from sklearn.metrics import confusion_matrix, f1_score
 from tensorboardX.proto.event_pb2 import Event
 
-from support.data import FILLER, LABELS, messages, read_csv, read_json, write_csv, write_folder, write_job, write_messages
+from support.data import (
+    FILLER,
+    LABELS,
+    messages,
+    read_csv,
+    read_json,
+    write_csv,
+    write_folder,
+    write_job,
+    write_messages,
+)
 from support.reference import weights_of
 from support.running import predict, run
 from support.tiny import as_fast_bert_saves
@@ -94,7 +104,10 @@ def test_a_wrong_label_is_shown_with_its_place_and_texts_stay_text(tmp_path, out
     names, attack = {"parcel": "<script>a</script>", "invoice": "[b](x) | {{ 7*7 }}"}, " <img src=x onerror=y>"
     rows = [(f"{cue} {word}{attack}", name) for word in FILLER * 3 for cue, name in names.items()]
     data = write_csv(tmp_path / "train.csv", [("text", "label", "key"), *((*row, "") for row in rows)]).parent
-    write_csv(data / "val.csv", [("text", "label", "key"), *((*row, "") for row in rows[:40]), (rows[0][0], names["invoice"], "<T-7>")])
+    write_csv(
+        data / "val.csv",
+        [("text", "label", "key"), *((*row, "") for row in rows[:40]), (rows[0][0], names["invoice"], "<T-7>")],
+    )
     settings = {"run_text": "</title><b onclick=z>", "epochs": 6, "id_col": "key", **LEARNS}
     run("train", data, out=out, model_name=bert, **settings).ok()
     page, card = Page(out), (out / "model/model_out/README.md").read_text()
