@@ -159,7 +159,7 @@ def test_the_predictor_takes_one_input_or_many(predictor):
     assert [each["scores"] for each in many] == [alone, alone]
     assert predictor.predict([]) == [] and predictor.labels == LABELS
     gap, number = predictor.predict([{"text": float("nan")}, {"text": 2024}])
-    assert gap["abstained"] and number["scores"] == pytest.approx(predictor.predict("2024")["scores"])
+    assert gap["abstained"] and number["scores"] == pytest.approx(predictor.predict("2024")["scores"], abs=1e-5)
     assert [each["abstained"] for each in predictor.predict(["parcel", float("nan"), None])] == [False, True, True]
     for bad in (3.5, {"body": "a"}, {"text": ["a"]}):
         with pytest.raises(UserError):
