@@ -67,10 +67,7 @@ class Job(BaseModel):
 
     @property
     def label_smoothing(self) -> float:
-        if self.label_set is None or self.label_set.multi_label:
-            return 0.0
-        given = self.settings.label_smoothing
-        return 0.1 * (self.prepared.pooling == "mean") if given is None else given
+        return self.settings.label_smoothing if self.label_set and not self.label_set.multi_label else 0.0
 
     @property
     def local_replicas(self) -> int:

@@ -171,8 +171,8 @@ class Settings(BaseModel):
     """Updates over which the learning rate rises from zero. Default: a tenth of the run."""
     weight_decay: Number = Field(0.0, ge=0)
     """Applies to weight matrices, not to biases or norms."""
-    label_smoothing: Number | None = Field(None, ge=0, lt=1)
-    """For single-label fine-tuning. Default: 0.1 with mean pooling, and otherwise 0."""
+    label_smoothing: Number = Field(0.0, ge=0, lt=1)
+    """For single-label fine-tuning, as in torch's `CrossEntropyLoss`."""
     class_weights: Annotated[Literal["none", "balanced"], Choice] = "none"
     """`balanced` gives each class the same total weight in the loss. For multi-label, it gives each label's
     positive rows the same total weight as its negative ones."""

@@ -79,7 +79,6 @@ def _as_run(job: Job, state: TrainState) -> dict[str, Any]:
         "warmup_steps": prepared.schedule.warmup_steps,
         "lr": prepared.lr,
         "folds": prepared.folds,
-        "label_smoothing": job.label_smoothing,
         "precision": state.precision,
         "fp16": state.precision == "fp16",
     }
