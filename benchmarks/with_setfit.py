@@ -6,6 +6,7 @@ from pathlib import Path
 from datasets import Dataset
 from running import read_rows
 from setfit import SetFitModel, Trainer, TrainingArguments
+from sklearn.metrics import accuracy_score
 
 
 def main():
@@ -21,7 +22,8 @@ def main():
     arguments = TrainingArguments(options.out, num_iterations=5, save_strategy="no", show_progress_bar=False)
     trainer = Trainer(SetFitModel.from_pretrained(options.model), arguments, train_dataset=train)
     trainer.train()
-    print(f"accuracy={trainer.evaluate(test)['accuracy']};", flush=True)
+    predicted = trainer.model.predict(list(test["text"]))
+    print(f"accuracy={accuracy_score(list(test['label']), predicted)};", flush=True)
 
 
 if __name__ == "__main__":
