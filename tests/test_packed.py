@@ -96,6 +96,16 @@ def test_attention_with_next_to_no_dropout_is_torchs():
     torch.testing.assert_close(kernels.attention(query, key, value, allowed.float().log(), 1e-9), expected)
 
 
+def test_the_gradients_of_attention_with_dropout_match_finite_differences():
+    def attend(*operands):
+        torch.manual_seed(0)
+        return kernels.attention(*operands, allowed.double().log(), 0.3)
+
+    allowed = torch.arange(5) < torch.tensor([5, 3]).view(2, 1, 1, 1)
+    operands = [torch.randn(2, 2, tokens, 3, dtype=torch.double, requires_grad=True) for tokens in (4, 5, 5)]
+    assert torch.autograd.gradcheck(attend, operands)
+
+
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 @pytest.mark.parametrize("width", [5, 40])
 def test_the_onednn_linear_layer_is_torchs(width, monkeypatch):

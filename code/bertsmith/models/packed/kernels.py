@@ -3,6 +3,7 @@
 On a GPU the kernels are torch's own. On a CPU its defaults are slow.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -77,26 +78,45 @@ def dropout(inputs: Tensor, rate: float) -> Tensor:
         return inputs
     if not inputs.is_cpu or torch.compiler.is_compiling():
         return functional.dropout(inputs, rate)
-    return inputs * _keep_mask(inputs, rate).div_(1 - rate)
+    return inputs * _keep_mask(inputs.shape, rate).to(inputs.dtype).div_(1 - rate)
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rate: float) -> Tensor:
     """Each of the first three is [rows, heads, tokens, size]. The mask is added to the scores."""
     if not (rate and query.is_cpu):
         return functional.scaled_dot_product_attention(query, key, value, mask, rate)
-    scores = (query * query.shape[-1] ** -0.5) @ key.mT
-    if mask is not None:
-        scores += mask
-    weights = scores.softmax(-1)
-    return (weights * _keep_mask(weights, rate)) @ value / (1 - rate)
+    kept = _keep_mask((*query.shape[:3], key.shape[2]), rate)
+    return _DropoutAttention.apply(query * query.shape[-1] ** -0.5, key, value / (1 - rate), mask, kept)
 
 
-def _keep_mask(like: Tensor, rate: float) -> Tensor:
+class _DropoutAttention(torch.autograd.Function):
+    """On long texts the time goes to moving scores in memory. This works in place, and saves less than autograd."""
+
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")
+    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, kept: Tensor) -> Tensor:
+        scores = query @ key.mT
+        weights = (scores if mask is None else scores.add_(mask)).softmax(-1)
+        output = scores.copy_(kept).mul_(weights) @ value
+        context.save_for_backward(query, key, value, kept, weights, output)
+        return output
+
+    @staticmethod
+    @torch.amp.custom_bwd(device_type="cpu")
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, kept, weights, output = context.saved_tensors
+        dropped = kept.to(weights.dtype).mul_(weights)
+        # The softmax's gradient needs a sum over all keys, which equals this far shorter one.
+        totals = (grad * output).sum(-1, keepdim=True)
+        scores_grad = (grad @ value.mT).mul_(dropped).addcmul_(weights, totals, value=-1)
+        return scores_grad @ key, scores_grad.mT @ query, dropped.mT @ grad, None, None
+
+
+def _keep_mask(shape: Sequence[int], rate: float) -> Tensor:
     """Ten times as quick as torch's Bernoulli draws, and seeded from torch so that its RNG state still decides."""
-    count, seed = like.numel(), int(torch.randint(2**62, ()))
+    count, seed = math.prod(shape), int(torch.randint(2**62, ()))
     noise = np.random.SFC64(seed).random_raw(-(-count // 4)).view(np.uint16)[:count]
-    kept = (noise >= round(rate * NOISE_LEVELS)).view(np.uint8)
-    return torch.from_numpy(kept).view(like.shape).to(like.dtype)
+    return torch.from_numpy((noise >= round(rate * NOISE_LEVELS)).view(np.uint8)).view(*shape)
 
 
 @cache
