@@ -2,7 +2,8 @@
 
 import string
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -114,9 +115,15 @@ class Rows:
     @cached_property
     def near_fingerprints(self) -> NDArray[np.int64]:
         """Equal also for texts that differ in a handle, a link, a number or punctuation, if any word is left."""
-        blocks = (pc.replace_substring_regex(block, _VARIABLE, "").to_pylist() for block in self._blocks([]))
-        words = (text.casefold().encode().translate(None, _VARIABLE_BYTES) for block in blocks for text in block)
-        hashes = np.fromiter((hash(each.strip(b"\0")) for each in words), np.int64, len(self))
+        hashes = np.empty(len(self), np.int64)
+
+        def fill(start: int) -> None:
+            texts = pc.replace_substring_regex(self._block(start, []), _VARIABLE, "").to_pylist()
+            words = (text.casefold().encode().translate(None, _VARIABLE_BYTES) for text in texts)
+            hashes[start : start + BLOCK] = [hash(each.strip(b"\0")) for each in words]
+
+        with ThreadPoolExecutor(4) as pool:  # the regex is the slow part, and Arrow frees the GIL for it
+            list(pool.map(fill, range(0, len(self), BLOCK)))
         return np.where(hashes == hash(b""), self.fingerprints, hashes)
 
     def hashed(self, function: Callable[[str], int], with_cells: bool = False) -> NDArray[np.int64]:
@@ -125,15 +132,14 @@ class Rows:
         if cells and not with_cells:
             has_text = pc.not_equal(pc.utf8_trim_whitespace(self.texts), "")
             cells = [pc.if_else(has_text, pa.scalar(None, TEXT), column) for column in cells]
-        texts = (text for block in self._blocks(cells) for text in block.to_pylist())
+        texts = (text for start in range(0, len(self), BLOCK) for text in self._block(start, cells).to_pylist())
         return np.fromiter(map(function, texts), np.int64, len(self))
 
-    def _blocks(self, cells: list[pa.ChunkedArray]) -> Iterator[pa.ChunkedArray]:
+    def _block(self, start: int, cells: list[pa.ChunkedArray]) -> pa.ChunkedArray:
         """Each row's texts and these cells as one text."""
         columns = [self.texts, *([] if self.pairs is None else [self.pairs]), *cells]
-        for start in range(0, len(self), BLOCK):
-            block = [column.slice(start, BLOCK) for column in columns]
-            yield pc.binary_join_element_wise(*block, pa.scalar("\0", TEXT), null_handling="skip")
+        block = [column.slice(start, BLOCK) for column in columns]
+        return pc.binary_join_element_wise(*block, pa.scalar("\0", TEXT), null_handling="skip")
 
 
 def _hash_without_spacing(text: str) -> int:
