@@ -115,6 +115,7 @@ def test_ctrl_c_saves_even_if_it_ended_the_logs_reader(data, bert, out):
     assert read_json(out / "results/metrics.json")["steps"] == 2
 
 
+@pytest.mark.slow
 def test_sigterm_to_the_launcher_stops_its_replicas_at_one_step(data, bert, out):
     with running("train", data, out=out, model_name=bert, processes=2, **ENDLESS) as job:
         workers = [job.wait_for("epoch=2;").worker(rank) for rank in (0, 1)]
@@ -132,6 +133,7 @@ def test_sigterm_to_the_launcher_stops_its_replicas_at_one_step(data, bert, out)
         pytest.param(signal.SIGSTOP, "Replica 1 has not responded for 10 seconds", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_lost_replica_fails_the_job_with_the_cause(data, bert, out, number, cause):
     env = {"BERTSMITH_SILENCE_SECONDS": 10}
     with running("train", data, out=out, model_name=bert, processes=2, env=env, **ENDLESS) as job:

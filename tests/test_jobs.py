@@ -18,6 +18,7 @@ from support.running import check, run, run_cold
 from support.tiny import save_model
 
 
+@pytest.mark.slow
 def test_the_job_that_started_this_project_on_four_replicas(tmp_path):
     write_imdb_job(tmp_path, processes="4")
     save_model(tmp_path / "code/pretrained_models/roberta-base", "roberta", num_hidden_layers=1, num_attention_heads=1)
@@ -105,6 +106,7 @@ def test_a_diverging_run_fails_and_a_good_rerun_clears_the_failure(tmp_path, ber
     assert not (tmp_path / "output/failure").exists()
 
 
+@pytest.mark.slow
 def test_a_workers_error_reaches_the_failure_file(tmp_path):
     # Token types that the model has no row for fail only inside the forward pass.
     model = save_model(tmp_path / "broken", type_vocab_size=0)

@@ -193,6 +193,7 @@ def test_a_checkpoint_with_only_a_sentencepiece_file_trains(data, tmp_path, out,
     assert "tokenizer" not in result.stdout.partition("Data:")[2] and (out / "model/model_out/tokenizer.json").is_file()
 
 
+@pytest.mark.slow
 def test_a_hub_kernel_that_a_config_names_is_not_fetched(data, tmp_path, out, aws):
     config = save_model(tmp_path / "start") / "config.json"
     config.write_text(json.dumps(read_json(config) | {"attn_implementation": "acme/flash-attn"}))

@@ -145,6 +145,7 @@ def test_half_precision_follows_full_precision(data, tmp_path, bert, precision):
     assert half == pytest.approx(full, rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_a_log_gets_plain_lines(data, out, bert):
     controller, terminal = pty.openpty()
     command = [*COMMAND, "train", data, *flags(out=out, model_name=bert, epochs=1)]

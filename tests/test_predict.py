@@ -127,6 +127,7 @@ def test_a_model_must_be_whole(trained, tmp_path, bert):
             Predictor(model)
 
 
+@pytest.mark.slow
 def test_a_pipe_in_an_archived_model_and_a_pipe_out_that_closes(trained, tmp_path):
     archive = shutil.make_archive(tmp_path / "model", "gztar", trained / "model")
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
@@ -138,6 +139,7 @@ def test_a_pipe_in_an_archived_model_and_a_pipe_out_that_closes(trained, tmp_pat
         assert (process.stderr.read(), process.wait()) == (b"", 141)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_file(tmp_path):
     manifest = Manifest(labels=("a",), multi_label=False, max_seq_length=8)
 
