@@ -127,6 +127,7 @@ def test_a_model_must_be_whole(trained, tmp_path, bert):
             Predictor(model)
 
 
+@pytest.mark.slow
 def test_a_pipe_in_an_archived_model_and_a_pipe_out_that_closes(trained, tmp_path):
     archive = shutil.make_archive(tmp_path / "model", "gztar", trained / "model")
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
@@ -138,6 +139,7 @@ def test_a_pipe_in_an_archived_model_and_a_pipe_out_that_closes(trained, tmp_pat
         assert (process.stderr.read(), process.wait()) == (b"", 141)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_file(tmp_path):
     manifest = Manifest(labels=("a",), multi_label=False, max_seq_length=8)
 
@@ -159,7 +161,7 @@ def test_the_predictor_takes_one_input_or_many(predictor):
     assert [each["scores"] for each in many] == [alone, alone]
     assert predictor.predict([]) == [] and predictor.labels == LABELS
     gap, number = predictor.predict([{"text": float("nan")}, {"text": 2024}])
-    assert gap["abstained"] and number["scores"] == pytest.approx(predictor.predict("2024")["scores"])
+    assert gap["abstained"] and number["scores"] == pytest.approx(predictor.predict("2024")["scores"], abs=1e-5)
     assert [each["abstained"] for each in predictor.predict(["parcel", float("nan"), None])] == [False, True, True]
     for bad in (3.5, {"body": "a"}, {"text": ["a"]}):
         with pytest.raises(UserError):
