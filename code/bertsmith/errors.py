@@ -65,6 +65,10 @@ def row_too_large(tokens: int) -> UserError:
     )
 
 
+def not_finite(model: str | None = None) -> UserError:
+    return UserError("The model's scores are not finite, so its weights are damaged. Copy it again.", model)
+
+
 def disk_fault(error: Exception) -> str:
     if known := next((fault for sign, fault in DISK_FAULTS.items() if sign in str(error)), None):
         return known

@@ -1,7 +1,7 @@
 """Turning examples into model inputs: token ids, text pairs, windows of long texts, and column features."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import ceil
 from typing import Annotated, Any
@@ -89,23 +89,30 @@ class SpecialTokens:
 
 
 class Featurizer:
-    """With `truncate`, the ids are those that the tokenizer itself would give."""
+    """With `truncate`, the ids are those that the tokenizer itself would give.
 
-    def __init__(self, tokenizer: Any, config: FeatureConfig) -> None:
+    Without `counts_all`, the middle of a very long text is not tokenized, and its `full_length` comes out too small.
+    """
+
+    def __init__(self, tokenizer: Any, config: FeatureConfig, counts_all: bool = True) -> None:
         self._config, self._pad_id = config, tokenizer.pad_token_id
         self._tokenize = TextTokenizer(tokenizer, config.split_special_tokens)
         self.special_tokens = special_tokens = SpecialTokens.of(tokenizer, 2 if config.text_pair_col else 1)
         self._room = special_tokens.room(config.max_seq_length)
+        windows = config.max_windows if config.long_text == "windows" else 1
+        self._most_read = None if counts_all else (windows + 1) * self._room
         self._has_segments = any(map(any, [special_tokens.text_segments, *special_tokens.segments]))
 
     def __call__(self, examples: Sequence[Example]) -> Features:
         config, special_tokens = self._config, self.special_tokens
-        texts = [self._tokenize([example.text for example in examples])]
+        texts = [self._token_ids([example.text for example in examples])]
         if config.text_pair_col:
-            texts.append(self._tokenize([example.pair for example in examples]))
+            texts.append(self._token_ids([example.pair for example in examples]))
         lists, full_lengths, truncated = defaultdict[str, list[list[Any]]](list), [], []
         has_columns, added = config.column_features > 0, special_tokens.size
         for example, *whole in zip(examples, *texts, strict=True):
+            if self._most_read and config.text_pair_col and min(map(len, whole)) >= 2 * self._most_read:
+                whole = list(self._tokenize([example.text, example.pair]))  # it matters which is the longer
             windows, is_cut = self._windows(whole)
             rows = [special_tokens.around(*window) or [self._pad_id] for window in windows]
             lists["token_ids"].append(rows[0] if len(rows) == 1 else [token for row in rows for token in row])
@@ -122,6 +129,9 @@ class Featurizer:
             full_lengths.append(sum(map(len, whole)) + added)
             truncated.append(is_cut)
         return Features(lists, full_lengths, truncated)
+
+    def _token_ids(self, texts: list[str]) -> Iterable[Ids]:
+        return self._tokenize.ends(texts, self._most_read) if self._most_read else self._tokenize(texts)
 
     def _windows(self, texts: list[Ids]) -> tuple[list[list[Ids]], bool]:
         """The texts of each window, and whether any token is in none."""

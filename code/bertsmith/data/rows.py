@@ -1,19 +1,24 @@
 """The labelled rows of one split, and the fingerprints by which repeats among them are found."""
 
+from __future__ import annotations
+
 import string
 import zlib
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
-from scipy import sparse
 
 from bertsmith.data.table import TEXT, Indices, Mask, RowLocations
+
+if TYPE_CHECKING:  # the serving image has no scipy
+    from scipy import sparse
 
 POSITIVE = 0.5  # from here up, a soft target counts as having the label
 BLOCK = 4096  # rows that are fingerprinted at a time
@@ -69,7 +74,7 @@ class Rows:
     def __len__(self) -> int:
         return len(self.locations)
 
-    def keep(self, mask: Mask) -> "Rows":
+    def keep(self, mask: Mask) -> Rows:
         if mask.all():
             return self
         kept = np.flatnonzero(mask)

@@ -37,6 +37,14 @@ class Tokens:
     column_values: Sequence[NDArray[np.floating]] | None = None
     target_positions: Sequence[Indices] | None = None  # the positions at which a language model is to predict
 
+    def each_window(self) -> "Tokens":
+        """Each as a row of its own."""
+        if self.window_lengths is None:
+            return self
+        cuts = np.cumsum(np.concatenate(self.window_lengths))[:-1]
+        segment_ids = self.segment_ids and np.split(np.concatenate(self.segment_ids), cuts)
+        return Tokens(np.split(np.concatenate(self.token_ids), cuts), segment_ids)
+
 
 @dataclass(frozen=True)
 class Features:
@@ -61,6 +69,14 @@ def dense(ids: Sequence[Indices], values: Sequence[NDArray[Any]], width: int) ->
         if len(where):
             row[where] = what
     return matrix
+
+
+def pad(rows: Sequence[Indices], filler: int, width: int, on_left: bool) -> Indices:
+    grid = np.full((len(rows), width), filler, np.int64)
+    for line, row in zip(grid, rows, strict=True):
+        start = width - len(row) if on_left else 0
+        line[start : start + len(row)] = row
+    return grid
 
 
 Featurize = Callable[[Sequence[Example]], Features]
@@ -222,3 +238,6 @@ class Store:
             offsets, values = self._lists[column][block]
             gathered.append(values[offsets[index] : offsets[index + 1]])
         return gathered
+
+
+TokenSource = Store | Features

@@ -9,6 +9,8 @@ import pyarrow.compute as pc
 
 BATCH_CHARACTERS = 1_000_000  # while it works, a tokenizer holds about fifty bytes for each
 CACHE_CHARACTERS = 300_000
+CHARACTERS_PER_TOKEN = 8  # more than most texts have
+CUT_MARGIN = 128  # tokens. Those next to a cut may not be the text's own
 
 Ids = list[int]
 
@@ -40,6 +42,20 @@ class TextTokenizer:
                 batch = list(texts[start:index])
                 yield from self._encode(batch) if self._words is None else self._encode_words(batch, self._words)
                 start, size = index, 0
+
+    def ends(self, texts: Sequence[str], count: int) -> list[Ids]:
+        """Each text's tokens. Of a very long one only the first and last `count`, which spares tokenizing the rest."""
+        size = CHARACTERS_PER_TOKEN * (count + CUT_MARGIN)
+        short = self([text for text in texts if len(text) <= 2 * size])
+        return [next(short) if len(text) <= 2 * size else self._ends(text, count, size) for text in texts]
+
+    def _ends(self, text: str, count: int, size: int) -> Ids:
+        while 2 * size < len(text):
+            head, tail = self([text[:size], text[-size:]])
+            if min(len(head), len(tail)) >= count + CUT_MARGIN:
+                return head[:count] + tail[-count:]
+            size *= 4
+        return next(self([text]))
 
     def _encode_words(self, texts: list[str], known: dict[str, Ids]) -> list[Ids]:
         """Most words have been seen before, and to look one up is several times quicker than to tokenize it."""

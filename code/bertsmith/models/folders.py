@@ -16,11 +16,13 @@ from bertsmith.files import (
     CENTROIDS,
     COLUMN_WEIGHTS,
     LFS_POINTER,
+    STAGING_PREFIX,
     TRAINED_ROWS,
     describe_contents,
     read_json_object,
     scratch_folder,
 )
+from bertsmith.models.checksums import verify_checksums
 from bertsmith.models.config import default_length, position_limit
 from bertsmith.models.manifest import MANIFEST, Manifest, read_manifest
 from bertsmith.settings import values
@@ -196,6 +198,7 @@ def open_model(path: Path) -> Iterator[tuple[Path, Manifest]]:
     """The checkpoint's folder and its description. An archive stays unpacked until the block ends."""
     with scratch_folder() as scratch:
         checkpoint = find_checkpoint(path, scratch).absolute()
+        require_whole(checkpoint)
         if (manifest := describe_saved(checkpoint)) is None:
             raise UserError(
                 "This model has no classification head, and was not trained by bertsmith. Train it first.", str(path)
@@ -205,6 +208,27 @@ def open_model(path: Path) -> Iterator[tuple[Path, Manifest]]:
                 "This is a regression model, which bertsmith cannot predict with. Give a classifier.", str(path)
             )
         yield checkpoint, manifest
+
+
+def require_whole(checkpoint: Path) -> None:
+    """Without its manifest, our model would pass for a plain one, which is not calibrated and never abstains."""
+    root, settings = checkpoint.parent, checkpoint.parent / "model_config.json"
+    if checkpoint.name != "model_out":
+        return
+    if (root / MANIFEST).is_file():
+        verify_checksums(root, read_manifest(root).checksums)
+    elif any(root.glob(f"{STAGING_PREFIX}*")):
+        raise UserError("The job that wrote this model did not finish saving it. Run the job again.", str(root))
+    elif settings.is_file() and "global_batch_size" in read_json_object(settings):  # which fast-bert never wrote
+        raise UserError(f"{MANIFEST} is missing. Copy the whole model folder again.", str(root))
+
+
+def require_undamaged(checkpoint: Path) -> None:
+    """For a model to train from, which `submit` uploads with only the files that training reads."""
+    if checkpoint.name == "model_out" and (checkpoint.parent / MANIFEST).is_file():
+        checksums = read_manifest(checkpoint.parent).checksums
+        present = (name for name in checksums if name.startswith("model_out/") and (checkpoint.parent / name).exists())
+        verify_checksums(checkpoint.parent, {name: checksums[name] for name in present})
 
 
 def _is_regression(config: dict[str, Any], manifest: Manifest) -> bool:

@@ -1,7 +1,7 @@
 """bertsmith.json: what prediction needs beside the transformers checkpoint."""
 
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -13,6 +13,8 @@ from bertsmith.settings.schema import Settings
 
 MANIFEST = "bertsmith.json"
 FORMAT_VERSION = Settings.format_version
+
+Engine = Literal["torch", "onnx", "int8"]
 
 
 class Frozen(BaseModel):
@@ -34,6 +36,17 @@ class Decisions(Frozen):
     min_label_precision: float | None = None  # that the thresholds aim at. One of 1 could not reach it
     abstention: Abstention | None = None
 
+    @property
+    def needs_centroids(self) -> bool:
+        return bool(self.abstention and self.abstention.distance_weight)
+
+
+class Reference(Frozen):
+    """The predictions on the validation rows, from which a server measures drift."""
+
+    low_confidence: float  # their tenth percentile
+    label_shares: tuple[float, ...]  # each label's share of all the labels that were given
+
 
 class Manifest(FeatureConfig):
     format_version: int = FORMAT_VERSION
@@ -44,11 +57,16 @@ class Manifest(FeatureConfig):
     label_ids: dict[str, str] | None = None  # what a number in a label column meant in training
     multi_label: bool = False
     decisions: Decisions = Decisions()
+    reference: Reference | None = None
+    engine: Engine = "torch"  # the default on a CPU
+    checksums: dict[str, str] = {}  # SHA-256, by path within the model's folder
 
     @model_validator(mode="after")
     def _one_for_each_label(self) -> Self:
         if any(each and len(each) != len(self.labels) for each in (self.decisions.offsets, self.decisions.thresholds)):
             raise ValueError("offsets and thresholds must have one value for each label")
+        if self.reference and len(self.reference.label_shares) != len(self.labels):
+            raise ValueError("label_shares must have one value for each label")
         return self
 
 

@@ -1,6 +1,6 @@
 """The forward pass that training and prediction share, and running it over many rows."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +12,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from bertsmith.data.sampler import longest_first, micro_batches
-from bertsmith.data.store import Features, Store, Tokens
+from bertsmith.data.store import Tokens, TokenSource, pad
 from bertsmith.data.table import Indices
 from bertsmith.distributed import Replica, to_device
 from bertsmith.errors import is_out_of_memory, row_too_large
@@ -32,8 +32,6 @@ PASS_COST = {"cpu": 128, "cuda": 4096}
 # On a CPU a larger pass is no quicker for each token, and only takes more memory.
 MAX_CPU_TOKENS = 1280
 
-TokenSource = Store | Features
-
 # In one pass. With no gradients to keep, it can be far larger than one of training.
 MAX_EVAL_ROWS, MAX_EVAL_TOKENS = 512, {"cpu": 2048, "cuda": 16_384}
 
@@ -44,8 +42,8 @@ class Network(nn.Module):
     def __init__(self, model: Any, packed: PackedOptions | None = None) -> None:
         super().__init__()
         self.model, self.packed = model, packed
-        self._pad_id: int = model.config.get_text_config().pad_token_id
-        self._pads_left = model.config.model_type == "xlnet"
+        self.pad_id: int = model.config.get_text_config().pad_token_id
+        self.pads_left = model.config.model_type == "xlnet"
 
     def passes(self, rows: Indices, lengths: Indices, max_rows: int, max_tokens: float = np.inf) -> list[Indices]:
         """Cut rows, given longest first, into forward passes."""
@@ -67,31 +65,30 @@ class Network(nn.Module):
         return np.inf
 
     def _pack(self, tokens: Tokens) -> Pack:
-        counts_from_pad = self._pad_id if self.model.config.model_type in COUNT_FROM_PADDING else None
+        counts_from_pad = self.pad_id if self.model.config.model_type in COUNT_FROM_PADDING else None
         return make_pack(tokens, self.model.device, counts_from_pad)
 
     def _padded(self, tokens: Tokens, **options: object) -> Tensor:
-        inputs = {
-            "input_ids": self._pad(tokens.token_ids, self._pad_id),
-            "attention_mask": self._pad([np.ones_like(ids) for ids in tokens.token_ids], 0),
-        }
-        if tokens.segment_ids is not None:
-            inputs["token_type_ids"] = self._pad(tokens.segment_ids, 0)
-        # Never `labels`: the model's own loss is a local mean, which replicas cannot combine exactly.
         with _known_padding(self.model, len(set(map(len, tokens.token_ids))) > 1):
-            if not has_own_head(self.model.config):
-                return self.model(**inputs, **options, return_dict=True).logits
-            hidden = self.model.base_model(**inputs, return_dict=True).last_hidden_state
+            return self.stock_logits(self.padded_inputs(tokens), **options)
+
+    def padded_inputs(self, tokens: Tokens) -> dict[str, Tensor]:
+        def grid(rows: Sequence[Indices], filler: int) -> Tensor:
+            return to_device(pad(rows, filler, max(map(len, rows)), self.pads_left), self.model.device)
+
+        inputs = {
+            "input_ids": grid(tokens.token_ids, self.pad_id),
+            "attention_mask": grid([np.ones_like(ids) for ids in tokens.token_ids], 0),
+        }
+        return inputs if tokens.segment_ids is None else inputs | {"token_type_ids": grid(tokens.segment_ids, 0)}
+
+    def stock_logits(self, inputs: Mapping[str, Tensor], **options: object) -> Tensor:
+        # Never `labels`: the model's own loss is a local mean, which replicas cannot combine exactly.
+        if not has_own_head(self.model.config):
+            return self.model(**inputs, **options, return_dict=True).logits
+        hidden = self.model.base_model(**inputs, return_dict=True).last_hidden_state
         mask = inputs["attention_mask"][..., None]
         return mean_head(self.model, (hidden * mask).sum(1) / mask.sum(1))
-
-    def _pad(self, rows: Sequence[Indices], filler: int) -> Tensor:
-        width = max(map(len, rows))
-        grid = np.full((len(rows), width), filler, np.int64)
-        for line, row in zip(grid, rows, strict=True):
-            start = width - len(row) if self._pads_left else 0
-            line[start : start + len(row)] = row
-        return to_device(grid, self.model.device)
 
 
 def has_packed_pass(config: Any) -> bool:

@@ -12,6 +12,7 @@ from bertsmith.data.store import Store, Tokens
 from bertsmith.errors import first_line, is_out_of_memory
 from bertsmith.models.network import Network, has_packed_pass
 from bertsmith.models.packed.kernels import PackedOptions
+from bertsmith.process import log_error
 
 LENGTHS = (150, 24, 4)  # longer than ModernBERT's window, unless memory is short
 TOLERANCE = 2e-3  # relative; rounding gives about 1e-5
@@ -98,4 +99,9 @@ def fastest_network(build: Callable[[PackedOptions | None], N], tokenizer: Any) 
     """The padding-free pass, if on this device it gives the stock one's logits."""
     fast, rng = build(PackedOptions()), np.random.default_rng(0)
     rows = [rng.integers(len(tokenizer), size=min(length, tokenizer.model_max_length)) for length in TRIAL_LENGTHS]
-    return fast if has_packed_pass(fast.model.config) and predicts_alike(fast, Tokens(rows)) else build(None)
+    if not has_packed_pass(fast.model.config):
+        return build(None)
+    if predicts_alike(fast, Tokens(rows)):
+        return fast
+    log_error("Warning: The fast forward pass differs from transformers' own here, so the slower one is used.")
+    return build(None)

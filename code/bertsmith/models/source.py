@@ -17,6 +17,7 @@ from bertsmith.models.folders import (
     has_tokenizer,
     lone_weights,
     pair_with_config,
+    require_undamaged,
     require_weights,
     unpack_if_archive,
 )
@@ -111,6 +112,7 @@ def _pretrained(settings: Settings, inputs: Inputs, scratch: Path, findings: Fin
     location = _named_location(settings.model_name, inputs, scratch, key)
     if isinstance(location, Path):
         require_weights(location)
+        require_undamaged(location)
     return ModelSource(settings.model_name, _read_config(location), location, location)
 
 
@@ -180,6 +182,7 @@ def _from_path(path: Path, title: str, settings: Settings, inputs: Inputs, scrat
             config_file = _config_path(_named_location(settings.model_name, inputs, scratch))
         folder = pair_with_config(weights, config_file, scratch / "paired")
     require_weights(folder)
+    require_undamaged(folder)
     if described and (described / "config.json").is_file() and has_tokenizer(described):
         return ModelSource(title, _read_config(folder), folder, described)
     if settings.tokenizer_name:

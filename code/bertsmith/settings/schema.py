@@ -193,6 +193,8 @@ class Settings(BaseModel):
     share of the rows that get the label are right."""
     min_score: Number | None = Field(None, ge=0, le=1)
     """Fails the job, and saves no model, if the report's macro F1 is lower."""
+    quantize: Switch = False
+    """Also exports an [int8 model](engines.md#int8), which a CPU then uses if it costs under 0.005 of macro F1."""
 
     processes: Integer | None = Field(None, ge=1, le=256)
     """Training processes (replicas) per host. Default: one per GPU, or one on a CPU."""

@@ -19,7 +19,7 @@ from bertsmith.errors import Findings, UserError
 from bertsmith.files import Inputs
 from bertsmith.job import Job, Metrics, TrainState
 from bertsmith.models.config import ModelClass
-from bertsmith.models.manifest import Manifest
+from bertsmith.models.manifest import Engine, Manifest
 from bertsmith.models.source import ModelSource
 from bertsmith.settings.schema import Settings
 
@@ -57,6 +57,8 @@ class TaskSpec:
     load_pipeline: Callable[[Path, Manifest, torch.device], Pipeline]
     # For `bertsmith evaluate`. The second model is one to compare with, and the folder is for scratch files.
     evaluate: Callable[[StoredModel, StoredModel | None, Path, Findings], Results] | None = None
+    # Given an ONNX graph in the model's folder, and the number of workers that share the CPU. Threads may share it.
+    load_onnx_pipeline: Callable[[Path, Manifest, int], Pipeline] | None = None
 
     # Inputs and outputs of a prediction
     prepare_text: Callable[[str, Manifest], str] = lambda text, manifest: text  # may raise UserError
@@ -132,6 +134,15 @@ class Evaluation:
 
 
 @dataclass(frozen=True)
+class Exported:
+    """How the export to ONNX went."""
+
+    engine: Engine  # the one to use on a CPU
+    log_line: str
+    int8: Mapping[str, float] | None = None  # its scores beside those of fp32
+
+
+@dataclass(frozen=True)
 class Results:
     """A task's part of the export. Each writer is given the folder to write into."""
 
@@ -139,6 +150,7 @@ class Results:
     write_results: Callable[[Path, ReportData], None]
     write_model_files: Callable[[Path, ReportData], None] = lambda folder, report: None
     manifest: Mapping[str, Any] = field(default_factory=dict)  # for bertsmith.json
+    export_onnx: Callable[[Path, Manifest], Exported] | None = None  # once the rest of the model is in that folder
     log_lines: Sequence[str] = ()
     failure: UserError | None = None  # why the model must not be saved
 
@@ -200,3 +212,8 @@ def best_epoch(task: Task, metrics: Mapping[int, Metrics]) -> int:
 
 def is_best_so_far(task: Task, evaluations: Mapping[int, Evaluation]) -> bool:
     return best_epoch(task, {epoch: each.metrics for epoch, each in evaluations.items() if epoch}) == max(evaluations)
+
+
+def score_confidence(scores: Matrix, multi_label: bool) -> Matrix:
+    """The probability of the likeliest label, or set of labels."""
+    return np.maximum(scores, 1 - scores).prod(axis=-1) if multi_label else scores.max(axis=-1)

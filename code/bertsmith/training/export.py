@@ -2,15 +2,20 @@
 
 import shutil
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from bertsmith import stopping
 from bertsmith.data.store import Store
 from bertsmith.files import METRICS, OPTIONAL_FILES, TEST_RESULT, publishing, write_json
 from bertsmith.job import Job, TrainState
+from bertsmith.models.checksums import take_checksums
 from bertsmith.models.load import LoadedModel
 from bertsmith.models.manifest import MANIFEST, Manifest, write_manifest
+from bertsmith.models.onnx_runtime import ONNX_FOLDER
 from bertsmith.models.pooling import add_pooling_layer
+from bertsmith.process import log
 from bertsmith.report import ReportData
 from bertsmith.tasks.base import Results
 
@@ -42,16 +47,12 @@ def export(
         warnings=job.warnings,
     )
     with publishing(job.outputs.results, METRICS, OPTIONAL_FILES) as results_folder:
-        write_json(results_folder / METRICS, summary)
-        results.write_results(results_folder, report)
         if not report.is_saved:
+            _write_results(results_folder, results, report)
             return
-        with publishing(job.outputs.model, MANIFEST, OPTIONAL_FILES) as folder:
+        with publishing(job.outputs.model, MANIFEST, (*OPTIONAL_FILES, ONNX_FOLDER)) as folder:
             _write_checkpoint(folder / "model_out", job, loaded)
             results.write_model_files(folder, report)
-            for path in filter(None, [job.labels_metadata, results_folder / TEST_RESULT]):
-                if path.exists():
-                    shutil.copyfile(path, folder / path.name)
             write_json(folder / "model_config.json", {**report.settings, "model_type": loaded.model.config.model_type})
             manifest = Manifest(
                 **dict(job.prepared.feature_config),
@@ -60,7 +61,21 @@ def export(
                 finished=finished,
                 run=job.run,
             )
-            write_manifest(folder, manifest)
+            # After a stop signal there may be no time for it.
+            if results.export_onnx and not stopping.requested():
+                log((exported := results.export_onnx(folder, manifest)).log_line)
+                manifest = manifest.model_copy(update={"engine": exported.engine})
+                report = replace(report, summary=summary | {"engine": exported.engine, "int8": exported.int8})
+            _write_results(results_folder, results, report)
+            for path in filter(None, [job.labels_metadata, results_folder / TEST_RESULT]):
+                if path.exists():
+                    shutil.copyfile(path, folder / path.name)
+            write_manifest(folder, manifest.model_copy(update={"checksums": take_checksums(folder)}))
+
+
+def _write_results(folder: Path, results: Results, report: ReportData) -> None:
+    write_json(folder / METRICS, report.summary)
+    results.write_results(folder, report)
 
 
 def _write_checkpoint(folder: Path, job: Job, loaded: LoadedModel) -> None:

@@ -1,4 +1,7 @@
-"""Single- and multi-label text classification."""
+"""Single- and multi-label text classification.
+
+The functions here import what they need when they are called, since the serving image has neither scipy nor torch.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,11 +14,10 @@ from bertsmith.files import Inputs
 from bertsmith.job import Job
 from bertsmith.models.config import ModelClass, model_types
 from bertsmith.models.manifest import Manifest
+from bertsmith.models.source import ModelSource
 from bertsmith.settings.schema import Settings
 from bertsmith.tasks.base import Dataset, Pipeline, Results, StoredModel, Task, TaskSpec
 from bertsmith.tasks.classification import postprocessing
-from bertsmith.tasks.classification.dataset import check_starting_model, read_dataset
-from bertsmith.tasks.classification.label_checks import check_labels
 
 MODEL_CLASS = ModelClass(
     auto_class="AutoModelForSequenceClassification",
@@ -35,7 +37,16 @@ def _check_settings(settings: Settings, findings: Findings) -> None:
             findings.error(f"{key} works through the linear probe, but head_init is random. Leave one of them out.")
 
 
+def _check_model(settings: Settings, model: ModelSource, findings: Findings) -> None:
+    from bertsmith.tasks.classification.dataset import check_starting_model
+
+    check_starting_model(settings, model, findings)
+
+
 def _read(settings: Settings, inputs: Inputs, findings: Findings) -> Dataset | None:
+    from bertsmith.tasks.classification.dataset import read_dataset
+    from bertsmith.tasks.classification.label_checks import check_labels
+
     if dataset := read_dataset(settings, inputs, findings):
         check_labels(dataset.splits, dataset.label_set, findings)
         check_texts(dataset.splits, findings)
@@ -51,9 +62,15 @@ def _load_task(job: Job, stores: Mapping[str, Store], replica: Any) -> Task:
 
 
 def _load_pipeline(folder: Path, manifest: Manifest, device: Any) -> Pipeline:
-    from bertsmith.tasks.classification.pipeline import ClassificationPipeline
+    from bertsmith.tasks.classification.model import load_torch_pipeline
 
-    return ClassificationPipeline(folder, manifest, device)
+    return load_torch_pipeline(folder, manifest, device)
+
+
+def _load_onnx_pipeline(graph: Path, manifest: Manifest, workers: int) -> Pipeline:
+    from bertsmith.tasks.classification.pipeline import load_onnx_pipeline
+
+    return load_onnx_pipeline(graph, manifest, workers)
 
 
 def _evaluate(model: StoredModel, other: StoredModel | None, scratch: Path, findings: Findings) -> Results:
@@ -67,13 +84,14 @@ SPEC = TaskSpec(
     settings=(
         *("text_pair_col", "numeric_cols", "categorical_cols", "long_text", "max_windows"),
         *("folds", "label_descriptions", "model_candidates", "pooling", "label_smoothing"),
-        *("group_col", "head_init", "class_weights", "target_precision", "min_label_precision"),
+        *("group_col", "head_init", "class_weights", "target_precision", "min_label_precision", "quantize"),
     ),
     check_settings=_check_settings,
-    check_model=check_starting_model,
+    check_model=_check_model,
     read=_read,
     load_task=_load_task,
     load_pipeline=_load_pipeline,
+    load_onnx_pipeline=_load_onnx_pipeline,
     evaluate=_evaluate,
     has_scores=True,
     empty_prediction=postprocessing.empty_prediction,

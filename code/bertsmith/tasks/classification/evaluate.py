@@ -34,7 +34,7 @@ from bertsmith.tasks.classification.calibration import (
     reliability,
 )
 from bertsmith.tasks.classification.metrics import MainMetric, exact_match, f1_interval, f1_scores, label_metrics, score
-from bertsmith.tasks.classification.pipeline import ClassificationPipeline
+from bertsmith.tasks.classification.model import load_torch_pipeline
 from bertsmith.tasks.classification.postprocessing import PredictionArrays, postprocess, to_scores
 
 NOTABLE_LOSS = 0.02  # of macro F1
@@ -335,7 +335,7 @@ def compare_with_earlier(job: Job, scored: ClassifierMetrics, replica: Replica) 
         return None
     examples, chosen = val.store.examples(), []
     try:
-        earlier = ClassificationPipeline(job.start.folder, manifest, replica.device)
+        earlier = load_torch_pipeline(job.start.folder, manifest, replica.device)
         while block := list(islice(examples, 1024)):
             if stopping.requested():
                 return None

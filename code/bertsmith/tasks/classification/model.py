@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,26 +14,28 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.functional import normalize
 
+from bertsmith.data.featurizer import Featurizer
 from bertsmith.data.rows import LabelSet
-from bertsmith.data.store import Store, Tokens, dense
+from bertsmith.data.store import Store, Tokens, TokenSource, dense
 from bertsmith.data.table import Indices, Matrix
 from bertsmith.distributed import Replica, to_device
-from bertsmith.errors import UserError, first_line
+from bertsmith.errors import UserError, first_line, plural
 from bertsmith.files import CENTROIDS, COLUMN_WEIGHTS
 from bertsmith.models.config import load_config
 from bertsmith.models.folders import are_names, describe_saved
-from bertsmith.models.load import LoadedModel, load_model
-from bertsmith.models.manifest import Decisions
+from bertsmith.models.load import LoadedModel, load_model, load_saved_tokenizer
+from bertsmith.models.manifest import Decisions, Manifest
 from bertsmith.models.network import (
     PACKED_FAMILIES,
     Network,
-    TokenSource,
     run_batched,
 )
 from bertsmith.models.packed.kernels import PackedOptions
+from bertsmith.models.parity import fastest_network
 from bertsmith.models.pooling import is_mean_pooled, set_pooling
 from bertsmith.models.source import StartingModel
 from bertsmith.tasks.classification import MODEL_CLASS
+from bertsmith.tasks.classification.pipeline import ClassificationPipeline
 
 CENTROID_ROWS_PER_LABEL, MIN_CENTROID_ROWS, MAX_CENTROID_ROWS = 50, 2000, 30_000
 
@@ -47,7 +50,7 @@ class Classifier(Network):
             nn.init.zeros_(parameter)
 
     def forward(self, tokens: Tokens) -> Tensor:
-        windows = _windows(tokens)
+        windows = tokens.each_window()
         if self.packed:
             logits = PACKED_FAMILIES[self.model.config.model_type].logits(self.model, self._pack(windows), self.packed)
         else:
@@ -69,7 +72,7 @@ class Classifier(Network):
         with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
             logits, given = self(tokens), seen.pop()
         if given.ndim == 3:  # a decoder's head scores every token, and the model keeps the last that is not padding
-            lasts = [int(np.flatnonzero(ids != self._pad_id).max(initial=0)) for ids in _windows(tokens).token_ids]
+            lasts = [int(np.flatnonzero(ids != self.pad_id).max(initial=0)) for ids in tokens.each_window().token_ids]
             given = given[list(range(len(given))), lasts]
         if tokens.window_lengths is not None:
             grid, counts = _by_row(given, tokens.window_lengths, 0.0)
@@ -82,15 +85,6 @@ def output_layer(model: Any) -> nn.Linear | None:
     outside = [child for child in model.children() if child is not model.base_model]
     layers = [module for child in outside for module in child.modules() if isinstance(module, nn.Linear)]
     return next((layer for layer in reversed(layers) if layer.out_features == model.config.num_labels), None)
-
-
-def _windows(tokens: Tokens) -> Tokens:
-    """Each as a row of its own."""
-    if tokens.window_lengths is None:
-        return tokens
-    cuts = np.cumsum(np.concatenate(tokens.window_lengths))[:-1]
-    segment_ids = tokens.segment_ids and np.split(np.concatenate(tokens.segment_ids), cuts)
-    return Tokens(np.split(np.concatenate(tokens.token_ids), cuts), segment_ids)
 
 
 def _by_row(values: Tensor, window_lengths: Sequence[Indices], filler: float) -> tuple[Tensor, Tensor]:
@@ -239,13 +233,37 @@ def save_centroids(folder: Path, centroids: Centroids) -> None:
 
 
 def load_centroids(folder: Path, decisions: Decisions, device: torch.device) -> Centroids | None:
-    if not (decisions.abstention and decisions.abstention.distance_weight):
+    if not decisions.needs_centroids:
         return None
     try:
         return Centroids(**load_file(folder / CENTROIDS, str(device)))
     except (OSError, SafetensorError, TypeError) as error:
         message = f"Cannot be read ({first_line(error)}). Copy the whole model folder again."
         raise UserError(message, str(folder / CENTROIDS)) from None
+
+
+def load_torch_pipeline(folder: Path, manifest: Manifest, device: torch.device) -> ClassificationPipeline:
+    tokenizer, start = load_saved_tokenizer(folder, manifest, MODEL_CLASS)
+    classifier = fastest_network(load_saved_classifier(start, manifest, device), tokenizer)
+    return torch_pipeline(folder.parent, manifest, tokenizer, classifier)
+
+
+def load_saved_classifier(
+    start: StartingModel, manifest: Manifest, device: torch.device
+) -> Callable[[PackedOptions | None], Classifier]:
+    """Returns a function that wraps its weights in either forward pass."""
+    loaded = load_classifier(start, LabelSet(manifest.labels, manifest.multi_label))
+    if loaded.kept_labels != manifest.labels:
+        raise UserError(f"The weights have no trained head for {plural(len(manifest.labels), 'label')}.", start.title)
+    return partial(Classifier, loaded.model.to(device), column_features=manifest.column_features)
+
+
+def torch_pipeline(root: Path, manifest: Manifest, tokenizer: Any, classifier: Classifier) -> ClassificationPipeline:
+    load_columns(root, classifier)
+    replica = Replica(classifier.model.device)
+    centroids = load_centroids(root, manifest.decisions, replica.device)
+    forward = partial(logits_and_distances, classifier, centroids, replica=replica, stoppable=False)
+    return ClassificationPipeline(manifest, Featurizer(tokenizer, manifest, counts_all=False), forward)
 
 
 @dataclass(frozen=True)

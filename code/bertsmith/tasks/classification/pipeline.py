@@ -1,51 +1,36 @@
-"""Predicting with a saved classifier."""
+"""Predicting with a saved classifier, whichever engine runs it. Imports no torch."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
+from safetensors.numpy import load_file
 
 from bertsmith.data.featurizer import Featurizer
-from bertsmith.data.rows import Example, LabelSet
+from bertsmith.data.rows import Example
+from bertsmith.data.store import TokenSource, dense
 from bertsmith.data.table import Mask, Matrix
-from bertsmith.distributed import Replica
-from bertsmith.errors import UserError, plural
-from bertsmith.models.load import load_saved_tokenizer
+from bertsmith.errors import not_finite
+from bertsmith.files import CENTROIDS, COLUMN_WEIGHTS
 from bertsmith.models.manifest import Manifest
-from bertsmith.models.network import TokenSource
-from bertsmith.models.parity import fastest_network
+from bertsmith.models.onnx_runtime import OnnxModel, SavedTokenizer
 from bertsmith.tasks.base import Prediction
-from bertsmith.tasks.classification import MODEL_CLASS
 from bertsmith.tasks.classification.explain import Span, explain
-from bertsmith.tasks.classification.model import (
-    Classifier,
-    load_centroids,
-    load_classifier,
-    load_columns,
-    logits_and_distances,
-)
 from bertsmith.tasks.classification.postprocessing import PredictionArrays, postprocess, to_dicts
 
+Forward = Callable[[TokenSource], tuple[Matrix, Matrix]]  # gives the logits, and the out-of-scope scores
 
+
+@dataclass(frozen=True)
 class ClassificationPipeline:
-    def __init__(self, folder: Path, manifest: Manifest, device: torch.device) -> None:
-        tokenizer, start = load_saved_tokenizer(folder, manifest, MODEL_CLASS)
-        loaded = load_classifier(start, LabelSet(manifest.labels, manifest.multi_label))
-        if loaded.kept_labels != manifest.labels:
-            raise UserError(
-                f"The weights have no trained head for {plural(len(manifest.labels), 'label')}.", start.title
-            )
-        self._manifest, self.featurize, self._replica = manifest, Featurizer(tokenizer, manifest), Replica(device)
-        self._centroids = load_centroids(folder.parent, manifest.decisions, device)
-        build = partial(Classifier, loaded.model.to(device), column_features=manifest.column_features)
-        self._classifier = fastest_network(build, tokenizer)
-        load_columns(folder.parent, self._classifier)
+    manifest: Manifest
+    featurize: Featurizer
+    forward: Forward
 
     def __call__(self, examples: Sequence[Example]) -> Iterator[Prediction]:
         arrays, truncated = self.predict_arrays(examples)
-        for row, prediction in enumerate(to_dicts(arrays, truncated, examples, self._manifest.labels)):
+        for row, prediction in enumerate(to_dicts(arrays, truncated, examples, self.manifest.labels)):
             if examples[row].explain:
                 chosen, scores = arrays.chosen[row], arrays.scores[row]
                 labels = chosen if chosen.any() else np.arange(len(scores)) == scores.argmax()
@@ -54,12 +39,36 @@ class ClassificationPipeline:
 
     def predict_arrays(self, examples: Sequence[Example]) -> tuple[PredictionArrays, list[bool]]:
         """Also returns whether each text was truncated."""
-        features, manifest = self.featurize(examples), self._manifest
-        return postprocess(manifest.decisions, manifest.multi_label, *self.forward(features)), features.truncated
-
-    def forward(self, source: TokenSource) -> tuple[Matrix, Matrix]:
-        """The logits, and the out-of-scope scores."""
-        return logits_and_distances(self._classifier, self._centroids, source, self._replica, stoppable=False)
+        logits, distances = self.forward(features := self.featurize(examples))
+        if not np.isfinite(logits).all():
+            raise not_finite()
+        return postprocess(self.manifest.decisions, self.manifest.multi_label, logits, distances), features.truncated
 
     def explain(self, example: Example, labels: Mask) -> list[Span]:
-        return explain(self._manifest, self.featurize, lambda features: self.forward(features)[0], example, labels)
+        return explain(self.manifest, self.featurize, lambda features: self.forward(features)[0], example, labels)
+
+
+def load_onnx_pipeline(graph: Path, manifest: Manifest, workers: int = 1) -> ClassificationPipeline:
+    """The graph is the transformers model. What `Classifier` and `Centroids` add to that is done here in NumPy."""
+    model, root = OnnxModel(graph, manifest.max_seq_length, workers), graph.parents[1]
+    columns = load_file(root / COLUMN_WEIGHTS) if manifest.column_features else None
+    centroids = load_file(root / CENTROIDS) if manifest.decisions.needs_centroids else None
+
+    def forward(source: TokenSource) -> tuple[Matrix, Matrix]:
+        tokens = source.tokens(np.arange(len(source.lengths)))
+        logits, *features = model(tokens.each_window())
+        if tokens.window_lengths is not None:
+            counts = np.array([len(each) for each in tokens.window_lengths])
+            starts = np.cumsum(counts) - counts
+            logits = np.logaddexp.reduceat(logits, starts) - np.log(counts)[:, None]
+            features = [np.add.reduceat(each, starts) / counts[:, None] for each in features]
+        if columns and tokens.column_ids is not None and tokens.column_values is not None:
+            cells = dense(tokens.column_ids, tokens.column_values, manifest.column_features)
+            logits = logits + cells @ columns["weight"].T + columns["bias"]
+        if centroids is None:
+            return logits, np.zeros(len(logits))
+        centred = features[0] - centroids["centre"]
+        lengths = np.maximum(np.linalg.norm(centred, axis=1), 1e-12)
+        return logits, 1 - (centred * centroids["directions"][logits.argmax(axis=1)]).sum(axis=1) / lengths
+
+    return ClassificationPipeline(manifest, Featurizer(SavedTokenizer(graph.parent), manifest, counts_all=False), forward)

@@ -8,8 +8,8 @@ import numpy as np
 
 from bertsmith.data.rows import Example
 from bertsmith.data.table import Mask, Matrix
-from bertsmith.models.manifest import Decisions, Manifest
-from bertsmith.tasks.base import Cells, Prediction
+from bertsmith.models.manifest import Decisions, Manifest, Reference
+from bertsmith.tasks.base import Cells, Prediction, score_confidence
 
 THRESHOLD = 0.5
 
@@ -51,6 +51,14 @@ def postprocess(decisions: Decisions, multi_label: bool, logits: Matrix, distanc
 def scoped_confidence(probability: Matrix, distances: Matrix, distance_weight: float) -> Matrix:
     """The model's own probability of being right, lowered for a text that is unlike any it has seen."""
     return probability * np.exp(-distance_weight * distances)
+
+
+def drift_reference(predictions: PredictionArrays, multi_label: bool) -> Reference:
+    counts = predictions.chosen[~predictions.abstained].sum(axis=0)
+    return Reference(
+        low_confidence=float(np.quantile(score_confidence(predictions.scores, multi_label), 0.1)),
+        label_shares=tuple((counts / max(1, counts.sum())).tolist()),
+    )
 
 
 def to_dicts(

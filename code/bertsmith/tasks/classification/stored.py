@@ -11,7 +11,7 @@ from bertsmith.data.rows import LabelSet, Rows
 from bertsmith.data.store import Store, write_store
 from bertsmith.data.table import Indices, Mask
 from bertsmith.distributed import usable_device
-from bertsmith.errors import Findings, UserError, merged
+from bertsmith.errors import Findings, UserError, merged, not_finite
 from bertsmith.files import CHANGED_ROWS, PREDICTIONS, REPORT
 from bertsmith.process import log
 from bertsmith.report import ReportData
@@ -19,6 +19,7 @@ from bertsmith.tasks.base import Cells, Evaluation, Results, StoredModel
 from bertsmith.tasks.classification.dataset import read_for_evaluation
 from bertsmith.tasks.classification.evaluate import ClassifierMetrics, score_lines, score_splits
 from bertsmith.tasks.classification.metrics import Against, difference_interval, exact_match, measure, score
+from bertsmith.tasks.classification.model import load_torch_pipeline
 from bertsmith.tasks.classification.pipeline import ClassificationPipeline
 from bertsmith.tasks.classification.postprocessing import labels_cell
 from bertsmith.tasks.classification.report import write_csv, write_predictions, write_report
@@ -65,11 +66,11 @@ def evaluate_stored(model: StoredModel, other: StoredModel | None, scratch: Path
 def _score(
     model: StoredModel, label_set: LabelSet, rows: Rows, path: Path
 ) -> tuple[ClassifierMetrics, ClassificationPipeline]:
-    pipeline = ClassificationPipeline(model.folder, model.manifest, usable_device(None))
+    pipeline = load_torch_pipeline(model.folder, model.manifest, usable_device(None))
     write_store(path, rows, pipeline.featurize)
     logits, distances = pipeline.forward(store := Store(path))
     if not np.isfinite(logits).all():
-        raise UserError("The model's scores are not finite, so its weights are damaged. Copy it again.", model.title)
+        raise not_finite(model.title)
     evaluation = Evaluation(measure(label_set, store, logits, model.manifest.format_version), logits, distances)
     return score_splits(label_set, model.manifest.decisions, {"test": store}, {"test": evaluation}, {}), pipeline
 

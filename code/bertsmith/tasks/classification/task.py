@@ -37,6 +37,7 @@ from bertsmith.tasks.classification.evaluate import (
     log_lines,
 )
 from bertsmith.tasks.classification.explain import Explain, Span, explain
+from bertsmith.tasks.classification.export import export_onnx
 from bertsmith.tasks.classification.label_set import write_label_file
 from bertsmith.tasks.classification.metrics import is_clearly_better, measure
 from bertsmith.tasks.classification.model import (
@@ -53,12 +54,13 @@ from bertsmith.tasks.classification.model import (
     save_columns,
 )
 from bertsmith.tasks.classification.next_steps import Unlabelled, write_suspect_labels, write_to_label
-from bertsmith.tasks.classification.postprocessing import postprocess, to_scores
+from bertsmith.tasks.classification.postprocessing import drift_reference, postprocess, to_scores
 from bertsmith.tasks.classification.probe import LinearProbe
 from bertsmith.tasks.classification.report import write_card, write_predictions, write_report, write_test_result
 
 NOT_FINITE = "Training diverged: the model's scores are not finite. Lower lr. No model is saved."
 SAMPLE_ROWS = 32
+EXPORT_ROWS = 6  # on which the ONNX export is checked, on a CPU
 SATURATED_LOGIT = 15
 BLOWN_UP_LOGIT = 200  # a sound classifier stays under about 30
 
@@ -193,6 +195,9 @@ class ClassificationTask:
         if changes and changes.kept and "val" in evaluations and not stopping.requested():
             comparison = compare_with_earlier(job, scored, self._replica)
         labels = {"labels": self._label_set.labels, "multi_label": self._label_set.multi_label}
+        val = (scored.splits["val"], evaluations["val"]) if "val" in evaluations else None
+        reference = val and drift_reference(val[0].served, self._label_set.multi_label)
+        examples = list(self._stores["train"].examples(self._stores["train"].rows_of_different_labels(EXPORT_ROWS)))
         return Results(
             summary={
                 **scored.summary(["val", "test"]),
@@ -202,7 +207,8 @@ class ClassificationTask:
             },
             write_results=partial(_write_results, scored, self._unlabelled, partial(self._explain, network)),
             write_model_files=partial(self._write_model_files, network, scored),
-            manifest=labels | {"label_ids": self._label_set.ids, "decisions": scored.decisions},
+            manifest=labels | {"label_ids": self._label_set.ids, "decisions": scored.decisions, "reference": reference},
+            export_onnx=partial(export_onnx, examples=examples, quantize=job.settings.quantize, val=val),
             log_lines=list(log_lines(scored, comparison, state)),
             failure=check_min_score(job, scored.main_metric) if finished else None,
         )

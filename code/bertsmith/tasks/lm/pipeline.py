@@ -15,7 +15,7 @@ from bertsmith.data.rows import Example
 from bertsmith.data.sampler import longest_first
 from bertsmith.data.store import Tokens
 from bertsmith.data.tokenizer import Ids, TextTokenizer
-from bertsmith.errors import UserError
+from bertsmith.errors import UserError, not_finite
 from bertsmith.models.load import load_model, load_saved_tokenizer
 from bertsmith.models.manifest import Manifest
 from bertsmith.models.parity import fastest_network
@@ -33,6 +33,8 @@ def _load(folder: Path, manifest: Manifest, device: torch.device) -> tuple[Any, 
     loaded = load_model(start, MODEL_CLASSES[manifest.task])
     if loaded.untrained:
         raise UserError("The weights have no language-model head. Copy the model again.", start.title)
+    if not all(parameter.isfinite().all() for parameter in loaded.model.parameters()):
+        raise not_finite(start.title)
     return tokenizer, loaded.model.to(device).eval()
 
 
@@ -47,7 +49,7 @@ class FillMaskPipeline:
     def __call__(self, examples: Sequence[Example]) -> Iterator[Prediction]:
         """Of a long text, the tokens around its first mask are read. A mask beyond them has no candidates."""
         mask = self._tokenizer.mask_token
-        whole = list(self._tokenize([example.text for example in examples]))
+        whole = list(self._tokenize([self._near_first_mask(example.text) for example in examples]))
         found = self._candidates([np.array(self._special_tokens.around(self._around_first_mask(ids))) for ids in whole])
         for example, ids, fills in zip(examples, whole, found, strict=True):
             text, *rest = example.text.split(mask)
@@ -57,6 +59,11 @@ class FillMaskPipeline:
                 is_suffix = word.startswith("##") and len(word) > 2  # WordPiece's mark
                 text = (text.rstrip() + word[2:] if is_suffix else text + word) + after
             yield {"completion": text, "fills": fills, "truncated": len(ids) > self._room}
+
+    def _near_first_mask(self, text: str) -> str:
+        """Far more than can be read, and yet little enough to tokenize at once."""
+        first, reach = max(0, text.find(self._tokenizer.mask_token)), 100 * self._room
+        return text[max(0, first - reach) : first + reach]
 
     def _around_first_mask(self, ids: Ids) -> Ids:
         first = ids.index(self._tokenizer.mask_token_id) if self._tokenizer.mask_token_id in ids else 0
@@ -72,6 +79,8 @@ class FillMaskPipeline:
             logits = self._network(
                 Tokens([rows[row] for row in batch], target_positions=[target_positions[row] for row in batch])
             )
+            if not logits.isfinite().all():
+                raise not_finite()
             scores, tokens = (each.tolist() for each in logits.softmax(1)[:, : len(self._tokenizer)].topk(CANDIDATES))
             for row, *best in zip(
                 np.repeat(batch, [len(target_positions[row]) for row in batch]), tokens, scores, strict=True
@@ -95,8 +104,8 @@ class TextGenerationPipeline:
 
     def __call__(self, examples: Sequence[Example]) -> Iterator[Prediction]:
         """A text and its continuation share the model's length. A long text loses its start, down to half of that."""
-        prompts, bounds, truncated = [], [], []
-        for example, ids in zip(examples, self._tokenize([each.text for each in examples]), strict=True):
+        texts, prompts, bounds, truncated = [example.text for example in examples], [], [], []
+        for example, ids in zip(examples, self._tokenize.ends(texts, self._length), strict=True):
             room = self._length - len(self._opening)
             bounds.append(min(example.max_new_tokens or NEW_TOKENS, max(room - len(ids), room // 2)))
             truncated.append(len(ids) > room - bounds[-1])

@@ -1,0 +1,47 @@
+"""Checksums of a saved model's files. Damaged weights still load, and give answers that look like any others."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from bertsmith.errors import UserError
+from bertsmith.models.manifest import Manifest
+from bertsmith.models.onnx_runtime import ONNX_FOLDER
+
+PATTERNS = ("model_out/*", f"{ONNX_FOLDER}/*", "*.safetensors")
+
+
+def take_checksums(root: Path) -> dict[str, str]:
+    """Of the files that decide an answer. The model card may be edited."""
+    paths = sorted(path for pattern in PATTERNS for path in root.glob(pattern) if path.is_file() and path.suffix != ".md")
+    return dict(zip((path.relative_to(root).as_posix() for path in paths), _digests(paths), strict=True))
+
+
+def verify_checksums(root: Path, checksums: Mapping[str, str]) -> None:
+    """The ONNX export may be left out as a whole."""
+    has_export = (root / ONNX_FOLDER).is_dir()
+    expected = {root / name: each for name, each in checksums.items() if has_export or Path(name).parts[0] != ONNX_FOLDER}
+    if missing := next((path for path in expected if not path.is_file()), None):
+        raise UserError("This file of the model is missing. Copy the whole model folder again.", str(missing))
+    for (path, checksum), digest in zip(expected.items(), _digests(expected), strict=True):
+        if digest != checksum:
+            message = "This file is damaged or was changed after training: its checksum differs. Copy the model again."
+            raise UserError(message, str(path))
+
+
+def model_version(checkpoint: Path, manifest: Manifest) -> str:
+    """It changes with anything that changes an answer."""
+    weights = [] if manifest.checksums else sorted([*checkpoint.glob("*.safetensors"), *checkpoint.glob("*.bin")])
+    # Only what the file states, so that a later release's defaults do not count.
+    described = manifest.model_dump_json(exclude_unset=True) + "".join(_digests(weights))
+    return hashlib.sha256(described.encode()).hexdigest()[:12]
+
+
+def _digests(paths: Iterable[Path]) -> list[str]:
+    def digest(path: Path) -> str:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    with ThreadPoolExecutor(4) as pool:
+        return list(pool.map(digest, paths))

@@ -1,0 +1,110 @@
+"""Running a model's ONNX export on a CPU, with neither torch nor transformers."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import tokenizers
+from pydantic import BaseModel
+
+from bertsmith.data.store import Tokens, pad
+from bertsmith.data.table import Indices, Matrix
+
+ONNX_FOLDER = "onnx"
+GRAPHS = {"onnx": "model.onnx", "int8": "model_int8.onnx"}  # by engine
+TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "special_tokens.json"
+PASS_TOKENS = 1024  # a larger pass is no quicker for each token
+
+
+class TokenizerConfig(BaseModel):
+    """What a transformers tokenizer knows beside its tokenizer.json, under the same names."""
+
+    pad_token_id: int
+    unk_token_id: int | None
+    all_special_tokens: list[str]
+    model_input_names: list[str]
+    split_special_tokens: bool
+
+
+class SavedTokenizer:
+    """As much of a transformers tokenizer as the featurizer uses. It never changes, so threads may share it."""
+
+    def __init__(self, folder: Path) -> None:
+        config = TokenizerConfig.model_validate_json((folder / TOKENIZER_CONFIG).read_bytes())
+        self._backend = backend = tokenizers.Tokenizer.from_file(str(folder / TOKENIZER))
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = config.split_special_tokens
+        self.pad_token_id, self.unk_token_id = config.pad_token_id, config.unk_token_id
+        self.all_special_tokens, self.added_tokens_decoder = config.all_special_tokens, backend.get_added_tokens_decoder()
+        self.convert_tokens_to_ids = backend.token_to_id
+        self._has_segments = "token_type_ids" in config.model_input_names
+
+    def __call__(self, text: str | list[str], pair: str | None = None, **_: object) -> dict[str, Any]:
+        """A list of texts gets no special tokens, and a single text or pair does."""
+        if isinstance(text, list):
+            return {"input_ids": [each.ids for each in self._backend.encode_batch_fast(text, add_special_tokens=False)]}
+        encoding = self._backend.encode(text, pair)
+        segments = {"token_type_ids": encoding.type_ids} if self._has_segments else {}
+        return {"input_ids": encoding.ids, "special_tokens_mask": encoding.special_tokens_mask, **segments}
+
+
+class OnnxModel:
+    """Threads may share it. `workers` is the number of such models that share the CPU."""
+
+    def __init__(self, path: Path, max_length: int, workers: int = 1) -> None:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        import onnxruntime
+
+        onnxruntime.disable_telemetry_events()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = max(1, _cores() // workers)
+        options.log_severity_level = 4  # its errors are raised too
+        options.enable_mem_pattern = False  # it would keep a plan for every shape that it sees
+        # Without VNNI, a sum of two 8-bit products can overflow. This takes a slower kernel there, which cannot.
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # leave the cores to the HTTP server
+        self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        self._inputs = {each.name for each in self._session.get_inputs()}
+        padding = self._session.get_modelmeta().custom_metadata_map
+        self._pad_id, self._pads_left = int(padding["pad_token_id"]), padding["padding_side"] == "left"
+        self._max_length = max_length
+
+    def __call__(self, tokens: Tokens) -> list[Matrix]:
+        """Each of the graph's outputs, for all rows."""
+        widths = np.array([min(padded_length(len(ids)), self._max_length) for ids in tokens.token_ids])
+        batches, outputs = [], []
+        for width in np.unique(widths).tolist():
+            rows, size = np.flatnonzero(widths == width), max(1, PASS_TOKENS // width)
+            for batch in (rows[start : start + size] for start in range(0, len(rows), size)):
+                batches.append(batch)
+                outputs.append(self._run(tokens, batch, width))
+        order = np.argsort(np.concatenate(batches))
+        return [np.concatenate(parts)[order] for parts in zip(*outputs, strict=True)]
+
+    def _run(self, tokens: Tokens, batch: Indices, width: int) -> list[Matrix]:
+        def grid(rows: Sequence[Indices], filler: int) -> Indices:
+            return pad(rows, filler, width, self._pads_left)
+
+        ids = [tokens.token_ids[row] for row in batch]
+        inputs = {"input_ids": grid(ids, self._pad_id), "attention_mask": grid(list(map(np.ones_like, ids)), 0)}
+        if tokens.segment_ids is not None:
+            inputs["token_type_ids"] = grid([tokens.segment_ids[row] for row in batch], 0)
+        return self._session.run(None, {name: inputs[name] for name in self._inputs})
+
+
+def padded_length(length: int) -> int:
+    """It depends on the row alone. Padding changes the last bits of a sum, and int8's rounding would magnify that."""
+    step = max(4, 2 ** length.bit_length() // 16)
+    return -(-length // step) * step
+
+
+def _cores() -> int:
+    """As many as torch would use."""
+    if (stated := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+        return int(stated)
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(filter(None, [psutil.cpu_count(logical=False), allowed]), default=1)
