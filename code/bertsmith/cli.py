@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 from collections.abc import Iterable, Sequence
+from importlib.util import find_spec
 from itertools import pairwise, takewhile
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from pydantic import BaseModel
 from bertsmith import __version__, stopping
 from bertsmith.aws import container
 from bertsmith.aws.options import InstanceOptions, SubmitOptions
-from bertsmith.errors import JobError, as_job_error
+from bertsmith.errors import JobError, UserError, as_job_error
 from bertsmith.files import local_outputs
 from bertsmith.process import log_error, prepare_process
 from bertsmith.serving.options import ServerOptions
@@ -60,6 +61,7 @@ def build_parser() -> argparse.ArgumentParser:
     predict.add_argument("--keep", metavar="COLS", help="columns to copy into the predictions, as in id,customer")
     predict.add_argument("--top-k", metavar="N", help="how many labels to list; default: 3 in CSV, all in JSON")
     predict.add_argument("--explain", metavar="true", help="add the words that drove each answer")
+    predict.add_argument("--engine", metavar="auto|torch|onnx|int8", help="default: ONNX on a CPU, torch on a GPU")
     predict.add_argument("--max-new-tokens", metavar="N", help="for a causal language model; default: 50")
     _list_flags(
         predict,
@@ -147,25 +149,31 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(options: argparse.Namespace, flags: dict[str, object]) -> int:
     prepare_process()
-    from bertsmith.commands.check import check
-    from bertsmith.commands.predict import predict, serve
-    from bertsmith.commands.train import train
-
+    if options.command not in ("predict", "serve") and not find_spec("transformers"):
+        raise UserError(f"{options.command} needs the full image. The serving image can only predict and serve.")
     match options.command:
         case "check":
+            from bertsmith.commands.check import check
+
             return check(options.data, flags, options.json)
         case "predict":
+            from bertsmith.commands.predict import predict
+
             return predict(options.model, options.file, options.out, flags)
         case "evaluate":
             from bertsmith.commands.evaluate import evaluate
 
             return evaluate(options.model, options.file, options.out, options.against, flags)
         case "serve":
+            from bertsmith.commands.predict import serve
+
             return serve(options.model, flags)
         case "submit":
             from bertsmith.commands.submit import submit
 
             return submit(options.data, options.out, flags)
+    from bertsmith.commands.train import train
+
     return train(options.data, local_outputs(options.out) if options.out else container.job_outputs(), flags)
 
 

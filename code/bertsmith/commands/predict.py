@@ -2,39 +2,39 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from bertsmith import stopping
 from bertsmith.aws import container
-from bertsmith.commands.prepare import Flags
 from bertsmith.errors import merged, plural
 from bertsmith.files import scratch_folder
 from bertsmith.models.folders import UNFINISHED, open_model
 from bertsmith.process import log_error
+from bertsmith.serving.engines import choose_engine, load_workers
 from bertsmith.serving.files import check_file, write_predictions
 from bertsmith.serving.options import read_options
 
 
-def predict(model: Path, file: str, out: Path | None, flags: Flags) -> int:
+def predict(model: Path, file: str, out: Path | None, flags: Mapping[str, object]) -> int:
     """Standard output has only the predictions."""
     with stopping.interrupting(), open_model(model) as (folder, manifest), _seekable(file) as name:
-        checked = check_file(name, manifest, flags, out)
+        checked = check_file(name, manifest, {key: flags[key] for key in flags if key != "engine"}, out)
+        choice = choose_engine(folder, manifest, flags.get("engine", "auto"))
         if not manifest.finished:
             log_error(UNFINISHED)
         for warning in merged(checked.findings.warnings):
             log_error(f"Warning: {warning}")
-
-        from bertsmith.serving.predictor import load
-
-        rows = write_predictions(checked, load(folder, manifest))
+        (predict_rows,) = load_workers(folder, manifest, choice)
+        log_error(f"Predicting on {choice}.")
+        rows = write_predictions(checked, predict_rows)
     if out:
         log_error(f"Wrote {plural(rows, 'prediction')} to {out}.")
     return 0
 
 
-def serve(model: Path | None, flags: Flags) -> int:
+def serve(model: Path | None, flags: Mapping[str, object]) -> int:
     from bertsmith.serving import server
 
     server.serve(model or container.model_dir(), read_options(flags))

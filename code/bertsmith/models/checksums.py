@@ -14,14 +14,18 @@ PATTERNS = ("model_out/*", f"{ONNX_FOLDER}/*", "*.safetensors")
 
 def take_checksums(root: Path) -> dict[str, str]:
     """Of the files that decide an answer. The model card may be edited."""
-    paths = sorted(path for pattern in PATTERNS for path in root.glob(pattern) if path.is_file() and path.suffix != ".md")
+    paths = sorted(
+        path for pattern in PATTERNS for path in root.glob(pattern) if path.is_file() and path.suffix != ".md"
+    )
     return dict(zip((path.relative_to(root).as_posix() for path in paths), _digests(paths), strict=True))
 
 
 def verify_checksums(root: Path, checksums: Mapping[str, str]) -> None:
     """The ONNX export may be left out as a whole."""
     has_export = (root / ONNX_FOLDER).is_dir()
-    expected = {root / name: each for name, each in checksums.items() if has_export or Path(name).parts[0] != ONNX_FOLDER}
+    expected = {
+        root / name: each for name, each in checksums.items() if has_export or Path(name).parts[0] != ONNX_FOLDER
+    }
     if missing := next((path for path in expected if not path.is_file()), None):
         raise UserError("This file of the model is missing. Copy the whole model folder again.", str(missing))
     for (path, checksum), digest in zip(expected.items(), _digests(expected), strict=True):

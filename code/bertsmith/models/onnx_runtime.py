@@ -39,7 +39,10 @@ class SavedTokenizer:
         backend.no_padding()
         backend.encode_special_tokens = config.split_special_tokens
         self.pad_token_id, self.unk_token_id = config.pad_token_id, config.unk_token_id
-        self.all_special_tokens, self.added_tokens_decoder = config.all_special_tokens, backend.get_added_tokens_decoder()
+        self.all_special_tokens, self.added_tokens_decoder = (
+            config.all_special_tokens,
+            backend.get_added_tokens_decoder(),
+        )
         self.convert_tokens_to_ids = backend.token_to_id
         self._has_segments = "token_type_ids" in config.model_input_names
 

@@ -1,12 +1,13 @@
 """Dynamic batching: predicting the rows of concurrent requests together.
 
 Nothing waits for a batch to fill: a worker that comes free takes whatever has arrived meanwhile, a little from
-each request in turn, so that a short request never queues behind the whole of a long one.
+each request in turn. Small requests have a queue and threads of their own, so they never share a batch with a
+long text.
 """
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,13 +16,15 @@ from bertsmith.data.rows import Example
 from bertsmith.serving.inputs import Predict
 from bertsmith.tasks.base import Prediction
 
-MAX_CHARACTERS = 200_000  # in one batch, however few its rows
+SMALL_ROWS, SMALL_CHARACTERS = 16, 1000  # in a whole request
+
+Deliver = Callable[[int, Prediction], object]
 
 
 @dataclass
 class _Work:
     examples: Sequence[Example]
-    deliver: Callable[[int, Prediction], None]
+    deliver: Deliver
     done: Future[None] = field(default_factory=Future)
     taken: int = 0
     answered: int = 0
@@ -31,20 +34,32 @@ Batch = list[tuple[_Work, int]]
 
 
 class Batcher:
-    def __init__(self, workers: Iterable[Predict], max_rows: int) -> None:
-        self._max_rows, self._queue, self._arrival = max_rows, deque[_Work](), threading.Condition()
-        for predict in workers:
-            threading.Thread(target=self._work, args=(predict,), daemon=True).start()
+    def __init__(self, workers: Sequence[Predict], max_rows: int, max_characters: int) -> None:
+        self._small, self._large = (_Queue(workers, max_rows, max_characters) for _ in range(2))
 
-    def submit(self, examples: Sequence[Example], deliver: Callable[[int, Prediction], None]) -> Future[None]:
+    def submit(self, examples: Sequence[Example], deliver: Deliver) -> Future[None]:
         """`deliver` is called on a worker's thread. To cancel the future drops the rows that still wait."""
         work = _Work(examples, deliver)
         if not examples:
             work.done.set_result(None)
+        elif len(examples) <= SMALL_ROWS and sum(map(_characters, examples)) <= SMALL_CHARACTERS:
+            self._small.put(work)
+        else:
+            self._large.put(work)
+        return work.done
+
+
+class _Queue:
+    def __init__(self, workers: Sequence[Predict], max_rows: int, max_characters: int) -> None:
+        self._max_rows, self._max_characters = max_rows, max_characters
+        self._queue, self._arrival = deque[_Work](), threading.Condition()
+        for predict in workers:
+            threading.Thread(target=self._work, args=(predict,), daemon=True).start()
+
+    def put(self, work: _Work) -> None:
         with self._arrival:
             self._queue.append(work)
             self._arrival.notify_all()
-        return work.done
 
     def _work(self, predict: Predict) -> None:
         while True:
@@ -54,12 +69,12 @@ class Batcher:
         batch, characters = Batch(), 0
         with self._arrival:
             self._arrival.wait_for(lambda: self._queue)
-            while self._queue and len(batch) < self._max_rows and characters < MAX_CHARACTERS:
+            while self._queue and len(batch) < self._max_rows and characters < self._max_characters:
                 work = self._queue.popleft()
                 if work.done.done():
                     continue
                 batch.append((work, work.taken))
-                characters += len(work.examples[work.taken].text)
+                characters += _characters(work.examples[work.taken])
                 work.taken += 1
                 if work.taken < len(work.examples):
                     self._queue.append(work)
@@ -68,19 +83,30 @@ class Batcher:
     def _answer(self, batch: Batch, predict: Predict) -> None:
         try:
             predictions = list(predict(work.examples[index] for work, index in batch))
-            for (work, index), prediction in zip(batch, predictions, strict=True):
-                work.deliver(index, prediction)
         except Exception as error:
-            if len(batch) > 1:  # only the request at fault is to fail
-                for row in batch:
-                    self._answer([row], predict)
-            else:
-                with suppress(InvalidStateError):
-                    batch[0][0].done.set_exception(error)
+            if len(batch) == 1:
+                _fail(batch[0][0], error)
+                return
+            for row in batch:  # only the request at fault is to fail
+                self._answer([row], predict)
             return
+        for (work, index), prediction in zip(batch, predictions, strict=True):
+            try:
+                work.deliver(index, prediction)
+            except Exception as error:
+                _fail(work, error)
         with self._arrival:
             for work, _ in batch:
                 work.answered += 1
                 if work.answered == len(work.examples):
-                    with suppress(InvalidStateError):  # its client has gone
+                    with suppress(InvalidStateError):  # it has failed, or its client has gone
                         work.done.set_result(None)
+
+
+def _characters(example: Example) -> int:
+    return len(example.text) + len(example.pair)
+
+
+def _fail(work: _Work, error: Exception) -> None:
+    with suppress(InvalidStateError):
+        work.done.set_exception(error)

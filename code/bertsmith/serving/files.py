@@ -22,7 +22,7 @@ from bertsmith.data.table import Table, fault_in_rows
 from bertsmith.errors import Findings, UserError, names, quote, refuse_unknown_options, suggestion
 from bertsmith.files import escape_formula, replacing, require_writable
 from bertsmith.models.manifest import Manifest
-from bertsmith.serving.inputs import Predict, PredictOptions, read_input, read_predict_options
+from bertsmith.serving.inputs import Predict, PredictOptions, best_scores, read_input, read_predict_options
 from bertsmith.settings.resolve import merge
 from bertsmith.settings.schema import READING_KEYS, Settings
 from bertsmith.tasks import TASKS
@@ -256,7 +256,7 @@ def each_prediction(checked: CheckedFile, predict: Predict, sink: Callable[[Cell
         copied = _copied(checked, manifest)
         for record, example, prediction in zip(records, examples, predict(examples), strict=True):
             is_csv = checked.format == "csv"
-            own = _cells(example, prediction, manifest, options) if is_csv else options.shorten(prediction)
+            own = _cells(example, prediction, manifest, options) if is_csv else best_scores(prediction, options.top_k)
             sink({name: record.get(column, "") for name, column in copied.items()} | own)
         counts.append(len(records))
 

@@ -33,10 +33,11 @@ class PredictOptions(BaseModel):
     explain: Switch = False
     max_new_tokens: object = None
 
-    def shorten(self, prediction: Prediction) -> Prediction:
-        if self.top_k is None:
-            return prediction
-        return prediction | {"scores": dict(nlargest(self.top_k, prediction["scores"].items(), itemgetter(1)))}
+
+def best_scores(prediction: Prediction, top_k: int | None) -> Prediction:
+    if top_k is None:
+        return prediction
+    return prediction | {"scores": dict(nlargest(top_k, prediction["scores"].items(), itemgetter(1)))}
 
 
 def read_predict_options(manifest: Manifest, given: Mapping[str, object]) -> PredictOptions:

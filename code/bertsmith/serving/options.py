@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -12,12 +13,15 @@ from bertsmith.settings.schema import Integer, Names, Number, Switch, Text
 VARIABLES = {
     "host": ["BERTSMITH_HOST"],
     "port": ["SAGEMAKER_BIND_TO_PORT"],
+    "engine": ["BERTSMITH_ENGINE"],
     "workers": ["SAGEMAKER_MODEL_SERVER_WORKERS", "MODEL_SERVER_WORKERS"],
     "max_payload_mb": ["SAGEMAKER_MAX_PAYLOAD_IN_MB"],
     "max_queue": ["BERTSMITH_MAX_QUEUE"],
     "batch": ["SAGEMAKER_BATCH"],
     "csv_columns": ["BERTSMITH_CSV_COLUMNS"],
     "output_labels_count": ["OUTPUT_LABELS_COUNT"],
+    "response_format": ["BERTSMITH_RESPONSE_FORMAT"],
+    "summary_seconds": ["BERTSMITH_SUMMARY_SECONDS"],
 }
 CHUNKED_MB = 100  # SageMaker's own limit, for a transform job that states none
 
@@ -29,8 +33,10 @@ class ServerOptions(BaseModel):
     """The address to listen on. The image sets 0.0.0.0."""
     port: Integer = Field(8080, ge=0, le=65535)
     """The port; 0 takes a free one."""
+    engine: Literal["auto", "torch", "onnx", "int8"] = "auto"
+    """What runs the model. `auto` is torch on a GPU, and on a CPU the ONNX export that training chose."""
     workers: Integer | None = Field(None, ge=1, le=64)
-    """Copies of the model, which share one queue. Default: one per GPU, or one on a CPU."""
+    """How many batches may run at once. Default: one per GPU, or one on a CPU."""
     max_payload_mb: Number = Field(6, ge=0)
     """The largest request, in megabytes. A larger one gets status 413."""
     max_queue: Integer = Field(256, ge=1)
@@ -41,6 +47,10 @@ class ServerOptions(BaseModel):
     """The columns of CSV that comes without a header."""
     output_labels_count: Integer | None = Field(None, ge=1)
     """The number of labels, each with its confidence, in a CSV response. Default: all."""
+    response_format: Literal["bertsmith", "huggingface"] = "bertsmith"
+    """`huggingface` answers JSON with a label and a score, as Hugging Face's containers do."""
+    summary_seconds: Number = Field(60, ge=0)
+    """How often the log gets a summary of the requests; 0 is never."""
 
     @property
     def payload_bytes(self) -> int:

@@ -1,54 +1,32 @@
-"""Loading a trained model to predict with, and the public Predictor class."""
+"""The public Predictor class."""
 
 import os
-import threading
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
 import pyarrow as pa
 
 from bertsmith.data.frames import FRAME, Frame, write_frame
-from bertsmith.data.rows import Example
 from bertsmith.data.sources import Part, Source
-from bertsmith.distributed import usable_device
 from bertsmith.errors import merged, refuse_unknown_options
 from bertsmith.files import scratch_folder
 from bertsmith.models.folders import open_model
-from bertsmith.models.manifest import Manifest
+from bertsmith.serving.engines import EngineName, choose_engine, load_workers
 from bertsmith.serving.files import CheckedFile, check_file, each_prediction, header_of, write_predictions
-from bertsmith.serving.inputs import Input, Predict, is_missing, read_inputs, read_predict_options
-from bertsmith.tasks import TASKS
+from bertsmith.serving.inputs import Input, best_scores, is_missing, read_inputs, read_predict_options
 from bertsmith.tasks.base import Cells, Prediction
 
 if TYPE_CHECKING:
     import pandas as pd
-
-BLOCK = 1024  # rows that are tokenized, sorted by length and answered together
 
 
 class Options(TypedDict, total=False):
     top_k: int | None
     explain: bool
     keep: str | Sequence[str]
-
-
-def load(folder: Path, manifest: Manifest, device: str | None = None) -> Predict:
-    """What `predict`, `serve` and Predictor all call."""
-    pipeline = TASKS[manifest.task].load_pipeline(folder, manifest, usable_device(device))
-    lock = threading.Lock()  # neither a tokenizer nor a hook may be shared
-
-    def predict(examples: Iterable[Example]) -> Iterator[Prediction]:
-        remaining = iter(examples)
-        while block := list(islice(remaining, BLOCK)):
-            with lock:
-                predictions = list(pipeline(block))
-            yield from predictions
-
-    return predict
 
 
 class Predictor:
@@ -58,9 +36,15 @@ class Predictor:
     [{'labels': ['delivery'], 'scores': {'billing': 0.02, 'delivery': 0.98}, 'abstained': False, 'truncated': False}]
     """
 
-    def __init__(self, model: str | os.PathLike[str], device: str | None = None) -> None:
+    def __init__(self, model: str | os.PathLike[str], device: str | None = None, engine: EngineName = "auto") -> None:
         with open_model(Path(model).expanduser()) as (folder, self._manifest):
-            self._predict = load(folder, self._manifest, device)
+            self._choice = choose_engine(folder, self._manifest, engine, device)
+            (self._predict,) = load_workers(folder, self._manifest, self._choice)
+
+    @property
+    def engine(self) -> str:
+        """What runs the model: torch, onnx or int8."""
+        return self._choice.engine
 
     @property
     def labels(self) -> list[str]:
@@ -86,7 +70,7 @@ class Predictor:
         own = read_predict_options(self._manifest, options)
         items = ({"text": "", "text_pair": ""} if is_missing(item) else item for item in inputs)
         examples = (replace(example, explain=own.explain) for example in read_inputs(self._manifest, items))
-        return list(map(own.shorten, self._predict(examples)))
+        return [best_scores(prediction, own.top_k) for prediction in self._predict(examples)]
 
     def _predict_frame(self, frame: Frame, options: Mapping[str, object]) -> "pd.DataFrame":
         import pandas as pd

@@ -3,8 +3,10 @@
 import csv
 import io
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from email.message import Message
 from typing import Any, Literal
 
@@ -12,8 +14,9 @@ import numpy as np
 
 from bertsmith.data.formats.base import normalize_name
 from bertsmith.data.formats.grid import could_be_header
+from bertsmith.data.formats.json import ABSENT, look_up
 from bertsmith.data.rows import Example
-from bertsmith.errors import UserError, first_line, names, plural, quote
+from bertsmith.errors import UserError, first_line, names, plural, quote, suggestion
 from bertsmith.models.manifest import Manifest
 from bertsmith.process import log
 from bertsmith.serving.inputs import read_input, read_inputs
@@ -35,6 +38,8 @@ MAX_ROWS, MAX_SCORES = 500_000, 20_000_000  # an answer can be far larger than i
 
 
 LIST_KEYS = ("inputs", "instances")
+NO_EFFECT = ("truncation", "padding", "batch_size")  # parameters of Hugging Face's clients that ask for what we do
+MAX_ID_CHARACTERS = 1000  # a request's id is repeated in each of its predictions
 FORMS = 'Send {"inputs": ["a text", ...]} or {"text": "a text"}.'
 
 
@@ -52,9 +57,12 @@ class Record:
     """One JSON value or one row. A bad one has a fault in place of examples."""
 
     examples: Sequence[Example]
-    shape: Literal["prediction", "list", "pairs"] = "prediction"
+    # How it is answered. A lone text or object under "inputs" gets a list too, unless the format is Hugging Face's.
+    shape: Literal["prediction", "list", "text", "object", "pairs"] = "prediction"
     fault: str | None = None
     raw: str = ""
+    top_k: int | None = None
+    ids: Mapping[int, object] = field(default_factory=dict)  # by place among the examples
 
 
 @dataclass(frozen=True)
@@ -72,13 +80,15 @@ def split_lines(text: str) -> list[str]:
 
 def is_garbled(text: str) -> bool:
     """Whether it holds bytes that its encoding could not read."""
-    return not text.isascii() and any("\udc80" <= character <= "\udcff" for character in text)
+    return not text.isascii() and re.search("[\udc80-\udcff]", text) is not None
 
 
 class RequestParser:
     def __init__(self, manifest: Manifest, options: ServerOptions) -> None:
         self._manifest, self._batch, self._csv = manifest, options.batch, CsvReader(manifest, options)
-        self._max_rows = min(MAX_ROWS, MAX_SCORES // (len(manifest.labels) or UNLABELLED_SCORES))
+        # A transform cannot be told to split a chunk, so there only the payload is limited.
+        scores = len(manifest.labels) or UNLABELLED_SCORES
+        self.max_rows = options.payload_bytes if options.batch else min(MAX_ROWS, MAX_SCORES // scores)
         csv.field_size_limit(max(csv.field_size_limit(), options.payload_bytes))
 
     def read(self, body: bytes, content_type: str, accept: str) -> ParsedRequest:
@@ -88,14 +98,14 @@ class RequestParser:
         text = _from_npy(body) if kind == NPY else _decoded(body, content_type)
         if not (text.strip() or self._batch):
             raise RequestError(400, f"The request is empty. {FORMS}")
-        self._require_few(text.count("\n"))
+        _require_few(text.count("\n"), self.max_rows)
         if kind in (UNSTATED, NPY):
             kind = self._sniffed(text)
         accepted = [_media_type(each) for each in accept.split(",")]
         asked = next((each for each in accepted if each in (JSON, JSON_LINES, CSV)), None)
         readers = {JSON: self._from_json, JSON_LINES: self._from_lines, CSV: self._from_csv, PLAIN: self._from_plain}
         parsed = readers[kind](text, asked)
-        self._require_few(sum(len(record.examples) for record in parsed.records))
+        _require_few(sum(len(record.examples) for record in parsed.records), self.max_rows)
         return parsed
 
     def _sniffed(self, text: str) -> str:
@@ -106,15 +116,15 @@ class RequestParser:
         return JSON_LINES if is_whole and (rest or self._batch) else JSON
 
     def _from_json(self, text: str, asked: str | None) -> ParsedRequest:
-        record = _read_json(text, self._manifest)
+        record = self._read_json(text)
         if record.fault and self._batch:  # a file of requests, split by line
-            return self._as_asked(_read_json_lines(text, self._manifest, as_lines=False), JSON_LINES, asked)
-        if asked == JSON_LINES and record.shape == "list" and not self._batch:
-            return ParsedRequest([Record([example]) for example in record.examples], JSON_LINES)
+            return self._as_asked([self._read_json(line) for line in split_lines(text)], JSON_LINES, asked)
+        if asked == JSON_LINES and record.shape in ("list", "text", "object") and not self._batch:
+            return ParsedRequest([replace(record, shape="prediction")], JSON_LINES)
         return self._as_asked([record], JSON, asked)
 
     def _from_lines(self, text: str, asked: str | None) -> ParsedRequest:
-        return self._as_asked(_read_json_lines(text, self._manifest), JSON_LINES, asked)
+        return self._as_asked([self._read_json(line, as_line=True) for line in split_lines(text)], JSON_LINES, asked)
 
     def _as_asked(self, records: list[Record], kind: str, asked: str | None) -> ParsedRequest:
         _report_faults(records, tolerant=self._batch or any(record.fault is None for record in records))
@@ -140,9 +150,22 @@ class RequestParser:
             return ParsedRequest([Record([example for record in records for example in record.examples], "list")], JSON)
         return ParsedRequest(records, CSV, header=has_header)
 
-    def _require_few(self, rows: int) -> None:
-        if rows > self._max_rows:
-            raise RequestError(413, f"A request may hold {self._max_rows:,} rows, and this has {rows:,}. Split it.")
+    def _read_json(self, text: str, as_line: bool = False) -> Record:
+        if is_garbled(text):
+            return Record([], fault=GARBLED)
+        try:
+            value = json.loads(text, strict=False)
+        except (ValueError, RecursionError) as error:
+            return Record([], fault=f"Not valid JSON: {error}. {FORMS}")
+        try:
+            return _json_record(value, self._manifest, as_line, self.max_rows)
+        except UserError as error:
+            return Record([], fault=error.fault.message)
+
+
+def _require_few(rows: int, most: int) -> None:
+    if rows > most:
+        raise RequestError(413, f"A request may hold {most:,} rows, and this has {rows:,}. Split it.")
 
 
 def _report_faults(records: list[Record], tolerant: bool, first_row: int = 1) -> None:
@@ -151,7 +174,8 @@ def _report_faults(records: list[Record], tolerant: bool, first_row: int = 1) ->
     row, fault = faults[0]
     if not tolerant:
         raise RequestError(400, fault if row == len(records) == 1 else f"Row {row}: {fault}")
-    log(f"Warning: {len(faults)} of {len(records)} records could not be read. Row {row}: {fault}")
+    # Without the fault, which may quote the user's text.
+    log(f"Warning: {len(faults)} of {len(records)} records could not be read. The first is row {row}.")
 
 
 def _media_type(header: str) -> str:
@@ -183,44 +207,65 @@ def _from_npy(body: bytes) -> str:
         raise RequestError(400, f"Not a NumPy array of texts ({first_line(error)}). Use JSONSerializer.") from None
 
 
-def _read_json(text: str, manifest: Manifest, as_line: bool = False) -> Record:
-    """A lone object with `text` is fast-bert's request, except in JSON Lines."""
-    if is_garbled(text):
-        return Record([], fault=GARBLED)
-    try:
-        value = json.loads(text, strict=False)
-    except (ValueError, RecursionError) as error:
-        return Record([], fault=f"Not valid JSON: {error}. {FORMS}")
-    try:
-        return _json_record(value, manifest, as_line)
-    except UserError as error:
-        return Record([], fault=error.fault.message)
-
-
-def _read_json_lines(text: str, manifest: Manifest, as_lines: bool = True) -> list[Record]:
-    return [_read_json(line, manifest, as_lines) for line in split_lines(text)]
-
-
 def starts_as_json(text: str) -> bool:
     """`[URGENT] Call me` does not."""
     start = text.lstrip()[:200]
     return start[:1] in ("{", "[") and start[1:].lstrip()[:1] in ('"', "{", "]", "}", "")
 
 
-def _json_record(value: Any, manifest: Manifest, as_line: bool) -> Record:
-    bound = None
-    if isinstance(value, dict):
-        key = next((key for key in LIST_KEYS if key in value and key not in manifest.text_col), None)
-        bound = (value["parameters"] if isinstance(value.get("parameters"), dict) else value).get("max_new_tokens")
-        if key is None:
-            is_fast_berts = "text" in value and not as_line and TASKS[manifest.task].fast_bert_response
-            if is_fast_berts and not (isinstance(value["text"], str) or manifest.columns):
-                raise UserError(f"'text' must be a text, but it is {quote(value['text'])}.")
-            return Record([read_input(manifest, value, bound)], "pairs" if is_fast_berts else "prediction")
-        value = value[key]
-    if isinstance(value, list):
-        return Record(list(read_inputs(manifest, value, bound)), "list")
-    return Record([read_input(manifest, value, bound)], "prediction" if as_line else "list")
+def _json_record(value: Any, manifest: Manifest, as_line: bool, max_rows: int) -> Record:
+    """A lone object with `text` is fast-bert's request, except in JSON Lines or with the model's other columns."""
+    request = value if isinstance(value, dict) else {}
+    top_k, bound = _parameters(request, manifest)
+    key = next((key for key in LIST_KEYS if key in request and key not in manifest.text_col), None)
+    given = request[key] if key else value
+    items = given if isinstance(given, list) else [given]
+    _require_few(len(items), max_rows)
+    objects = {place: item for place, item in enumerate(items) if isinstance(item, dict)}
+    reads_pairs = manifest.text_pair_col or "text_pair" in (*manifest.text_col, *manifest.other_cols)
+    if not reads_pairs and any(item.get("text_pair") for item in objects.values()):
+        raise UserError("An input has a 'text_pair', but the model was not trained on pairs. Leave it out.")
+    ids = dict.fromkeys(range(len(items)), shared) if (shared := _id(request, manifest)) is not None else {}
+    ids |= {place: own for place, item in objects.items() if (own := _id(item, manifest)) is not None}
+    record = Record([], top_k=top_k, ids=ids)
+    if isinstance(given, list):
+        return replace(record, examples=list(read_inputs(manifest, items, bound)), shape="list")
+    is_fast_berts = not (key or as_line) and "text" in request and TASKS[manifest.task].fast_bert_response
+    if is_fast_berts and not any(look_up(request, column) is not ABSENT for column in manifest.other_cols):
+        if not (isinstance(request["text"], str) or manifest.columns):
+            raise UserError(f"'text' must be a text, but it is {quote(request['text'])}. {FORMS}")
+        record = replace(record, shape="pairs")
+    elif not as_line and (key or not objects):
+        record = replace(record, shape="object" if objects else "text")
+    return replace(record, examples=[read_input(manifest, given, bound)])
+
+
+def _parameters(request: dict[str, Any], manifest: Manifest) -> tuple[int | None, object]:
+    """top_k and max_new_tokens. BlazingText's clients send the first as `k`, under `configuration`."""
+    spec, given = TASKS[manifest.task], request.get("parameters")
+    if not isinstance(given, dict):
+        given = {"max_new_tokens": request.get("max_new_tokens")} if spec.generates else {}
+    if isinstance(configuration := request.get("configuration"), dict) and "k" in configuration:
+        given = {"top_k": configuration["k"]} | given
+    known = ["top_k", "return_all_scores"] * spec.has_scores + ["max_new_tokens"] * spec.generates
+    for name, value in given.items():
+        if name not in known and name not in NO_EFFECT and not (name == "do_sample" and value is False):
+            takes = f"It takes {names(known)}." if known else "It takes none."
+            raise UserError(f"This model has no parameter {quote(name)}.{suggestion(name, known)} {takes}")
+    top_k = given.get("top_k")
+    if top_k is None and ("top_k" in given or given.get("return_all_scores")):
+        top_k = len(manifest.labels)
+    if top_k is not None and not (type(top_k) is int and top_k >= 1):
+        raise UserError(f"top_k is {quote(top_k)}, but must be a whole number from 1 up, or null for all labels.")
+    return top_k, given.get("max_new_tokens")
+
+
+def _id(item: dict[str, Any], manifest: Manifest) -> object:
+    """None where there is none to echo."""
+    value = item.get("id", item.get(manifest.id_col or "id"))
+    if isinstance(value, str) and len(value) > MAX_ID_CHARACTERS:
+        raise UserError(f"An id has {len(value):,} characters, and may have {MAX_ID_CHARACTERS:,}.")
+    return value if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)) else None
 
 
 def _read_plain(text: str, manifest: Manifest) -> list[Record]:
@@ -290,7 +335,7 @@ class CsvReader:
                 yield _text_record(dict(zip(named, cells, strict=True)), "".join(spanned), manifest)
                 position += count
                 continue
-            if not line or len(named) == 1 or (columns is None and not manifest.other_cols):
+            if is_garbled(line) or not line or len(named) == 1 or (columns is None and not manifest.other_cols):
                 yield _text_record(line, line, manifest)
             elif cells is None or count > 1:
                 yield Record([], fault='A quote is not closed. Write a quote inside a text as "".', raw=line)

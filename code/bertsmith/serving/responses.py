@@ -3,64 +3,98 @@
 import csv
 import io
 import json
-from collections.abc import Iterable, Iterator
-from itertools import islice
+import threading
+from collections.abc import Generator, Iterable
+from tempfile import SpooledTemporaryFile
 
 from bertsmith.data.rows import Example
 from bertsmith.models.manifest import Manifest
+from bertsmith.serving.inputs import best_scores
+from bertsmith.serving.options import ServerOptions
 from bertsmith.serving.requests import CSV, ParsedRequest, Record
 from bertsmith.tasks import TASKS
 from bertsmith.tasks.base import Prediction
 
+IN_MEMORY_BYTES = 2**18
+
 
 class ResponseWriter:
-    """Each prediction becomes text as soon as it is made, since its dictionary is many times larger."""
+    """A response can be a thousand times the size of its request, so a large one goes to a file as it is predicted."""
 
-    def __init__(self, request: ParsedRequest, manifest: Manifest, csv_labels: int | None) -> None:
-        self._request, self._spec, self._csv_labels = request, TASKS[manifest.task], csv_labels
+    def __init__(self, request: ParsedRequest, manifest: Manifest, options: ServerOptions) -> None:
+        self._request, self._spec, self._csv_labels = request, TASKS[manifest.task], options.output_labels_count
+        self._as_hugging_face = options.response_format == "huggingface"
         self._columns = ["text"]
         if request.response_type == CSV:
-            self._columns += self._spec.response_cells(self._spec.empty_prediction(manifest), csv_labels)
-        self._shapes = [record.shape for record in request.records for _ in record.examples]
+            if len(request.records) == 1 and not options.batch:
+                self._csv_labels = request.records[0].top_k or self._csv_labels
+            self._columns += self._spec.response_cells(self._spec.empty_prediction(manifest), self._csv_labels)
         self.examples: list[Example] = [example for record in request.records for example in record.examples]
-        self._rendered = [""] * len(self.examples)
-        self._flagged: dict[str, list[int]] = {"truncated": [], "abstained": []}
+        self.file = SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115 - the server closes it once it is sent
+        self._flagged, self._lock = {"truncated": 0, "abstained": 0}, threading.Lock()
+        self._arrived: dict[int, Prediction] = {}  # several workers may deliver out of order
+        self._writing = self._write()
+        self._awaited = next(self._writing, None)
 
     def add(self, index: int, prediction: Prediction) -> None:
-        for flag, indices in self._flagged.items():
-            if prediction.get(flag):
-                indices.append(index)
-        if self._request.response_type == CSV:
-            example = self.examples[index]
-            cells = self._spec.response_cells(prediction, self._csv_labels).values()
-            self._rendered[index] = self._csv_line([example.text, *(() if example.is_empty else cells)])
-        else:
-            as_pairs = self._spec.fast_bert_response if self._shapes[index] == "pairs" else None
-            self._rendered[index] = json.dumps(as_pairs(prediction) if as_pairs else prediction)
+        with self._lock:
+            for flag in self._flagged:
+                self._flagged[flag] += bool(prediction.get(flag))
+            self._arrived[index] = prediction
+            while self._awaited in self._arrived:
+                self._awaited = next(self._writing, None)
 
     @property
     def attributes(self) -> str:
         """For fast-bert's formats, which have no place to say it."""
-        return ",".join(f"{flag}={len(indices)}" for flag, indices in self._flagged.items())
+        return ",".join(f"{flag}={count}" for flag, count in self._flagged.items())
 
-    def body(self) -> str:
-        request, rendered = self._request, iter(self._rendered)
-        lines = [line for record in request.records for line in self._lines(record, rendered)]
-        return "".join(f"{line}\n" for line in [*self._header(), *lines])
+    def close(self) -> None:
+        with self._lock:
+            self._writing.close()  # it refers back to this object, which would otherwise wait for the collector
+            self.file.close()
 
-    def _header(self) -> list[str]:
-        if not self._request.header:
-            return []
-        return [self._csv_line(self._columns) if self._request.response_type == CSV else '{"header": true}']
+    def _write(self) -> Generator[int, None, None]:
+        """Pauses with the index of the prediction that it needs next."""
+        is_csv, index = self._request.response_type == CSV, 0
+        if self._request.header:
+            self._put(self._csv_line(self._columns) if is_csv else '{"header": true}', "\n")
+        for record in self._request.records:
+            if record.fault:
+                self._put(self._csv_line([record.raw]) if is_csv else json.dumps({"error": record.fault}), "\n")
+                continue
+            is_list = not is_csv and self._is_list(record)
+            self._put("[" * is_list)
+            for place, example in enumerate(record.examples):
+                yield index
+                prediction, index = self._arrived.pop(index), index + 1
+                if is_csv:
+                    cells = self._spec.response_cells(best_scores(prediction, record.top_k), self._csv_labels)
+                    self._put(self._csv_line([example.text, *(() if example.is_empty else cells.values())]), "\n")
+                else:
+                    text = json.dumps(self._answer(record, place, prediction), allow_nan=False)
+                    self._put(", " * (is_list and place > 0), text, "\n" * (not is_list))
+            self._put("]\n" * is_list)
 
-    def _lines(self, record: Record, rendered: Iterator[str]) -> Iterator[str]:
-        is_csv, own = self._request.response_type == CSV, islice(rendered, len(record.examples))
-        if record.fault:
-            yield self._csv_line([record.raw]) if is_csv else json.dumps({"error": record.fault})
-        elif record.shape == "list" and not is_csv:
-            yield f"[{', '.join(own)}]"
-        else:
-            yield from own
+    def _is_list(self, record: Record) -> bool:
+        """transformers' pipeline wraps a lone input only if that is a text, and its answer is a single label."""
+        if self._as_hugging_face and record.shape in ("text", "object"):
+            return record.shape == "text" and record.top_k is None
+        return record.shape in ("list", "text", "object")
+
+    def _answer(self, record: Record, place: int, prediction: Prediction) -> object:
+        if record.shape == "pairs":
+            assert self._spec.fast_bert_response
+            return self._spec.fast_bert_response(prediction, record.top_k)
+        if self._as_hugging_face:
+            scores = best_scores(prediction, record.top_k or 1)["scores"]
+            ranked = [{"label": label, "score": score} for label, score in scores.items()]
+            return ranked if record.top_k else ranked[0]
+        echoed = {"id": record.ids[place]} if place in record.ids else {}
+        return echoed | best_scores(prediction, record.top_k)
+
+    def _put(self, *texts: str) -> None:
+        self.file.write("".join(texts).encode(errors="replace"))
 
     def _csv_line(self, cells: Iterable[object]) -> str:
         line, row = io.StringIO(), list(cells)

@@ -1,53 +1,66 @@
-"""The HTTP server for SageMaker's hosting contract: one process, with a thread for each copy of the model.
+"""The HTTP server for SageMaker's hosting contract: one process, with threads that run the model.
 
 The event loop only moves bytes, so /ping answers under load.
 """
 
 import asyncio
+import json
 import os
 import socket
+import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import uvicorn
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from bertsmith import stopping
-from bertsmith.errors import UserError, as_job_error, plural, quote
+from bertsmith.data.rows import Example
+from bertsmith.errors import UserError, plural, quote
+from bertsmith.models.checksums import model_version
 from bertsmith.models.folders import UNFINISHED, open_model
 from bertsmith.models.manifest import Manifest
-from bertsmith.process import log, log_error
+from bertsmith.process import log, log_metrics
+from bertsmith.serving import invocations
 from bertsmith.serving.batcher import Batcher
+from bertsmith.serving.engines import Choice, choose_engine, load_workers
+from bertsmith.serving.monitoring import Monitor
 from bertsmith.serving.options import ServerOptions
-from bertsmith.serving.requests import RequestError, RequestParser
-from bertsmith.serving.responses import ResponseWriter
 from bertsmith.tasks import TASKS
 
-BATCH_ROWS = {False: 64, True: 512}  # by whether there is a GPU
+VERSION_HEADER = "X-Bertsmith-Model-Version"
+BATCH_ROWS, BATCH_CHARACTERS = {False: 64, True: 512}, {False: 8_000, True: 200_000}  # by whether there is a GPU
 DRAIN_SECONDS = 25  # SageMaker kills after 30
 KEEP_ALIVE_SECONDS = 75  # longer than a proxy's, so that it never sends on a connection that is closing
 
-
-MAX_BUFFERED_PAYLOADS = 10  # of the largest size
-UPLOAD_SECONDS = 60
-LARGE_BYTES = 2**15  # from here a request is read and written on a thread
-
-T = TypeVar("T")
+CHUNK_SECONDS = 400  # SageMaker gives a batch transform's request 600
+CHUNK_MB = 6
+TRIAL_TEXT = "The parcel that I ordered has not come yet"
 
 
 def serve(model: Path, options: ServerOptions) -> None:
     """The port is claimed first, to fail at once, but accepts only when the model is ready."""
     with _bound(options) as listener:
         with stopping.interrupting(), open_model(model) as (folder, manifest):
-            batcher, on_gpu = _load(folder, manifest, options)
-        app = build_app(manifest, options, batcher, on_gpu)
+            if options.response_format == "huggingface" and not TASKS[manifest.task].has_scores:
+                raise UserError("response_format huggingface is for classifiers, but this is a language model.")
+            choice, version = choose_engine(folder, manifest, options.engine), model_version(folder, manifest)
+            batcher = _load(folder, manifest, choice, options)
+        answer = invocations.Invocations(manifest, options, batcher, version, choice.engine)
+        chunk_mb = cache(partial(_chunk_megabytes, batcher, options, bool(choice.machine.gpus)))
         config = uvicorn.Config(
-            app,
+            _build_app(answer, chunk_mb),
+            http=_Connection,
+            ws="none",
+            proxy_headers=False,
+            headers=[(VERSION_HEADER, version)],
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -57,14 +70,59 @@ def serve(model: Path, options: ServerOptions) -> None:
         )
         listener.listen(config.backlog)
         host = f"[{options.host}]" if ":" in options.host else options.host
-        log(f"Serving {model} on http://{host}:{listener.getsockname()[1]}")
-        _Server(config).run([listener])
+        log(f"Serving {model} (version {version}) on http://{host}:{listener.getsockname()[1]}")
+        _Server(config, answer.monitor, options.summary_seconds).run([listener])
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, monitor: Monitor, summary_seconds: float) -> None:
+        super().__init__(config)
+        self._monitor, self._summary_seconds, self._summarized = monitor, summary_seconds, time.monotonic()
+
     async def on_tick(self, counter: int) -> bool:
-        """A signal may have come just before uvicorn put its own handlers in."""
+        if 0 < self._summary_seconds <= time.monotonic() - self._summarized:
+            self._summarized = time.monotonic()
+            log_metrics(self._monitor.summary())
+        # A signal may have come just before uvicorn put its own handlers in.
         return await super().on_tick(counter) or bool(stopping.requested())
+
+
+class _Connection(H11Protocol):
+    """uvicorn waits for ever on a client that does not finish its headers, or does not read its response."""
+
+    _deadline: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._wait_for_client()
+
+    def data_received(self, data: bytes) -> None:
+        answered = self.cycle
+        super().data_received(data)
+        if self.cycle is not answered:
+            self._stop_waiting()
+        elif not self.cycle or self.cycle.response_complete:
+            self._wait_for_client()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._wait_for_client()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._stop_waiting()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._stop_waiting()
+
+    def _wait_for_client(self) -> None:
+        self._deadline = self._deadline or self.loop.call_later(invocations.CLIENT_SECONDS, self.transport.abort)
+
+    def _stop_waiting(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        self._deadline = None
 
 
 def _bound(options: ServerOptions) -> socket.socket:
@@ -80,104 +138,49 @@ def _bound(options: ServerOptions) -> socket.socket:
     return listener
 
 
-def _load(folder: Path, manifest: Manifest, options: ServerOptions) -> tuple[Batcher, bool]:
-    import torch
-
-    from bertsmith.hardware import detect_machine
-    from bertsmith.serving.predictor import load
-
-    machine = detect_machine()
-    if machine.unusable_gpu:
-        log(f"Warning: A GPU IS PRESENT BUT UNUSED: {machine.unusable_gpu}. The model runs on the CPU.")
+def _load(folder: Path, manifest: Manifest, choice: Choice, options: ServerOptions) -> Batcher:
+    if unusable := choice.machine.unusable_gpu:
+        log(f"Warning: A GPU IS PRESENT BUT UNUSED: {unusable}. The model runs on the CPU.")
     if not manifest.finished:
         log(UNFINISHED)
-    workers = options.workers or machine.gpus or 1
-    torch.set_num_threads(max(1, torch.get_num_threads() // workers))
-    devices = [f"cuda:{index % machine.gpus}" if machine.gpus else "cpu" for index in range(workers)]
-    rows = BATCH_ROWS[bool(machine.gpus)] // (8 if TASKS[manifest.task].generates else 1)  # a row is many passes
-    batcher = Batcher([load(folder, manifest, device) for device in devices], rows)
-    log(f"Loaded {plural(workers, 'worker')} on {machine.gpu_name or 'the CPU'}.")
-    return batcher, bool(machine.gpus)
+    workers = load_workers(folder, manifest, choice, options.workers or choice.machine.gpus or 1)
+    list(workers[0]([Example(TRIAL_TEXT, max_new_tokens=1)]))  # damaged weights fail here, and not at every request
+    on_gpu = bool(choice.machine.gpus)
+    rows = BATCH_ROWS[on_gpu] // (8 if TASKS[manifest.task].generates else 1)  # a row is many passes
+    log(f"Loaded {plural(len(workers), 'worker')} on {choice}.")
+    return Batcher(workers, rows, BATCH_CHARACTERS[on_gpu])
 
 
-def build_app(manifest: Manifest, options: ServerOptions, batcher: Batcher, on_gpu: bool) -> Starlette:
+def _chunk_megabytes(batcher: Batcher, options: ServerOptions, on_gpu: bool) -> int:
+    """How much of a file this model answers in time on this machine, going by a trial."""
+    examples, start = [Example(TRIAL_TEXT)] * BATCH_ROWS[on_gpu], time.perf_counter()
+    batcher.submit(examples, lambda _, prediction: json.dumps(prediction)).result()
+    seconds_per_mb = (time.perf_counter() - start) * 2**20 / (len(examples) * len(TRIAL_TEXT))
+    return int(min(CHUNK_SECONDS / seconds_per_mb, CHUNK_MB if on_gpu else 1, options.payload_bytes / 2**20))
+
+
+def _build_app(answer: invocations.Invocations, chunk_mb: Callable[[], int]) -> Starlette:
     async def ping(_: Request) -> Response:
         return Response("\n", media_type="application/json")
 
-    async def execution_parameters(_: Request) -> Response:
+    def metrics(_: Request) -> Response:
+        return Response(answer.monitor.exposition(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    def execution_parameters(_: Request) -> Response:
+        """One request at a time keeps a file's header ahead of its rows. A chunk cannot be smaller than 1 MB."""
+        strategy = "MULTI_RECORD" if chunk_mb() else "SINGLE_RECORD"
         # The SDK's local mode, which shows by its capital T, refuses the spelling that the service documents.
-        strategy = "MultiRecord" if os.environ.get("SAGEMAKER_BATCH") == "True" else "MULTI_RECORD"
-        # One at a time keeps a file's header ahead of its rows. 6 MB could outlast a request's 600 s on a CPU.
-        size = max(1, min(6 if on_gpu else 1, options.payload_bytes // 2**20))
-        return JSONResponse({"MaxConcurrentTransforms": 1, "BatchStrategy": strategy, "MaxPayloadInMB": size})
+        if os.environ.get("SAGEMAKER_BATCH") == "True":
+            strategy = strategy.title().replace("_", "")
+        return JSONResponse(
+            {"MaxConcurrentTransforms": 1, "BatchStrategy": strategy, "MaxPayloadInMB": chunk_mb() or 1}
+        )
 
     return Starlette(
         routes=[
+            Route("/invocations", answer, methods=["POST"]),
             Route("/ping", ping, methods=["GET", "POST"]),
+            Route("/metrics", metrics),
             Route("/execution-parameters", execution_parameters),
-            Route("/invocations", Invocations(manifest, options, batcher).respond, methods=["POST"]),
         ]
     )
-
-
-class Invocations:
-    def __init__(self, manifest: Manifest, options: ServerOptions, batcher: Batcher) -> None:
-        self._manifest, self._options, self._batcher = manifest, options, batcher
-        self._parser = RequestParser(manifest, options)
-        self._buffered: dict[int, int] = {}  # each request's bytes so far
-
-    async def respond(self, request: Request) -> Response:
-        try:
-            return await self._answer(request, await self._receive(request))
-        except RequestError as error:
-            retry = {"Retry-After": "1"} if error.status == 503 else None
-            return JSONResponse({"error": str(error)}, error.status, retry)
-        except ClientDisconnect:
-            return Response(status_code=400)
-        except Exception as error:
-            log_error(message := str(as_job_error(error)))
-            return JSONResponse({"error": message.partition("\n")[0]}, 500)
-        finally:
-            self._buffered.pop(id(request), None)
-
-    async def _receive(self, request: Request) -> bytes:
-        limit, body = self._options.payload_bytes, bytearray()
-        too_large = RequestError(413, f"A request may have {limit / 2**20:g} MB. Split it, or raise max_payload_mb.")
-        busy = RequestError(503, "The queue is full. Try again shortly, or add instances.")
-        if int(request.headers.get("content-length", 0)) > limit:
-            raise too_large
-        if len(self._buffered) >= self._options.max_queue:
-            raise busy
-        self._buffered[id(request)] = 0
-        try:
-            async with asyncio.timeout(UPLOAD_SECONDS):
-                async for chunk in request.stream():
-                    body += chunk
-                    self._buffered[id(request)] = len(body)
-                    if len(body) > limit:
-                        raise too_large
-                    if sum(self._buffered.values()) > MAX_BUFFERED_PAYLOADS * limit:
-                        raise busy
-        except TimeoutError:
-            raise RequestError(408, f"The request did not arrive within {UPLOAD_SECONDS} seconds.") from None
-        return bytes(body)
-
-    async def _answer(self, request: Request, body: bytes) -> Response:
-        async def run(work: Callable[[], T]) -> T:
-            return await asyncio.to_thread(work) if len(body) > LARGE_BYTES else work()
-
-        headers = request.headers
-        parsed = await run(partial(self._parser.read, body, headers.get("content-type", ""), headers.get("accept", "")))
-        writer = ResponseWriter(parsed, self._manifest, self._options.output_labels_count)
-        answered: asyncio.Future[Any] = asyncio.wrap_future(self._batcher.submit(writer.examples, writer.add))
-        gone = asyncio.ensure_future(request.receive())  # after the body, only a disconnect can come
-        try:
-            await asyncio.wait([answered, gone], return_when=asyncio.FIRST_COMPLETED)
-            if not answered.done():
-                raise ClientDisconnect
-            answered.result()
-        finally:
-            answered.cancel()
-            gone.cancel()
-        attributes = {"X-Amzn-SageMaker-Custom-Attributes": writer.attributes}
-        return Response(await run(writer.body), media_type=parsed.response_type, headers=attributes)

@@ -67,7 +67,7 @@ class TaskSpec:
     empty_prediction: Callable[[Manifest], Prediction]  # its cells give a CSV file its header
     file_cells: Callable[[Prediction, Manifest, int | None], Cells]  # for `predict`, with so many labels
     response_cells: Callable[[Prediction, int | None], Cells]  # for the endpoint, with at most so many labels
-    fast_bert_response: Callable[[Prediction], object] | None = None  # to the request {"text": ...}
+    fast_bert_response: Callable[[Prediction, int | None], object] | None = None  # to the request {"text": ...}
 
 
 class Split(Protocol):

@@ -97,5 +97,5 @@ SPEC = TaskSpec(
     empty_prediction=postprocessing.empty_prediction,
     file_cells=postprocessing.file_cells,
     response_cells=lambda prediction, count: postprocessing.ranked_cells(prediction["scores"], count),
-    fast_bert_response=lambda prediction: postprocessing.ranked(prediction["scores"], 10),
+    fast_bert_response=lambda prediction, count: postprocessing.ranked(prediction["scores"], count or 10),
 )

@@ -87,7 +87,9 @@ def _export(
     except Exception as error:
         for path in folder.glob(f"{GRAPHS['int8']}*"):
             path.unlink()
-        return Exported("onnx", f"Warning: The model was exported to ONNX, but not in int8. Cause: {first_line(error)}.")
+        return Exported(
+            "onnx", f"Warning: The model was exported to ONNX, but not in int8. Cause: {first_line(error)}."
+        )
 
 
 def _probes(examples: Sequence[Example], manifest: Manifest) -> list[Example]:
@@ -146,7 +148,9 @@ def _score_int8(fp32: ClassificationPipeline, int8: ClassificationPipeline, val:
 
     before, after = f1_macro(0, 0), f1_macro(*map(np.concatenate, zip(*errors, strict=True)))
     passes = before - after < MAX_INT8_LOSS
-    outcome = "so int8 is the default on a CPU" if passes else "so fp32 stays the default. To use int8, set --engine int8"
+    outcome = (
+        "so int8 is the default on a CPU" if passes else "so fp32 stays the default. To use int8, set --engine int8"
+    )
     return Exported(
         "int8" if passes else "onnx",
         f"Exported the model to ONNX. On {plural(len(rows), 'validation row')}, macro F1 is {before:.3f} in fp32 and "

@@ -71,4 +71,6 @@ def load_onnx_pipeline(graph: Path, manifest: Manifest, workers: int = 1) -> Cla
         lengths = np.maximum(np.linalg.norm(centred, axis=1), 1e-12)
         return logits, 1 - (centred * centroids["directions"][logits.argmax(axis=1)]).sum(axis=1) / lengths
 
-    return ClassificationPipeline(manifest, Featurizer(SavedTokenizer(graph.parent), manifest, counts_all=False), forward)
+    return ClassificationPipeline(
+        manifest, Featurizer(SavedTokenizer(graph.parent), manifest, counts_all=False), forward
+    )

@@ -1,0 +1,109 @@
+"""Choosing what runs a model, torch or ONNX Runtime, and loading the model into it."""
+
+import os
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from importlib.util import find_spec
+from itertools import islice
+from pathlib import Path
+from typing import Literal, get_args
+
+from bertsmith.data.rows import Example
+from bertsmith.errors import UserError, first_line, names, quote
+from bertsmith.hardware import Machine, detect_machine, has_gpu_device
+from bertsmith.models.manifest import Engine, Manifest
+from bertsmith.models.onnx_runtime import GRAPHS, ONNX_FOLDER
+from bertsmith.serving.inputs import Predict
+from bertsmith.tasks import TASKS
+from bertsmith.tasks.base import Pipeline, Prediction
+
+EngineName = Literal["auto", "torch", "onnx", "int8"]
+
+BLOCK = 1024  # rows that are tokenized, sorted by length and answered together
+TITLES = {"torch": "torch", "onnx": "ONNX Runtime, fp32", "int8": "ONNX Runtime, int8"}
+
+
+@dataclass(frozen=True)
+class Choice:
+    engine: Engine
+    machine: Machine
+    device: str | None = None  # the one that the user named
+
+    def __str__(self) -> str:
+        return f"{self.machine.gpu_name or 'the CPU'}, with the {self.engine} engine ({TITLES[self.engine]})"
+
+
+def choose_engine(folder: Path, manifest: Manifest, asked: object = "auto", device: str | None = None) -> Choice:
+    """A GPU means torch. A CPU means the engine that training chose, if its files are there."""
+    if asked not in get_args(EngineName):
+        raise UserError(f"engine is {quote(asked)}, but must be one of {names(get_args(EngineName))}.")
+    wants_gpu, has_torch = device is not None and str(device) != "cpu", find_spec("torch") is not None
+    if asked in GRAPHS:
+        if wants_gpu:
+            raise UserError(f"The {asked} engine runs only on a CPU, but device is {quote(device)}. Leave one out.")
+        if not _has_graph(folder, manifest, str(asked)):
+            fix = "Train it with --quantize true" if asked == "int8" else "Train it again to get one"
+            raise UserError(f"This model has no {asked} export. {fix}, or leave engine out.", str(folder.parent))
+        return Choice("int8" if asked == "int8" else "onnx", Machine(0))
+    machine = detect_machine() if has_torch and device is None and _may_have_gpu() else Machine(0)
+    if asked == "auto" and not (machine.gpus or wants_gpu) and _has_graph(folder, manifest, manifest.engine):
+        return Choice(manifest.engine, machine)
+    if not has_torch:
+        cause = "engine is torch" if asked == "torch" else "This model has no ONNX export, so it needs torch"
+        raise UserError(f"{cause}, which is not installed. Use the full image in place of the serving one.")
+    return Choice("torch", machine, device)
+
+
+def load_workers(folder: Path, manifest: Manifest, choice: Choice, workers: int = 1) -> list[Predict]:
+    """What `predict`, `serve` and Predictor all call. Threads may share what it returns."""
+    spec = TASKS[manifest.task]
+    if choice.engine != "torch":
+        assert spec.load_onnx_pipeline
+        try:
+            pipeline = spec.load_onnx_pipeline(_graph(folder, choice.engine), manifest, workers)
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            message = f"Cannot load the {choice.engine} export ({first_line(error)}). Set engine to torch."
+            raise UserError(message, str(folder.parent)) from None
+        return [_in_blocks(pipeline, is_thread_safe=True)] * workers
+
+    import torch
+
+    from bertsmith.distributed import usable_device
+
+    if workers > 1:
+        torch.set_num_threads(max(1, torch.get_num_threads() // workers))
+    gpus = choice.machine.gpus if workers > 1 else 0
+    devices = [usable_device(f"cuda:{index % gpus}" if gpus else choice.device) for index in range(workers)]
+    return [_in_blocks(spec.load_pipeline(folder, manifest, device), is_thread_safe=False) for device in devices]
+
+
+def _in_blocks(pipeline: Pipeline, is_thread_safe: bool) -> Predict:
+    lock = nullcontext() if is_thread_safe else threading.Lock()  # for transformers' tokenizers and torch's hooks
+
+    def predict(examples: Iterable[Example]) -> Iterator[Prediction]:
+        remaining = iter(examples)
+        while block := list(islice(remaining, BLOCK)):
+            with lock:
+                predictions = list(pipeline(block))
+            yield from predictions
+
+    return predict
+
+
+def _graph(folder: Path, engine: str) -> Path:
+    return folder.parent / ONNX_FOLDER / GRAPHS[engine]
+
+
+def _has_graph(folder: Path, manifest: Manifest, engine: str) -> bool:
+    """Only one that this model's own job wrote, which an earlier release may have left behind when it retrained."""
+    is_listed = f"{ONNX_FOLDER}/{GRAPHS.get(engine)}" in manifest.checksums
+    return is_listed and _graph(folder, engine).is_file()
+
+
+def _may_have_gpu() -> bool:
+    """Without importing torch to ask. /dev/dxg is WSL's."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return "torch" in sys.modules or (not is_hidden and (has_gpu_device() or os.path.exists("/dev/dxg")))
