@@ -1,5 +1,6 @@
 PYTHON ?= python3
 IMAGE ?= bertsmith
+SERVING_IMAGE ?= $(IMAGE)-serving
 TORCH_VERSION ?= 2.13.0
 # For the image: cpu, cu126 or cu130.
 TORCH_BUILD ?= cpu
@@ -12,7 +13,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip --disable-pip-version-check
 
 .PHONY: demo install install-sdk3 lint test test-slow test-container test-gpu test-gpu-simulated soak bench bench-accuracy bench-decisions bench-serving \
-	bench-tasks bench-scale image smoke push docs pin
+	bench-tasks bench-scale image image-serving smoke push docs pin
 
 demo: .venv/runtime
 	CUDA_VISIBLE_DEVICES= $(BIN)/bertsmith train local_test/ml/input/data/training --out out/demo
@@ -55,9 +56,10 @@ test: lint
 test-slow: install
 	$(BIN)/pytest -m slow --numprocesses 2 --dist worksteal
 
-# Needs `make install install-sdk3 image` first, and then no network.
+# Needs `make install install-sdk3 image image-serving` first, and then no network.
 test-container: install install-sdk3
-	BERTSMITH_IMAGE=$(IMAGE) $(BIN)/pytest -m container --numprocesses 2 --dist loadfile
+	BERTSMITH_IMAGE=$(IMAGE) BERTSMITH_SERVING_IMAGE=$(SERVING_IMAGE) \
+		$(BIN)/pytest -m container --numprocesses 2 --dist loadfile
 
 soak: install
 	$(BIN)/python tests/soak.py
@@ -101,13 +103,19 @@ image:
 		--build-arg TORCH_VERSION=$(TORCH_VERSION) --build-arg TORCH_BUILD=$(TORCH_BUILD) \
 		--build-arg MODELS="$(MODELS)" --build-arg COMPILER=$(COMPILER) $(if $(BASE),--build-arg BASE=$(BASE)) .
 
-smoke:
+image-serving:
+	docker build --provenance=false --output=type=docker --file container/Dockerfile --target serving \
+		--tag $(SERVING_IMAGE) $(if $(BASE),--build-arg BASE=$(BASE)) .
+
+smoke: image-serving
 	IMAGE=$(IMAGE) OUT=out/smoke bash local_test/train.sh --min-score 0.6
 	echo "My parcel never came" | docker run --rm --interactive --network none \
-		--volume "$(CURDIR)/out/smoke/model:/opt/ml/model:ro" $(IMAGE) predict /opt/ml/model -
+		--volume "$(CURDIR)/out/smoke/model:/opt/ml/model:ro" $(IMAGE) predict /opt/ml/model - --engine torch
+	echo "My parcel never came" | docker run --rm --interactive --network none \
+		--volume "$(CURDIR)/out/smoke/model:/opt/ml/model:ro" $(SERVING_IMAGE) predict /opt/ml/model -
 
 push:
-	IMAGE=$(IMAGE) STACK=$(STACK) TORCH_VERSION=$(TORCH_VERSION) TORCH_BUILD=$(TORCH_BUILD) bash container/push.sh
+	IMAGE=$(IMAGE) SERVING_IMAGE=$(SERVING_IMAGE) STACK=$(STACK) TORCH_VERSION=$(TORCH_VERSION) TORCH_BUILD=$(TORCH_BUILD) bash container/push.sh
 
 docs: install
 	$(BIN)/python -m bertsmith.settings.reference > docs/settings.md

@@ -1,4 +1,4 @@
-"""`predict` and the endpoint beside the transformers pipeline, on BANKING77's test rows: `make bench-serving`."""
+"""Each engine beside the transformers pipeline, on BANKING77's test rows: `make bench-serving`."""
 
 import argparse
 import http.client
@@ -8,101 +8,159 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from itertools import cycle, islice
+from itertools import count, cycle, islice, takewhile
 from pathlib import Path
 
 import psutil
 from running import read_rows, run, run_bertsmith, write_rows
 
-CLIENTS = 16
+ENGINES = ("torch", "onnx", "int8")
 PIPELINE = Path(__file__).with_name("pipeline.py")
+ROUNDS = 5  # the programs take turns, so that a slow minute of the machine falls on all of them
+
+
+def table(*headings):
+    print(f"\n| {' | '.join(headings)} |", "|" + " --- |" * len(headings), sep="\n")
 
 
 def compare_files(model, rows, folder, repeats):
     """Start-up is what the same command takes for a file of one row."""
-    files, out = [write_rows(folder / f"{len(each)}.csv", each) for each in (rows[:1], rows)], folder / "out.jsonl"
-    commands = {
-        "bertsmith predict": ["-m", "bertsmith", "predict", model],
-        "pipeline, batch 32": [PIPELINE, model / "model_out", "--file"],
-    }
+    files = [write_rows(folder / f"{len(each)}.csv", each) for each in (rows[:1], rows)]
+    commands = {"pipeline": [PIPELINE, model / "model_out", "--file"]}
+    commands |= {engine: ["-m", "bertsmith", "predict", "--engine", engine, model] for engine in ENGINES}
     seconds = {(name, file): [] for name in commands for file in files}
     for _ in range(repeats):
         for name, file in seconds:
             start = time.perf_counter()
-            run([*commands[name], file], {"out": out})
+            run([*commands[name], file], {"out": folder / f"{name}.jsonl"})
             seconds[name, file].append(time.perf_counter() - start)
-    print("| | Whole command, seconds | Of which start-up | Rows a second |", "|" + " --- |" * 4, sep="\n")
+    table("A file", "Rows a second", "Whole command, seconds", "Of which start-up", "Accuracy")
     for name in commands:
         start_up, whole = (statistics.median(seconds[name, file]) for file in files)
-        print(f"| {name} | {whole:.1f} | {start_up:.1f} | {len(rows) / (whole - start_up):,.0f} |", flush=True)
+        answers = map(json.loads, (folder / f"{name}.jsonl").read_text().splitlines())
+        labels = [each[0]["label"] if name == "pipeline" else each["labels"][0] for each in answers]
+        accuracy = statistics.fmean(label == row[1] for label, row in zip(labels, rows, strict=True))
+        print(f"| {name} | {len(rows) / (whole - start_up):,.0f} | {whole:.1f} | {start_up:.1f} | {accuracy:.2%} |")
 
 
 @contextmanager
-def server(command):
+def server(model, name):
+    """Yields its port, a function that gives its memory in MB, and the seconds that it took to its first answer."""
+    command = [PIPELINE, model / "model_out"] if name == "pipeline" else ["-m", "bertsmith", "serve", model]
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    with subprocess.Popen(map(str, [sys.executable, *command, "--port", port]), stdout=subprocess.DEVNULL) as process:
+    command, start = [*command, "--port", port, *["--engine", name] * (name in ENGINES)], time.perf_counter()
+    with subprocess.Popen(map(str, [sys.executable, *command]), stdout=subprocess.DEVNULL) as process:
         try:
             while process.poll() is None:
-                with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                with suppress(OSError):
+                    ask(port, ["My card has not come"])
                     break
-                time.sleep(0.1)
-            yield port, psutil.Process(process.pid)
+                time.sleep(0.02)
+            yield port, lambda: psutil.Process(process.pid).memory_info().rss / 1e6, time.perf_counter() - start
         finally:
             process.terminate()
 
 
-def load(port, texts):
-    """One text a request. Returns the seconds in all, and those of each request that was answered."""
+def ask(port, texts):
+    """One text a request, on one connection. Returns the seconds of each that was answered."""
+    connection, latencies = http.client.HTTPConnection("127.0.0.1", port), []
+    for text in texts:
+        start, body = time.perf_counter(), json.dumps({"inputs": [text]}).encode()
+        connection.request("POST", "/invocations", body, {"Content-Type": "application/json"})
+        response = connection.getresponse()
+        if len(json.loads(response.read())) == 1 and response.status == 200:
+            latencies.append(time.perf_counter() - start)
+    return latencies
 
-    def client(share):
-        connection, latencies = http.client.HTTPConnection("127.0.0.1", port), []
-        for text in share:
-            start, body = time.perf_counter(), json.dumps({"inputs": [text]}).encode()
-            connection.request("POST", "/invocations", body, {"Content-Type": "application/json"})
-            response = connection.getresponse()
-            if len(json.loads(response.read())) == 1 and response.status == 200:
-                latencies.append(time.perf_counter() - start)
-        return latencies
 
+def load(port, texts, clients):
+    """Returns the seconds in all, and those of each request that was answered."""
     start = time.perf_counter()
-    with ThreadPoolExecutor(CLIENTS) as pool:
-        shares = list(pool.map(client, (texts[index::CLIENTS] for index in range(CLIENTS))))
+    with ThreadPoolExecutor(clients) as pool:
+        shares = list(pool.map(ask, [port] * clients, (texts[index::clients] for index in range(clients))))
     return time.perf_counter() - start, [latency for share in shares for latency in share]
 
 
+def percentiles(latencies):
+    cuts = statistics.quantiles(latencies, n=100)
+    return f"{1000 * cuts[49]:.0f} | {1000 * cuts[98]:.0f}"
+
+
 def compare_endpoints(model, texts, requests):
-    commands = {"bertsmith serve": ["-m", "bertsmith", "serve", model], "pipeline": [PIPELINE, model / "model_out"]}
-    print("\n| | Requests a second | p50, ms | p99, ms | Lost | MB after each fifth |", "|" + " --- |" * 6, sep="\n")
-    for name, command in commands.items():
-        with server(command) as (port, process):
-            load(port, texts[:200])
-            stream, seconds, latencies, memory = cycle(texts), 0.0, [], []
-            for _ in range(5):
-                taken, answered = load(port, list(islice(stream, requests // 5)))
-                seconds, latencies = seconds + taken, latencies + answered
-                memory.append(f"{process.memory_info().rss / 1e6:.0f}")
-        cuts = statistics.quantiles(latencies, n=100)
-        speed = f"{len(latencies) / seconds:.0f} | {1000 * cuts[49]:.0f} | {1000 * cuts[98]:.0f}"
-        print(f"| {name} | {speed} | {requests // 5 * 5 - len(latencies)} | {', '.join(memory)} |", flush=True)
+    counts = {16: requests // ROUNDS, 1: requests // ROUNDS // 5}  # by the number of clients
+    rounds = {name: [] for name in ("pipeline", *ENGINES)}
+    for turn in range(ROUNDS):
+        for name, results in rounds.items():
+            with server(model, name) as (port, memory, start_up):
+                at_start, stream = memory(), islice(cycle(texts), turn * counts[16], None)
+                load(port, texts[:100], 16)
+                loads = {clients: load(port, list(islice(stream, size)), clients) for clients, size in counts.items()}
+                results.append((start_up, at_start, loads))
+    table(
+        "An endpoint", "Start-up, s", "MB", "16 clients: requests a second", "p50, ms", "p99, ms", "One client", "Lost"
+    )
+    for name, results in rounds.items():
+        start_ups, sizes, loads = zip(*results, strict=True)
+        latencies = {clients: [each for one in loads for each in one[clients][1]] for clients in counts}
+        many, one = (len(latencies[clients]) / sum(each[clients][0] for each in loads) for clients in counts)
+        lost = ROUNDS * sum(counts.values()) - sum(map(len, latencies.values()))
+        start = f"{statistics.median(start_ups):.1f} | {statistics.median(sizes):.0f}"
+        print(f"| {name} | {start} | {many:.0f} | {percentiles(latencies[16])} | {one:.0f} | {lost} |", flush=True)
+
+
+def mixed_load(model, texts):
+    """48 clients send tiny requests for as long as 16 others take to send ten texts of 5.8 MB each."""
+    huge, done = (" ".join(texts) * 40)[:5_800_000], threading.Event()
+
+    def tiny_client(port):
+        numbers = takewhile(lambda _: not done.is_set(), sent := count())
+        return ask(port, (texts[number % len(texts)] for number in numbers)), next(sent) - 1
+
+    table("Mixed load", "Tiny requests", "p50, ms", "p99, ms", "Huge requests", "p50, ms", "p99, ms", "Lost", "MB")
+    with server(model, "onnx") as (port, memory, _):
+        for _ in range(3):
+            done.clear()
+            with ThreadPoolExecutor(48) as pool:
+                tiny = [pool.submit(tiny_client, port) for _ in range(48)]
+                large = load(port, [huge] * 160, 16)[1]
+                done.set()
+            small = [latency for each in tiny for latency in each.result()[0]]
+            lost = 160 - len(large) + sum(each.result()[1] for each in tiny) - len(small)
+            rows = f"{len(small)} | {percentiles(small)} | {len(large)} | {percentiles(large)}"
+            print(f"| onnx | {rows} | {lost} | {memory():.0f} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds banking77/")
-    parser.add_argument("--requests", type=int, default=10_000)
+    parser.add_argument(
+        "--model", type=Path, help="one that was trained on it with --quantize true; default: a new one"
+    )
+    parser.add_argument(
+        "--runs", nargs="+", default=["file", "endpoint", "mixed"], choices=["file", "endpoint", "mixed"]
+    )
+    parser.add_argument("--requests", type=int, default=5000)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     rows = read_rows(options.data / "banking77/test.csv", "text", "category")
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        run_bertsmith(options.data / "banking77/train.csv", out=folder, label_col="category", epochs=0)
-        compare_files(folder / "model", rows, folder, options.repeats)
-        compare_endpoints(folder / "model", [text for text, _ in rows], options.requests)
+        folder, texts = Path(name), [text for text, _ in rows]
+        if not options.model:
+            train = options.data / "banking77/train.csv"
+            run_bertsmith(train, out=folder, label_col="category", epochs=0, quantize=True)
+        model = options.model or folder / "model"
+        if "file" in options.runs:
+            compare_files(model, rows, folder, options.repeats)
+        if "endpoint" in options.runs:
+            compare_endpoints(model, texts, options.requests)
+        if "mixed" in options.runs:
+            mixed_load(model, texts)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,29 @@
 # Build from the repository's root, with `make image`. BASE may be any Debian with Python 3.11 or later.
 ARG BASE=python:3.11.13-slim-bookworm
 
+FROM ${BASE} AS wheel
+COPY pyproject.toml README.md /src/
+COPY code /src/code
+RUN python3 -m venv /opt/venv && /opt/venv/bin/pip wheel --no-cache-dir --no-deps --wheel-dir /wheels /src
+
+# `make image-serving`: it predicts with a model's ONNX export on a CPU, and has neither torch nor transformers.
+FROM ${BASE} AS serving
+ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+COPY container/requirements-serving.txt /opt/bertsmith/pins/
+# What goes is only for building on these libraries, or is Arrow's network protocol.
+RUN python3 -m venv /opt/venv \
+    && pip install --no-deps -r /opt/bertsmith/pins/requirements-serving.txt \
+    && site=$(echo /opt/venv/lib/python3*/site-packages) \
+    && rm -rf "$site"/pyarrow/include "$site"/pyarrow/tests "$site"/pyarrow/*flight* "$site"/numpy/*/tests \
+        "$site"/onnxruntime/transformers "$site"/onnxruntime/capi/libonnxruntime.so*
+COPY --from=wheel /wheels /opt/bertsmith/wheels
+RUN pip install --no-deps --no-index /opt/bertsmith/wheels/*.whl
+ENV PYTHONUNBUFFERED=1 BERTSMITH_HOST=0.0.0.0
+LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true
+EXPOSE 8080
+ENTRYPOINT ["bertsmith"]
+CMD ["serve"]
+
 # sagemaker-training comes as source, with a C extension.
 FROM ${BASE} AS toolkit
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
@@ -36,10 +59,8 @@ RUN wheel="torch==${TORCH_VERSION}+${TORCH_BUILD}" \
     && python -c "import torch; assert torch.__version__.endswith('+${TORCH_BUILD}'), torch.__version__"
 
 FROM runtime AS package
-COPY pyproject.toml README.md /src/
-COPY code /src/code
-RUN pip wheel --no-deps --wheel-dir /wheels /src \
-    && pip install --no-deps /wheels/*.whl && pip check
+COPY --from=wheel /wheels /wheels
+RUN pip install --no-deps /wheels/*.whl && pip check
 # Hub names, separated by spaces. A baked model needs no network at run time.
 ARG MODELS=sentence-transformers/all-MiniLM-L6-v2
 RUN python -m bertsmith.models.hub /models "${MODELS}"

@@ -1,4 +1,4 @@
-"""Rewrite both pin files from the environment that runs this: `make pin`."""
+"""Rewrite the pin files from the environment that runs this: `make pin`."""
 
 from importlib.metadata import distribution
 from pathlib import Path
@@ -9,6 +9,10 @@ from packaging.utils import canonicalize_name
 ROOT = Path(__file__).parent.parent
 # torch is pinned where its build is chosen, and each build brings its own CUDA libraries.
 UNPINNED = ("bertsmith", "torch", "triton", "nvidia-", "cuda-", "pip")
+SERVING = (
+    *("chardet", "defusedxml", "numpy", "onnxruntime", "openpyxl", "prometheus-client", "psutil", "pyarrow"),
+    *("pydantic", "regex", "safetensors", "starlette", "uvicorn"),
+)
 
 
 def closure(name: str, extra: str, seen: set[tuple[str, str]]) -> set[str]:
@@ -29,3 +33,5 @@ def write(path: str, names: set[str]) -> None:
 runtime = closure("bertsmith", "", set())
 write("container/requirements.txt", runtime)
 write("requirements-dev.txt", closure("bertsmith", "dev", set()) - runtime)
+# tokenizers needs its own dependencies only to download from the hub.
+write("container/requirements-serving.txt", {"tokenizers"}.union(*(closure(name, "", set()) for name in SERVING)))

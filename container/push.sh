@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# `make push`: test, build, run the image on the sample, and push it only if all of that passed.
+# `make push`: test, build both images, run them on the sample, and push them only if all of that passed.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-: "${IMAGE:?run this as make push}" "${TORCH_VERSION:?}" "${TORCH_BUILD:?}"
+: "${IMAGE:?run this as make push}" "${SERVING_IMAGE:?}" "${TORCH_VERSION:?}" "${TORCH_BUILD:?}"
 if [ -z "${REPOSITORY_URI:-}" ]; then
   REPOSITORY_URI=$(aws cloudformation describe-stacks --stack-name "${STACK:?}" --output text \
     --query "Stacks[0].Outputs[?OutputKey=='RepositoryUri'].OutputValue")
@@ -28,6 +28,12 @@ make test
 export DOCKER_DEFAULT_PLATFORM=linux/amd64 # SageMaker's, even from an Arm laptop
 make image CACHE_FROM="$REPOSITORY_URI"
 make smoke
+
+for name in "$commit-serving" latest-serving; do
+  docker tag "$SERVING_IMAGE" "$REPOSITORY_URI:$name"
+  docker push "$REPOSITORY_URI:$name"
+done
+echo "Pushed $REPOSITORY_URI:$commit-serving, also as latest-serving."
 
 # `submit --stack` chooses among the builds' moving tags by the instance type.
 for name in "$tag" "latest-$TORCH_BUILD" latest; do

@@ -18,6 +18,7 @@ from support.tiny import save_model, save_sentencepiece_model
 pytestmark = pytest.mark.container
 
 IMAGE = os.environ.get("BERTSMITH_IMAGE", "bertsmith")
+SERVING_IMAGE = os.environ.get("BERTSMITH_SERVING_IMAGE", f"{IMAGE}-serving")
 
 
 def train_sh(out, *flags, **env):
@@ -183,11 +184,29 @@ def test_a_processing_job_evaluates_a_training_jobs_archive(tmp_path, out, train
     assert later["test"]["accuracy"] == job["val"]["accuracy"]
 
 
-def test_the_image_serves_a_read_only_model_on_the_port_it_is_given(trained):
+def test_the_serving_image_has_no_torch_and_reads_every_format(trained, tmp_path):
+    import pandas as pd
+
+    frame, mounts = (
+        pd.read_csv(trained / "data/val.csv"),
+        [f"--volume={trained}/model:/model:ro", f"-v={tmp_path}:/data"],
+    )
+    frame.to_parquet(tmp_path / "a.parquet"), frame.to_excel(tmp_path / "b.xlsx", index=False)
+    docker = ["docker", "run", "--rm", *mounts, SERVING_IMAGE]
+    for name in ("a.parquet", "b.xlsx"):
+        lines = run_cold("predict", "/model", f"/data/{name}", command=docker, format="jsonl").ok().stdout.splitlines()
+        assert [json.loads(line)["scores"] for line in lines] == [
+            pytest.approx(row, abs=1e-4) for row in val_scores(trained)
+        ]
+    run_cold("predict", "/model", "/data/a.parquet", command=docker, engine="torch").refused("full image")
+
+
+@pytest.mark.parametrize("image", [IMAGE, SERVING_IMAGE])
+def test_the_image_serves_a_read_only_model_on_the_port_it_is_given(trained, image):
     name = f"bertsmith-serve-{os.getpid()}"
     options = [f"--volume={trained}/model:/opt/ml/model:ro", "--env=SAGEMAKER_BIND_TO_PORT=9000", "-p=127.0.0.1::9000"]
     with subprocess.Popen(
-        ["docker", "run", "--rm", "--name", name, *options, IMAGE, "serve"], stdout=subprocess.PIPE
+        ["docker", "run", "--rm", "--name", name, *options, image, "serve"], stdout=subprocess.PIPE
     ) as process:
         try:
             assert any(line.startswith(b"Serving ") for line in process.stdout)

@@ -83,6 +83,7 @@ def test_only_a_build_that_passes_is_pushed(aws, registry, tmp_path):
 
     passed = rehearse(aws, tmp_path)
     assert passed.returncode == 0 and "My parcel never came," in passed.stdout, passed.stdout
-    tag, *moving = sorted(registry("bertsmith/tags/list")["tags"])
-    assert tag.startswith(f"{COMMIT[:12]}-torch") and tag.endswith("-cpu") and moving == ["latest", "latest-cpu"]
+    serving, tag, *moving = sorted(registry("bertsmith/tags/list")["tags"])
+    assert tag.startswith(f"{COMMIT[:12]}-torch") and tag.endswith("-cpu") and serving == f"{COMMIT[:12]}-serving"
+    assert moving == ["latest", "latest-cpu", "latest-serving"]
     assert registry(f"bertsmith/manifests/{tag}")["mediaType"] == DOCKER_V2

@@ -1,14 +1,18 @@
 """The endpoint, over real HTTP."""
 
 import csv
+import http.client
 import io
 import json
 import pickle
+import re
 import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -21,9 +25,10 @@ from bertsmith.models.manifest import Manifest
 from bertsmith.serving.options import ServerOptions
 from bertsmith.serving.requests import RequestError, RequestParser
 from bertsmith.serving.responses import ResponseWriter
-from support.data import LABELS, read_csv, val_scores
+from support.data import LABELS, read_csv, val_scores, write_rich
 from support.running import PATIENCE, run
 from support.serving import serving
+from support.tiny import save_model
 
 HEADER = ["text", *(f"{name}_{place}" for place in "123" for name in ("label", "confidence"))]
 LINES, CSV = "application/jsonlines", "text/csv"
@@ -110,7 +115,11 @@ def test_a_long_text_is_cut_as_in_training_and_the_caller_is_told(endpoint):
         ("", "application/json", "empty"),
         ({"inputs": ["a", None]}, "application/json", "must be a text"),
         ({"txt": "a"}, "application/json", "'txt'"),
-        ({"text": ["a"]}, "application/json", "must be a text"),
+        ({"text": ["a"]}, "application/json", 'must be a text, but it is "[\'a\']". Send {"inputs"'),
+        ({"inputs": ["a"], "parameters": {"topk": 2}}, "application/json", "Did you mean 'top_k'"),
+        ({"inputs": ["a"], "parameters": {"top_k": 0}}, "application/json", "whole number"),
+        ({"inputs": ["a"], "parameters": {"max_new_tokens": 5}}, "application/json", "no parameter"),
+        ({"inputs": [{"text": "a", "text_pair": "b"}]}, "application/json", "not trained on pairs"),
         (b'{"text": "\xe9"}', "application/json", "UTF-8"),
         ("a", "text/plain; charset=rot13", "rot13"),
         ("not json", LINES, "Not valid JSON"),
@@ -120,7 +129,7 @@ def test_a_long_text_is_cut_as_in_training_and_the_caller_is_told(endpoint):
         ("id;text\n1;a\n", CSV, "needs commas"),
         (pickle.dumps(["a"]), "application/x-npy", "NumPy"),
     ],
-    ids=range(14),
+    ids=range(18),
 )
 def test_a_malformed_body_gets_a_clear_400(endpoint, body, kind, phrase):
     endpoint.post(body, kind).refused(400, phrase)
@@ -134,10 +143,47 @@ def test_odd_but_sound_requests_are_answered(endpoint):
     endpoint.post(objects.getvalue(), "application/x-npy").refused(400, "JSONSerializer")
 
 
+def test_top_k_and_ids(endpoint):
+    (whole,) = endpoint.post({"inputs": "my parcel"}).json()
+    best = sorted(whole["scores"], key=whole["scores"].get, reverse=True)[:2]
+    two = {"parameters": {"top_k": 2, "truncation": True}}
+    for request in ({"inputs": ["my parcel"]} | two, {"instances": ["my parcel"], "configuration": {"k": 2}}):
+        assert list(endpoint.post(request).json()[0]["scores"]) == best
+        assert endpoint.post(request, accept=CSV).rows()[1][1::2] == best
+    assert [label for label, _ in endpoint.post({"text": "my parcel"} | two).json()] == best
+    request = {"id": "all", "inputs": ["a", {"id": 0, "text": "b"}], "note": "passes"}
+    assert [each["id"] for each in endpoint.post(request).json()] == ["all", 0]
+    assert [each["id"] for each in endpoint.post(request, accept=LINES).lines()] == ["all", 0]
+    assert [each.get("id") for each in endpoint.post('{"id": "=1", "text": "a"}\n"b"', LINES).lines()] == ["=1", None]
+
+
+def test_hugging_faces_shape_is_that_of_the_pipeline(tmp_path):
+    from transformers import pipeline
+
+    def rounded(answer):
+        return json.loads(json.dumps(answer), parse_float=lambda number: round(float(number), 3))
+
+    classify = pipeline("text-classification", str(model := save_model(tmp_path / "model", labels=LABELS)))
+    with serving(model, response_format="huggingface") as endpoint:
+        for inputs, parameters in product(
+            ["my parcel", ["my parcel", "why"], {"text": "why"}], [{}, {"top_k": 1}, {"top_k": 2}, {"top_k": None}]
+        ):
+            answer = endpoint.post({"inputs": inputs, "parameters": parameters}).json()
+            assert rounded(answer) == rounded(classify(inputs, **parameters))
+
+
+def test_an_object_with_the_models_columns_gets_a_prediction(tmp_path, out, bert):
+    run("train", write_rich(tmp_path / "a.csv", 30), out=out, model_name=bert, numeric_cols="amount", epochs=0).ok()
+    with serving(out / "model") as endpoint:
+        assert endpoint.post({"text": "my parcel", "amount": 4}).json()["labels"]
+        assert len(endpoint.post({"text": "my parcel"}).json()[0]) == 2
+
+
 def test_payloads_are_bounded_however_they_come(endpoint):
     endpoint.post("a" * (2**20 + 1), "text/plain").refused(413, "1 MB")
     endpoint.post(iter([b"a" * 2**19] * 3), "text/plain").refused(413, "1 MB")
     endpoint.post("a\n" * 510_000, "text/plain").refused(413, "rows")
+    endpoint.post("[" + "1," * 510_000 + "1]").refused(413, "rows")  # before any row is read
 
 
 def test_a_batch_transform_gets_a_line_for_each_line(batch):
@@ -149,6 +195,38 @@ def test_a_batch_transform_gets_a_line_for_each_line(batch):
     assert [row[0] for row in batch.post("a\nb\n", "text/plain").rows()] == ["a", "b"]
     assert ["error" in each for each in batch.post('"a"\n{"oops\n\n{"text": "b"}', LINES).lines()] == [0, 1, 1, 0]
     assert [len(each) for each in batch.post('{"text": "a"}\n{"text": "b"}\n').lines()] == [3, 3]
+
+
+def test_a_bad_byte_in_a_ragged_row_spoils_only_that_row(batch):
+    rows = batch.post(b"id,text\n1,a\n2,caf\xe9, please\n3,b\n", CSV).rows()
+    assert [(row[0], row[1] in LABELS) for row in rows[1:]] == [
+        ("a", True),
+        ("2,caf\ufffd, please", False),
+        ("b", True),
+    ]
+
+
+def slow_down():
+    from bertsmith.serving import server
+
+    server.CHUNK_SECONDS = 1e-3
+
+
+@pytest.mark.slow
+def test_a_transform_answers_whatever_it_invites(tmp_path):
+    model = save_model(tmp_path / "model", labels=[f"label {number}" for number in range(1000)])
+    with serving(model, batch=True) as endpoint:
+        invited = endpoint.request("GET", "/execution-parameters").json()
+        lines = (line := "my parcel is late and I want to know why it is\n") * (invited["MaxPayloadInMB"] * 2**20 // 47)
+        assert len(line) == 47 and invited["BatchStrategy"] == "MULTI_RECORD"
+        before = psutil.Process(endpoint.process.pid).memory_info().rss
+        connection = endpoint.connect()
+        connection.request("POST", "/invocations", lines, {"Content-Type": "text/plain", "Accept": LINES})
+        response = connection.getresponse()
+        assert psutil.Process(endpoint.process.pid).memory_info().rss - before < response.length / 4
+        assert sum(1 for _ in response) == lines.count("\n") > 20_000
+    with serving(model, batch=True, before=slow_down) as endpoint:
+        assert endpoint.request("GET", "/execution-parameters").json()["BatchStrategy"] == "SINGLE_RECORD"
 
 
 def test_odd_rows_never_change_which_column_a_transform_reads(batch):
@@ -166,27 +244,32 @@ def test_odd_rows_never_change_which_column_a_transform_reads(batch):
 )
 def test_no_chunk_changes_the_number_of_lines(lines, kind, is_batch):
     manifest = Manifest(labels=("a",), multi_label=False, max_seq_length=8)
-    reader = RequestParser(manifest, ServerOptions(batch=is_batch))
+    reader = RequestParser(manifest, options := ServerOptions(batch=is_batch))
     try:
         reply = ResponseWriter(
-            reader.read("".join(f"{line}\n" for line in lines).encode(), kind, "*/*"), manifest, None
+            reader.read("".join(f"{line}\n" for line in lines).encode(), kind, "*/*"), manifest, options
         )
     except RequestError:
         assert not is_batch
         return
     for index in range(len(reply.examples)):
         reply.add(index, {"labels": ["a"], "scores": {"a": 1.0}, "abstained": False, "truncated": False})
-    assert reply.body().count("\n") == len(lines) + (kind == "text/plain" and not is_batch)
-    assert kind == LINES or all(len(row) == 3 for row in csv.reader(io.StringIO(reply.body(), newline="")))
+    reply.file.seek(0)
+    body = reply.file.read().decode()
+    assert body.count("\n") == len(lines) + (kind == "text/plain" and not is_batch)
+    assert kind == LINES or all(len(row) == 3 for row in csv.reader(io.StringIO(body, newline="")))
 
 
 def hold_the_model(folder):
-    """Each batch notes its size, and then waits until the file `go` exists. The text `boom` fails."""
+    """Each batch notes its size, and then waits until the file `go` exists. `small` does not, and `boom` fails."""
+    from bertsmith.serving.server import TRIAL_TEXT
     from bertsmith.tasks.classification.pipeline import ClassificationPipeline
 
     answer = ClassificationPipeline.predict_arrays
 
     def held(self, examples):
+        if examples[0].text in (TRIAL_TEXT, "small"):
+            return answer(self, examples)
         with Path(folder, "batches").open("a") as file:
             print(len(examples), file=file)
         while not Path(folder, "go").exists():
@@ -227,8 +310,45 @@ def test_a_busy_server_batches_pings_refuses_and_drains(trained, tmp_path):
         wait_until(is_closed)
         (tmp_path / "go").touch()
         assert [connection.getresponse().status for connection in waiting] == [200, 200, 200, 500, 200]
-        assert endpoint.process.result().status == 143
-    assert (tmp_path / "batches").read_text().split()[:2] == ["1", "4"]
+        result = endpoint.process.result()
+    assert result.status == 143 and "AssertionError" in result.stderr
+    assert [size for size in (tmp_path / "batches").read_text().split() if size != "64"][:2] == ["1", "4"]
+
+
+def test_a_small_request_waits_for_no_long_text_and_large_ones_take_turns(trained, tmp_path):
+    with (
+        serving(trained / "model", max_payload_mb=0.1, before=partial(hold_the_model, tmp_path)) as endpoint,
+        ThreadPoolExecutor(15) as pool,
+    ):
+        large = [pool.submit(endpoint.post, {"inputs": ["parcel " * 14_000]}) for _ in range(15)]
+        wait_until(lambda: "bertsmith_queue_requests 15" in endpoint.request("GET", "/metrics").text)
+        assert endpoint.post({"inputs": ["small"]}).json()[0]["labels"] and not any(each.done() for each in large)
+        (tmp_path / "go").touch()
+        assert all(each.result().json()[0]["truncated"] for each in large)
+
+
+def be_impatient():
+    from bertsmith.serving import invocations
+
+    invocations.CLIENT_SECONDS = 0.5
+
+
+def test_clients_that_stall_are_dropped(trained):
+    def queue():
+        return float(re.search(r"\nbertsmith_queue_requests (.+)", endpoint.request("GET", "/metrics").text)[1])
+
+    with serving(trained / "model", before=be_impatient) as endpoint:
+        for sent in (b"", b"POST /invoc", b"GET /ping HTTP/1.1\r\nHost: a\r\n\r\nGET /pi"):
+            with socket.create_connection((endpoint.host, endpoint.port), PATIENCE) as client:
+                client.sendall(sent)
+                with suppress(ConnectionResetError):
+                    assert client.makefile("rb").read().count(b"200 OK") == sent.count(b"/ping")
+        unread = endpoint.connect()
+        unread.request("POST", "/invocations", json.dumps({"id": "x" * 1000, "inputs": ["a"] * 20_000}))
+        wait_until(lambda: 'bertsmith_requests_total{status="200"} 1' in endpoint.request("GET", "/metrics").text)
+        wait_until(lambda: queue() == 0)
+        with pytest.raises((ConnectionError, http.client.IncompleteRead)):
+            unread.getresponse().read()
 
 
 def test_a_fault_at_the_start_is_one_clear_line(trained, endpoint, tmp_path):

@@ -8,6 +8,8 @@ from bertsmith.process import prepare_process
 prepare_process()
 # Not `training.worker`, which reads its environment variables on import.
 for module in (
+    "bertsmith.commands.check",
+    "bertsmith.commands.predict",
     "bertsmith.commands.train",
     "bertsmith.commands.submit",
     "bertsmith.training.run",
@@ -15,6 +17,9 @@ for module in (
     "bertsmith.serving.predictor",
     "bertsmith.tasks.classification.task",
     "bertsmith.tasks.lm.task",
+    "bertsmith.tasks.classification.label_checks",
+    "onnxruntime",
+    "torch.onnx",
     "transformers.models.auto.tokenization_auto",
     "transformers.models.bert.tokenization_bert",
     "transformers.models.roberta.modeling_roberta",

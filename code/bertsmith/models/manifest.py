@@ -59,7 +59,7 @@ class Manifest(FeatureConfig):
     decisions: Decisions = Decisions()
     reference: Reference | None = None
     engine: Engine = "torch"  # the default on a CPU
-    checksums: dict[str, str] = {}  # SHA-256, by path within the model's folder
+    checksums: dict[str, str] = Field(default_factory=dict)  # SHA-256, by path within the model's folder
 
     @model_validator(mode="after")
     def _one_for_each_label(self) -> Self:
