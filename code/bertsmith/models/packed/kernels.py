@@ -93,7 +93,7 @@ class _DropoutAttention(torch.autograd.Function):
     """On long texts the time goes to moving scores in memory. This works in place, and saves less than autograd."""
 
     @staticmethod
-    @torch.amp.custom_fwd(device_type="cpu")
+    @torch.amp.custom_fwd(device_type="cpu")  # type: ignore[untyped-decorator]
     def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, kept: Tensor) -> Tensor:
         scores = query @ key.mT
         weights = (scores if mask is None else scores.add_(mask)).softmax(-1)
@@ -102,7 +102,7 @@ class _DropoutAttention(torch.autograd.Function):
         return output
 
     @staticmethod
-    @torch.amp.custom_bwd(device_type="cpu")
+    @torch.amp.custom_bwd(device_type="cpu")  # type: ignore[untyped-decorator]
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, kept, weights, output = context.saved_tensors
         dropped = kept.to(weights.dtype).mul_(weights)
