@@ -125,8 +125,30 @@ def test_a_processing_job_is_told_why_it_failed(tmp_path, trained):
     assert "below min_score" in (tmp_path / "output/message").read_text()
 
 
-def test_rows_that_trained_the_model_are_called_out(trained):
-    assert "was trained on the text in 90 rows" in run("evaluate", trained / "model", trained / "data/train.csv").stdout
+def test_rows_that_trained_the_model_are_called_out(trained, out):
+    result = run("evaluate", trained / "model", trained / "data/train.csv", out=out)
+    assert "was trained on the text in 90 rows" in result.stdout
+    page = (out / "report.html").read_text()
+    assert "the model was trained on 90 of these rows" in page and "verdict good" not in page and "expect" not in page
+
+
+def test_unknown_labels_that_an_abstaining_model_answers_fail_the_gate(tmp_path, out, bert):
+    data = write_folder(tmp_path / "data", 90, 45)
+    run("train", data, out=out, model_name=bert, lr=3e-3, global_batch_size=8, target_precision=0.5).ok()
+    known = write_messages(tmp_path / "known.csv", messages(30, 2))
+    least = evaluated(out / "model", known, tmp_path / "scores")["verdict"]["model"]["f1_macro"] - 0.01
+    file = write_messages(tmp_path / "new.csv", messages(30, 2) + [(text, ["new"]) for text, _ in messages(60, 3)])
+    result = run("evaluate", out / "model", file, out=tmp_path / "scores", min_score=least, against=out / "model")
+    assert result.refused("should have abstained on").stdout.count("does not have the label") == 1
+    assert "new.csv, " + str(file) not in result.stdout
+    page = (tmp_path / "scores/report.html").read_text()
+    assert "because it does not know their label" in page and "This model, on the 90 rows that are compared" in page
+
+
+def test_the_results_never_replace_the_file_that_is_scored(tmp_path, trained):
+    before = (file := write_messages(tmp_path / "predictions.csv", messages(9))).read_bytes()
+    run("evaluate", trained / "model", file, out=tmp_path).refused("the results would replace it")
+    assert file.read_bytes() == before
 
 
 @pytest.mark.parametrize(
@@ -192,6 +214,13 @@ def test_positions_are_not_inherited_by_a_file_with_the_usual_names(tmp_path, ou
     named = write_messages(tmp_path / "named.csv", messages(30))
     assert check(named, model_name=out / "model")["labels"] == LABELS
     assert evaluated(out / "model", named, tmp_path / "scores")["rows"] == {"test": 30}
+    (data / "labels.csv").unlink()
+    assert "1 was 'login'. Here they are new labels" in run("check", data, model_name=out / "model").stdout
+
+
+def test_retraining_says_when_a_model_changes_its_kind(tmp_path, trained):
+    file = write_messages(tmp_path / "new.csv", messages(30, multi_label=True), multi_label=True)
+    assert "The starting model is single-label, and the new" in run("check", file, model_name=trained / "model").stdout
 
 
 def test_a_finished_model_of_another_run_is_not_replaced_in_silence(data, out, bert):

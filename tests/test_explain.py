@@ -13,7 +13,7 @@ from bertsmith.data.featurizer import Featurizer
 from bertsmith.data.rows import Example
 from bertsmith.models.manifest import Manifest
 from bertsmith.tasks.classification.explain import explain
-from support.data import CUES, FILLER, messages, read_csv, write_folder, write_messages
+from support.data import CUES, FILLER, messages, read_csv, write_messages
 from support.running import predict, run
 from support.tiny import make_tokenizer
 
@@ -35,8 +35,11 @@ def explained(text, pair="", **config):
 
 @pytest.mark.parametrize("multi_label", [False, True])
 def test_a_planted_cue_comes_first(tmp_path, out, bert, multi_label):
-    data = write_folder(tmp_path / "data", 210, 42, multi_label)
-    run("train", data, out=out, model_name=bert, lr=3e-3, global_batch_size=8, epochs=6).ok()
+    rng, rows = random.Random(0), messages(210, multi_label=multi_label)
+    # Without rows that have no cue, a model may learn one class as the absence of the others' cues.
+    rows += [(" ".join(rng.choices(FILLER, k=rng.choice([2, 5, 30]))), ["other"]) for _ in range(70)]
+    data = write_messages(tmp_path / "train.csv", rows, multi_label)
+    run("train", data, out=out, model_name=bert, lr=3e-3, global_batch_size=8, epochs=6, folds=0).ok()
     rows = [row for row in messages(100, 7, multi_label) if row[1]]
     answers = predict(out / "model", write_messages(tmp_path / "new.csv", rows), explain=True)
     firsts = [answer["explanation"][0] for answer in answers]

@@ -3,6 +3,7 @@
 import inspect
 import logging
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -112,6 +113,30 @@ def test_a_frame_is_answered_on_its_index_with_the_columns_of_the_csv_file(tmp_p
     assert list(predictor.predict(frame[:0])) == list(predictor.predict(pa.table(frame_of(1))))
     with pytest.raises(bertsmith.UserError, match="No column 'text'"):
         predictor.predict(frame.drop(columns="text"))
+
+
+def test_copied_columns_keep_their_types_in_any_table(trained, capfd):
+    predictor, frame = bertsmith.Predictor(trained / "model"), frame_of(2).assign(amount=[7, 9])
+    assert capfd.readouterr() == ("", "")
+    frame[5] = [1.5, 2.5]
+    answers = predictor.predict(frame.set_index("amount"), id_col="amount", keep=frame.columns[3:])
+    assert list(answers.reset_index().iloc[0, :2]) == [7, 1.5]
+
+    class Stream:
+        __arrow_c_stream__ = pa.table(frame.drop(columns=5)).to_reader().__arrow_c_stream__
+
+    assert list(predictor.predict(Stream(), keep="amount")["amount"]) == [7, 9]
+    assert len(predictor.predict(frame["text"])) == 2
+    with pytest.raises(bertsmith.UserError, match="has no option 'format'"):
+        predictor.predict(frame, format="jsonl")
+
+
+@pytest.mark.slow
+def test_the_job_runs_the_bertsmith_that_its_caller_imported(tmp_path, data):
+    shutil.copytree(ROOT / "code/bertsmith", tmp_path / "copy/bertsmith")
+    (tmp_path / "copy/bertsmith/commands/check.py").write_text("print('the copy')")
+    code = f"import sys; sys.path.insert(0, '{tmp_path}/copy'); import bertsmith; bertsmith.check('{data}')"
+    assert "the copy" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
 
 
 def test_top_k_and_keep_in_json(tmp_path, trained):

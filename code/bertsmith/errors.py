@@ -123,7 +123,7 @@ class Findings:
 def merged(faults: Iterable[Fault]) -> list[Fault]:
     """What holds for many files, as it often does for parts, is said once."""
     files: dict[tuple[str, int | None], list[str]] = {}
-    for fault in faults:
+    for fault in dict.fromkeys(faults):
         files.setdefault((fault.message, fault.row), []).extend(filter(None, [fault.file]))
     return [Fault(message, listing(named, 3) or None, row) for (message, row), named in files.items()]
 

@@ -9,11 +9,12 @@ from bertsmith import stopping
 from bertsmith.commands.check import find_inputs
 from bertsmith.commands.prepare import Flags
 from bertsmith.data.inherit import inherit
-from bertsmith.data.sources import as_class_folders, find_named, find_split
+from bertsmith.data.sources import Source, as_class_folders, find_named, find_split
 from bertsmith.errors import Findings, UserError, merged, refuse_unknown_options
 from bertsmith.files import (
     CHANGED_ROWS,
     METRICS,
+    PREDICTIONS,
     Inputs,
     publishing,
     read_json_object,
@@ -44,6 +45,8 @@ def evaluate(model: Path, data: Path | Inputs, out: Path | None, against: Path |
         _require_place(out)
     with stopping.interrupting(), scratch_folder() as scratch, ExitStack() as stack:
         stored, other = stack.enter_context(_opened(model, resolved, inputs, findings)), None
+        if out:
+            _require_apart(out, stored.source)
         if against:  # each model reads its own inputs, and both are judged by the same labels
             labels = stored.settings.model_dump(include=set(LABEL_KEYS))
             origins = {**resolved.origins, **dict.fromkeys(labels, "")}
@@ -108,3 +111,9 @@ def _require_place(out: Path) -> None:
     require_writable(out)
     if (out / MANIFEST).exists() or ((out / METRICS).is_file() and "history" in read_json_object(out / METRICS)):
         raise UserError("Holds what a training job wrote, which must not be overwritten. Choose another.", str(out))
+
+
+def _require_apart(out: Path, source: Source) -> None:
+    for result in filter(Path.exists, (out / name for name in (PREDICTIONS, CHANGED_ROWS, METRICS))):
+        if any(result.samefile(path) for part in source.parts for path in part.files):
+            raise UserError("Is being scored, and the results would replace it. Choose another --out.", str(result))

@@ -7,6 +7,7 @@ child, none of that touches the caller, and neither a notebook nor a script need
 import os
 import re
 import signal
+import site
 import subprocess
 import sys
 import threading
@@ -52,7 +53,7 @@ def call(request: Request) -> dict[str, Any]:
         (scratch / REQUEST).write_text(request.model_dump_json(fallback=_plain), encoding="utf-8")
         with subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, scratch],
-            env=os.environ | {"PYTHONIOENCODING": "utf-8:replace"} | ({PROGRESS_VARIABLE: "0.2"} if has_bar else {}),
+            env=_environment(has_bar),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -73,6 +74,14 @@ def call(request: Request) -> dict[str, Any]:
     if reply.status:
         raise JobError(reply.message, reply.status)
     return reply.result
+
+
+def _environment(has_bar: bool) -> dict[str, str]:
+    """The child must import this bertsmith, even if the caller found it through sys.path."""
+    variables = os.environ | {"PYTHONIOENCODING": "utf-8:replace"} | ({PROGRESS_VARIABLE: "0.2"} if has_bar else {})
+    if (root := str(Path(__file__).parents[2])) not in site.getsitepackages():
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [root, variables.get("PYTHONPATH")]))
+    return variables
 
 
 def _plain(value: Any) -> object:

@@ -1,6 +1,7 @@
 """Tables in memory. They are written as Parquet, so that the reader of files reads them too, by the same rules."""
 
 import json
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -23,6 +24,12 @@ class Frame(Protocol):
     def __arrow_c_stream__(self, requested_schema: Any = None) -> object: ...
 
 
+def is_frame(value: object) -> bool:
+    """A single column has the stream interface too, but it is a list of texts."""
+    is_stream = hasattr(value, "__arrow_c_stream__") and not isinstance(value, Iterable)
+    return is_stream or hasattr(type(value), "columns") or isinstance(value, pa.RecordBatchReader)
+
+
 def write_frame(frame: Frame, path: Path) -> Path:
     import pandas as pd
 
@@ -42,13 +49,24 @@ def write_frame(frame: Frame, path: Path) -> Path:
     return path
 
 
-def _from_pandas(frame: "pd.DataFrame") -> pa.Table:
+def columns_of(frame: "pd.DataFrame | pa.Table", wanted: Collection[object]) -> "list[tuple[str, pd.Series[Any]]]":
+    if isinstance(frame, pa.Table):
+        return [(name, frame[name].to_pandas()) for name in frame.column_names if name in wanted]
+    return [(name, values) for name, values in _named_columns(frame) if name in wanted]
+
+
+def _named_columns(frame: "pd.DataFrame") -> "list[tuple[str, pd.Series[Any]]]":
     """An index that has a name counts as a column, since it often holds the ids."""
     levels = [
         (level, name) for level, name in enumerate(frame.index.names) if name is not None and name not in frame.columns
     ]
     columns = [*frame.items(), *((name, frame.index.get_level_values(level).to_series()) for level, name in levels)]
-    return pa.table([_column(values) for _, values in columns], [whole_characters(str(name)) for name, _ in columns])
+    return [(whole_characters(str(name)), values) for name, values in columns]
+
+
+def _from_pandas(frame: "pd.DataFrame") -> pa.Table:
+    columns = _named_columns(frame)
+    return pa.table([_column(values) for _, values in columns], [name for name, _ in columns])
 
 
 def _column(values: "pd.Series[Any]") -> Any:

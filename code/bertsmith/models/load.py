@@ -1,6 +1,7 @@
 """Loading a model's weights."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from unittest import mock
 import torch
 import transformers
 from torch import nn
+from transformers.utils.logging import set_tqdm_hook
 
 from bertsmith.errors import UserError, first_line, is_out_of_memory, listing
 from bertsmith.models.config import ModelClass, load_config, load_tokenizer
@@ -35,7 +37,7 @@ def load_model(start: StartingModel, model_class: ModelClass, config: Any = None
     own_dropout = _dropout_rates(text_config)
     if start.dropout is not None:
         text_config.update(dict.fromkeys(own_dropout, start.dropout))
-    with _without_hub_kernels(config):
+    with _without_hub_kernels(config), _without_progress_bars():
         model, untrained = (_pretrained if start.has_weights else _from_scratch)(kind, start, config)
     for parameter in model.parameters():  # a .bin file may store one transposed, and fused optimizers walk raw memory
         parameter.data = parameter.data.contiguous()
@@ -53,6 +55,16 @@ def _without_hub_kernels(config: Any) -> AbstractContextManager[object]:
     config._experts_implementation = None
     refusal = ImportError("bertsmith runs no kernels from the hub")
     return mock.patch("transformers.integrations.hub_kernels.get_kernel", side_effect=refusal)
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    """A Predictor loads in the user's process, whose settings must stay as they were."""
+    previous = set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(previous)
 
 
 def _from_scratch(kind: Any, start: StartingModel, config: Any) -> tuple[Any, set[str]]:

@@ -42,6 +42,8 @@ class PredictOptions(BaseModel):
 def read_predict_options(manifest: Manifest, given: Mapping[str, object]) -> PredictOptions:
     if isinstance(keep := given.get("keep"), str) and not keep.lstrip().startswith("["):
         given = {**given, "keep": [name.strip() for name in keep.split(",")]}
+    elif isinstance(keep, Iterable) and not isinstance(keep, str):  # such as a DataFrame's columns
+        given = {**given, "keep": list(map(str, keep))}
     options = validated(PredictOptions, given)
     read_max_new_tokens(options.max_new_tokens)
     if (options.top_k or options.explain) and not TASKS[manifest.task].has_scores:

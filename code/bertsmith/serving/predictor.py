@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
 import pyarrow as pa
 
-from bertsmith.data.frames import FRAME, Frame, write_frame
+from bertsmith.data.frames import FRAME, Frame, columns_of, is_frame, write_frame
 from bertsmith.data.rows import Example
 from bertsmith.data.sources import Part, Source
 from bertsmith.distributed import usable_device
@@ -20,7 +20,8 @@ from bertsmith.files import scratch_folder
 from bertsmith.models.folders import open_model
 from bertsmith.models.manifest import Manifest
 from bertsmith.serving.files import CheckedFile, check_file, each_prediction, header_of, write_predictions
-from bertsmith.serving.inputs import Input, Predict, is_missing, read_inputs, read_predict_options
+from bertsmith.serving.inputs import Input, Predict, PredictOptions, is_missing, read_inputs, read_predict_options
+from bertsmith.settings.schema import READING_KEYS
 from bertsmith.tasks import TASKS
 from bertsmith.tasks.base import Cells, Prediction
 
@@ -78,7 +79,7 @@ class Predictor:
         For a DataFrame it is a DataFrame on the same index, with the columns that `bertsmith predict` writes.
         `top_k` limits the labels listed, `explain` adds the words behind each answer, and `keep` copies columns.
         """
-        if hasattr(type(inputs), "columns") or isinstance(inputs, pa.RecordBatchReader):
+        if is_frame(inputs):
             return self._predict_frame(inputs, options)
         if isinstance(inputs, str | Mapping) or not isinstance(inputs, Iterable):
             return self.predict([inputs], **options)[0]
@@ -91,17 +92,18 @@ class Predictor:
     def _predict_frame(self, frame: Frame, options: Mapping[str, object]) -> "pd.DataFrame":
         import pandas as pd
 
+        refuse_unknown_options("predict on a table", options, (*PredictOptions.model_fields, *READING_KEYS))
+        if not isinstance(frame, pd.DataFrame) and hasattr(frame, "__arrow_c_stream__"):
+            frame = pa.table(frame)  # a stream can be read only once
         rows = list[Cells]()
         with scratch_folder() as scratch:
             source = Source(FRAME, (Part(FRAME, write_frame(frame, scratch / FRAME)),))
             checked = _warning_of(check_file(source, self._manifest, options, None), stacklevel=4)
             each_prediction(checked, self._predict, rows.append)
-        if not isinstance(frame, pd.DataFrame):
-            return pd.DataFrame(rows, columns=header_of(checked))
-        answers = pd.DataFrame(rows, frame.index, header_of(checked))
-        for name in {checked.id_col, *checked.options.keep}.intersection(frame.columns, answers.columns):
-            answers[name] = frame[name].array  # with its own type, where a file would give text
-        return answers
+        answers = pd.DataFrame(rows, frame.index if isinstance(frame, pd.DataFrame) else None, header_of(checked))
+        for name, values in columns_of(frame, {checked.id_col, *checked.options.keep}.intersection(answers.columns)):
+            answers[name] = values.array  # with its own type, where a file would give text
+        return answers.drop(columns=answers.columns.intersection(answers.index.names))
 
     def predict_file(self, file: str | os.PathLike[str], out: str | os.PathLike[str], **options: object) -> int:
         """As `bertsmith predict`, whose flags are the options. Returns the number of rows."""

@@ -27,6 +27,7 @@ from bertsmith.files import TRAINED_ROWS, Inputs
 from bertsmith.job import FOLDS
 from bertsmith.models.config import position_limit
 from bertsmith.models.folders import describe_saved
+from bertsmith.models.manifest import Manifest
 from bertsmith.models.source import ModelSource
 from bertsmith.settings.schema import LITTLE_DATA, Settings
 from bertsmith.tasks.base import StoredModel, Tokenized
@@ -79,6 +80,7 @@ class LabelledDataset:
         scratch: Path,
         findings: Findings,
     ) -> Tokenized:
+        _compare_labels(self.label_set, model, findings)
         earlier = _rows_trained_on(Path(model.checkpoint))
         splits, held, folds = _with_validation(self.splits, self.label_set, settings, earlier, findings)
         _require_rows_to_score(settings, splits, int((folds >= 0).sum()) or len(splits.get("val", ())), findings)
@@ -133,8 +135,8 @@ def read_dataset(settings: Settings, inputs: Inputs, findings: Findings) -> Labe
     return None
 
 
-def read_for_evaluation(model: StoredModel, findings: Findings) -> tuple[LabelSet, Rows]:
-    """As a job reads its test file, with the model's labels in place of the training file's."""
+def read_for_evaluation(model: StoredModel, findings: Findings) -> tuple[LabelSet, Rows, int]:
+    """As a job reads its test file, but with the model's labels. Also counts the rows that it was trained on."""
     settings, manifest = model.settings, model.manifest
     table = read_table(model.source, settings, findings)
     findings.raise_errors()
@@ -176,7 +178,7 @@ def read_for_evaluation(model: StoredModel, findings: Findings) -> tuple[LabelSe
     if (seen := np.flatnonzero(np.isin(rows.checksums, _rows_trained_on(model.folder)) & rows.labelled)).size:
         cause = f"The model {model.title} was trained on the text"
         findings.warnings.append(rows.locations.fault(seen, cause, "That inflates its score. Remove these rows."))
-    return label_set, rows
+    return label_set, rows, seen.size
 
 
 def _read_labels(
@@ -352,10 +354,29 @@ def _with_validation(
     return ({**splits, "train": train.keep(~held), "val": val} if held.any() else splits), held, folds
 
 
+def _earlier_classifier(model: ModelSource) -> Manifest | None:
+    return describe_saved(model.checkpoint) if model.has_weights and isinstance(model.checkpoint, Path) else None
+
+
+def _compare_labels(label_set: LabelSet, model: ModelSource, findings: Findings) -> None:
+    """What labels mean is not inherited, since the new file may be for another task. It seldom is."""
+    if not (earlier := _earlier_classifier(model)):
+        return
+    first, is_new = label_set.labels[0], set(earlier.labels).isdisjoint(label_set.labels)
+    if is_new and earlier.label_ids and earlier.label_ids.keys() >= set(label_set.labels):
+        findings.warn(
+            f"The labels are numbers, which the starting model read as ids: {first} was "
+            f"{quote(earlier.label_ids[first])}. Here they are new labels. To keep the names, set label_file."
+        )
+    elif not is_new and earlier.multi_label != label_set.multi_label:
+        kind = "multi-label" if earlier.multi_label else "single-label"
+        fix = " To keep it so, set multi_label to true." * earlier.multi_label
+        findings.warn(f"The starting model is {kind}, and the new one will not be.{fix}")
+
+
 def check_starting_model(settings: Settings, model: ModelSource, findings: Findings) -> None:
     """What the file lacks is not inherited, so the new model may read less than the earlier one."""
-    is_saved = model.has_weights and isinstance(model.checkpoint, Path)
-    if not (earlier := describe_saved(Path(model.checkpoint)) if is_saved else None):
+    if not (earlier := _earlier_classifier(model)):
         return
     lost = [f"the column {quote(name)}" for name in earlier.other_cols if name not in settings.input_cols]
     if (

@@ -64,6 +64,11 @@ class SplitResult:
     uncalibrated: Matrix
     metrics: Metrics
 
+    @property
+    def unknown(self) -> Mask:
+        """The rows with a label that the model does not have."""
+        return _is_unknown(self.truth, self.uncalibrated.shape[1])
+
 
 @dataclass(frozen=True)
 class ClassifierMetrics:
@@ -160,20 +165,20 @@ def _score_split(
             right = exact_match(truth, cross_fitted.chosen)[~cross_fitted.abstained]
             metrics["answered"] = right.size / labelled.size
             metrics["answered_precision"] = float(right.mean()) if right.size else None
-            if (unknown := _is_unknown(truth, label_set)).any():
+            if (unknown := _is_unknown(truth, len(label_set.labels))).any():
                 metrics["unknown_abstained"] = float(cross_fitted.abstained[unknown].mean())
     return SplitResult(store, served, labelled, truth, cross_fitted, uncalibrated, metrics)
 
 
-def _is_unknown(truth: Mask, label_set: LabelSet) -> Mask:
-    return truth[:, len(label_set.labels) :].sum(axis=1) > 0
+def _is_unknown(truth: Mask, labels: int) -> Mask:
+    return truth[:, labels:].sum(axis=1) > 0
 
 
 def _main_metric(
     split: str, result: SplitResult, train: Store | None, label_set: LabelSet, folds: Indices | None
 ) -> MainMetric:
     """For a model that may abstain, rows with unknown labels test only that, and are left out here."""
-    counted = ~_is_unknown(result.truth, label_set)
+    counted = ~result.unknown
     counted |= "unknown_abstained" not in result.metrics or not counted.any()
     truth, chosen, rows = result.truth[counted], result.cross_fitted.chosen[counted], result.labelled[counted]
     labels, multi_label = len(label_set.labels), label_set.multi_label

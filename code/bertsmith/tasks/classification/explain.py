@@ -44,8 +44,9 @@ def explain(
 
     def weights(groups: Sequence[Collection[str]]) -> Matrix:
         variants = [_without(example, texts, group) for group in [(), *groups]]
-        odds = _log_odds(logits_of(featurize(variants)).astype(np.float64), labels, manifest.multi_label)
-        return (odds[0] - odds[1:]) / manifest.decisions.temperature
+        logits = logits_of(featurize(variants)).astype(np.float64) / manifest.decisions.temperature
+        odds = _log_odds(logits, labels, manifest.multi_label)
+        return odds[0] - odds[1:]
 
     first: dict[str, Span] = {}
     for column, words in zip(("text", "text_pair"), texts, strict=True):

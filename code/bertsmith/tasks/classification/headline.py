@@ -14,6 +14,7 @@ from bertsmith.tasks.classification.metrics import SIGNIFICANCE, Against, MainMe
 Tone = Literal["good", "doubtful", "bad"]
 WIDE_INTERVAL = 0.15  # of macro F1
 GOOD_F1 = 0.9
+NOTABLE_SHARE = 0.05  # of the rows
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,14 @@ def _evidence(report: ReportData, main: MainMetric) -> str:
         basis = f"the {rows} of {report.title}"
     exact = binomtest(round(main.model.accuracy * main.rows), main.rows).proportion_ci()
     warnings = f" See also the {plural(len(report.warnings), 'data warning')} below." * bool(report.warnings)
-    return f"That rests on {basis}. On new texts like those, expect {exact.low:.0%} to {exact.high:.0%}.{warnings}"
+    forecast = f" On new texts like those, expect {exact.low:.0%} to {exact.high:.0%}."
+    return f"That rests on {basis}.{forecast * (not _rows_trained_on(report, main))}{warnings}"
+
+
+def _rows_trained_on(report: ReportData, main: MainMetric) -> int:
+    """0 if they are too few to matter. A short text, such as "thanks", turns up again by chance."""
+    rows: int = report.summary.get("trained_on_rows", 0)
+    return rows if rows >= NOTABLE_SHARE * main.rows else 0
 
 
 def _concerns(
@@ -115,6 +123,14 @@ def _concerns(
             yield Concern("bad", sentence, f"Until it can, it never gives such a label. {lower}")
         if short := [label for label, row in per_label.items() if _is_short(row["precision"], row["predicted"], least)]:
             yield Concern("doubtful", f"Precision is below its target of {least:.1%} for {names(short, 6)}.", lower)
+    if seen := _rows_trained_on(report, main):
+        sentence = f"The score is too high, because the model was trained on {seen:,} of these rows."
+        yield Concern("doubtful", sentence, "Score it on rows that it has not seen.")
+    result = metrics.splits[main.split]
+    if (share := (result.unknown & ~result.cross_fitted.abstained).mean()) >= NOTABLE_SHARE:
+        unknown = names(metrics.label_set.unseen, 6)
+        sentence = f"The model answers {share:.0%} of the rows wrongly because it does not know their label: {unknown}."
+        yield Concern("doubtful", sentence, "Train again with rows of every label.")
     if not report.summary["finished"]:
         yield Concern("doubtful", "Its training did not finish.", "Run the same job again, so that it can finish.")
     if unmeasured := [label for label, row in per_label.items() if not row["support"]]:

@@ -134,7 +134,8 @@ class MainMetric:
         rows = plural(self.rows, "test row" if self.split == "test" else "validation row")
         rows = f"{plural(self.rows, 'row')}, cross-validated in {self.folds} folds" if self.folds else rows
         low, high = self.interval
-        over = f" It averages over the {plural(self.labels, 'label')} that those rows have, not over all."
+        over = f" It averages over the {plural(self.labels, 'label')} that those rows have; "
+        over += f"they lack {self.absent_labels:,} of the model's."
         sentence = f"Macro F1 is {self.model.f1_macro:.3f} (95% interval {low:.3f} to {high:.3f}) on {rows}."
         return sentence + over * bool(self.absent_labels)
 
@@ -151,6 +152,7 @@ class Against:
     model: str
     rows: int  # that both models can read
     score: Score  # the other model's
+    own_score: Score  # on the same rows, which need not be those of the headline
     difference: float  # in macro F1, in favour of the model under evaluation
     interval: tuple[float, float]
     changed: int

@@ -11,14 +11,14 @@ from bertsmith.data.rows import LabelSet, Rows
 from bertsmith.data.store import Store, write_store
 from bertsmith.data.table import Indices, Mask
 from bertsmith.distributed import usable_device
-from bertsmith.errors import Findings, UserError, merged
+from bertsmith.errors import Findings, UserError, merged, plural
 from bertsmith.files import CHANGED_ROWS, PREDICTIONS, REPORT
 from bertsmith.process import log
 from bertsmith.report import ReportData
 from bertsmith.tasks.base import Cells, Evaluation, Results, StoredModel
 from bertsmith.tasks.classification.dataset import read_for_evaluation
-from bertsmith.tasks.classification.evaluate import ClassifierMetrics, score_lines, score_splits
-from bertsmith.tasks.classification.metrics import Against, difference_interval, exact_match, measure, score
+from bertsmith.tasks.classification.evaluate import ClassifierMetrics, SplitResult, score_lines, score_splits
+from bertsmith.tasks.classification.metrics import Against, MainMetric, difference_interval, exact_match, measure, score
 from bertsmith.tasks.classification.pipeline import ClassificationPipeline
 from bertsmith.tasks.classification.postprocessing import labels_cell
 from bertsmith.tasks.classification.report import write_csv, write_predictions, write_report
@@ -28,11 +28,11 @@ def evaluate_stored(model: StoredModel, other: StoredModel | None, scratch: Path
     """The file is checked for both models before either is loaded."""
     if other and other.manifest.multi_label != model.manifest.multi_label:
         raise UserError("One model is single-label and the other multi-label, so their scores cannot be compared.")
-    data = read_for_evaluation(model, findings)
-    other_data = read_for_evaluation(other, findings) if other else None
+    label_set, rows, trained_on = read_for_evaluation(model, findings)
+    other_data = read_for_evaluation(other, findings)[:2] if other else None
     for line in (*merged(findings.notes), *(f"Warning: {warning}" for warning in merged(findings.warnings))):
         log(str(line))
-    scored, pipeline = _score(model, *data, scratch / "rows.arrow")
+    scored, pipeline = _score(model, label_set, rows, scratch / "rows.arrow")
     assert scored.main_metric
     against, changed = None, list[Cells]()
     if other and other_data:
@@ -47,19 +47,33 @@ def evaluate_stored(model: StoredModel, other: StoredModel | None, scratch: Path
                 folder / CHANGED_ROWS, changed, ("file", "row", "id", "text", "label", "before", "after", "outcome")
             )
 
-    least, failure = model.settings.min_score, None
-    if least is not None and scored.main_metric.model.f1_macro < least:
-        failure = UserError(f"The model is below min_score, {least:g}. {scored.main_metric.sentence}")
     return Results(
         summary={
             "rows": {"test": len(scored.splits["test"].store)},
+            "trained_on_rows": trained_on,
             **scored.summary(["test"]),
             "against": against and asdict(against),
         },
         write_results=write_results,
         log_lines=[*score_lines(scored), *([against.sentence] if against else [])],
-        failure=failure,
+        failure=_check_min_score(model.settings.min_score, scored.main_metric, scored.splits["test"]),
     )
+
+
+def _check_min_score(least: float | None, main: MainMetric, result: SplitResult) -> UserError | None:
+    """The headline leaves unknown labels out if the model may abstain. A gate must count those that it answered."""
+    if least is None:
+        return None
+    if main.model.f1_macro < least:
+        return UserError(f"The model is below min_score, {least:g}. {main.sentence}")
+    counted = ~(result.unknown & result.cross_fitted.abstained)
+    if counted.any() and (f1 := score(result.truth[counted], result.cross_fitted.chosen[counted]).f1_macro) < least:
+        return UserError(
+            f"The model is below min_score, {least:g}. It should have abstained on "
+            f"{plural(int((counted & result.unknown).sum()), 'row')} with a label that it does not have. "
+            f"With those counted as mistakes, macro F1 is {f1:.3f}."
+        )
+    return None
 
 
 def _score(
@@ -103,6 +117,7 @@ def _compare(ours: ClassifierMetrics, theirs: ClassifierMetrics, title: str) -> 
         model=title,
         rows=len(shared),
         score=score(truth, before),
+        own_score=score(truth, after),
         difference=score(truth, after).f1_macro - score(truth, before).f1_macro,
         interval=difference_interval(truth, after, before),
         changed=len(differing),
