@@ -158,6 +158,32 @@ def test_the_candidate_whose_probe_validates_best_is_trained(tmp_path, out, enco
     run("check", path, model_candidates=[str(encoder)], model_name=blind).refused("model_name")
 
 
+def test_multi_label_candidates_are_compared_with_tuned_thresholds(tmp_path, out, bert, encoder):
+    path = write_messages(tmp_path / "rows.csv", messages(63, multi_label=True), multi_label=True)
+    run("train", path, out=out, model_candidates=[str(bert), str(encoder)], folds=2, epochs=0).ok()
+    best, val = max(each["val"]["f1_macro"] for each in metrics(out)["candidates"]), metrics(out)["val"]
+    assert best == pytest.approx(val["f1_macro"]) != val["f1_macro_untuned"]
+
+
+def test_candidates_that_would_be_scored_on_different_rows_are_refused(tmp_path, out, trained, bert):
+    path, both = write_messages(tmp_path / "rows.csv", messages(150)), [str(trained / "model"), str(bert)]
+    run("train", path, out=out, model_candidates=both).refused("would be scored on different rows")
+
+
+def test_a_target_that_is_added_later_gives_what_a_fresh_job_does(tmp_path, out, encoder):
+    path, job = write_messages(tmp_path / "a.csv", messages(60)), {"model_name": encoder, "epochs": 0, "folds": 2}
+    run("train", path, out=out, **job).ok()
+    for folder in (out, tmp_path / "fresh"):
+        run("train", path, out=folder, target_precision=0.9, **job).ok()
+    assert product(out) == product(tmp_path / "fresh")
+
+
+def test_retraining_that_learns_nothing_says_so_and_records_no_rows(tmp_path, out, trained):
+    path = write_messages(tmp_path / "new.csv", messages(30, 9))
+    assert "Nothing is learned" in run("train", path, out=out, model_name=trained / "model", epochs=0).ok().stdout
+    assert np.array_equal(*(np.load(each / "model/trained_rows.npy") for each in (out, trained)))
+
+
 @pytest.mark.parametrize(
     ("label", "words"),
     [
@@ -176,6 +202,7 @@ def test_a_name_that_is_a_mere_id_is_not_used(label, words):
         "billing\tmoney\nlogin\taccess\n",
         "intent;meaning\nbilling;money\nlogin;access\n",
         json.dumps({"billing": "money", "login": "access"}),
+        json.dumps({"billing": ["money", "bills"], "login": "access"}),
     ],
 )
 def test_forms_of_descriptions(data, bert, content):
@@ -186,12 +213,14 @@ def test_forms_of_descriptions(data, bert, content):
 def test_a_description_of_an_unknown_label_is_refused(data, bert):
     (data / "about.csv").write_text("label,description\nbiling,money\n")
     run("check", data, model_name=bert, label_descriptions="about.csv").refused("about.csv", "'biling'", "'billing'")
+    (data / "about.csv").write_text("label,id,about\nbilling,7,money\n")
+    run("check", data, model_name=bert, label_descriptions="about.csv").refused("called label and description")
 
 
 def test_wrong_labels_and_rows_to_label_are_listed_with_their_places(tmp_path, out, encoder):
     rows = easy_rows(60)
     rows[7], rows[20] = (rows[7][0], "login"), (rows[20][0], "billing")
-    rows += [("parcel " * 6, ""), *[("=invoice password", "")] * 3]
+    rows += [("parcel " * 6, ""), *[("=invoice password", "")] * 3, (rows[0][0], "")]
     run("train", table(tmp_path / "a.csv", rows), out=out, model_name=encoder, id_col="key", epochs=0).ok()
     suspects, to_label = (read_csv(out / "results" / name) for name in ("suspect_labels.csv", "to_label.csv"))
     assert {(each["file"], each["row"], each["id"], each["predicted"]) for each in suspects[:2]} == {

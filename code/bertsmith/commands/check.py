@@ -150,8 +150,7 @@ def summary_lines(checked: Checked, prepared: Prepared | None, findings: Finding
             f"  {_describe_updates(prepared)}",
         ]
         if prepared.folds:
-            outcome = " The model is fine-tuned only if that beats its linear probe there." * bool(schedule.steps)
-            lines.append(f"  Before that, cross-validate in {prepared.folds} folds.{outcome}")
+            lines.append(f"  Before that, cross-validate in {prepared.folds} folds.")
     return lines + [f"Warning: {warning}" for warning in merged(findings.warnings)]
 
 

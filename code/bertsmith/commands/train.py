@@ -16,16 +16,23 @@ from bertsmith import stopping
 from bertsmith.commands.check import count_hosts, find_inputs, log_summary, settings_lines, summary_lines
 from bertsmith.commands.gpu_use import Cluster, check_batch, check_cluster
 from bertsmith.commands.prepare import Flags, check_inputs, prepare, resolve_settings
+from bertsmith.data.store import Store
 from bertsmith.errors import Findings, UserError, merged
 from bertsmith.files import Hosts, Inputs, Outputs, locked, require_writable, scratch_folder
 from bertsmith.hardware import detect_machine
-from bertsmith.job import Job
+from bertsmith.job import FOLDS, Job
 from bertsmith.models.manifest import holds_finished_model
 from bertsmith.models.source import StartingModel, weights_folder
 from bertsmith.process import log
 from bertsmith.settings.resolve import Resolved
 from bertsmith.settings.schema import SINCE_FORMAT_2, Settings
-from bertsmith.training.fingerprint import checkpoint_manifests, fingerprint_against, model_run_name, take_digests
+from bertsmith.training.fingerprint import (
+    DIGESTS,
+    checkpoint_manifests,
+    fingerprint_against,
+    model_run_name,
+    take_digests,
+)
 
 if TYPE_CHECKING:
     from bertsmith.training.launch import HostGroup
@@ -103,10 +110,21 @@ def _with_candidates(job: Job, prepare_with: Callable[[Settings], Job]) -> Job:
     for name in job.settings.model_candidates[1:]:
         with redirect_stdout(io.StringIO()):
             candidates.append(prepare_with(job.settings.model_copy(update={"model_name": name})))
+        if _split_of(candidates[-1]) != _split_of(job):
+            raise UserError(
+                "One of model_candidates was trained on some of these rows, so the models would be scored on "
+                "different rows. Set val_file, or leave that model out."
+            )
         for warning in candidates[-1].warnings:
             if warning not in job.warnings:
                 log(f"Warning: With {name}: {warning}")
     return job.model_copy(update={"candidates": tuple(candidates)})
+
+
+def _split_of(job: Job) -> object:
+    if job.prepared.folds:
+        return job.digests[DIGESTS[FOLDS]]
+    return [(record["file"], record["row"]) for record in Store(job.prepared.stores["val"]).records()]
 
 
 def prepare_job(

@@ -52,7 +52,9 @@ def detect_language(texts: pa.ChunkedArray) -> str | None:
     samples = ["\n".join(texts[row].as_py()[:200] for row in sample).lower() for sample in rows]
     if len(set(re.findall(r"[^\W\d]+", " ".join(samples)))) < MIN_WORDS:
         return None
-    return Counter(chardet.detect(sample.encode())["language"] for sample in samples).most_common(1)[0][0]
+    ((language, votes),) = Counter(chardet.detect(sample.encode())["language"] for sample in samples).most_common(1)
+    # Codes and abbreviations look like one language after another.
+    return None if votes < len(samples) - 1 and all(map(str.isascii, samples)) else language
 
 
 def _check_leaks(rows: Rows, train: Rows, findings: Findings) -> None:

@@ -104,7 +104,7 @@ def read_names(value: object) -> tuple[str, ...]:
             raise ValueError('must be a name, or a list such as ["a", "b"]')
         items = [text] if parsed is None else parsed
     if not items or len(set(items)) < len(items):
-        raise ValueError("must name at least one column, and each only once")
+        raise ValueError("must have at least one name, and each only once")
     return tuple(items)
 
 

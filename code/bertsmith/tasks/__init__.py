@@ -37,6 +37,8 @@ def apply_task(resolved: Resolved, findings: Findings) -> Resolved:
         if others := [key for key in MODEL_KEYS if key in origins]:
             findings.error(f"model_candidates chooses the model, but {others[0]} is set too. Leave one of them out.")
         defaults["model_name"] = settings.model_candidates[0]
+    if settings.folds and "folds" in spec.settings and "train_size" in origins:
+        findings.warn("train_size is ignored, because folds is given.")
     if "folds" not in origins and ("train_size" in origins or settings.early_stopping_patience):
         defaults["folds"] = 0
     return Resolved(settings.model_copy(update=defaults), origins, resolved.faulty)

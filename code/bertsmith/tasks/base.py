@@ -192,6 +192,9 @@ class CrossValidatedTask(Task, Protocol):
 
     def score(self, store: Store, logits: Matrix, distances: Matrix) -> Evaluation: ...
 
+    def tuned_metrics(self, store: Store, evaluation: Evaluation) -> Metrics:
+        """With the thresholds that the model would be served with."""
+
 
 def best_epoch(task: Task, metrics: Mapping[int, Metrics]) -> int:
     """The first of those with the best score."""

@@ -42,7 +42,10 @@ def fingerprint_of(job: Job) -> dict[str, Any]:
         job.prepared.schedule,
         json.dumps(job.label_set and [job.label_set.labels, job.label_set.multi_label]),
     )
-    optional = {"pooling": job.prepared.pooling, "label_smoothing": job.label_smoothing}  # format 1 had neither
+    # Format 1 had none of these.
+    optional: dict[str, object] = {"pooling": job.prepared.pooling, "label_smoothing": job.label_smoothing}
+    # A fold's weights are gone once it is done, so its out-of-scope scores cannot be added later.
+    optional["abstaining"] = job.validates_only and bool(job.settings.target_precision)
     return {
         **job.settings.model_dump(include=SETTINGS),
         "lr": job.prepared.lr,

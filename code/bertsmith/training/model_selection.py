@@ -13,7 +13,7 @@ import numpy as np
 from bertsmith.data.store import Store
 from bertsmith.distributed import Replica
 from bertsmith.errors import plural
-from bertsmith.job import FOLDS, Candidate, Epoch, Job, TrainState
+from bertsmith.job import FOLDS, Candidate, Epoch, Job, Metrics, TrainState
 from bertsmith.process import log, log_metrics
 from bertsmith.tasks.base import CrossValidatedTask, Evaluation
 from bertsmith.training.fingerprint import with_batch_size
@@ -28,6 +28,7 @@ class Validation:
     losses: list[tuple[int, float]]
     batch_size: int  # a resumed fit may have kept that of other hardware
     keeps_last: bool  # whether the last epoch has earned its place over the start
+    start: Metrics  # as it would be served
     start_key: tuple[float, ...]
 
 
@@ -55,7 +56,7 @@ def _choose_model(job: Job, replica: Replica) -> tuple[Job, list[Candidate]]:
     best = max(range(len(jobs)), key=lambda index: validations[index].start_key)
     _say(replica, f"The linear probe of {jobs[best].start.title} validates best, so that model is trained.")
     return jobs[best], [
-        Candidate(model=each.start.title, val=validation.by_epoch[0].metrics, chosen=each is jobs[best])
+        Candidate(model=each.start.title, val=validation.start, chosen=each is jobs[best])
         for each, validation in zip(jobs, validations, strict=True)
     ]
 
@@ -66,10 +67,8 @@ def _cross_validate_and_fit(job: Job, replica: Replica) -> Fitted:
     if replica.is_leader:
         for each in sorted({min(validation.by_epoch), max(validation.by_epoch)}):
             log_metrics(f"Out of fold: epoch={each}; {metric_line('val', validation.by_epoch[each].metrics)}")
-    _say(
-        replica,
-        f"{'Training' if epoch else 'Fitting only the head'} on all {plural(job.prepared.schedule.rows, 'row')}.",
-    )
+    rows = plural(job.prepared.schedule.rows, "row")
+    _say(replica, f"The last fit uses all {rows}, {'with' if epoch else 'without'} fine-tuning.")
     final = with_batch_size(job, validation.batch_size)
     fitted = fit(final if epoch else _without_updates(final), replica)
     if not fitted.finished:
@@ -135,9 +134,8 @@ def _validate(job: Job, replica: Replica, name: str) -> Validation:
     }
     history = [_mean_epoch(epoch, states, by_epoch[epoch]) for epoch in range(1, last + 1)]
     keeps_last = last > 0 and (0 not in by_epoch or task.keeps_latest({0: by_epoch[0], last: by_epoch[last]}, store))
-    return Validation(
-        by_epoch, history, states[0].losses, batch_size, keeps_last, task.selection_key(by_epoch[min(by_epoch)].metrics)
-    )
+    start = task.tuned_metrics(store, by_epoch[min(by_epoch)])
+    return Validation(by_epoch, history, states[0].losses, batch_size, keeps_last, start, task.selection_key(start))
 
 
 def _mean_epoch(epoch: int, states: list[TrainState], evaluation: Evaluation) -> Epoch:

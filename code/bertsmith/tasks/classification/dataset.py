@@ -92,9 +92,11 @@ class LabelledDataset:
                 stores[name] = scratch / f"{name}.arrow"
                 write_store(stores[name], rows, featurizer)
         extras = {name: stores.pop(name) for name in (LABEL_TEXTS, UNLABELLED) if name in stores}
-        arrays = {TRAINED_ROWS: np.union1d(earlier, self.splits["train"].checksums[~held])} | (
-            {FOLDS: folds} if folds.size else {}
-        )
+        learned = self.splits["train"].checksums[~held]
+        if _keeps_every_weight(settings, self.label_set, model):
+            findings.note("epochs is 0 and no label is new, so the weights stay as they are. Nothing is learned.")
+            learned = learned[:0]
+        arrays = {TRAINED_ROWS: np.union1d(earlier, learned)} | ({FOLDS: folds} if folds.size else {})
         for name, array in arrays.items():
             np.save(extras.setdefault(name, scratch / f"{name}.npy"), array)
         # The split is a copy of every text, which need not be in memory beside the store's pages.
@@ -238,8 +240,10 @@ def _without_empty_texts(table: Table, settings: Settings, findings: Findings) -
 
 
 def _unlabelled(rows: Rows) -> Rows:
-    """Evenly spread, if there are more than are worth predicting."""
+    """Evenly spread, if there are more than are worth predicting. A repeat of a labelled row needs no label."""
     missing, kept = np.flatnonzero(~rows.labelled), np.zeros(len(rows), bool)
+    if missing.size:
+        missing = missing[~np.isin(rows.fingerprints[missing], rows.fingerprints[rows.labelled])]
     kept[missing[:: 1 + len(missing) // MAX_UNLABELLED]] = True
     return rows.keep(kept)
 
@@ -356,6 +360,12 @@ def _with_validation(
 
 def _earlier_classifier(model: ModelSource) -> Manifest | None:
     return describe_saved(model.checkpoint) if model.has_weights and isinstance(model.checkpoint, Path) else None
+
+
+def _keeps_every_weight(settings: Settings, label_set: LabelSet, model: ModelSource) -> bool:
+    if settings.epochs != 0 or settings.max_steps or settings.numeric_cols or settings.categorical_cols:
+        return False
+    return (earlier := _earlier_classifier(model)) is not None and set(label_set.labels) <= set(earlier.labels)
 
 
 def _compare_labels(label_set: LabelSet, model: ModelSource, findings: Findings) -> None:

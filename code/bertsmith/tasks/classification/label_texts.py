@@ -36,10 +36,13 @@ def read_label_texts(settings: Settings, inputs: Inputs, label_set: LabelSet, fi
     part, labels = find_file("label_descriptions", settings, inputs, findings), label_set.labels
     pairs = _read_descriptions(part, labels, findings) if part else []
     described = {label for label, _ in pairs}
-    pairs += [(label, words) for label in labels if label not in described and (words := as_words(label))]
+    if len(labels) == 1 or len({re.sub(r"\d+", "", label) for label in labels}) > 1:  # not SKU_1, SKU_2 and so on
+        pairs += [(label, words) for label in labels if label not in described and (words := as_words(label))]
+    if part and not described:
+        findings.warn("Describes no label. Write a label and its description on each line.", part.name)
     if not pairs:
         return None
-    if part:
+    if part and described:
         findings.note(f"Describes {len(described):,} of the {plural(len(labels), 'label')}.", part.name)
     position, count = {label: index for index, label in enumerate(labels)}, len(pairs)
     cells = (np.ones(count, np.float32), (np.arange(count), [position[label] for label, _ in pairs]))
@@ -74,11 +77,13 @@ def _read_pairs(part: Part, labels: Sequence[str], findings: Findings) -> list[t
     """A JSON object by label; a table with these two columns; or one with two columns, the label first."""
     with suppress(UserError):
         content = read_json_object(part.path)
-        if all(isinstance(text, str) for text in content.values()) and "description" not in content:
-            return list(content.items())
+        pairs = [(label, text) for label, own in content.items() for text in (own if isinstance(own, list) else [own])]
+        if all(isinstance(text, str) for _, text in pairs) and "description" not in content:
+            return pairs
     for label, text in (("label", "description"), ("0", "1")):
         settings, attempt = Settings.model_validate({"label_col": label, "text_col": text}), Findings()
-        if (table := read_part(part, "train", settings, attempt)).has([label, text]):
+        table = read_part(part, "train", settings, attempt)
+        if table.has([label, text]) and (label == "label" or len(table.header) == 2):
             findings.extend(attempt)
             pairs = list(zip(table.cells[label].to_pylist(), table.cells[text].to_pylist(), strict=True))
             has_header = label == "0" and not table.header_row and clean_label(pairs[0][0]) not in labels

@@ -26,7 +26,12 @@ from bertsmith.models.pooling import is_mean_pooled
 from bertsmith.report import ReportData
 from bertsmith.settings.schema import LITTLE_DATA
 from bertsmith.tasks.base import Autocast, Evaluation, Results, is_best_so_far
-from bertsmith.tasks.classification.calibration import MIN_CALIBRATION_ROWS, CalibrationOptions, fit_decisions
+from bertsmith.tasks.classification.calibration import (
+    MIN_CALIBRATION_ROWS,
+    CalibrationOptions,
+    cross_fit,
+    fit_decisions,
+)
 from bertsmith.tasks.classification.dataset import LABEL_TEXTS, MAX_UNLABELLED, UNLABELLED
 from bertsmith.tasks.classification.evaluate import (
     ClassifierMetrics,
@@ -38,7 +43,7 @@ from bertsmith.tasks.classification.evaluate import (
 )
 from bertsmith.tasks.classification.explain import Explain, Span, explain
 from bertsmith.tasks.classification.label_set import write_label_file
-from bertsmith.tasks.classification.metrics import is_clearly_better, measure
+from bertsmith.tasks.classification.metrics import f1_scores, is_clearly_better, measure
 from bertsmith.tasks.classification.model import (
     Centroids,
     ClassificationLoss,
@@ -129,6 +134,16 @@ class ClassificationTask:
             raise UserError(NOT_FINITE)
         return Evaluation(measure(self._label_set, store, logits, self._job.format_version), logits, distances)
 
+    def tuned_metrics(self, store: Store, evaluation: Evaluation) -> Metrics:
+        targets = store.targets(np.arange(len(store)), len(self._label_set.all_names))
+        chosen = cross_fit(self._threshold_options(store), evaluation.logits, evaluation.distances, targets).chosen
+        return evaluation.metrics | f1_scores(targets >= POSITIVE, chosen)
+
+    def _threshold_options(self, store: Store) -> CalibrationOptions:
+        """At 0.5, a multi-label model from little data gives hardly any label, which says nothing of its quality."""
+        multi_label = self._label_set.multi_label
+        return CalibrationOptions(multi_label, None, multi_label and len(store) >= MIN_CALIBRATION_ROWS)
+
     def selection_key(self, metrics: Metrics) -> tuple[float, ...]:
         """Macro F1, since accuracy hides rare labels. Loss breaks ties."""
         return metrics.get("f1_macro") or 0.0, -(metrics.get("loss") or 0.0)
@@ -139,8 +154,7 @@ class ClassificationTask:
         if self._job.format_version == 1:
             return is_best_so_far(self, evaluations)
         targets = store.targets(np.arange(len(store)), len(self._label_set.all_names))
-        tunes = self._label_set.multi_label and len(store) >= MIN_CALIBRATION_ROWS
-        options, chosen = CalibrationOptions(self._label_set.multi_label, None, tunes), {}
+        options, chosen = self._threshold_options(store), {}
         for epoch in sorted(evaluations.keys() - ([] if self.start_competes else [0])):
             each = evaluations[epoch]
             decisions = fit_decisions(options, each.logits, each.distances, targets)
