@@ -81,8 +81,9 @@ class Settings(BaseModel):
     train_size: Number = Field(0.9, gt=0, le=1)
     """The share of rows kept for training when there is no validation file."""
     folds: Integer | None = Field(None, ge=0, le=20)
-    """[Cross-validate](little-data.md#cross-validation) in this many folds, up to 20, then train on all rows. 0 holds rows out
-    instead. Default: 5 for up to 2,000 rows with no validation file, `train_size` or `early_stopping_patience`."""
+    """[Cross-validate](little-data.md#cross-validation) in this many folds, up to 20, then train on all rows. 0
+    holds rows out instead. Default: 5 for up to 2,000 rows with no validation file, `train_size` or
+    `early_stopping_patience`."""
     group_col: Text | None = None
     """A column such as a customer or a thread. Rows that share a value are all held out, or all trained on."""
     text_col: Names = ("text",)
