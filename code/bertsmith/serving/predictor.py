@@ -87,7 +87,7 @@ class Predictor:
         answers = pd.DataFrame(rows, frame.index if isinstance(frame, pd.DataFrame) else None, header_of(checked))
         for name, values in columns_of(frame, {checked.id_col, *checked.options.keep}.intersection(answers.columns)):
             answers[name] = values.array  # with its own type, where a file would give text
-        return answers.drop(columns=answers.columns.intersection(answers.index.names))
+        return answers.drop(columns=[name for name in answers.columns if name in answers.index.names])
 
     def predict_file(self, file: str | os.PathLike[str], out: str | os.PathLike[str], **options: object) -> int:
         """As `bertsmith predict`, whose flags are the options. Returns the number of rows."""

@@ -69,6 +69,7 @@ class TrainSettings(EvaluateSettings, total=False):
     checkpoint_steps: int | None
     target_precision: float | None
     min_label_precision: float | None
+    quantize: bool | None
     processes: int | None
     precision: Literal["auto", "fp32", "fp16", "bf16"] | None
     fp16: bool | None
