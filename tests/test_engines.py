@@ -46,7 +46,8 @@ def quantized(tmp_path_factory):
 def test_each_family_exports_and_abstains_alike(tmp_path, out, family):
     data = write_folder(tmp_path / "data", train=60, val=60)
     start = save_model(tmp_path / "start", family)
-    run("train", data, out=out, model_name=start, target_precision=0.9, quantize=True, **QUICK).ok()
+    log = run("train", data, out=out, model_name=start, target_precision=0.9, quantize=True, **QUICK).ok().stdout
+    assert "Exported the model to ONNX" in log, log[-600:]
     assert_engines_agree(out / "model", TEXTS)
     int8, fp32 = (scores(Predictor(out / "model", engine=engine).predict(TEXTS)) for engine in ("int8", "onnx"))
     assert np.abs(int8 - fp32).mean() < 0.03
