@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from functools import partial
+from importlib.metadata import distribution
 
 import numpy as np
 import pytest
@@ -140,21 +141,13 @@ def test_an_engine_that_cannot_be_had_is_refused(trained):
         Predictor(trained / "model", "cuda", engine="onnx")
 
 
-# As in the serving image: any other package than these fails to import, and is not found when it is looked for.
-WITHOUT_THE_REST = """
-import importlib.metadata, pathlib, sys
-pins = {line.split("==")[0] for line in pathlib.Path(sys.argv.pop(1)).read_text().splitlines()} | {"bertsmith"}
-for module, packages in importlib.metadata.packages_distributions().items():
-    if pins.isdisjoint(name.lower().replace("_", "-") for name in packages):
-        sys.modules.setdefault(module, None)
-from bertsmith.cli import main
-import bertsmith.serving.predictor, bertsmith.serving.server
-sys.exit(main())
-"""
-
-
-def test_the_serving_images_packages_are_enough(trained):
-    command = [sys.executable, "-c", WITHOUT_THE_REST, ROOT / "container/requirements-serving.txt"]
+def test_the_serving_images_packages_are_enough(trained, tmp_path):
+    (tmp_path / "bertsmith").symlink_to(ROOT / "code/bertsmith")
+    for pin in (ROOT / "container/requirements-serving.txt").read_text().splitlines()[1:]:
+        package = distribution(pin.split("==")[0])
+        for name in {path.parts[0] for path in package.files} - {"..", "__pycache__"}:
+            (tmp_path / name).symlink_to(package.locate_file(name))
+    command = ["env", f"PYTHONPATH={tmp_path}", sys.executable, "-S", "-m", "bertsmith"]
     arguments = ("predict", trained / "model", trained / "data/val.csv")
     lines = run_cold(*arguments, command=command, format="jsonl", explain=True).ok().stdout.splitlines()
     expected = predict(*arguments[1:], engine="torch")

@@ -328,9 +328,9 @@ def test_a_small_request_waits_for_no_long_text_and_large_ones_take_turns(traine
 
 
 def be_impatient():
-    from bertsmith.serving import invocations
+    from bertsmith.serving import invocations, server
 
-    invocations.CLIENT_SECONDS = 0.5
+    invocations.CLIENT_SECONDS = server.KEEP_ALIVE_SECONDS = 0.5
 
 
 def test_clients_that_stall_are_dropped(trained):

@@ -45,7 +45,7 @@ def set_pooling(model: Any, mean: bool) -> None:
 
 def mean_head(model: Any, means: Tensor) -> Tensor:
     parts = _parts(model)
-    return parts.output(parts.dropout(nn.functional.layer_norm(means, means.shape[-1:], eps=1e-12)))
+    return parts.output(parts.dropout(nn.functional.layer_norm(means, [parts.output.in_features], eps=1e-12)))
 
 
 @torch.no_grad()

@@ -6,12 +6,13 @@ The last also supplies the config or tokenizer that a set of starting weights la
 
 import os
 from dataclasses import dataclass, replace
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Literal
 
 from bertsmith.errors import Findings, UserError, names, quote, suggestion
 from bertsmith.files import Inputs, describe_contents, read_json_object, write_json
-from bertsmith.models import hub
 from bertsmith.models.folders import (
     checkpoint_folder,
     has_tokenizer,
@@ -21,7 +22,6 @@ from bertsmith.models.folders import (
     require_weights,
     unpack_if_archive,
 )
-from bertsmith.models.hub import baked_name
 from bertsmith.settings.schema import Settings
 
 MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -123,11 +123,11 @@ def given_path(key: str, name: str, inputs: Inputs) -> Path | None:
 
 
 def description_folder(location: Location) -> Path:
-    return location if isinstance(location, Path) else hub.fetch_description(location)
+    return location if isinstance(location, Path) else _hub().fetch_description(location)
 
 
 def weights_folder(location: Location) -> Path:
-    return location if isinstance(location, Path) else hub.fetch_weights(location)
+    return location if isinstance(location, Path) else _hub().fetch_weights(location)
 
 
 def _home_expanded(name: str) -> Path:
@@ -148,7 +148,11 @@ def _baked(inputs: Inputs) -> list[Path]:
 
 
 def _places(name: str, inputs: Inputs) -> list[Path]:
-    return [*(folder / baked_name(name) for folder in _baked(inputs)), inputs.folder / name, _home_expanded(name)]
+    return [
+        *(folder / _hub().baked_name(name) for folder in _baked(inputs)),
+        inputs.folder / name,
+        _home_expanded(name),
+    ]
 
 
 def _named_location(name: str, inputs: Inputs, scratch: Path, key: str = "model_name") -> Location:
@@ -164,7 +168,7 @@ def _named_location(name: str, inputs: Inputs, scratch: Path, key: str = "model_
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise UserError(f"{key} {quote(name)} is not a local folder. Correct the path, or give a hub name.")
     try:
-        hub.fetch_config(name)
+        _hub().fetch_config(name)
     except UserError as error:
         present = [path.name.replace(":", "/") for folder in _baked(inputs) for path in sorted(folder.glob("*"))]
         on_offer = f" Baked models: {names(present)}." if present else ""
@@ -199,8 +203,13 @@ def _from_path(path: Path, title: str, settings: Settings, inputs: Inputs, scrat
 
 
 def _config_path(location: Location) -> Path:
-    return location / "config.json" if isinstance(location, Path) else hub.fetch_config(location)
+    return location / "config.json" if isinstance(location, Path) else _hub().fetch_config(location)
 
 
 def _read_config(location: Location) -> dict[str, Any]:
     return read_json_object(_config_path(location))
+
+
+def _hub() -> ModuleType:
+    """Imported only when needed, because the serving image has no huggingface_hub."""
+    return import_module("bertsmith.models.hub")

@@ -111,7 +111,7 @@ class _Traced(nn.Module):
         with head.register_forward_pre_hook(lambda _, given: seen.append(given[0])):
             logits, features = self.classifier.stock_logits(inputs), seen.pop()
         if features.ndim == 3:  # as in Classifier.with_features
-            is_text = inputs["input_ids"] != self.classifier.pad_id
+            is_text = (inputs["input_ids"] != self.classifier.pad_id).long()
             features = features[torch.arange(features.shape[0]), (is_text * is_text.cumsum(1)).argmax(1)]
         return logits, features
 
