@@ -16,6 +16,9 @@ from bertsmith.models.onnx_runtime import TOKENIZER, TOKENIZER_CONFIG, Tokenizer
 
 OPSET = 20  # the first with Gelu
 MIN_STORED_APART = 4096  # bytes. ONNX Runtime wants shapes and other small constants inside the graph
+# Without VNNI, a CPU adds pairs of products in 16 bits. With larger weights, 2 * 255 * weight would overflow.
+MAX_WEIGHT = 64
+GELU_MINIMUM = -0.17
 
 
 def trace(module: nn.Module, inputs: Mapping[str, Tensor], outputs: Sequence[str]) -> onnx.ModelProto:
@@ -60,6 +63,8 @@ def quantize(model: onnx.ModelProto) -> None:
     matrices = {each.name: each for each in graph.initializer if len(each.dims) == 2}
     constants = {"int8/last": np.array([-1]), "int8/one": np.float32(1), "int8/zero": np.uint8(128)}
     constants |= {"int8/step": np.float32(1 / 127), "int8/least": np.float32(1e-12)}
+    constants |= {"int8/least_of_gelu": np.float32(-GELU_MINIMUM)}
+    of_gelu = {node.output[0] for node in graph.node if node.op_type == "Gelu"}
     for node in graph.node:
         if node.op_type != "MatMul" or node.input[1] not in matrices:
             nodes.append(node)
@@ -67,10 +72,10 @@ def quantize(model: onnx.ModelProto) -> None:
         (tokens, weights), (output,) = node.input, node.output
         if weights not in quantized:
             values = numpy_helper.to_array(matrices[weights])
-            scales = np.maximum(np.abs(values).max(axis=0), 1e-12) / np.float32(127)
+            scales = np.maximum(np.abs(values).max(axis=0), 1e-12) / np.float32(MAX_WEIGHT)
             constants |= {f"{weights}/int8": np.rint(values / scales).astype(np.int8), f"{weights}/scales": scales}
         if tokens not in quantized:  # the queries, keys and values share theirs
-            nodes += _quantize_tokens(tokens)
+            nodes += _quantize_tokens(tokens, tokens in of_gelu)
         quantized |= {tokens, weights}
         operands = [f"{tokens}/int8", f"{weights}/int8", "int8/one", f"{weights}/scales", "int8/zero"]
         nodes.append(helper.make_node("MatMulIntegerToFloat", operands, [f"{output}/unscaled"], domain="com.microsoft"))
@@ -84,12 +89,12 @@ def quantize(model: onnx.ModelProto) -> None:
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
 
 
-def _quantize_tokens(name: str) -> Iterator[onnx.NodeProto]:
-    """scales = max(abs(x)) / 127, and int8 = round(x / scales) + 128."""
+def _quantize_tokens(name: str, is_gelu: bool) -> Iterator[onnx.NodeProto]:
+    """scales = max(abs(x)) / 127, and int8 = round(x / scales) + 128. GELU's minimum is known, which saves a step."""
     for operation, inputs, output in [
-        ("Abs", [name], "abs"),
-        ("ReduceMax", [f"{name}/abs", "int8/last"], "max"),
-        ("Max", [f"{name}/max", "int8/least"], "range"),
+        *([] if is_gelu else [("Abs", [name], "abs")]),
+        ("ReduceMax", [name if is_gelu else f"{name}/abs", "int8/last"], "max"),
+        ("Max", [f"{name}/max", "int8/least_of_gelu" if is_gelu else "int8/least"], "range"),
         ("Mul", [f"{name}/range", "int8/step"], "scales"),
         ("Div", [name, f"{name}/scales"], "scaled"),
         ("QuantizeLinear", [f"{name}/scaled", "int8/one", "int8/zero"], "int8"),

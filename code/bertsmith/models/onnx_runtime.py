@@ -1,7 +1,7 @@
 """Running a model's ONNX export on a CPU, with neither torch nor transformers."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ ONNX_FOLDER = "onnx"
 GRAPHS = {"onnx": "model.onnx", "int8": "model_int8.onnx"}  # by engine
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "special_tokens.json"
 PASS_TOKENS = 1024  # a larger pass is no quicker for each token
+PADDING_TOKENS = 24  # that take about as long as one more pass would
 
 
 class TokenizerConfig(BaseModel):
@@ -67,28 +68,24 @@ class OnnxModel:
         options.intra_op_num_threads = max(1, _cores() // workers)
         options.log_severity_level = 4  # its errors are raised too
         options.enable_mem_pattern = False  # it would keep a plan for every shape that it sees
-        # Without VNNI, a sum of two 8-bit products can overflow. This takes a slower kernel there, which cannot.
-        options.add_session_config_entry("session.x64quantprecision", "1")
         options.add_session_config_entry("session.force_spinning_stop", "1")  # leave the cores to the HTTP server
         self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         self._inputs = {each.name for each in self._session.get_inputs()}
         padding = self._session.get_modelmeta().custom_metadata_map
         self._pad_id, self._pads_left = int(padding["pad_token_id"]), padding["padding_side"] == "left"
-        self._max_length = max_length
+        self._max_length, self._is_int8 = max_length, path.name == GRAPHS["int8"]
 
     def __call__(self, tokens: Tokens) -> list[Matrix]:
         """Each of the graph's outputs, for all rows."""
-        widths = np.array([min(padded_length(len(ids)), self._max_length) for ids in tokens.token_ids])
-        batches, outputs = [], []
-        for width in np.unique(widths).tolist():
-            rows, size = np.flatnonzero(widths == width), max(1, PASS_TOKENS // width)
-            for batch in (rows[start : start + size] for start in range(0, len(rows), size)):
-                batches.append(batch)
-                outputs.append(self._run(tokens, batch, width))
+        widths = [len(ids) for ids in tokens.token_ids]
+        if self._is_int8:
+            widths = [min(padded_length(width), self._max_length) for width in widths]
+        batches = list(_batches(widths, 0 if self._is_int8 else PADDING_TOKENS))
+        outputs = [self._run(tokens, batch, widths[batch[0]]) for batch in batches]
         order = np.argsort(np.concatenate(batches))
         return [np.concatenate(parts)[order] for parts in zip(*outputs, strict=True)]
 
-    def _run(self, tokens: Tokens, batch: Indices, width: int) -> list[Matrix]:
+    def _run(self, tokens: Tokens, batch: list[int], width: int) -> list[Matrix]:
         def grid(rows: Sequence[Indices], filler: int) -> Indices:
             return pad(rows, filler, width, self._pads_left)
 
@@ -97,6 +94,19 @@ class OnnxModel:
         if tokens.segment_ids is not None:
             inputs["token_type_ids"] = grid([tokens.segment_ids[row] for row in batch], 0)
         return self._session.run(None, {name: inputs[name] for name in self._inputs})
+
+
+def _batches(widths: Sequence[int], most_padding: int) -> Iterator[list[int]]:
+    """Of rows, each with its widest first."""
+    batch, padding = list[int](), 0
+    for row in sorted(range(len(widths)), key=widths.__getitem__, reverse=True):
+        width = widths[batch[0] if batch else row]
+        padding += width - widths[row]
+        if batch and (padding > most_padding or (len(batch) + 1) * width > PASS_TOKENS):
+            yield batch
+            batch, padding = [], 0
+        batch.append(row)
+    yield batch
 
 
 def padded_length(length: int) -> int:
