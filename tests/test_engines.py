@@ -233,3 +233,4 @@ def test_tokenizing_only_the_ends_of_a_long_text_changes_no_token(family, long_t
 def test_the_middle_of_a_huge_text_is_not_tokenized():
     featurize = Featurizer(TOKENIZERS["roberta"], FeatureConfig(max_seq_length=16), counts_all=False)
     assert featurize([Example("late parcel " * 500_000)]).full_lengths[0] < 100
+    assert featurize([Example("late parcel " * 500 + " " * 10**6)]).full_lengths[0] < 100

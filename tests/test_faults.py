@@ -171,7 +171,7 @@ def no_memory_for_weights():
 
 
 def test_running_out_of_memory_while_loading_says_so(trained):
-    result = run("predict", trained / "model", trained / "data/val.csv", before=no_memory_for_weights)
+    result = run("predict", trained / "model", trained / "data/val.csv", engine="torch", before=no_memory_for_weights)
     assert result.status == 1 and result.stderr.startswith("Error: Out of memory") and "complete" not in result.stderr
 
 

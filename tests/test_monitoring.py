@@ -34,14 +34,14 @@ def test_counts_and_a_summary_without_the_users_text(trained):
     assert [metrics[(f"{name}_total",)] for name in ("rows", "rows_abstained", "rows_truncated")] == [5, 1, 1]
     assert (metrics[("request_seconds_count",)], metrics[("queue_requests",)]) == (4, 0)
     assert sum(metrics["rows_answered_total", label] for label in LABELS) == 4
-    assert math.isnan(metrics[("drift_labels",)])
+    assert math.isnan(metrics[("drift_labels",)]) and metrics[("rows_unreadable_total",)] == 1
     assert "secret" not in log.stdout + log.stderr and "1 of 2 records" in log.stdout and log.values("requests")
 
 
 def test_drift_is_level_on_the_validation_rows_and_rises_on_others(trained):
     rows = read_csv(trained / "results/val_predictions.csv")
     with serving(trained / "model") as endpoint:
-        endpoint.post({"inputs": [row["text"] for row in rows] * 2}).ok()
+        endpoint.post({"inputs": [row["text"] for row in rows] * 2 + [""] * 50}).ok()
         level = metrics_of(endpoint)
         (answer,) = endpoint.post({"inputs": [CUES[LABELS[0]]] * 1000}).json()[0]["labels"]
         moved = metrics_of(endpoint)

@@ -72,7 +72,7 @@ def test_the_files_of_a_job(data, out, bert):
     model, results = out / "model", out / "results"
     assert {path.name for path in model.iterdir()} == {
         *("model_out", "labels.csv", "model_config.json", "bertsmith.json", "labels_metadata.json", "test_result.csv"),
-        "trained_rows.npy",
+        *("trained_rows.npy", "onnx"),
     }
     assert {path.name for path in results.iterdir()} == {
         "metrics.json",

@@ -121,10 +121,14 @@ def test_a_model_must_be_whole(trained, tmp_path, bert):
         Predictor(bert)
     model = shutil.copytree(trained / "model", tmp_path / "model")
     manifest = read_json(model / "bertsmith.json")
-    for change, phrase in [({"labels": ["a"]}, "no trained head"), ({"decisions": {"temperature": 0}}, "Damaged")]:
+    for change, engine, phrase in [
+        ({"labels": ["a"], "reference": None}, "torch", "no trained head"),
+        ({"labels": ["a"], "reference": None}, "onnx", "gives 3 scores"),
+        ({"decisions": {"temperature": 0}}, "auto", "Damaged"),
+    ]:
         (model / "bertsmith.json").write_text(json.dumps(manifest | change))
         with pytest.raises(UserError, match=phrase):
-            Predictor(model)
+            Predictor(model, engine=engine)
 
 
 @pytest.mark.slow

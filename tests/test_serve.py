@@ -120,6 +120,10 @@ def test_a_long_text_is_cut_as_in_training_and_the_caller_is_told(endpoint):
         ({"inputs": ["a"], "parameters": {"top_k": 0}}, "application/json", "whole number"),
         ({"inputs": ["a"], "parameters": {"max_new_tokens": 5}}, "application/json", "no parameter"),
         ({"inputs": [{"text": "a", "text_pair": "b"}]}, "application/json", "not trained on pairs"),
+        ({"inputs": ["a"], "text_pair": "b"}, "application/json", "not trained on pairs"),
+        ({"inputs": ["a"], "parameters": '{"top_k": 1}'}, "application/json", "must be an object"),
+        ({"inputs": ["a"], "parameters": {"function_to_apply": "none"}}, "application/json", "no parameter"),
+        ("a", "text/plain; charset*0=a; charset*=b", "Send UTF-8"),
         (b'{"text": "\xe9"}', "application/json", "UTF-8"),
         ("a", "text/plain; charset=rot13", "rot13"),
         ("not json", LINES, "Not valid JSON"),
@@ -129,7 +133,7 @@ def test_a_long_text_is_cut_as_in_training_and_the_caller_is_told(endpoint):
         ("id;text\n1;a\n", CSV, "needs commas"),
         (pickle.dumps(["a"]), "application/x-npy", "NumPy"),
     ],
-    ids=range(18),
+    ids=range(22),
 )
 def test_a_malformed_body_gets_a_clear_400(endpoint, body, kind, phrase):
     endpoint.post(body, kind).refused(400, phrase)
@@ -157,6 +161,16 @@ def test_top_k_and_ids(endpoint):
     assert [each.get("id") for each in endpoint.post('{"id": "=1", "text": "a"}\n"b"', LINES).lines()] == ["=1", None]
 
 
+def test_extra_fields_that_ask_for_nothing_else_pass(endpoint):
+    usual = {"max_length": 512, "truncation": True, "function_to_apply": "softmax", "other": None}
+    plain = endpoint.post({"inputs": ["a"]}).json()
+    assert endpoint.post({"inputs": ["a"], "parameters": usual}).json() == plain
+    assert endpoint.post({"instances": ["a"], "configuration": {"k": -1}}).json() == plain
+    assert endpoint.post('{"text": "a", "parameters": {"size": "XL"}}', LINES).lines() == plain
+    endpoint.post({"text": "a", "id": "x" * 2000}).ok()
+    endpoint.post({"inputs": [{"text": 10**400}]}).ok()
+
+
 def test_hugging_faces_shape_is_that_of_the_pipeline(tmp_path):
     from transformers import pipeline
 
@@ -177,6 +191,8 @@ def test_an_object_with_the_models_columns_gets_a_prediction(tmp_path, out, bert
     with serving(out / "model") as endpoint:
         assert endpoint.post({"text": "my parcel", "amount": 4}).json()["labels"]
         assert len(endpoint.post({"text": "my parcel"}).json()[0]) == 2
+        endpoint.post({"inputs": ["my parcel"], "amount": 4}).refused(400, "Put it in each input")
+        endpoint.post({"text": "my parcel", "amount": 10**400}).refused(400, "must be a number")
 
 
 def test_payloads_are_bounded_however_they_come(endpoint):
@@ -325,6 +341,26 @@ def test_a_small_request_waits_for_no_long_text_and_large_ones_take_turns(traine
         assert endpoint.post({"inputs": ["small"]}).json()[0]["labels"] and not any(each.done() for each in large)
         (tmp_path / "go").touch()
         assert all(each.result().json()[0]["truncated"] for each in large)
+
+
+def hold_with_little_room(folder):
+    from bertsmith.serving import requests
+
+    requests.MAX_ROWS = 100
+    hold_the_model(folder)
+
+
+def test_short_requests_with_many_rows_count_against_the_room(trained, tmp_path):
+    with serving(trained / "model", before=partial(hold_with_little_room, tmp_path)) as endpoint:
+        endpoint.post((json.dumps(["a"] * 60) + "\n") * 9, LINES).refused(413, "at least 120")
+        waiting = [endpoint.connect() for _ in range(4)]
+        for connection in waiting:
+            connection.request("POST", "/invocations", "a\n" * 100, {"Content-Type": "text/plain"})
+        wait_until(lambda: "bertsmith_queue_requests 4" in endpoint.request("GET", "/metrics").text)
+        endpoint.post("a\n" * 100, "text/plain").refused(503, "full")
+        endpoint.post(["small"]).ok()
+        (tmp_path / "go").touch()
+        assert [connection.getresponse().status for connection in waiting] == [200] * 4
 
 
 def be_impatient():

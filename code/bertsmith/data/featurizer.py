@@ -131,7 +131,8 @@ class Featurizer:
         return Features(lists, full_lengths, truncated)
 
     def _token_ids(self, texts: list[str]) -> Iterable[Ids]:
-        return self._tokenize.ends(texts, self._most_read) if self._most_read else self._tokenize(texts)
+        has_tail = self._config.long_text != "truncate"
+        return self._tokenize.ends(texts, self._most_read, has_tail) if self._most_read else self._tokenize(texts)
 
     def _windows(self, texts: list[Ids]) -> tuple[list[list[Ids]], bool]:
         """The texts of each window, and whether any token is in none."""

@@ -43,17 +43,20 @@ class TextTokenizer:
                 yield from self._encode(batch) if self._words is None else self._encode_words(batch, self._words)
                 start, size = index, 0
 
-    def ends(self, texts: Sequence[str], count: int) -> list[Ids]:
-        """Each text's tokens. Of a very long one only the first and last `count`, which spares tokenizing the rest."""
+    def ends(self, texts: Sequence[str], count: int, has_tail: bool) -> list[Ids]:
+        """Each text's tokens. Of a very long one only the first and last `count`, or else twice as many first ones."""
         size = CHARACTERS_PER_TOKEN * (count + CUT_MARGIN)
         short = self([text for text in texts if len(text) <= 2 * size])
-        return [next(short) if len(text) <= 2 * size else self._ends(text, count, size) for text in texts]
+        return [next(short) if len(text) <= 2 * size else self._ends(text, count, size, has_tail) for text in texts]
 
-    def _ends(self, text: str, count: int, size: int) -> Ids:
+    def _ends(self, text: str, count: int, size: int, has_tail: bool) -> Ids:
         while 2 * size < len(text):
-            head, tail = self([text[:size], text[-size:]])
-            if min(len(head), len(tail)) >= count + CUT_MARGIN:
-                return head[:count] + tail[-count:]
+            if has_tail:
+                head, tail = self([text[:size], text[-size:]])
+                if min(len(head), len(tail)) >= count + CUT_MARGIN:
+                    return head[:count] + tail[-count:]
+            elif len(head := next(self([text[: 2 * size]]))) >= 2 * count + CUT_MARGIN:
+                return head[: 2 * count]
             size *= 4
         return next(self([text]))
 

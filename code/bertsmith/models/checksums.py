@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from bertsmith.errors import UserError
-from bertsmith.models.manifest import Manifest
+from bertsmith.models.manifest import Engine, Manifest
 from bertsmith.models.onnx_runtime import ONNX_FOLDER
 
 PATTERNS = ("model_out/*", f"{ONNX_FOLDER}/*", "*.safetensors")
@@ -34,11 +34,11 @@ def verify_checksums(root: Path, checksums: Mapping[str, str]) -> None:
             raise UserError(message, str(path))
 
 
-def model_version(checkpoint: Path, manifest: Manifest) -> str:
+def model_version(checkpoint: Path, manifest: Manifest, engine: Engine) -> str:
     """It changes with anything that changes an answer."""
     weights = [] if manifest.checksums else sorted([*checkpoint.glob("*.safetensors"), *checkpoint.glob("*.bin")])
     # Only what the file states, so that a later release's defaults do not count.
-    described = manifest.model_dump_json(exclude_unset=True) + "".join(_digests(weights))
+    described = manifest.model_dump_json(exclude_unset=True) + "".join(_digests(weights)) + "int8" * (engine == "int8")
     return hashlib.sha256(described.encode()).hexdigest()[:12]
 
 

@@ -121,6 +121,6 @@ def is_missing(value: object) -> bool:
     """As JSON and data frames write an empty cell."""
     return (
         value is None
-        or (isinstance(value, Real) and math.isnan(value))
+        or (isinstance(value, Real) and not isinstance(value, int) and math.isnan(value))
         or type(value).__name__ in ("NAType", "NaTType")
     )

@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 from bertsmith.errors import JobError, as_job_error
 from bertsmith.models.manifest import Manifest
 from bertsmith.process import log_error
-from bertsmith.serving.batcher import Batcher
+from bertsmith.serving.batcher import SMALL_ROWS, Batcher
 from bertsmith.serving.monitoring import Monitor
 from bertsmith.serving.options import ServerOptions
 from bertsmith.serving.requests import RequestError, RequestParser
@@ -109,10 +109,11 @@ class Invocations:
         headers, key = request.headers, id(request)
         parsed = await run(partial(self._parser.read, body, headers.get("content-type", ""), headers.get("accept", "")))
         writer = held.enter_context(closing(await run(partial(ResponseWriter, parsed, self._manifest, self._options))))
-        if self._sizes[key] and not self._options.batch:
+        if (self._sizes[key] or len(writer.examples) > SMALL_ROWS) and not self._options.batch:
             self._sizes[key] = max(self._sizes[key], FULL_OF_ROWS * len(writer.examples) / self._parser.max_rows)
             if sum(self._sizes.values()) > 2 * CAPACITY:
                 raise _busy()
+        self.monitor.count_unreadable(sum(bool(record.fault) for record in parsed.records))
         await self._predict(request, writer)
 
         # SageMaker passes no other header on, and clients may compare this one whole, so they have to ask.
@@ -126,7 +127,7 @@ class Invocations:
 
     async def _predict(self, request: Request, writer: ResponseWriter) -> None:
         def deliver(index: int, prediction: Prediction) -> None:
-            self.monitor.count_row(prediction)
+            self.monitor.count_row(prediction, writer.examples[index].is_empty)
             writer.add(index, prediction)
 
         answered: asyncio.Future[Any] = asyncio.wrap_future(self._batcher.submit(writer.examples, deliver))

@@ -41,6 +41,7 @@ class Monitor:
         self._errors = counter("errors", "Requests that got an error")
         self._seconds = Histogram("bertsmith_request_seconds", "Latency", buckets=LATENCY_BUCKETS, registry=registry)
         self._rows = counter("rows", "Rows that were predicted")
+        self._unreadable = counter("rows_unreadable", "Rows that got an error or a placeholder in a good response")
         self._flagged = {flag: counter(f"rows_{flag}", f"Rows whose prediction says {flag}") for flag in FLAGS}
         answered = counter("rows_answered", "Rows that were given a label", "label")
         self._answered = {label: answered.labels(label) for label in manifest.labels}
@@ -59,13 +60,16 @@ class Monitor:
             self._since_summary.update(requests=1, errors=int(status >= 400))
             self._latencies.append(seconds)
 
-    def count_row(self, prediction: Prediction) -> None:
+    def count_unreadable(self, rows: int) -> None:
+        self._unreadable.inc(rows)
+
+    def count_row(self, prediction: Prediction, is_empty: bool) -> None:
         flags, labels = [flag for flag in FLAGS if prediction.get(flag)], prediction.get("labels", [])
         for each in (self._rows, *map(self._flagged.__getitem__, flags), *map(self._answered.__getitem__, labels)):
             each.inc()
         with self._lock:
             self._since_summary.update(["rows", *flags])
-            if self._manifest.reference:
+            if self._manifest.reference and not is_empty:
                 scores = np.fromiter(prediction["scores"].values(), float)
                 self._recent.append((float(score_confidence(scores, self._manifest.multi_label)), labels))
 
@@ -93,7 +97,5 @@ class Monitor:
         confidences, labels = zip(*recent, strict=True)
         counts = Tally(chain(*labels))
         shares = np.array([counts[label] for label in self._manifest.labels]) / max(1, counts.total())
-        return {
-            "low_confidence": float(np.mean(np.array(confidences) < reference.low_confidence)),
-            "labels": float(np.abs(shares - reference.label_shares).sum() / 2),
-        }
+        drift = {"low_confidence": float(np.mean(np.array(confidences) < reference.low_confidence))}
+        return drift | ({"labels": float(np.abs(shares - reference.label_shares).sum() / 2)} if counts else {})

@@ -38,7 +38,7 @@ MAX_ROWS, MAX_SCORES = 500_000, 20_000_000  # an answer can be far larger than i
 
 
 LIST_KEYS = ("inputs", "instances")
-NO_EFFECT = ("truncation", "padding", "batch_size")  # parameters of Hugging Face's clients that ask for what we do
+NO_EFFECT = ("truncation", "max_length", "padding", "batch_size")  # Hugging Face's; the model decides these here
 MAX_ID_CHARACTERS = 1000  # a request's id is repeated in each of its predictions
 FORMS = 'Send {"inputs": ["a text", ...]} or {"text": "a text"}.'
 
@@ -118,13 +118,20 @@ class RequestParser:
     def _from_json(self, text: str, asked: str | None) -> ParsedRequest:
         record = self._read_json(text)
         if record.fault and self._batch:  # a file of requests, split by line
-            return self._as_asked([self._read_json(line) for line in split_lines(text)], JSON_LINES, asked)
+            return self._as_asked(self._read_lines(text, as_lines=False), JSON_LINES, asked)
         if asked == JSON_LINES and record.shape in ("list", "text", "object") and not self._batch:
             return ParsedRequest([replace(record, shape="prediction")], JSON_LINES)
         return self._as_asked([record], JSON, asked)
 
     def _from_lines(self, text: str, asked: str | None) -> ParsedRequest:
-        return self._as_asked([self._read_json(line, as_line=True) for line in split_lines(text)], JSON_LINES, asked)
+        return self._as_asked(self._read_lines(text, as_lines=True), JSON_LINES, asked)
+
+    def _read_lines(self, text: str, as_lines: bool) -> list[Record]:
+        records, rows = list[Record](), 0
+        for line in split_lines(text):
+            records.append(self._read_json(line, as_lines))
+            _require_few(rows := rows + len(records[-1].examples), self.max_rows)
+        return records
 
     def _as_asked(self, records: list[Record], kind: str, asked: str | None) -> ParsedRequest:
         _report_faults(records, tolerant=self._batch or any(record.fault is None for record in records))
@@ -165,7 +172,7 @@ class RequestParser:
 
 def _require_few(rows: int, most: int) -> None:
     if rows > most:
-        raise RequestError(413, f"A request may hold {most:,} rows, and this has {rows:,}. Split it.")
+        raise RequestError(413, f"A request may hold {most:,} rows, and this has at least {rows:,}. Split it.")
 
 
 def _report_faults(records: list[Record], tolerant: bool, first_row: int = 1) -> None:
@@ -187,10 +194,11 @@ def _decoded(body: bytes, content_type: str) -> str:
     """Bytes that do not decode are kept apart, to spoil only their own record."""
     header = Message()
     header["content-type"] = content_type
-    charset = "utf-16" if body[:2] in (b"\xff\xfe", b"\xfe\xff") else header.get_content_charset("utf-8")
+    charset = content_type
     try:
+        charset = "utf-16" if body[:2] in (b"\xff\xfe", b"\xfe\xff") else header.get_content_charset("utf-8")
         return body.decode(charset, "surrogateescape").removeprefix("\ufeff")
-    except (LookupError, ValueError):
+    except (LookupError, TypeError, ValueError):
         raise RequestError(400, f"Cannot read the request as {quote(charset)}. Send UTF-8.") from None
 
 
@@ -216,53 +224,61 @@ def starts_as_json(text: str) -> bool:
 def _json_record(value: Any, manifest: Manifest, as_line: bool, max_rows: int) -> Record:
     """A lone object with `text` is fast-bert's request, except in JSON Lines or with the model's other columns."""
     request = value if isinstance(value, dict) else {}
-    top_k, bound = _parameters(request, manifest)
     key = next((key for key in LIST_KEYS if key in request and key not in manifest.text_col), None)
+    top_k, bound = _parameters(request, manifest, may_be_data=as_line and not key)
     given = request[key] if key else value
     items = given if isinstance(given, list) else [given]
     _require_few(len(items), max_rows)
     objects = {place: item for place, item in enumerate(items) if isinstance(item, dict)}
     reads_pairs = manifest.text_pair_col or "text_pair" in (*manifest.text_col, *manifest.other_cols)
-    if not reads_pairs and any(item.get("text_pair") for item in objects.values()):
+    if not reads_pairs and any(item.get("text_pair") for item in (request, *objects.values())):
         raise UserError("An input has a 'text_pair', but the model was not trained on pairs. Leave it out.")
+    if key and (stray := [column for column in manifest.other_cols if column in request and column != key]):
+        raise UserError(f"{names(stray)} stands beside {quote(key)}. Put it in each input, as an object with the text.")
+    is_fast_berts = not (key or as_line) and "text" in request and TASKS[manifest.task].fast_bert_response
+    if is_fast_berts and not any(look_up(request, column) is not ABSENT for column in manifest.other_cols):
+        if not (isinstance(request["text"], str) or manifest.columns):
+            raise UserError(f"'text' must be a text, but it is {quote(request['text'])}. {FORMS}")
+        return Record([read_input(manifest, given, bound)], "pairs", top_k=top_k)
     ids = dict.fromkeys(range(len(items)), shared) if (shared := _id(request, manifest)) is not None else {}
     ids |= {place: own for place, item in objects.items() if (own := _id(item, manifest)) is not None}
     record = Record([], top_k=top_k, ids=ids)
     if isinstance(given, list):
         return replace(record, examples=list(read_inputs(manifest, items, bound)), shape="list")
-    is_fast_berts = not (key or as_line) and "text" in request and TASKS[manifest.task].fast_bert_response
-    if is_fast_berts and not any(look_up(request, column) is not ABSENT for column in manifest.other_cols):
-        if not (isinstance(request["text"], str) or manifest.columns):
-            raise UserError(f"'text' must be a text, but it is {quote(request['text'])}. {FORMS}")
-        record = replace(record, shape="pairs")
-    elif not as_line and (key or not objects):
+    if not as_line and (key or not objects):
         record = replace(record, shape="object" if objects else "text")
     return replace(record, examples=[read_input(manifest, given, bound)])
 
 
-def _parameters(request: dict[str, Any], manifest: Manifest) -> tuple[int | None, object]:
-    """top_k and max_new_tokens. BlazingText's clients send the first as `k`, under `configuration`."""
+def _parameters(request: dict[str, Any], manifest: Manifest, may_be_data: bool) -> tuple[int | None, object]:
+    """top_k and max_new_tokens. A row of a data file may have a field called parameters that is not meant for us."""
     spec, given = TASKS[manifest.task], request.get("parameters")
     if not isinstance(given, dict):
+        if given and not may_be_data:
+            raise UserError(f"parameters must be an object, but it is {quote(given)}.")
         given = {"max_new_tokens": request.get("max_new_tokens")} if spec.generates else {}
-    if isinstance(configuration := request.get("configuration"), dict) and "k" in configuration:
-        given = {"top_k": configuration["k"]} | given
+    if isinstance(blazing_text := request.get("configuration"), dict) and "k" in blazing_text:
+        given = {"top_k": None if blazing_text["k"] == -1 else blazing_text["k"]} | given
     known = ["top_k", "return_all_scores"] * spec.has_scores + ["max_new_tokens"] * spec.generates
+    done_anyway = {"do_sample": False, "function_to_apply": "sigmoid" if manifest.multi_label else "softmax"}
     for name, value in given.items():
-        if name not in known and name not in NO_EFFECT and not (name == "do_sample" and value is False):
+        if not (may_be_data or name in (*known, *NO_EFFECT) or value in (None, done_anyway.get(name))):
             takes = f"It takes {names(known)}." if known else "It takes none."
             raise UserError(f"This model has no parameter {quote(name)}.{suggestion(name, known)} {takes}")
+    if not spec.has_scores:
+        return None, given.get("max_new_tokens")
     top_k = given.get("top_k")
     if top_k is None and ("top_k" in given or given.get("return_all_scores")):
         top_k = len(manifest.labels)
     if top_k is not None and not (type(top_k) is int and top_k >= 1):
         raise UserError(f"top_k is {quote(top_k)}, but must be a whole number from 1 up, or null for all labels.")
-    return top_k, given.get("max_new_tokens")
+    return top_k, None
 
 
 def _id(item: dict[str, Any], manifest: Manifest) -> object:
     """None where there is none to echo."""
-    value = item.get("id", item.get(manifest.id_col or "id"))
+    if (value := item.get("id")) is None:
+        value = item.get(manifest.id_col or "id")
     if isinstance(value, str) and len(value) > MAX_ID_CHARACTERS:
         raise UserError(f"An id has {len(value):,} characters, and may have {MAX_ID_CHARACTERS:,}.")
     return value if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)) else None

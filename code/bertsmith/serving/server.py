@@ -51,7 +51,8 @@ def serve(model: Path, options: ServerOptions) -> None:
         with stopping.interrupting(), open_model(model) as (folder, manifest):
             if options.response_format == "huggingface" and not TASKS[manifest.task].has_scores:
                 raise UserError("response_format huggingface is for classifiers, but this is a language model.")
-            choice, version = choose_engine(folder, manifest, options.engine), model_version(folder, manifest)
+            choice = choose_engine(folder, manifest, options.engine)
+            version = model_version(folder, manifest, choice.engine)
             batcher = _load(folder, manifest, choice, options)
         answer = invocations.Invocations(manifest, options, batcher, version, choice.engine)
         chunk_mb = cache(partial(_chunk_megabytes, batcher, options, bool(choice.machine.gpus)))

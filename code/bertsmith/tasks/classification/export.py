@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from bertsmith import stopping
 from bertsmith.data.rows import Example
 from bertsmith.data.store import Tokens
-from bertsmith.data.table import Matrix
+from bertsmith.data.table import Mask, Matrix
 from bertsmith.errors import first_line, plural
 from bertsmith.models import onnx_export
 from bertsmith.models.load import load_saved_tokenizer
@@ -141,19 +141,26 @@ def _score_int8(fp32: ClassificationPipeline, int8: ClassificationPipeline, val:
         features = fp32.featurize(list(result.store.examples(rows[start : start + INT8_BLOCK])))
         errors.append([a - b for a, b in zip(int8.forward(features), fp32.forward(features), strict=True)])
 
-    def f1_macro(logit_error: Any, distance_error: Any) -> float:
+    def answers(logit_error: Any, distance_error: Any) -> tuple[Mask, Mask]:
+        """The labels, before and after abstaining."""
         logits, distances = evaluation.logits[rows] + logit_error, evaluation.distances[rows] + distance_error
-        chosen = postprocess(manifest.decisions, manifest.multi_label, logits, distances).chosen
-        return score(result.truth[picked], chosen).f1_macro
+        predictions = postprocess(manifest.decisions, manifest.multi_label, logits, distances)
+        return predictions.chosen, predictions.chosen & ~predictions.abstained[:, None]
 
-    before, after = f1_macro(0, 0), f1_macro(*map(np.concatenate, zip(*errors, strict=True)))
-    passes = before - after < MAX_INT8_LOSS
-    outcome = (
-        "so int8 is the default on a CPU" if passes else "so fp32 stays the default. To use int8, set --engine int8"
-    )
+    both = answers(0, 0), answers(*map(np.concatenate, zip(*errors, strict=True)))
+    before, after = ([score(result.truth[picked], each).f1_macro for each in side] for side in both)
+    changed, passes = int((both[0][1] != both[1][1]).any(axis=1).sum()), max(np.subtract(before, after)) < MAX_INT8_LOSS
+    outcome = "So int8 is the default on a CPU." if passes else "So fp32 stays the default; --engine int8 overrides it."
+    rough = " With so few rows, this check is rough." * (len(rows) * MAX_INT8_LOSS < 1)
     return Exported(
         "int8" if passes else "onnx",
-        f"Exported the model to ONNX. On {plural(len(rows), 'validation row')}, macro F1 is {before:.3f} in fp32 and "
-        f"{after:.3f} in int8, {outcome}.",
-        {"rows": len(rows), "f1_macro_fp32": before, "f1_macro": after, "change": after - before},
+        f"Exported the model to ONNX. On {plural(len(rows), 'validation row')}, macro F1 is {before[0]:.3f} in fp32 "
+        f"and {after[0]:.3f} in int8, which changes {plural(changed, 'answer')}. {outcome}{rough}",
+        {
+            "rows": len(rows),
+            "f1_macro_fp32": before[0],
+            "f1_macro": after[0],
+            "change": after[0] - before[0],
+            "changed_answers": changed,
+        },
     )

@@ -9,9 +9,9 @@ from safetensors.numpy import load_file
 
 from bertsmith.data.featurizer import Featurizer
 from bertsmith.data.rows import Example
-from bertsmith.data.store import TokenSource, dense
+from bertsmith.data.store import Tokens, TokenSource, dense
 from bertsmith.data.table import Mask, Matrix
-from bertsmith.errors import not_finite
+from bertsmith.errors import not_finite, plural
 from bertsmith.files import CENTROIDS, COLUMN_WEIGHTS
 from bertsmith.models.manifest import Manifest
 from bertsmith.models.onnx_runtime import OnnxModel, SavedTokenizer
@@ -51,6 +51,8 @@ class ClassificationPipeline:
 def load_onnx_pipeline(graph: Path, manifest: Manifest, workers: int = 1) -> ClassificationPipeline:
     """The graph is the transformers model. What `Classifier` and `Centroids` add to that is done here in NumPy."""
     model, root = OnnxModel(graph, manifest.max_seq_length, workers), graph.parents[1]
+    if (width := model(Tokens([np.zeros(1, int)], [np.zeros(1, int)]))[0].shape[1]) != len(manifest.labels):
+        raise ValueError(f"it gives {width} scores, but bertsmith.json has {plural(len(manifest.labels), 'label')}")
     columns = load_file(root / COLUMN_WEIGHTS) if manifest.column_features else None
     centroids = load_file(root / CENTROIDS) if manifest.decisions.needs_centroids else None
 

@@ -105,7 +105,7 @@ class TextGenerationPipeline:
     def __call__(self, examples: Sequence[Example]) -> Iterator[Prediction]:
         """A text and its continuation share the model's length. A long text loses its start, down to half of that."""
         texts, prompts, bounds, truncated = [example.text for example in examples], [], [], []
-        for example, ids in zip(examples, self._tokenize.ends(texts, self._length), strict=True):
+        for example, ids in zip(examples, self._tokenize.ends(texts, self._length, has_tail=True), strict=True):
             room = self._length - len(self._opening)
             bounds.append(min(example.max_new_tokens or NEW_TOKENS, max(room - len(ids), room // 2)))
             truncated.append(len(ids) > room - bounds[-1])
