@@ -10,6 +10,8 @@ from support.reference import update_error, weights_of
 from support.running import run
 from support.tiny import save_language_model
 
+pytestmark = pytest.mark.slow
+
 KINDS = {
     "masked": {"task": "masked_lm", "line_by_line": True},
     "causal": {"task": "causal_lm", "block_size": 48},
@@ -51,7 +53,6 @@ def test_a_stopped_job_resumes_bit_for_bit(train, tmp_path):
         assert path.read_bytes() == (tmp_path / "b" / path.relative_to(tmp_path / "a")).read_bytes(), path
 
 
-@pytest.mark.slow
 def test_replicas_and_accumulation_give_the_same_update(train, tmp_path):
     config = {"optimizer_type": "sgd", "lr": 0.1, "dropout": 0}
     train("start", epochs=0, **config).ok()

@@ -19,6 +19,8 @@ from support.reference import update_error, weights_of
 from support.running import run, running
 from support.tiny import make_tokenizer, save_model
 
+pytestmark = pytest.mark.slow
+
 EXACT = {"epochs": 1, "optimizer_type": "sgd", "lr": 0.1, "lr_schedule": "none", "dropout": 0, "global_batch_size": 10}
 ENDLESS = {"epochs": 100_000, "logging_steps": 1}
 
@@ -28,9 +30,7 @@ def start(tmp_path):
     return save_model(tmp_path / "start", labels=LABELS)
 
 
-@pytest.mark.parametrize(
-    ("in_backward", "processes"), [(0, 1), (1, 1), *(pytest.param(n, 2, marks=pytest.mark.slow) for n in (0, 1))]
-)
+@pytest.mark.parametrize(("in_backward", "processes"), [(0, 1), (1, 1), (0, 2), (1, 2)])
 def test_out_of_memory_splits_the_pass_and_keeps_the_update(data, start, tmp_path, in_backward, processes):
     run("train", data, out=tmp_path / "a", model_name=start, **EXACT).ok()
     fault = plant(planting.little_memory, 50, in_backward, in_workers=processes > 1)
@@ -115,7 +115,6 @@ def test_ctrl_c_saves_even_if_it_ended_the_logs_reader(data, bert, out):
     assert read_json(out / "results/metrics.json")["steps"] == 2
 
 
-@pytest.mark.slow
 def test_sigterm_to_the_launcher_stops_its_replicas_at_one_step(data, bert, out):
     with running("train", data, out=out, model_name=bert, processes=2, **ENDLESS) as job:
         workers = [job.wait_for("epoch=2;").worker(rank) for rank in (0, 1)]
@@ -130,10 +129,9 @@ def test_sigterm_to_the_launcher_stops_its_replicas_at_one_step(data, bert, out)
     ("number", "cause"),
     [
         (signal.SIGKILL, "Replica 1 was killed by SIGKILL"),
-        pytest.param(signal.SIGSTOP, "Replica 1 has not responded for 10 seconds", marks=pytest.mark.slow),
+        (signal.SIGSTOP, "Replica 1 has not responded for 10 seconds"),
     ],
 )
-@pytest.mark.slow
 def test_a_lost_replica_fails_the_job_with_the_cause(data, bert, out, number, cause):
     env = {"BERTSMITH_SILENCE_SECONDS": 10}
     with running("train", data, out=out, model_name=bert, processes=2, env=env, **ENDLESS) as job:

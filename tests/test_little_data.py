@@ -31,6 +31,8 @@ from support.reference import update_error, weights_of
 from support.running import check, run, run_cold
 from support.tiny import save_model, save_sentence_encoder
 
+pytestmark = pytest.mark.slow
+
 LEARNS = {"lr": 3e-3, "global_batch_size": 8, "dropout": 0}
 
 
@@ -106,7 +108,6 @@ def test_a_stop_in_a_fold_or_in_the_last_fit_resumes_bit_for_bit(tmp_path, out, 
     assert product(out) == product(tmp_path / "unbroken")
 
 
-@pytest.mark.slow
 def test_folds_and_candidates_on_two_replicas(tmp_path, bert, encoder):
     path = write_messages(tmp_path / "rows.csv", messages(45))
     job = LEARNS | {"folds": 3, "model_candidates": [str(bert), str(encoder)], "optimizer_type": "sgd", "lr": 0.05}

@@ -17,6 +17,8 @@ from support.reference import weights_of
 from support.running import check, run, run_cold
 from support.tiny import SIZES, make_tokenizer, save_model, save_sentencepiece_model
 
+pytestmark = pytest.mark.slow
+
 STANDSTILL = {"lr": 1e-30, "max_steps": 1}  # so that the saved weights are those that were loaded
 EMBEDDINGS = "embeddings.word_embeddings.weight"
 
@@ -193,7 +195,6 @@ def test_a_checkpoint_with_only_a_sentencepiece_file_trains(data, tmp_path, out,
     assert "tokenizer" not in result.stdout.partition("Data:")[2] and (out / "model/model_out/tokenizer.json").is_file()
 
 
-@pytest.mark.slow
 def test_a_hub_kernel_that_a_config_names_is_not_fetched(data, tmp_path, out, aws):
     config = save_model(tmp_path / "start") / "config.json"
     config.write_text(json.dumps(read_json(config) | {"attn_implementation": "acme/flash-attn"}))

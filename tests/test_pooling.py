@@ -14,6 +14,8 @@ from support.reference import update_error, weights_of
 from support.running import check, run
 from support.tiny import FAMILIES, save_model, save_sentence_encoder
 
+pytestmark = pytest.mark.slow
+
 VAL = [text for text, _ in messages(9, 1)]
 
 

@@ -18,6 +18,8 @@ from support.reading import read
 from support.running import run, run_cold, running
 from support.tiny import save_model
 
+pytestmark = pytest.mark.slow
+
 WHERE = {"image": IMAGE_URI, "role": ROLE, "bucket": BUCKET}
 
 
@@ -328,7 +330,6 @@ def test_a_dry_run_goes_by_the_image_tag_and_warns_of_idle_gpus(submit, data):
     assert "too small to keep 4 GPUs busy" in result.stderr and "use one ml.g5.xlarge" in result.stderr
 
 
-@pytest.mark.slow
 def test_the_template_deploys_and_its_stack_supplies_the_destination(submit, aws):
     template = (ROOT / "container/pipeline.yaml").read_text()
     aws.client("cloudformation").create_stack(
