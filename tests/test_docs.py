@@ -13,7 +13,7 @@ from support.data import ROOT
 from support.running import PATIENCE
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-NUMBER = re.compile(r"\d[\d.]*(?:e-\d+)?")
+NUMBER = re.compile(r"(?<=version )[0-9a-f]{12}|\d[\d.]*(?:e-\d+)?")
 
 
 def anchors(page):

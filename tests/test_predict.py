@@ -140,6 +140,7 @@ def test_a_pipe_in_an_archived_model_and_a_pipe_out_that_closes(trained, tmp_pat
         process.stdin.close()
         assert [process.stdout.readline().decode().split(",")[0] for _ in range(2)] == ["text", "parcel \u20ac"]
         process.stdout.close()
+        assert process.stderr.readline().startswith(b"Predicting on")
         assert (process.stderr.read(), process.wait()) == (b"", 141)
 
 
