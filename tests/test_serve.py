@@ -195,6 +195,16 @@ def test_an_object_with_the_models_columns_gets_a_prediction(tmp_path, out, bert
         endpoint.post({"text": "my parcel", "amount": 10**400}).refused(400, "must be a number")
 
 
+def test_the_limits_can_suit_an_asynchronous_or_a_serverless_endpoint(trained):
+    with serving(
+        trained / "model", env={"SAGEMAKER_MAX_PAYLOAD_IN_MB": 12, "BERTSMITH_MAX_RESPONSE_MB": 0.01}
+    ) as hosted:
+        assert len(hosted.post({"inputs": ["my parcel " * 700_000]}).json()) == 1
+        hosted.post("[" + "1," * 1_010_000 + "1]").refused(413, "may hold 1,000,000 rows")
+        hosted.post({"inputs": ["my parcel"] * 80}).refused(413, "top_k")
+        assert len(hosted.post({"inputs": ["my parcel"] * 80, "parameters": {"top_k": 1}}).json()) == 80
+
+
 def test_payloads_are_bounded_however_they_come(endpoint):
     endpoint.post("a" * (2**20 + 1), "text/plain").refused(413, "1 MB")
     endpoint.post(iter([b"a" * 2**19] * 3), "text/plain").refused(413, "1 MB")

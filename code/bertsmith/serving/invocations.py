@@ -29,6 +29,7 @@ FULL_OF_ROWS = 5  # what a request with the most rows counts as, since rows take
 CLIENT_SECONDS = 60  # for a client to send a request, or to go on reading a response
 ROOM_SECONDS = 45  # for a large request to wait for capacity
 CLIENT_GONE = 499  # nginx's status for it
+RAISE_PAYLOAD = "raise max_payload_mb (SAGEMAKER_MAX_PAYLOAD_IN_MB), as an asynchronous endpoint should"
 
 T = TypeVar("T")
 
@@ -66,7 +67,7 @@ class Invocations:
 
     async def _receive(self, request: Request, held: ExitStack) -> bytes:
         limit, stated, body = self._options.payload_bytes, int(request.headers.get("content-length", 0)), bytearray()
-        too_large = f"A request may have {limit / 2**20:g} MB. Split it, or raise max_payload_mb."
+        too_large = f"A request may have {limit / 2**20:g} MB. Split it, or {RAISE_PAYLOAD}."
         if stated > limit:
             raise RequestError(413, too_large)
         if len(self._sizes) >= self._options.max_queue:
@@ -119,11 +120,20 @@ class Invocations:
         # SageMaker passes no other header on, and clients may compare this one whole, so they have to ask.
         version = f",version={self._version}" * (headers.get(ATTRIBUTES_HEADER) == "version")
         sent = {ATTRIBUTES_HEADER: writer.attributes + version, "Content-Length": str(size := writer.file.tell())}
+        self._require_small(size)
         writer.file.seek(0)
         if size <= IN_MEMORY_BYTES:
             return Response(writer.file.read(), headers=sent, media_type=parsed.response_type)
         chunks = iter(partial(writer.file.read, IN_MEMORY_BYTES), b"")
         return StreamingResponse(chunks, headers=sent, media_type=parsed.response_type)
+
+    def _require_small(self, size: int) -> None:
+        """SageMaker would drop a larger response, and give the client no reason."""
+        if (limit := self._options.max_response_mb) and size > limit * 2**20 and not self._options.batch:
+            cause = f"The response would have {size / 2**20:.3g} MB, and may have {limit:g}"
+            raise RequestError(
+                413, f'{cause}. Send fewer rows, or ask for fewer labels with "parameters": {{"top_k": 3}}.'
+            )
 
     async def _predict(self, request: Request, writer: ResponseWriter) -> None:
         def deliver(index: int, prediction: Prediction) -> None:

@@ -16,6 +16,7 @@ VARIABLES = {
     "engine": ["BERTSMITH_ENGINE"],
     "workers": ["SAGEMAKER_MODEL_SERVER_WORKERS", "MODEL_SERVER_WORKERS"],
     "max_payload_mb": ["SAGEMAKER_MAX_PAYLOAD_IN_MB"],
+    "max_response_mb": ["BERTSMITH_MAX_RESPONSE_MB"],
     "max_queue": ["BERTSMITH_MAX_QUEUE"],
     "batch": ["SAGEMAKER_BATCH"],
     "csv_columns": ["BERTSMITH_CSV_COLUMNS"],
@@ -23,6 +24,7 @@ VARIABLES = {
     "response_format": ["BERTSMITH_RESPONSE_FORMAT"],
     "summary_seconds": ["BERTSMITH_SUMMARY_SECONDS"],
 }
+REAL_TIME_MB = 6
 CHUNKED_MB = 100  # SageMaker's own limit, for a transform job that states none
 
 
@@ -37,8 +39,10 @@ class ServerOptions(BaseModel):
     """What runs the model. `auto` is torch on a GPU, and on a CPU the ONNX export that training chose."""
     workers: Integer | None = Field(None, ge=1, le=64)
     """How many batches may run at once. Default: one per GPU, or one on a CPU."""
-    max_payload_mb: Number = Field(6, ge=0)
+    max_payload_mb: Number = Field(REAL_TIME_MB, ge=0)
     """The largest request, in megabytes. A larger one gets status 413."""
+    max_response_mb: Number | None = Field(None, gt=0)
+    """The largest response, in megabytes. A request that would get a larger one gets status 413. Default: no limit."""
     max_queue: Integer = Field(256, ge=1)
     """The most requests to hold at once. Further ones get status 503."""
     batch: Switch = False

@@ -20,7 +20,7 @@ from bertsmith.errors import UserError, first_line, names, plural, quote, sugges
 from bertsmith.models.manifest import Manifest
 from bertsmith.process import log
 from bertsmith.serving.inputs import read_input, read_inputs
-from bertsmith.serving.options import ServerOptions
+from bertsmith.serving.options import REAL_TIME_MB, ServerOptions
 from bertsmith.tasks import TASKS
 
 JSON, JSON_LINES, CSV = "application/json", "application/jsonlines", "text/csv"
@@ -88,7 +88,8 @@ class RequestParser:
         self._manifest, self._batch, self._csv = manifest, options.batch, CsvReader(manifest, options)
         # A transform cannot be told to split a chunk, so there only the payload is limited.
         scores = len(manifest.labels) or UNLABELLED_SCORES
-        self.max_rows = options.payload_bytes if options.batch else min(MAX_ROWS, MAX_SCORES // scores)
+        scale = max(1, options.payload_bytes / (REAL_TIME_MB * 2**20))
+        self.max_rows = options.payload_bytes if options.batch else int(scale * min(MAX_ROWS, MAX_SCORES // scores))
         csv.field_size_limit(max(csv.field_size_limit(), options.payload_bytes))
 
     def read(self, body: bytes, content_type: str, accept: str) -> ParsedRequest:
