@@ -269,7 +269,11 @@ def test_a_single_label_ground_truth_manifest(reading):
 def test_a_multi_label_ground_truth_manifest(reading):
     metadata = {"class-map": {"1": "delivery", "3": "staff"}, "confidence-map": {"1": 0.9, "2": 0.4}}
     lines = [{"source": f"t{n}", "topic": ids, "topic-metadata": metadata} for n, ids in enumerate([[1, 3], [3], []])]
-    assert reading(json_lines(lines), "output.manifest").classes() == ["delivery+staff", "staff", ""]
+    result = reading(json_lines(lines), "output.manifest")
+    assert result.classes() == ["delivery+staff", "staff", ""] and "any worker" not in result.warnings
+    lines[1]["topic-metadata"] = metadata | {"confidence-map": {"1": 0, "3": 0.2}}
+    result = reading(json_lines(lines), "output.manifest")
+    assert result.classes() == ["delivery+staff", "staff", ""] and "row 2: A label has a confidence" in result.warnings
 
 
 def test_typed_parquet_columns(reading):

@@ -35,6 +35,10 @@ UNACCEPTED = (
     "The label is still used as if it were right; keep only the records whose answer is accept.",
 )
 BINARY_ANSWERS = "Every record has the same label, so the answer is what there is to learn. Set label_col to answer."
+DOUBTFUL = (
+    "A label has a confidence below 0.5",
+    "Ground Truth lists every label that any worker chose, and all are used. Remove those that you do not trust.",
+)
 IGNORED = ("The answer is ignore", "It is trained as a class. If these records were skipped, remove them.")
 
 _fold = lru_cache(maxsize=4096)(normalize_name)
@@ -106,6 +110,8 @@ def _read_records(records: Callable[[], NumberedRecords], request: ReadRequest) 
         except ValueError as error:
             builder.refuse(number, *error.args)
             continue
+        if manifest and label_col and manifest.is_doubtful(record, label_col):
+            builder.warn(number, *DOUBTFUL)
         values = [look_up(record, key) for key in keys]
         if label_index is not None:
             values[label_index] = as_labels(values[label_index])
@@ -265,6 +271,14 @@ class GroundTruth:
     attributes: tuple[str, ...]  # one for each labelling job in the chain
     aliases: dict[str, str]  # so that the default text_col and label_col work
 
+    def is_doubtful(self, record: dict[str, Any], label_col: str) -> bool:
+        """A multi-label array is no consensus: it has each label that any worker chose. 0 means not computed."""
+        metadata = record.get(self.aliases.get(label_col, label_col) + METADATA_SUFFIX)
+        match metadata:
+            case {"confidence-map": dict(confidences), "class-map": dict(chosen)}:
+                return any(0 < _as_number(confidences.get(key)) < 0.5 for key in chosen)
+        return False
+
     def translate(self, record: dict[str, Any]) -> dict[str, Any]:
         """The record with names for ids. Raises ValueError with the cause and the fix."""
         if "source-ref" in record and "source" not in record:
@@ -292,6 +306,13 @@ def detect_ground_truth(records: Iterable[object]) -> GroundTruth | None:
     return GroundTruth(tuple(attributes), {alias: key for alias, key in aliases.items() if alias not in keys})
 
 
+def _as_number(value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return 0
+
+
 def _is_metadata(value: object) -> bool:
     return isinstance(value, dict) and ("class-name" in value or "class-map" in value)
 
@@ -302,7 +323,6 @@ def _class_names(ids: Any, metadata: Any) -> Any:
     if "class-name" in metadata and not isinstance(ids, list):
         return metadata["class-name"]
     try:
-        # Not confidence-map, which also lists the labels that lost the vote.
         named = [metadata["class-map"][item] for item in (ids if isinstance(ids, list) else [ids])]
     except (KeyError, TypeError):
         raise ValueError("A label's id is not in its class-map", "Export the manifest again.") from None
