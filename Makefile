@@ -10,6 +10,7 @@ COMPILER ?= no
 STACK ?= bertsmith
 
 BIN := .venv/bin
+COMMA := ,
 PIP := $(BIN)/pip --disable-pip-version-check
 
 .PHONY: demo install install-sdk3 lint test test-slow test-container test-gpu test-gpu-simulated soak bench bench-accuracy bench-decisions bench-serving \
@@ -96,15 +97,18 @@ bench-tasks: install
 bench-scale: install
 	$(BIN)/python benchmarks/scale.py $(BENCH)
 
-# The first two flags give a Docker v2 manifest; SageMaker has refused OCI ones.
+# These give a Docker v2 manifest; SageMaker has refused OCI ones. Only BuildKit knows oci-mediatypes.
+HAS_BUILDKIT = $(findstring buildx,$(shell docker buildx version 2>/dev/null))
+DOCKER_V2 = --provenance=false --output=type=docker$(if $(HAS_BUILDKIT),$(COMMA)oci-mediatypes=false)
+
 image:
-	docker build --provenance=false --output=type=docker --file container/Dockerfile --tag $(IMAGE) \
+	docker build $(DOCKER_V2) --file container/Dockerfile --tag $(IMAGE) \
 		--build-arg BUILDKIT_INLINE_CACHE=1 $(if $(CACHE_FROM),--cache-from $(CACHE_FROM)) \
 		--build-arg TORCH_VERSION=$(TORCH_VERSION) --build-arg TORCH_BUILD=$(TORCH_BUILD) \
 		--build-arg MODELS="$(MODELS)" --build-arg COMPILER=$(COMPILER) $(if $(BASE),--build-arg BASE=$(BASE)) .
 
 image-serving:
-	docker build --provenance=false --output=type=docker --file container/Dockerfile --target serving \
+	docker build $(DOCKER_V2) --file container/Dockerfile --target serving \
 		--tag $(SERVING_IMAGE) $(if $(BASE),--build-arg BASE=$(BASE)) .
 
 smoke: image-serving

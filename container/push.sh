@@ -12,9 +12,10 @@ if [[ $REPOSITORY_URI != */* ]]; then
   echo "Error: '$REPOSITORY_URI' is no repository. Set REPOSITORY_URI, or STACK to a complete stack of container/pipeline.yaml." >&2
   exit 2
 fi
-registry=${REPOSITORY_URI%%/*}
+registry=${REPOSITORY_URI%%/*} account=
 if [[ $registry =~ \.ecr\.([a-z0-9-]+)\.amazonaws\. ]]; then
   export AWS_REGION=${BASH_REMATCH[1]} AWS_DEFAULT_REGION=${BASH_REMATCH[1]}
+  account=${registry%%.*}
 fi
 commit=${CODEBUILD_RESOLVED_SOURCE_VERSION:-}
 commit=${commit:0:12}
@@ -29,16 +30,28 @@ export DOCKER_DEFAULT_PLATFORM=linux/amd64 # SageMaker's, even from an Arm lapto
 make image CACHE_FROM="$REPOSITORY_URI"
 make smoke
 
-for name in "$commit-serving" latest-serving; do
-  docker tag "$SERVING_IMAGE" "$REPOSITORY_URI:$name"
-  docker push "$REPOSITORY_URI:$name"
-done
+# push IMAGE TAG MOVING_TAG...: the moving tags follow only if SageMaker can run what the registry got.
+push() {
+  local image=$1 name type
+  shift
+  for name in "$@"; do
+    docker tag "$image" "$REPOSITORY_URI:$name"
+    docker push "$REPOSITORY_URI:$name"
+    [ "$name" = "$1" ] || continue
+    type=$(aws ecr describe-images --repository-name "${REPOSITORY_URI#*/}" --image-ids "imageTag=$name" \
+      ${account:+--registry-id "$account"} --output text --query 'imageDetails[0].imageManifestMediaType')
+    if [ "$type" != application/vnd.docker.distribution.manifest.v2+json ]; then
+      echo "Error: $REPOSITORY_URI:$name has a manifest of type $type, which SageMaker may refuse, so the tag $2 was" \
+        "not moved. Build with Docker's buildx plugin, or turn off its containerd image store." >&2
+      exit 1
+    fi
+  done
+}
+
+push "$SERVING_IMAGE" "$commit-serving" latest-serving
 echo "Pushed $REPOSITORY_URI:$commit-serving, also as latest-serving."
 
 # `submit --stack` chooses among the builds' moving tags by the instance type.
-for name in "$tag" "latest-$TORCH_BUILD" latest; do
-  docker tag "$IMAGE" "$REPOSITORY_URI:$name"
-  docker push "$REPOSITORY_URI:$name"
-done
+push "$IMAGE" "$tag" "latest-$TORCH_BUILD" latest
 echo "Pushed $REPOSITORY_URI:$tag, also as latest-$TORCH_BUILD and latest."
 [ "$TORCH_BUILD" != cpu ] || echo "That image cannot use a GPU. For one that can: make push TORCH_BUILD=cu126"

@@ -42,6 +42,11 @@ def registry(tmp_path, aws):
         headers = {"Authorization": f"Basic {token}", "Accept": f"{OCI}, {DOCKER_V2}"}
         return json.load(build_opener(ProxyHandler({})).open(Request(f"http://{ADDRESS}/v2/{path}", headers=headers)))
 
+    def describe(request):
+        manifest = get(f"{request['repositoryName']}/manifests/{request['imageIds'][0]['imageTag']}")
+        return {"imageDetails": [{"imageManifestMediaType": manifest["mediaType"]}]}
+
+    aws.answers["DescribeImages"] = describe
     command = ["docker-registry", "serve", tmp_path / "registry.yaml"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         while server.poll() is None:
@@ -81,6 +86,13 @@ def test_only_a_build_that_passes_is_pushed(aws, registry, tmp_path):
     assert failed.returncode and "multi_label is 'maybe'" in failed.stdout, failed.stdout
     assert registry("_catalog")["repositories"] == []
 
+    describe, oci = aws.answers["DescribeImages"], OCI.partition(",")[0]
+    aws.answers["DescribeImages"] = lambda _: {"imageDetails": [{"imageManifestMediaType": oci}]}
+    failed = rehearse(aws, tmp_path)
+    assert failed.returncode and f"a manifest of type {oci}" in failed.stdout, failed.stdout
+    assert not any("latest" in tag for tag in registry("bertsmith/tags/list")["tags"])
+
+    aws.answers["DescribeImages"] = describe
     passed = rehearse(aws, tmp_path)
     assert passed.returncode == 0 and "My parcel never came," in passed.stdout, passed.stdout
     serving, tag, *moving = sorted(registry("bertsmith/tags/list")["tags"])
