@@ -9,6 +9,10 @@ Parameters:
     Type: String
     Default: ""
     Description: The https URL of your clone on GitHub. Without it there is no build project, and you run `make push`.
+  ConnectionArn:
+    Type: String
+    Default: ""
+    Description: The CodeConnections connection to GitHub, which a private repository needs.
   TorchBuild:
     Type: String
     Default: cu126
@@ -21,10 +25,43 @@ Parameters:
     Type: String
     Default: public.ecr.aws/docker/library/python:3.11.13-slim-bookworm
     Description: Docker Hub limits how often CodeBuild's shared addresses may pull.
+  Subnets:
+    Type: String
+    Default: ""
+    AllowedPattern: (subnet-\w+(,subnet-\w+)*)?
+    Description: The subnets that jobs and endpoints run in, separated by commas. They need a route to S3.
+  SecurityGroups:
+    Type: String
+    Default: ""
+    AllowedPattern: (sg-\w+(,sg-\w+)*)?
+    Description: The security groups in that VPC, separated by commas.
+  KmsKeyArn:
+    Type: String
+    Default: ""
+    AllowedPattern: (arn:[\w-]+:kms:[\w-]+:\d{12}:key/[\w-]+)?
+    Description: The key that encrypts uploads, outputs and volumes. Its key policy must let IAM policies grant its use.
+  DataBucket:
+    Type: String
+    Default: ""
+    AllowedPattern: "[a-z0-9.-]*"
+    Description: The name of another bucket, whose data may be read in place.
+
+Rules:
+  WholeVpc:
+    Assertions:
+      - Assert: !Or
+          - !And [!Equals [!Ref Subnets, ""], !Equals [!Ref SecurityGroups, ""]]
+          - !And [!Not [!Equals [!Ref Subnets, ""]], !Not [!Equals [!Ref SecurityGroups, ""]]]
+        AssertDescription: Subnets and SecurityGroups go together. Give both, or neither.
 
 Conditions:
   Builds: !Not [!Equals [!Ref SourceLocation, ""]]
+  HasConnection: !Not [!Equals [!Ref ConnectionArn, ""]]
+  HasVpc: !Not [!Equals [!Ref Subnets, ""]]
+  HasKey: !Not [!Equals [!Ref KmsKeyArn, ""]]
+  HasDataBucket: !Not [!Equals [!Ref DataBucket, ""]]
 
+# Where no key or connection is given, its permissions are for an ARN that ends in /none, which matches nothing.
 Resources:
   Repository:
     Type: AWS::ECR::Repository
@@ -82,17 +119,104 @@ Resources:
               - Effect: Allow # these two cannot be narrowed to a resource
                 Action: [ecr:GetAuthorizationToken, cloudwatch:PutMetricData]
                 Resource: "*"
+              - Effect: Allow
+                Action: [s3:ListBucket, s3:GetObject]
+                Resource:
+                  - !If [HasDataBucket, !Sub "arn:${AWS::Partition}:s3:::${DataBucket}", !GetAtt Bucket.Arn]
+                  - !If [HasDataBucket, !Sub "arn:${AWS::Partition}:s3:::${DataBucket}/*", !GetAtt Bucket.Arn]
+              - Effect: Allow
+                Action: [kms:Encrypt, kms:Decrypt, kms:GenerateDataKey, kms:DescribeKey]
+                Resource: !If [HasKey, !Ref KmsKeyArn, !Sub "arn:${AWS::Partition}:kms:${AWS::Region}:${AWS::AccountId}:key/none"]
+              - Effect: Allow # for the instances' volumes
+                Action: kms:CreateGrant
+                Resource: !If [HasKey, !Ref KmsKeyArn, !Sub "arn:${AWS::Partition}:kms:${AWS::Region}:${AWS::AccountId}:key/none"]
+                Condition:
+                  Bool:
+                    kms:GrantIsForAWSResource: "true"
+
+  VpcPolicy:
+    Type: AWS::IAM::ManagedPolicy
+    Condition: HasVpc
+    Properties:
+      Description: SageMaker makes a network interface in the VPC for each instance.
+      Roles: [!Ref ExecutionRole]
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Action:
+              - ec2:CreateNetworkInterface
+              - ec2:CreateNetworkInterfacePermission
+              - ec2:DeleteNetworkInterface
+              - ec2:DeleteNetworkInterfacePermission
+              - ec2:DescribeDhcpOptions
+              - ec2:DescribeNetworkInterfaces
+              - ec2:DescribeSecurityGroups
+              - ec2:DescribeSubnets
+              - ec2:DescribeVpcs
+            Resource: "*"
 
   SubmitPolicy:
     Type: AWS::IAM::ManagedPolicy
     Properties:
+      # It serves deploy and transform too. A new description would replace the policy, which people have attached.
       Description: All that `bertsmith submit` needs. Attach it to whoever is not an administrator.
       PolicyDocument:
         Version: "2012-10-17"
         Statement:
           - Effect: Allow
-            Action: [sagemaker:CreateTrainingJob, sagemaker:DescribeTrainingJob, sagemaker:StopTrainingJob]
-            Resource: !Sub arn:${AWS::Partition}:sagemaker:${AWS::Region}:${AWS::AccountId}:training-job/bertsmith-*
+            Action:
+              - sagemaker:CreateTrainingJob
+              - sagemaker:StopTrainingJob
+              - sagemaker:CreateTransformJob
+              - sagemaker:DescribeTransformJob
+              - sagemaker:StopTransformJob
+              - sagemaker:CreateModel
+              - sagemaker:DescribeModel
+              - sagemaker:DeleteModel
+              - sagemaker:CreateEndpointConfig
+              - sagemaker:DescribeEndpointConfig
+              - sagemaker:DeleteEndpointConfig
+              - sagemaker:AddTags
+              - sagemaker:ListTags
+            Resource:
+              - !Sub arn:${AWS::Partition}:sagemaker:${AWS::Region}:${AWS::AccountId}:training-job/bertsmith-*
+              - !Sub arn:${AWS::Partition}:sagemaker:${AWS::Region}:${AWS::AccountId}:transform-job/bertsmith-*
+              - !Sub arn:${AWS::Partition}:sagemaker:${AWS::Region}:${AWS::AccountId}:model/bertsmith-*
+              - !Sub arn:${AWS::Partition}:sagemaker:${AWS::Region}:${AWS::AccountId}:endpoint-config/bertsmith-*
+          - Effect: Allow # a model may come from any job, such as a pipeline's
+            Action: sagemaker:DescribeTrainingJob
+            Resource: !Sub arn:${AWS::Partition}:sagemaker:${AWS::Region}:${AWS::AccountId}:training-job/*
+          - Effect: Allow # only with one of those configurations
+            Action: [sagemaker:CreateEndpoint, sagemaker:UpdateEndpoint]
+            Resource: !Sub arn:${AWS::Partition}:sagemaker:${AWS::Region}:${AWS::AccountId}:endpoint-config/bertsmith-*
+          - Effect: Allow # the user names an endpoint, so ours are told by their tag
+            Action: [sagemaker:CreateEndpoint, sagemaker:DescribeEndpoint, sagemaker:ListTags]
+            Resource: !Sub arn:${AWS::Partition}:sagemaker:${AWS::Region}:${AWS::AccountId}:endpoint/*
+          - Effect: Allow
+            Action: sagemaker:AddTags
+            Resource: !Sub arn:${AWS::Partition}:sagemaker:${AWS::Region}:${AWS::AccountId}:endpoint/*
+            Condition:
+              StringEquals:
+                sagemaker:TaggingAction: CreateEndpoint
+          - Effect: Allow
+            Action: [sagemaker:UpdateEndpoint, sagemaker:InvokeEndpoint, sagemaker:DeleteEndpoint, sagemaker:AddTags]
+            Resource: !Sub arn:${AWS::Partition}:sagemaker:${AWS::Region}:${AWS::AccountId}:endpoint/*
+            Condition:
+              "Null":
+                aws:ResourceTag/bertsmith:endpoint: "false"
+          - Effect: Allow # it cannot be narrowed to a resource
+            Action: sagemaker:ListModels
+            Resource: "*"
+          - Effect: Allow
+            Action:
+              - sagemaker:DescribeModelPackageGroup
+              - sagemaker:CreateModelPackageGroup
+              - sagemaker:CreateModelPackage
+              - sagemaker:AddTags
+            Resource:
+              - !Sub arn:${AWS::Partition}:sagemaker:${AWS::Region}:${AWS::AccountId}:model-package-group/*
+              - !Sub arn:${AWS::Partition}:sagemaker:${AWS::Region}:${AWS::AccountId}:model-package/*
           - Effect: Allow
             Action: iam:PassRole
             Resource: !GetAtt ExecutionRole.Arn
@@ -103,17 +227,34 @@ Resources:
             Action: s3:ListBucket
             Resource: !GetAtt Bucket.Arn
           - Effect: Allow
-            Action: [s3:GetObject, s3:PutObject, s3:AbortMultipartUpload]
+            Action: [s3:GetObject, s3:PutObject, s3:DeleteObject, s3:AbortMultipartUpload]
             Resource: !Sub ${Bucket.Arn}/*
           - Effect: Allow
             Action: [logs:DescribeLogStreams, logs:GetLogEvents]
-            Resource: !Sub arn:${AWS::Partition}:logs:${AWS::Region}:${AWS::AccountId}:log-group:/aws/sagemaker/TrainingJobs:*
+            Resource:
+              - !Sub arn:${AWS::Partition}:logs:${AWS::Region}:${AWS::AccountId}:log-group:/aws/sagemaker/TrainingJobs:*
+              - !Sub arn:${AWS::Partition}:logs:${AWS::Region}:${AWS::AccountId}:log-group:/aws/sagemaker/TransformJobs:*
+              - !Sub arn:${AWS::Partition}:logs:${AWS::Region}:${AWS::AccountId}:log-group:/aws/sagemaker/Endpoints/*
           - Effect: Allow
             Action: cloudformation:DescribeStacks
             Resource: !Ref AWS::StackId
-          - Effect: Allow # to choose the image that suits the instance type
-            Action: ecr:DescribeImages
+          - Effect: Allow # to choose the image that suits the instance type, and to register a model with it
+            Action: [ecr:DescribeImages, ecr:BatchGetImage]
             Resource: !GetAtt Repository.Arn
+          - Effect: Allow
+            Action: [s3:ListBucket, s3:GetObject]
+            Resource:
+              - !If [HasDataBucket, !Sub "arn:${AWS::Partition}:s3:::${DataBucket}", !GetAtt Bucket.Arn]
+              - !If [HasDataBucket, !Sub "arn:${AWS::Partition}:s3:::${DataBucket}/*", !GetAtt Bucket.Arn]
+          - Effect: Allow
+            Action: [kms:Decrypt, kms:GenerateDataKey, kms:DescribeKey]
+            Resource: !If [HasKey, !Ref KmsKeyArn, !Sub "arn:${AWS::Partition}:kms:${AWS::Region}:${AWS::AccountId}:key/none"]
+          - Effect: Allow # for the instances' volumes
+            Action: kms:CreateGrant
+            Resource: !If [HasKey, !Ref KmsKeyArn, !Sub "arn:${AWS::Partition}:kms:${AWS::Region}:${AWS::AccountId}:key/none"]
+            Condition:
+              Bool:
+                kms:GrantIsForAWSResource: "true"
 
   BuildLog:
     Type: AWS::Logs::LogGroup
@@ -152,10 +293,21 @@ Resources:
                   - ecr:UploadLayerPart
                   - ecr:CompleteLayerUpload
                   - ecr:PutImage
+                  - ecr:DescribeImages
                 Resource: !GetAtt Repository.Arn
               - Effect: Allow
                 Action: ecr:GetAuthorizationToken
                 Resource: "*"
+              - Effect: Allow # an older connection has the service's earlier name in its ARN
+                Action:
+                  - codeconnections:GetConnection
+                  - codeconnections:GetConnectionToken
+                  - codestar-connections:GetConnection
+                  - codestar-connections:GetConnectionToken
+                Resource: !If
+                  - HasConnection
+                  - !Ref ConnectionArn
+                  - !Sub arn:${AWS::Partition}:codeconnections:${AWS::Region}:${AWS::AccountId}:connection/none
 
   Project:
     Type: AWS::CodeBuild::Project
@@ -168,6 +320,7 @@ Resources:
         Type: GITHUB
         Location: !Ref SourceLocation
         GitCloneDepth: 1
+        Auth: !If [HasConnection, {Type: CODECONNECTIONS, Resource: !Ref ConnectionArn}, !Ref AWS::NoValue]
       Artifacts:
         Type: NO_ARTIFACTS
       Cache:
@@ -199,3 +352,12 @@ Outputs:
     Value: !Ref Bucket
   SubmitPolicy:
     Value: !Ref SubmitPolicy
+  Subnets:
+    Condition: HasVpc
+    Value: !Ref Subnets
+  SecurityGroups:
+    Condition: HasVpc
+    Value: !Ref SecurityGroups
+  KmsKey:
+    Condition: HasKey
+    Value: !Ref KmsKeyArn

@@ -59,6 +59,15 @@ def aws(aws_server):
 
 
 @pytest.fixture
+def hosting(aws):
+    from support.hosting import Hosting
+
+    with Hosting(aws) as hosting:
+        yield hosting
+    aws.assert_all_fit_the_service()
+
+
+@pytest.fixture
 def data(tmp_path):
     from support.data import write_folder
 

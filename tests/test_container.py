@@ -2,17 +2,20 @@
 
 import json
 import os
+import runpy
 import shutil
 import subprocess
 from contextlib import suppress
+from functools import partial
 from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
-from support.aws import ROLE
+from support.aws import BUCKET, ROLE, WHERE, hurry
 from support.data import LABELS, ROOT, SAMPLE, read_csv, read_json, val_scores, write_csv, write_folder, write_job
+from support.hosting import Hosting, in_docker
 from support.reference import update_error, weights_of
-from support.running import run_cold
+from support.running import predict, run, run_cold
 from support.tiny import save_model, save_sentencepiece_model
 
 pytestmark = pytest.mark.container
@@ -166,21 +169,23 @@ def test_the_sdk_deploys_predicts_and_transforms(tmp_path, out, data, bert, loca
     assert float(answered[-1]["confidence_1"]) == pytest.approx(max(expected[499 % 9].values()), abs=1e-4)
 
 
-def test_a_processing_job_evaluates_a_training_jobs_archive(tmp_path, out, trained, local_session):
+def test_a_processing_job_evaluates_a_training_jobs_archive(aws, tmp_path, trained, local_session):
     from sagemaker.processing import ProcessingInput, ProcessingOutput, Processor
 
-    shutil.make_archive(tmp_path / "archive/model", "gztar", trained / "model")
-    out.mkdir()
+    archive = shutil.make_archive(tmp_path / "model", "gztar", trained / "model")
+    for path, key in ((archive, "job/model.tar.gz"), (trained / "data/val.csv", "data/val.csv")):
+        aws.client("s3").upload_file(path, BUCKET, key)
     folder = "/opt/ml/processing"
-    Processor(ROLE, IMAGE, instance_count=1, instance_type="local", sagemaker_session=local_session).run(
+    Processor(ROLE, IMAGE, 1, "local", entrypoint=["bertsmith"], sagemaker_session=local_session).run(
         arguments=["evaluate", f"{folder}/model", f"{folder}/data/val.csv", "--out", f"{folder}/out"],
         inputs=[
-            ProcessingInput(f"file://{tmp_path}/archive", f"{folder}/model"),
-            ProcessingInput(f"file://{trained}/data", f"{folder}/data"),
+            ProcessingInput(f"s3://{BUCKET}/job/model.tar.gz", f"{folder}/model"),
+            ProcessingInput(f"s3://{BUCKET}/data/val.csv", f"{folder}/data"),
         ],
-        outputs=[ProcessingOutput(f"{folder}/out", f"file://{out}")],
+        outputs=[ProcessingOutput(f"{folder}/out", f"s3://{BUCKET}/scores")],
     )
-    job, later = read_json(trained / "results/metrics.json"), read_json(next(out.rglob("metrics.json")))
+    (later,) = (json.loads(content) for key, content in aws.objects("scores").items() if key.endswith("metrics.json"))
+    job = read_json(trained / "results/metrics.json")
     assert later["test"]["accuracy"] == job["val"]["accuracy"]
 
 
@@ -217,6 +222,40 @@ def test_the_image_serves_a_read_only_model_on_the_port_it_is_given(trained, ima
             subprocess.Popen(["docker", "stop", name], stdout=subprocess.DEVNULL)
             process.communicate(timeout=60)
     assert process.returncode == 143
+
+
+def test_the_serving_image_stands_behind_deploy_and_transform(aws, trained, out):
+    flags = WHERE | {"env": aws.env, "before": hurry}
+    with Hosting(aws, start=partial(in_docker, SERVING_IMAGE)) as hosting:
+        assert '"labels":' in run("deploy", trained / "model", name="tickets", **flags).ok().stdout
+        run("deploy", "--delete", name="tickets", **flags).ok()
+        run("transform", trained / "model", trained / "data/val.csv", out=out / "answers.jsonl", **flags).ok()
+        assert hosting.leftovers() == []
+    answers = [json.loads(line) for line in (out / "answers.jsonl").read_text().splitlines()]
+    expected = predict(trained / "model", trained / "data/val.csv")
+    assert [each["scores"] for each in answers] == [pytest.approx(each["scores"], abs=1e-4) for each in expected]
+
+
+def test_the_pipeline_example_trains_evaluates_and_refuses_a_model_below_its_gate(aws, local_session, data):
+    from sagemaker.workflow.pipeline_context import LocalPipelineSession
+
+    build = runpy.run_path(ROOT / "examples/pipeline.py")["build_pipeline"]
+    (data / "training_config.json").write_text('{"epochs": 0}')
+    aws.client("s3").upload_file(data / "training_config.json", BUCKET, "data/config/training_config.json")
+    for name in ("train.csv", "val.csv"):
+        aws.client("s3").upload_file(data / name, BUCKET, f"data/{name}")
+    session = LocalPipelineSession(local_session.boto_session, default_bucket=BUCKET)
+    session.config = local_session.config
+    pipeline = build(session, IMAGE, ROLE, f"s3://{BUCKET}/jobs")
+    pipeline.create(ROLE)
+    places = {"Train": f"s3://{BUCKET}/data/", "Test": f"s3://{BUCKET}/data/val.csv"}
+    execution = pipeline.start(places | {"MinScore": 1.1})
+    steps = {each["StepName"]: each for each in execution.list_steps()["PipelineExecutionSteps"]}
+    assert [steps.get(name, {}).get("StepStatus") for name in ("Train", "Evaluate", "Gate")] == ["Succeeded"] * 3, steps
+    assert (
+        steps["Gate"]["Metadata"]["Condition"]["Outcome"] is False
+        and "below MinScore" in steps["Refuse"]["FailureReason"]
+    )
 
 
 def test_an_entry_point_runs_in_the_image(tmp_path, out, data, bert, local_session):

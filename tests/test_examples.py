@@ -1,28 +1,37 @@
-"""`make test-slow`: the examples for the SDKs, as they stand, against moto."""
+"""`make test-slow`: the examples, and the manual's commands and code for AWS, as they stand, against moto."""
 
+import json
+import os
+import re
+import shlex
+import shutil
 import sys
+from functools import partial
 
 import pytest
+from moto.cloudformation.models import cloudformation_backends
+from werkzeug.wrappers import Response
 
 from bertsmith import METRIC_DEFINITIONS
-from support.aws import BUCKET, IMAGE_URI, ROLE, assert_fits_the_service
-from support.data import ROOT
-from support.running import run_cold
+from support.aws import BUCKET, IMAGE_URI, ROLE, assert_fits_the_service, hurry
+from support.data import LABELS, ROOT, read_csv
+from support.hosting import run_training_job
+from support.running import run, run_cold
 
 pytestmark = pytest.mark.slow
 
 SDK3 = ROOT / ".venv-sdk3/bin/python"
 # The SDK sleeps for half a minute between looks at a job.
-HURRIED = "import runpy, sys, time; time.sleep = lambda _: None; runpy.run_path(sys.argv.pop(1))"
+HURRIED = "import runpy, sys, time; time.sleep = lambda _: None; runpy.run_path(sys.argv.pop(1), {}, '__main__')"
 
 
-def run_example(name, aws, python=sys.executable):
+def run_example(name, aws, python=sys.executable, more=()):
     arguments = [ROOT / "examples" / name, IMAGE_URI, ROLE, f"s3://{BUCKET}/data/", f"s3://{BUCKET}/jobs"]
-    return run_cold(*arguments, command=[python, "-c", HURRIED], env=aws.env).ok()
+    return run_cold(*arguments, *more, command=[python, "-c", HURRIED], env=aws.env).ok()
 
 
 def test_the_estimator_trains_on_spot_and_deploys(aws):
-    aws.answers["POST"] = lambda _: {"answered": True} if aws.requests("CreateEndpoint") else None
+    aws.answers["InvokeEndpoint"] = lambda _: {"answered": True}
     assert "{'answered': True}" in run_example("estimator.py", aws).stdout
     (job,), (model,) = aws.requests("CreateTrainingJob"), aws.requests("CreateModel")
     assert_fits_the_service("CreateTrainingJob", job)
@@ -50,3 +59,79 @@ def test_the_tuner_aims_at_a_metric_that_is_defined(aws):
     aim = job["HyperParameterTuningJobConfig"]["HyperParameterTuningJobObjective"]
     assert len(defined) <= 20  # a quota, which the service model does not know
     assert aim["Type"] == "Maximize" and aim["MetricName"] in [each["Name"] for each in defined]
+
+
+def test_the_pipeline_registers_behind_its_gate(aws):
+    aws.answers["StartPipelineExecution"] = lambda _: {"PipelineExecutionArn": "started"}
+    assert "started" in run_example("pipeline.py", aws, more=[f"s3://{BUCKET}/test.csv"]).stdout
+    train, evaluate, gate = json.loads(aws.requests("CreatePipeline")[0]["PipelineDefinition"])["Steps"]
+    (register,), (refuse,) = gate["Arguments"]["IfSteps"], gate["Arguments"]["ElseSteps"]
+    assert [step["Type"] for step in (train, evaluate, register, refuse)] == [
+        "Training",
+        "Processing",
+        "RegisterModel",
+        "Fail",
+    ]
+    assert register["Arguments"]["ModelApprovalStatus"] == "PendingManualApproval"
+
+
+def blocks(language, *first):
+    """Those of every page of the manual, with the pages in `first` before the others."""
+    pages = dict.fromkeys(
+        [*(ROOT / "docs" / name for name in first), ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    )
+    return [block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
+
+
+def test_the_manuals_sdk_code_runs(aws, tmp_path):
+    code = [block for block in blocks("python", "sagemaker.md") if re.search("sagemaker|estimator|boto3", block)]
+    given = f"image_uri, role, repository = {IMAGE_URI!r}, {ROLE!r}, {IMAGE_URI.removesuffix(':latest')!r}\n"
+    (tmp_path / "manual.py").write_text(given + "\n".join(code))
+    aws.answers["InvokeEndpoint"] = lambda _: Response('[{"labels": ["delivery"]}]')
+    done = {"ProcessingJobStatus": "Completed"}  # moto's description lacks the job's resources
+    aws.answers["DescribeProcessingJob"] = lambda _: aws.requests("CreateProcessingJob")[0] | done
+    result = run_cold(tmp_path / "manual.py", command=[sys.executable, "-c", HURRIED], env=aws.env).ok()
+    aws.assert_all_fit_the_service()
+    small, gpu, asynchronous = aws.requests("CreateEndpointConfig")
+    assert gpu["ProductionVariants"][0]["InferenceAmiVersion"] and "AsyncInferenceConfig" in asynchronous
+    images = {each["ModelName"]: each["PrimaryContainer"]["Image"] for each in aws.requests("CreateModel")}
+    assert images[small["ProductionVariants"][0]["ModelName"]].endswith(":latest-serving")
+    assert "delivery" in result.stdout and aws.requests("CreateTransformJob") and aws.requests("CreateProcessingJob")
+
+
+def in_folder(folder):
+    hurry()
+    os.chdir(folder)
+
+
+def run_aws_cli(aws, arguments):
+    """Before 2.13, as on Debian, it ignores AWS_ENDPOINT_URL."""
+    run_cold(*arguments, command=["aws", "--endpoint-url", aws.url], env=aws.env, cwd=ROOT).ok()
+    for stack in cloudformation_backends["123456789012"]["us-east-1"].stacks.values():
+        stack._parse_template()  # moto works out no outputs after a change set
+        stack.output_map = stack._create_output_map()
+
+
+@pytest.mark.filterwarnings("ignore:Tried to parse AWS")
+@pytest.mark.skipif(not shutil.which("aws"), reason="needs the AWS CLI")
+def test_the_manuals_commands_run(aws, hosting, data, bert, tmp_path):
+    def train(request):
+        tiny = request | {"HyperParameters": request["HyperParameters"] | {"model_name": str(bert), "epochs": "0"}}
+        run_training_job(aws, tiny, tmp_path / request["TrainingJobName"])
+
+    aws.answers["CreateTrainingJob"] = train
+    (s3 := aws.client("s3")).create_bucket(Bucket="bucket")
+    for name, key in (("tickets.csv", "tickets/train.csv"), ("new.csv", "new/june.csv")):
+        s3.upload_file(shutil.copy(data / "train.csv", tmp_path / name), "bucket", key)
+    lines = "".join(blocks("sh", "sagemaker.md")).replace("\\\n", "").replace(".venv/bin/", "").splitlines()
+    commands = [shlex.split(line) for line in lines if re.match("aws |bertsmith (submit|deploy|transform) ", line)]
+    first, *others = (arguments for program, *arguments in commands if program == "aws")
+    run_aws_cli(aws, first)
+    for program, *arguments in commands:
+        if program == "bertsmith":
+            run(*arguments, env=aws.env, before=partial(in_folder, tmp_path)).ok()
+    assert len(commands) > 10 and read_csv(tmp_path / "answers.csv")[0]["predicted"] in LABELS
+    for arguments in others:
+        if "deploy" in arguments:  # moto cannot change a stack's conditions
+            aws.reset().answers["StartBuild"] = lambda _: {"build": {"id": "bertsmith:1"}}
+        run_aws_cli(aws, arguments)

@@ -14,7 +14,7 @@ from support.data import (
     write_imdb_job,
     write_job,
 )
-from support.running import check, run, run_cold
+from support.running import COMMAND, check, run, run_cold
 from support.tiny import save_model
 
 
@@ -115,3 +115,23 @@ def test_a_workers_error_reaches_the_failure_file(tmp_path):
     reason = (tmp_path / "output/failure").read_text()
     assert "index" in reason.splitlines()[0].lower()
     assert "ChildFailedError" not in reason
+
+
+def test_checkpoints_go_to_the_path_that_the_job_names(tmp_path, bert):
+    settings, elsewhere = {"model_name": str(bert), "epochs": "1", "folds": "0"}, tmp_path / "elsewhere"
+    for name, path in (("inside", "/opt/ml/saved"), ("outside", str(elsewhere))):
+        write_folder(write_job(tmp_path / name, settings, checkpointconfig={"LocalPath": path}))
+        assert "saves no checkpoints" not in run("train", env={"SAGEMAKER_BASE_DIR": tmp_path / name}).ok().stdout
+    assert list((tmp_path / "inside/saved").glob("step-*")) and list(elsewhere.glob("step-*"))
+    write_folder(write_job(tmp_path / "none", settings))
+    assert "saves no checkpoints" in run("train", env={"SAGEMAKER_BASE_DIR": tmp_path / "none"}).ok().stdout
+
+
+@pytest.mark.slow
+def test_a_job_downloads_to_its_volume_and_not_to_its_home(tmp_path):
+    write_folder(write_job(tmp_path, {"model_name": "google/bert_uncased_L-2_H-128_A-2", "epochs": "0", "folds": "0"}))
+    (home := tmp_path / "home").mkdir(), (volume := tmp_path / "volume").mkdir()
+    unset = ["env", "-u", "HF_HOME", "-u", "HF_HUB_CACHE", "-u", "XDG_CACHE_HOME", *COMMAND]
+    env = {"SAGEMAKER_BASE_DIR": tmp_path, "HOME": home, "TMPDIR": volume, "HF_HUB_OFFLINE": 0}
+    run_cold("train", command=unset, env=env).ok()
+    assert list(volume.rglob("config.json")) and not (home / ".cache/huggingface").exists()

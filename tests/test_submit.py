@@ -1,32 +1,31 @@
 """`bertsmith submit`, against moto."""
 
+import gzip
+import hashlib
 import json
 import re
 import shutil
 import signal
-import time
+from functools import partial
+from importlib.resources import files
 from itertools import chain, repeat
 
+import botocore.session
+import pandas as pd
 import pytest
 from werkzeug.wrappers import Response
 
 from bertsmith import METRIC_DEFINITIONS
-from support.aws import BUCKET, IMAGE_URI, ROLE, assert_fits_the_service, refusal
-from support.data import ROOT, messages, read_json, write_job, write_messages
+from bertsmith.aws.instances import LARGE_DISK_GB, own_disk_gb
+from support.aws import BUCKET, IMAGE_URI, KEY, RULES, SECRET, VPC, WHERE, assert_fits_the_service, hurry, refusal
+from support.data import messages, read_json, write_messages
 from support.forms import LAYOUTS, save
+from support.hosting import make_stack, run_training_job
 from support.reading import read
 from support.running import run, run_cold, running
 from support.tiny import save_model
 
 pytestmark = pytest.mark.slow
-
-WHERE = {"image": IMAGE_URI, "role": ROLE, "bucket": BUCKET}
-
-
-def hurry():
-    """Neither polling nor botocore's backoff waits long."""
-    sleep = time.sleep
-    time.sleep = lambda seconds: sleep(min(seconds, 0.01))
 
 
 @pytest.fixture
@@ -51,20 +50,6 @@ def describing(aws, *stages):
     aws.answers["DescribeTrainingJob"] = answer
 
 
-def run_what_was_submitted(aws, request, base):
-    """As SageMaker would: the channel from S3, the job, and its archives back."""
-    prefix = request["InputDataConfig"][0]["DataSource"]["S3DataSource"]["S3Uri"].removeprefix(f"s3://{BUCKET}/")
-    channel = write_job(base, request["HyperParameters"])
-    for name, content in aws.objects(prefix).items():
-        (channel / name).parent.mkdir(parents=True, exist_ok=True)
-        (channel / name).write_bytes(content)
-    result = run("train", env={"SAGEMAKER_BASE_DIR": base}).ok()
-    for name, folder in (("model", "model"), ("output", "output/data")):
-        archive = shutil.make_archive(base / name, "gztar", base / folder)
-        aws.client("s3").upload_file(archive, BUCKET, f"bertsmith/{request['TrainingJobName']}/output/{name}.tar.gz")
-    return result
-
-
 def test_a_job_goes_up_runs_and_comes_back(submit, aws, data, tmp_path, out, bert):
     (data / "config").mkdir()
     (data / "config/training_config.json").write_text('{"epochs": 1, "finetuned_model": "mine", "lr": 1}')
@@ -80,7 +65,7 @@ def test_a_job_goes_up_runs_and_comes_back(submit, aws, data, tmp_path, out, ber
     assert stopped.status == 130 and f"stop-training-job --training-job-name {name}" in stopped.stderr
     assert not aws.requests("StopTrainingJob") and not any("secrets" in key for key in aws.objects())
 
-    log = run_what_was_submitted(aws, request, tmp_path / "ml").stdout
+    log = run_training_job(aws, request, tmp_path / "ml").stdout
     describing(aws, {"TrainingJobStatus": "Completed"})
     again = re.search(r"bertsmith (submit --follow .*)", stopped.stderr)[1].split()
     assert "report.html" in run(*again, env=aws.env, before=hurry).ok().stdout
@@ -104,14 +89,14 @@ def test_candidates_and_descriptions_go_with_the_job(submit, aws, data, bert, tm
     models = [str(bert), str(save_model(tmp_path / "other", "roberta"))]
     submit(data, model_name=None, model_candidates=models, label_descriptions=tmp_path / "about.csv", epochs=0)
     shutil.rmtree(tmp_path / "other"), (tmp_path / "about.csv").unlink()
-    run_what_was_submitted(aws, aws.requests("CreateTrainingJob")[0], tmp_path / "ml")
+    run_training_job(aws, aws.requests("CreateTrainingJob")[0], tmp_path / "ml")
     assert len(read_json(tmp_path / "ml/output/data/metrics.json")["candidates"]) == 2
 
 
 def test_one_file_goes_without_its_neighbours_but_with_a_local_model(submit, aws, data, tmp_path):
     (data / "labels.csv").write_text("of\nanother\njob\n")
     submit(data / "train.csv", test_file="val.csv", epochs=0)
-    run_what_was_submitted(aws, aws.requests("CreateTrainingJob")[0], tmp_path / "ml")
+    run_training_job(aws, aws.requests("CreateTrainingJob")[0], tmp_path / "ml")
     assert read_json(tmp_path / "ml/output/data/metrics.json")["rows"] == {"train": 30, "val": 30, "test": 9}
 
 
@@ -127,7 +112,7 @@ def test_the_job_reads_every_file_of_a_glob(submit, aws, tmp_path, names, patter
     for seed, name in enumerate(names):
         write_messages(tmp_path / "parts" / name, messages(12, seed))
     submit(tmp_path / "parts" / pattern, epochs=0, train_size=1, **flags)
-    run_what_was_submitted(aws, aws.requests("CreateTrainingJob")[0], tmp_path / "ml")
+    run_training_job(aws, aws.requests("CreateTrainingJob")[0], tmp_path / "ml")
     assert read_json(tmp_path / "ml/output/data/metrics.json")["rows"]["train"] == 24
 
 
@@ -143,7 +128,7 @@ def test_a_local_model_goes_whole_and_alone(submit, aws, trained, tmp_path, key,
         (model / stray).write_text("{}")
     submit(epochs=0, **({"model_name": None} | {key: model / name}))
     assert not any("private" in each for each in aws.objects())
-    log = run_what_was_submitted(aws, aws.requests("CreateTrainingJob")[0], tmp_path / "ml").stdout
+    log = run_training_job(aws, aws.requests("CreateTrainingJob")[0], tmp_path / "ml").stdout
     assert "The head is new" not in log
 
 
@@ -199,7 +184,17 @@ def test_a_dry_run_prints_only_the_request_and_contacts_nothing(submit, aws, dat
         ({"instance_typ": "ml.g5.xlarge"}, "--instance-type"),
         ({"role": "SageMakerRole-for-the-whole-team"}, "--role"),
         ({"learning_rate": 1}, "Did you mean --lr?"),
-        ({"kms_key": "mine"}, "no option '--kms-key'"),
+        ({"kms_key": "my key"}, "--kms-key"),
+        ({"kms_key": "alias/mine", "instance_type": "ml.m5.xlarge"}, "the key's ARN"),
+        ({"subnets": "subnet-1a"}, "go together"),
+        ({"subnets": "sg-3c", "security_groups": "subnet-1a"}, "start with subnet-"),
+        ({"tags": "team=support"}, "JSON object"),
+        ({"tags": '{"aws:team": "a"}'}, "reserved"),
+        ({"tags": '{"team": "a;b"}'}, "--tags"),
+        ({"register": "my models"}, "--register"),
+        ({"network_isolation": "maybe"}, "unrecognized arguments: maybe"),
+        ({"model_name": "s3://tickets/model"}, "cannot be in S3"),
+        ({"instance_type": "ml.c7g.large"}, "ml.c7g.large"),
         ({"profile": "absent"}, "AWS_PROFILE"),
         ({"role": None}, "needs --role"),
         ({"bucket": "My Bucket"}, "--bucket"),
@@ -279,16 +274,6 @@ REPOSITORY = IMAGE_URI.removesuffix(":latest")
 CPU, CU126, CU130 = ([f"0123abc-torch2.13.0-{build}", f"latest-{build}"] for build in ("cpu", "cu126", "cu130"))
 
 
-def make_stack(aws, *images):
-    """Each image is a list of its tags."""
-    outputs = {name.title(): {"Value": value} for name, value in WHERE.items()}
-    template = {"Resources": {"Queue": {"Type": "AWS::SQS::Queue"}}, "Outputs": outputs}
-    aws.client("cloudformation").create_stack(StackName="mine", TemplateBody=json.dumps(template))
-    repositories = {"bertsmith": {"imageDetails": [{"imageTags": tags} for tags in images]}}
-    aws.answers["DescribeImages"] = lambda request: repositories[request["repositoryName"]]
-    return {"stack": "mine", **dict.fromkeys(WHERE)}
-
-
 @pytest.mark.parametrize(
     ("images", "named", "tag", "instance_type", "phrase"),
     [
@@ -330,12 +315,123 @@ def test_a_dry_run_goes_by_the_image_tag_and_warns_of_idle_gpus(submit, data):
     assert "too small to keep 4 GPUs busy" in result.stderr and "use one ml.g5.xlarge" in result.stderr
 
 
-def test_the_template_deploys_and_its_stack_supplies_the_destination(submit, aws):
-    template = (ROOT / "container/pipeline.yaml").read_text()
-    aws.client("cloudformation").create_stack(
-        StackName="bertsmith", TemplateBody=template, Capabilities=["CAPABILITY_IAM"]
-    )
-    submit(stack="bertsmith", **dict.fromkeys(WHERE))
+def test_a_companys_rules_reach_the_job_and_the_uploads(submit, aws, data):
+    secret = ("--env", json.dumps({"HF_TOKEN": SECRET, "DEBUG": 1}))
+    failed = {"TrainingJobStatus": "Failed", "FailureReason": f"The token {SECRET} is not valid"}
+    describing(aws, failed | {"Environment": {"HF_TOKEN": SECRET}})
+    assert "The token *** is" in submit("--follow", "earlier").stderr
+    result = submit(data, *secret, network_isolation=True, instance_type="ml.m5.xlarge", instance_count=2, **RULES)
     (request,) = aws.requests("CreateTrainingJob")
     assert_fits_the_service("CreateTrainingJob", request)
-    assert re.fullmatch(r"\d+\.dkr\.ecr\..*:latest", request["AlgorithmSpecification"]["TrainingImage"])
+    assert request["VpcConfig"] == VPC and request["Tags"] == [{"Key": "team", "Value": "support"}]
+    assert request["EnableNetworkIsolation"] and request["EnableInterContainerTrafficEncryption"]
+    assert request["OutputDataConfig"]["KmsKeyId"] == request["ResourceConfig"]["VolumeKmsKeyId"] == KEY
+    assert request["Environment"] == {"HF_TOKEN": SECRET, "DEBUG": "1"}
+    assert {aws.client("s3").head_object(Bucket=BUCKET, Key=key)["SSEKMSKeyId"] for key in aws.objects()} == {KEY}
+    assert "The token *** is not valid" in result.stderr and SECRET not in result.stdout + result.stderr
+
+    result = submit(data, "--dry-run", *secret, **RULES).ok()
+    assert SECRET not in result.stdout + result.stderr and "HF_TOKEN" in json.loads(result.stdout)["Environment"]
+    assert "VolumeKmsKeyId" not in json.loads(result.stdout)["ResourceConfig"]  # a g5 has its own disk
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--env", f"HF_TOKEN={SECRET}"],
+        ["--env", "{HF_TOKEN:", SECRET + "}"],
+        ["--env", json.dumps({"HF_TOKEN": [SECRET]})],
+        ["--env", json.dumps({"HF TOKEN": SECRET})],
+        ["--env", json.dumps({"HF_TOKEN": SECRET * 99})],
+        ["--env", "{}", json.dumps({"HF_TOKEN": SECRET})],
+        ["--evn", json.dumps({"HF_TOKEN": SECRET})],
+    ],
+)
+def test_a_malformed_env_is_refused_without_its_value(submit, aws, data, words):
+    result = submit(data, *words).refused()
+    assert SECRET not in result.stdout + result.stderr and aws.calls == []
+
+
+def test_the_volume_fits_each_disk_that_ec2_lists():
+    described = json.loads(gzip.decompress((files("moto.ec2") / "resources/instance_types.json.gz").read_bytes()))
+    offered = botocore.session.Session().get_service_model("sagemaker").shape_for("TrainingInstanceType").enum
+    known = {name: described[name[3:]] for name in offered if name[3:] in described}
+    assert len(known) > 100
+    for name, facts in known.items():
+        disk, ours = facts.get("InstanceStorageInfo", {}).get("TotalSizeInGB"), own_disk_gb(name)
+        assert ours is None if disk is None else min(disk, LARGE_DISK_GB) * 0.9 <= ours <= disk, name
+
+
+def test_the_volume_is_cut_to_the_instances_own_disk(submit, data):
+    result = submit(data, "--dry-run", instance_type="ml.g4dn.xlarge", volume_gb=500).ok()
+    assert json.loads(result.stdout)["ResourceConfig"]["VolumeSizeInGB"] == 125 and "disk of 125 GB" in result.stderr
+
+
+def put(aws, key, content):
+    aws.client("s3").put_object(Bucket=BUCKET, Key=key, Body=content)
+    return f"s3://{BUCKET}/{key}"
+
+
+@pytest.mark.parametrize("place", ["data", "data/", "data/train.csv"])
+def test_data_in_s3_is_used_in_place_beside_a_local_model(submit, aws, data, tmp_path, place):
+    for path in data.iterdir():
+        put(aws, f"data/{path.name}", path.read_bytes())
+    put(aws, "data-old/train.csv", b"not,ours\n")
+    test = put(aws, "other/later.csv", write_messages(tmp_path / "later.csv", messages(4, 2)).read_bytes())
+    submit(f"s3://{BUCKET}/{place}", test_file=test, epochs=0, folds=0)
+    assert not any(key.endswith(".csv") for key in aws.objects("bertsmith/"))
+    run_training_job(aws, aws.requests("CreateTrainingJob")[0], tmp_path / "ml")
+    rows = read_json(tmp_path / "ml/output/data/metrics.json")["rows"]
+    assert rows["test"] == 4 and rows["train"] + rows["val"] == (30 if place.endswith(".csv") else 39)
+
+
+def test_a_fault_in_s3_is_found_before_a_job_starts(submit, aws, data):
+    place = put(aws, "data/train.csv", (data / "train.csv").read_bytes())
+    submit(place, label_col="topic").refused("No column 'topic'")
+    submit(f"s3://{BUCKET}/absent").refused(f"s3://{BUCKET}/absent", "No such file or folder")
+    assert not aws.requests("CreateTrainingJob") and list(aws.objects()) == ["data/train.csv"]
+
+
+def small_sample():
+    from bertsmith.aws import sample
+
+    hurry()
+    sample.SAMPLE_BYTES = 2**17
+
+
+@pytest.mark.parametrize("name", ["train.csv", "train.csv.gz", "train.jsonl", "train.parquet"])
+def test_a_large_file_is_checked_from_a_sample_even_if_sorted_by_label(aws, bert, tmp_path, name):
+    texts = [f'row {n}, "quoted"\n{hashlib.sha256(str(n).encode()).hexdigest()}' for n in range(20_000)]
+    frame, path = pd.DataFrame({"text": texts, "label": ["early"] * 10_000 + ["late"] * 10_000}), tmp_path / name
+    writers = {"jsonl": partial(frame.to_json, orient="records", lines=True), "parquet": frame.to_parquet}
+    writers.get(path.suffix[1:], partial(frame.to_csv, index=False))(path)
+    place, flags = put(aws, name, path.read_bytes()), {"env": aws.env, "before": small_sample, "model_name": bert}
+    run("submit", place, text_col="body", **flags, **WHERE).refused("No column 'body'")
+    log = run("submit", place, out=tmp_path / "out", **flags, **WHERE).stdout
+    assert "a sample from the start" in log and len(aws.requests("CreateTrainingJob")) == 1
+    assert 0 < int(re.search(r"([\d,]+) rows", log)[1].replace(",", "")) < 10_000
+
+
+def test_a_finished_model_is_registered_with_its_scores(submit, aws, out, tmp_path):
+    aws.answers["CreateTrainingJob"] = lambda request: run_training_job(aws, request, tmp_path / "ml") and None
+    assert "pending approval" in submit(register="tickets", epochs=0, **RULES).ok().stdout
+    aws.assert_all_fit_the_service()
+    (version,), (group,) = aws.requests("CreateModelPackage"), aws.requests("CreateModelPackageGroup")
+    assert version["ModelApprovalStatus"] == "PendingManualApproval" and group["Tags"][0]["Key"] == "team"
+    stored, scores = aws.objects(), read_json(out / "results/metrics.json")["val"]
+    assert version["InferenceSpecification"]["Containers"][0]["ModelDataUrl"].split("/", 3)[3] in stored
+    statistics = json.loads(stored[version["ModelMetrics"]["ModelQuality"]["Statistics"]["S3Uri"].split("/", 3)[3]])
+    assert statistics["metrics"]["val_f1_macro"]["value"] == scores["f1_macro"]
+
+
+def test_a_failed_job_is_not_registered_and_a_missing_right_shows_at_once(submit, aws):
+    describing(aws, {"TrainingJobStatus": "Failed"})
+    assert submit(register="tickets").status == 1 and not aws.requests("CreateModelPackage")
+    aws.answers["DescribeModelPackageGroup"] = lambda _: refusal("AccessDeniedException")
+    submit(register="tickets").refused("Access is denied", "No job was started")
+    assert len(aws.requests("CreateTrainingJob")) == 1
+
+
+def test_a_token_that_expires_during_a_job_leaves_the_way_back(submit, aws):
+    describing(aws, {"TrainingJobStatus": "InProgress"}, refusal("ExpiredTokenException"))
+    submit(register="tickets").refused("aws sso login", "not affected", "--follow bertsmith-", "--register tickets")

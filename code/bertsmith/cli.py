@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from bertsmith import __version__, stopping
 from bertsmith.aws import container
-from bertsmith.aws.options import InstanceOptions, SubmitOptions
+from bertsmith.aws.options import DeployOptions, InstanceOptions, SubmitOptions, TransformOptions, flag, read_env
 from bertsmith.errors import JobError, UserError, as_job_error
 from bertsmith.files import local_outputs
 from bertsmith.process import log_error, prepare_process
@@ -25,14 +25,20 @@ from bertsmith.settings.values import SWITCH_WORDS
 
 DATA_HELP = "a training file, or a folder with train.csv; without it, the SageMaker job in /opt/ml"
 MODEL_HELP = "the model/ folder that training wrote, or its model.tar.gz"
+AWS_MODEL_HELP = "the model/ folder that training wrote, a training job's name, or a model.tar.gz here or in S3"
 OWN_FLAGS = ("--help", "--json", "--out", "--against")
 AFTER_A_STOP = {
     "predict": "The predictions are not complete.",
     "evaluate": "No results are written.",
     "serve": "The server has shut down.",
     "submit": "No job was started.",
+    "deploy": "No endpoint was created or changed.",
+    "transform": "No job was started.",
 }
-BARE_FLAGS = ("--spot", "--dry-run", "--explain")
+BARE_FLAGS = (
+    *("--spot", "--dry-run", "--explain", "--serverless", "--delete"),
+    *("--network-isolation", "--encrypt-traffic"),
+)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -57,19 +63,9 @@ def build_parser() -> argparse.ArgumentParser:
     predict.add_argument("model", metavar="MODEL", type=Path, help=MODEL_HELP)
     predict.add_argument("file", metavar="FILE", help="in any form that training reads, or plain text; - for stdin")
     predict.add_argument("--out", metavar="FILE", type=Path, help="default: standard output")
-    predict.add_argument("--format", metavar="csv|jsonl", help="default: by the name of --out, or csv")
-    predict.add_argument("--keep", metavar="COLS", help="columns to copy into the predictions, as in id,customer")
-    predict.add_argument("--top-k", metavar="N", help="how many labels to list; default: 3 in CSV, all in JSON")
     predict.add_argument("--explain", metavar="true", help="add the words that drove each answer")
     predict.add_argument("--engine", metavar="auto|torch|onnx|int8", help="default: ONNX on a CPU, torch on a GPU")
-    predict.add_argument("--max-new-tokens", metavar="N", help="for a causal language model; default: 50")
-    _list_flags(
-        predict,
-        "reading the file",
-        Settings,
-        READING_KEYS,
-        "The columns default to those that the model was trained on.",
-    )
+    _list_prediction_flags(predict)
 
     evaluate = command("evaluate", "MODEL FILE", "score a model on labelled rows, or compare two")
     evaluate.add_argument("model", metavar="MODEL", type=Path, help=MODEL_HELP)
@@ -85,11 +81,20 @@ def build_parser() -> argparse.ArgumentParser:
     _list_flags(serve, "server", ServerOptions, ServerOptions.model_fields)
 
     submit = command("submit", "DATA", "check the job, run it on SageMaker, and fetch the model")
-    submit.add_argument(
-        "data", metavar="DATA", nargs="?", type=Path, help="a training file, or a folder with train.csv"
-    )
+    submit.add_argument("data", metavar="DATA", nargs="?", help="a training file or a data folder, here or in S3")
     submit.add_argument("--out", metavar="DIR", type=Path, help="where model/ and results/ go; default: out/JOB")
     _list_settings(submit, SubmitOptions)
+
+    deploy = command("deploy", "(MODEL | --delete) --name NAME", "create, update or delete a SageMaker endpoint")
+    deploy.add_argument("model", metavar="MODEL", nargs="?", help=AWS_MODEL_HELP)
+    _list_flags(deploy, "SageMaker", DeployOptions, DeployOptions.model_fields)
+
+    transform = command("transform", "MODEL DATA --out PLACE", "predict a file with a SageMaker batch transform")
+    transform.add_argument("model", metavar="MODEL", help=AWS_MODEL_HELP)
+    transform.add_argument("data", metavar="DATA", help="a file or a folder that predict reads, here or in S3")
+    transform.add_argument("--out", metavar="PLACE", help="a file or a folder, here or in S3")
+    _list_flags(transform, "SageMaker", TransformOptions, TransformOptions.model_fields)
+    _list_prediction_flags(transform)
     return parser
 
 
@@ -104,7 +109,15 @@ def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[str, objec
         flags, rest = flag_parser.parse_known_args(words)
     except argparse.ArgumentError as error:
         parser.error(f"{error.argument_name} needs a value, as in --multi-label true")
-    options = parser.parse_args([*arguments[:1], *rest])
+    if "env" in flags:  # before argparse can quote the pieces of a secret that the shell took apart
+        try:
+            read_env(flags.env)
+        except UserError as error:
+            parser.error(error.fault.message)
+    options, stray = parser.parse_known_args([*arguments[:1], *rest])
+    if stray:
+        shown = " ".join("{...}" if "{" in word else word for word in stray)  # it may be meant for --env
+        parser.error(f"unrecognized arguments: {shown}. A flag takes one value, so a list has commas and no spaces.")
     if options.command == "train" and options.data and not options.out:
         parser.error("train DATA needs --out DIR")
     return options, {key: "--" if value == [] else value for key, value in vars(flags).items()}  # argparse drops a --
@@ -131,6 +144,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if is_job:
             container.report_failure(None)
+            container.download_to_volume()
             if container.is_script_mode():
                 return container.run_script()
         return _run(options, flags)
@@ -172,6 +186,14 @@ def _run(options: argparse.Namespace, flags: dict[str, object]) -> int:
             from bertsmith.commands.submit import submit
 
             return submit(options.data, options.out, flags)
+        case "deploy":
+            from bertsmith.commands.deploy import deploy
+
+            return deploy(options.model, flags)
+        case "transform":
+            from bertsmith.commands.transform import transform
+
+            return transform(options.model, options.data, options.out, flags)
     from bertsmith.commands.train import train
 
     return train(options.data, local_outputs(options.out) if options.out else container.job_outputs(), flags)
@@ -184,12 +206,25 @@ def _list_settings(command: argparse.ArgumentParser, sagemaker: type[BaseModel] 
             _list_flags(command, "SageMaker", sagemaker, sagemaker.model_fields)
 
 
+def _list_prediction_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--format", metavar="csv|jsonl", help="default: by the name of --out, or csv")
+    command.add_argument("--keep", metavar="COLS", help="columns to copy into the predictions, as in id,customer")
+    command.add_argument("--top-k", metavar="N", help="how many labels to list; default: 3 in CSV, all in JSON")
+    command.add_argument("--max-new-tokens", metavar="N", help="for a causal language model; default: 50")
+    remark = "The columns default to those that the model was trained on."
+    _list_flags(command, "reading the file", Settings, READING_KEYS, remark)
+
+
 def _list_flags(
     command: argparse.ArgumentParser, title: str, schema: type[BaseModel], keys: Iterable[str], remark: str = ""
 ) -> None:
     """Only for --help: `parse` takes these flags out before argparse sees them."""
     group = command.add_argument_group(title, remark or None)
     for key in keys:
-        explanation = describe(schema.model_fields[key]).replace("%", "%%").replace("`", "")
+        field = schema.model_fields[key]
+        explanation = describe(field).replace("%", "%%").replace("`", "")
         explanation = re.sub(r"\[(.*?)\]\((.*?)\)", r"\1 (docs/\2)", explanation)
-        group.add_argument("--" + key.replace("_", "-"), metavar="VALUE", default=argparse.SUPPRESS, help=explanation)
+        if (name := flag(field.alias or key)) in BARE_FLAGS:
+            group.add_argument(name, action="store_true", default=argparse.SUPPRESS, help=explanation)
+        else:
+            group.add_argument(name, metavar="VALUE", default=argparse.SUPPRESS, help=explanation)

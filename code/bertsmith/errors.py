@@ -95,9 +95,19 @@ class Findings:
     errors: list[Fault] = field(default_factory=list)
     warnings: list[Fault] = field(default_factory=list)
     notes: list[Fault] = field(default_factory=list)
+    is_sample: bool = False  # whether only some of the rows are checked
 
     def error(self, message: str, file: str | None = None, row: int | None = None) -> None:
         self.errors.append(Fault(message, file, row))
+
+    def error_of_all_rows(self, message: str, file: str | None = None) -> None:
+        """One that the rows outside a sample may put right, as in a file that is sorted by label."""
+        if self.is_sample:
+            self.warn(
+                f"In the sample{f' of {file}' if file else ''}: {message} The job will fail if that holds for all."
+            )
+        else:
+            self.error(message, file)
 
     def warn(self, message: str, file: str | None = None, row: int | None = None) -> None:
         self.warnings.append(Fault(message, file, row))

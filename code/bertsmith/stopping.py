@@ -67,6 +67,16 @@ def interrupting() -> Iterator[None]:
         _state.interrupts = False
 
 
+@contextmanager
+def again() -> Iterator[None]:
+    """For cleaning up, perhaps after a Stop: only a further signal raises one."""
+    before, _state.interrupts = _state.interrupts, True
+    try:
+        yield
+    finally:
+        _state.interrupts &= before
+
+
 def _on_signal(number: int, _frame: object) -> None:
     request(number)
     if _state.interrupts:

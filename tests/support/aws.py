@@ -7,11 +7,15 @@ import os
 import re
 import tempfile
 import threading
+import time
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import boto3
 import botocore.session
+import regex
+from botocore.config import Config
 from moto.core.model_instances import reset_model_data
 from moto.moto_api._internal import moto_api_backend
 from moto.server import DomainDispatcherApplication, create_backend_app
@@ -21,6 +25,17 @@ from werkzeug.wrappers import Response
 ROLE = "arn:aws:iam::123456789012:role/bertsmith"
 IMAGE_URI = "123456789012.dkr.ecr.us-east-1.amazonaws.com/bertsmith:latest"
 BUCKET = "tickets"
+WHERE = {"image": IMAGE_URI, "role": ROLE, "bucket": BUCKET}
+KEY = "arn:aws:kms:us-east-1:123456789012:key/1234abcd-12ab-34cd-56ef-1234567890ab"
+RULES = {"subnets": "subnet-1a,subnet-2b", "security_groups": "sg-3c", "kms_key": KEY, "tags": '{"team": "support"}'}
+VPC = {"Subnets": ["subnet-1a", "subnet-2b"], "SecurityGroupIds": ["sg-3c"]}
+SECRET = "hf_not-for-any-log"
+
+
+def hurry():
+    """Neither polling nor botocore's backoff waits long."""
+    sleep = time.sleep
+    time.sleep = lambda seconds: sleep(min(seconds, 0.01))
 
 
 def refusal(code, message="No.", status=400):
@@ -36,10 +51,12 @@ class Aws:
             **dict.fromkeys(["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"], "testing"),
             **dict.fromkeys(["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"], os.devnull),
             **dict.fromkeys(["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_STS"], self.url),
+            **dict.fromkeys(["HTTPS_PROXY", "https_proxy"], self.url),  # so that no such address is ever reached
             "AWS_DEFAULT_REGION": "us-east-1",
             "SAGEMAKER_USER_CONFIG_OVERRIDE": str(config),
         }
         self.calls, self.answers = [], {}
+        self.sent = []  # by the product alone: each call's service, operation, path and body
 
     def reset(self):
         moto_api_backend.reset()
@@ -47,18 +64,25 @@ class Aws:
         self.answers.clear()
         self.client("s3").create_bucket(Bucket=BUCKET)
         self.calls.clear()
+        self.sent.clear()
         return self
 
     def client(self, service):
-        return boto3.Session("testing", "testing", region_name="us-east-1").client(service, endpoint_url=self.url)
+        session = boto3.Session("testing", "testing", region_name="us-east-1")
+        return session.client(service, endpoint_url=self.url, config=Config(user_agent_extra="the-test"))
 
     def requests(self, operation):
         return [body for name, body in self.calls if name == operation]
 
-    def objects(self, prefix=""):
+    def assert_all_fit_the_service(self):
+        for service, operation, _, body in self.sent:
+            if service == "sagemaker":
+                assert_fits_the_service(operation, body)
+
+    def objects(self, prefix="", bucket=BUCKET):
         s3 = self.client("s3")
-        keys = [each["Key"] for each in s3.list_objects_v2(Bucket=BUCKET, Prefix=prefix).get("Contents", ())]
-        return {key.removeprefix(prefix): s3.get_object(Bucket=BUCKET, Key=key)["Body"].read() for key in keys}
+        keys = [each["Key"] for each in s3.list_objects_v2(Bucket=bucket, Prefix=prefix).get("Contents", ())]
+        return {key.removeprefix(prefix): s3.get_object(Bucket=bucket, Key=key)["Body"].read() for key in keys}
 
     def _respond(self, environ, start):
         """`answers` maps an operation, or an HTTP method, to a function of the request. None leaves it to moto."""
@@ -66,8 +90,16 @@ class Aws:
         if operation:
             content = environ["wsgi.input"].read(int(environ["CONTENT_LENGTH"]))
             environ["wsgi.input"], body = io.BytesIO(content), json.loads(content)
+        elif re.fullmatch("/endpoints/.*/invocations", environ["PATH_INFO"]):
+            content = environ["wsgi.input"].read(int(environ["CONTENT_LENGTH"]))
+            body = {"EndpointName": environ["PATH_INFO"].split("/")[2], "Body": content}
+            environ["wsgi.input"], operation = io.BytesIO(content), "InvokeEndpoint"
+            body["ContentType"] = environ.get("CONTENT_TYPE", "")
         operation = operation or environ["REQUEST_METHOD"]
         self.calls.append((operation, body))
+        signed_for = re.search(r"(\w+)/aws4_request", environ.get("HTTP_AUTHORIZATION", ""))
+        if signed_for and "the-test" not in environ["HTTP_USER_AGENT"]:
+            self.sent.append((signed_for[1], operation, environ["PATH_INFO"], body))
         answer = self.answers.get(operation, lambda _: None)(body)
         return (Response(json.dumps(answer)) if isinstance(answer, dict) else answer or self._moto)(environ, start)
 
@@ -77,16 +109,24 @@ def serving_aws():
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "sagemaker.yaml")
-        config.write_text('SchemaVersion: "1.0"\nSageMaker: {PythonSDK: {Modules: {TelemetryOptOut: true}}}\n')
+        # Without a default bucket the SDK asks STS, at an address that ignores AWS_ENDPOINT_URL.
+        modules = {"TelemetryOptOut": True, "Session": {"DefaultS3Bucket": BUCKET}}
+        config.write_text(json.dumps({"SchemaVersion": "1.0", "SageMaker": {"PythonSDK": {"Modules": modules}}}))
         aws = Aws(config)
         threading.Thread(target=aws.server.serve_forever, daemon=True).start()
         yield aws
         aws.server.shutdown()
 
 
+@cache
+def _service(name):
+    return botocore.session.Session().get_service_model(name)
+
+
 def assert_fits_the_service(operation, request):
     """Names, types and minimums by botocore's own validator; maximums, patterns and enums here."""
-    shape = botocore.session.Session().get_service_model("sagemaker").operation_model(operation).input_shape
+    service = _service("sagemaker-runtime" if operation == "InvokeEndpoint" else "sagemaker")
+    shape = service.operation_model(operation).input_shape
     botocore.validate.validate_parameters(request, shape)
     pending = [(request, shape)]
     while pending:
@@ -94,7 +134,7 @@ def assert_fits_the_service(operation, request):
         if "max" in shape.metadata:
             assert (value if isinstance(value, int | float) else len(value)) <= shape.metadata["max"], value
         if isinstance(value, str):
-            assert re.fullmatch(shape.metadata.get("pattern", ".*").replace(r"\p{L}", r"\w"), value, re.DOTALL), value
+            assert regex.fullmatch(shape.metadata.get("pattern", ".*"), value, regex.DOTALL), value
             assert value in shape.metadata.get("enum", [value])
         elif isinstance(value, list):
             pending += [(item, shape.member) for item in value]

@@ -35,9 +35,9 @@ class Reply:
 
 
 class Endpoint:
-    def __init__(self, process):
-        self.process = process.wait_for("Serving ")
-        self.host, port = re.search(r"http://(.+):(\d+)", process.log()).groups()
+    def __init__(self, process, address=None):
+        self.process = process and process.wait_for("Serving ")
+        self.host, port = (address or re.search(r"http://(.+:\d+)", process.log())[1]).rsplit(":", 1)
         self.port = int(port)
 
     def connect(self):

@@ -1,14 +1,17 @@
-"""Choosing the files that `submit` uploads: those that the job reads, laid out as its training channel."""
+"""Choosing the files that `submit` uploads: those that the job reads and that are not in S3, laid out as a channel."""
 
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from bertsmith.aws.container import FILES_CHANNEL
+from bertsmith.aws.sample import Listing
 from bertsmith.data.sources import LABEL_FILE, Part, Source, find_file, find_label_file, find_sources
 from bertsmith.errors import Findings, UserError
-from bertsmith.files import Inputs, scratch_folder
+from bertsmith.files import Inputs
 from bertsmith.models.folders import files_of_model, files_of_tokenizer
 from bertsmith.models.source import given_path
 from bertsmith.settings.schema import MODEL_KEYS, Settings
@@ -19,25 +22,40 @@ SIDE_FILES = ("config/training_config.json", "labels_metadata.json", LABEL_FILE)
 
 @dataclass
 class Bundle:
-    files: dict[str, Path] = field(default_factory=dict)  # by their place in the channel
+    in_place: Mapping[str, Listing]  # by channel: what is in S3 already
+    files: dict[str, Path] = field(default_factory=dict)  # to upload, by their place in the channel
     settings: dict[str, str] = field(default_factory=dict)  # those whose path is another one there
 
     @property
+    def channel(self) -> str:
+        return FILES_CHANNEL if "training" in self.in_place else "training"
+
+    @property
+    def prefix(self) -> str:
+        """The way to the uploaded files from the training channel, where a setting's path starts."""
+        return f"../{FILES_CHANNEL}/" * (self.channel == FILES_CHANNEL)
+
+    @property
     def size(self) -> int:
-        return sum(path.stat().st_size for path in self.files.values())
+        sizes = (size for listing in self.in_place.values() for size in listing.sizes.values())
+        return sum(sizes) + sum(path.stat().st_size for path in self.files.values())
 
 
-def gather(settings: Settings, inputs: Inputs) -> Bundle:
-    bundle, sources = Bundle(), _sources(settings, inputs)
+def gather(settings: Settings, inputs: Inputs, in_place: Mapping[str, Listing], mirror: Path) -> Bundle:
+    """`mirror` has a sample of each channel that is in place. What cannot be found has been reported, or is in S3."""
+    bundle, sources = Bundle(in_place), _sources(settings, inputs)
     for key, source in sources.items():
-        _add_source(bundle, key, source, getattr(settings, key), inputs)
+        if not _plain(source.parts[0].path).is_relative_to(mirror):
+            _add_source(bundle, key, source, getattr(settings, key), inputs)
     for key in () if settings.model_candidates else MODEL_KEYS:
-        if (name := getattr(settings, key)) and (path := given_path(key, name, inputs)):
-            _add_model(bundle, key, name, path, inputs)
+        with suppress(UserError) if "training" in in_place else nullcontext():
+            if (name := getattr(settings, key)) and (path := given_path(key, name, inputs)):
+                _add_model(bundle, key, name, path, inputs)
     _add_candidates(bundle, settings.model_candidates, inputs)
     if not inputs.train_file:
         bundle.files |= {name: inputs.folder / name for name in SIDE_FILES if (inputs.folder / name).is_file()}
-    _require_same_sources(bundle, settings, sources)
+    bundle.files = {name: path for name, path in bundle.files.items() if not _plain(path).is_relative_to(mirror)}
+    _require_same_sources(bundle, settings, sources, Inputs(mirror / "training", channels=inputs.channels))
     return bundle
 
 
@@ -45,10 +63,12 @@ def _sources(settings: Settings, inputs: Inputs) -> dict[str, Source]:
     is_corpus = TASKS[settings.task].is_corpus
     found = find_sources(settings, inputs, is_corpus, Findings())
     sources = {f"{split}_file": source for split, source in found.items()}
-    if not is_corpus and (part := find_label_file(settings, inputs, Findings())):
-        sources["label_file"] = Source(part.name, (part,))
-    if part := find_file("label_descriptions", settings, inputs, Findings()):
-        sources["label_descriptions"] = Source(part.name, (part,))
+    with suppress(UserError):
+        if not is_corpus and (part := find_label_file(settings, inputs, Findings())):
+            sources["label_file"] = Source(part.name, (part,))
+    with suppress(UserError):
+        if part := find_file("label_descriptions", settings, inputs, Findings()):
+            sources["label_descriptions"] = Source(part.name, (part,))
     return sources
 
 
@@ -65,9 +85,10 @@ def _add_source(bundle: Bundle, key: str, source: Source, given: str | None, inp
     # A glob, since a folder would be read without its Markdown and its `_name` folders.
     everything = f"{key}/**/*{'.md' if paths[0].suffix == '.md' else ''}"
     if source.parts[0].documents:
-        bundle.settings[key] = key
+        bundle.settings[key] = bundle.prefix + key
         return
-    bundle.settings[key] = (next(iter(files)) if len(files) == 1 else everything) + (sections and f"#{sections}")
+    place = next(iter(files)) if len(files) == 1 else everything
+    bundle.settings[key] = bundle.prefix + place + (sections and f"#{sections}")
 
 
 def _above_partitions(part: Part) -> Path:
@@ -86,7 +107,7 @@ def _add_model(bundle: Bundle, key: str, name: str, path: Path, inputs: Inputs) 
         return
     root = _common(_plain(each).parent for each in (path, *files))
     bundle.files |= _under(f"{key}/", files, root)
-    bundle.settings[key] = f"{key}/{_plain(path).relative_to(root).as_posix()}"
+    bundle.settings[key] = f"{bundle.prefix}{key}/{_plain(path).relative_to(root).as_posix()}"
 
 
 def _add_candidates(bundle: Bundle, names: Sequence[str], inputs: Inputs) -> None:
@@ -99,20 +120,19 @@ def _add_candidates(bundle: Bundle, names: Sequence[str], inputs: Inputs) -> Non
         bundle.settings["model_candidates"] = json.dumps([places.get(name, name) for name in names])
 
 
-def _require_same_sources(bundle: Bundle, settings: Settings, expected: Mapping[str, Source]) -> None:
+def _require_same_sources(bundle: Bundle, settings: Settings, expected: Mapping[str, Source], job: Inputs) -> None:
     """Look for the data as the job will, in a channel of links."""
 
     def files(source: Source | None) -> list[tuple[Path, str | None]]:
         return [(path.resolve(), part.section) for part in source.parts for path in part.files] if source else []
 
-    with scratch_folder() as channel:
-        for name, path in bundle.files.items():
-            (channel / name).parent.mkdir(parents=True, exist_ok=True)
-            (channel / name).symlink_to(path.resolve())
-        found = _sources(settings.model_copy(update=bundle.settings), Inputs(channel))
-        for key in (*expected, *found):
-            if files(found.get(key)) != files(expected.get(key)):
-                raise UserError(f"The job would find other files for {key}. Copy the data into one plain folder.")
+    for name, path in bundle.files.items():
+        (link := job.folder.parent / bundle.channel / name).parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(path.resolve())
+    found = _sources(settings.model_copy(update=bundle.settings), job)
+    for key in (*expected, *found):
+        if files(found.get(key)) != files(expected.get(key)):
+            raise UserError(f"The job would find other files for {key}. Copy the data into one plain folder.")
 
 
 def _stays(given: str, paths: Sequence[Path], inputs: Inputs) -> bool:

@@ -1,21 +1,33 @@
-"""Clients for AWS, and its errors in plain words."""
+"""Clients for AWS, waiting on it, and its errors in plain words."""
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import boto3
 from botocore import exceptions
 from botocore.config import Config
+from botocore.waiter import WaiterModel, create_waiter_with_client
 
-from bertsmith.aws.options import SubmitOptions
-from bertsmith.errors import JobError, UserError, first_line
+from bertsmith import stopping
+from bertsmith.aws.options import AwsOptions
+from bertsmith.errors import JobError, UserError, as_job_error
+from bertsmith.process import log
 
-RETRIES = Config(retries={"mode": "standard", "total_max_attempts": 8})  # with backoff, for throttling too
-THROTTLED = {"Throttling", "ThrottlingException", "TooManyRequestsException", "RequestLimitExceeded", "SlowDown"}
+# The retries back off, for throttling too. An endpoint has 60 seconds to answer.
+CONFIG = Config(retries={"mode": "standard", "total_max_attempts": 8}, read_timeout=70)
+POLL_SECONDS = 5
+MAX_FAILURES = 60  # in a row; a laptop may be off the network for a while
+MAX_SECONDS = 28 * 24 * 3600  # that a job may run
+HIDDEN, MIN_SECRET = "***", 8  # a shorter value, such as 1 or true, would be found all over a log
+THROTTLED = {
+    *("Throttling", "ThrottlingException", "TooManyRequestsException", "RequestLimitExceeded", "SlowDown"),
+    "ModelNotReadyException",  # a serverless endpoint's first request
+}
 DENIED = {"AccessDenied", "AccessDeniedException", "Forbidden", "403"}
 SIGNED_OUT = {
     *("ExpiredToken", "ExpiredTokenException", "InvalidAccessKeyId", "InvalidClientTokenId"),
@@ -26,6 +38,10 @@ NO_CREDENTIALS = (
     *(exceptions.NoCredentialsError, exceptions.PartialCredentialsError, exceptions.ProfileNotFound),
     *(exceptions.CredentialRetrievalError, exceptions.TokenRetrievalError, exceptions.SSOError),
 )
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_secrets: set[str] = set()
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -37,9 +53,16 @@ class Clients:
     logs: Any
     cloudformation: Any
     ecr: Any
+    runtime: Any
+
+    @property
+    def flags(self) -> list[str]:
+        """For a command that we print, so that it reaches the same account."""
+        return ["--region", self.region, *(["--profile", self.profile] if self.profile else [])]
 
 
-def connect(options: SubmitOptions) -> Clients:
+def connect(options: AwsOptions) -> Clients:
+    hide((options.env or {}).values())
     with explained("sign in"):
         # The AWS CLI reads this variable, and boto3 does not.
         session = boto3.Session(
@@ -49,8 +72,19 @@ def connect(options: SubmitOptions) -> Clients:
             raise exceptions.NoCredentialsError
         if not (region := session.region_name or region_of(options.image)):
             raise UserError("No AWS region is set. Give --region, or run `aws configure`.")
-        names = ("sagemaker", "s3", "logs", "cloudformation", "ecr")
-        return Clients(region, options.profile, *(session.client(name, region, config=RETRIES) for name in names))
+        names = ("sagemaker", "s3", "logs", "cloudformation", "ecr", "sagemaker-runtime")
+        return Clients(region, options.profile, *(session.client(name, region, config=CONFIG) for name in names))
+
+
+def hide(values: Iterable[str]) -> None:
+    _secrets.update(value for value in values if len(value) >= MIN_SECRET)
+
+
+def printable(text: str) -> str:
+    """What AWS says may quote a secret of ours, or data that would drive the terminal."""
+    for secret in sorted(_secrets, key=len, reverse=True):
+        text = text.replace(secret, HIDDEN)
+    return _CONTROLS.sub("", text)
 
 
 def region_of(image: str | None) -> str | None:
@@ -60,6 +94,62 @@ def region_of(image: str | None) -> str | None:
 
 def code_of(error: BaseException) -> str:
     return error.response.get("Error", {}).get("Code", "") if isinstance(error, exceptions.ClientError) else ""
+
+
+def is_missing(error: BaseException) -> bool:
+    """SageMaker has no code of its own for that."""
+    return _says(error, "could not find|not found|does not exist") or code_of(error) in ("ResourceNotFound", "404")
+
+
+def if_found(call: Callable[..., T], **request: object) -> T | None:
+    try:
+        return call(**request)
+    except exceptions.ClientError as error:
+        if is_missing(error):
+            return None
+        raise
+
+
+def create(call: Callable[..., object], request: dict[str, Any]) -> None:
+    """For a name that we made up. If it is taken, an attempt whose reply was lost has got through."""
+    try:
+        call(**request)
+    except exceptions.ClientError as error:
+        if not (code_of(error) == "ResourceInUse" or _says(error, "already exist")):
+            raise
+
+
+def _says(error: BaseException, pattern: str) -> bool:
+    return code_of(error).startswith("Validation") and bool(re.search(pattern, str(error), re.IGNORECASE))
+
+
+def patiently(call: Callable[[], T]) -> T:
+    """For a call that is part of a long wait, and so should outlast throttling or a lost network."""
+    for failures in range(MAX_FAILURES):
+        try:
+            return call()
+        except (exceptions.BotoCoreError, exceptions.ClientError) as error:
+            if not is_transient(error):
+                raise
+        if not failures:
+            log("Warning: AWS is throttling or out of reach. What runs there is not affected; still trying.")
+        time.sleep(POLL_SECONDS)
+    return call()
+
+
+def wait_until(clients: Clients, kind: str, name: str, statuses: Iterable[str]) -> None:
+    """`kind` is Endpoint or TransformJob. boto3's own waiters miss some final statuses, such as a failed rollback."""
+    ends = [{"state": "success", "matcher": "path", "argument": f"{kind}Status", "expected": each} for each in statuses]
+    rule = {"operation": f"Describe{kind}", "delay": POLL_SECONDS, "maxAttempts": MAX_SECONDS, "acceptors": ends}
+    waiter = create_waiter_with_client(kind, WaiterModel({"version": 2, "waiters": {kind: rule}}), clients.sagemaker)
+
+    def wait() -> None:
+        try:
+            waiter.wait(**{f"{kind}Name": name})
+        except exceptions.WaiterError as error:
+            raise exceptions.ClientError(error.last_response, f"Describe{kind}") from None
+
+    patiently(wait)
 
 
 def is_transient(error: BaseException) -> bool:
@@ -77,8 +167,23 @@ def explained(action: str, then: str = "") -> Iterator[None]:
     except (exceptions.BotoCoreError, exceptions.ClientError) as error:
         advice, status = _advice(error)
         said = error.response["Error"].get("Message") if isinstance(error, exceptions.ClientError) else None
-        cause = (said or first_line(error)).rstrip(". ")
+        cause = printable(said or str(error).strip().partition("\n")[0]).rstrip(". ")
         raise JobError(" ".join(filter(None, [f"Error: Cannot {action}: {cause}.", advice, then])), status) from None
+
+
+@contextmanager
+def undoing(undo: Callable[[], str], otherwise: str, after: type[BaseException] = BaseException) -> Iterator[None]:
+    """After a failure or a Ctrl-C, `undo` cleans up and says what is left. If it cannot, `otherwise` says so."""
+    try:
+        yield
+    except after as error:
+        outcome = otherwise
+        with suppress(stopping.Stop, JobError, exceptions.BotoCoreError, exceptions.ClientError), stopping.again():
+            outcome = undo()
+        if stopping.requested() or not isinstance(error, Exception):
+            raise stopping.Stopped(outcome) from None
+        failure = as_job_error(error)
+        raise JobError(f"{failure}\n{outcome}", failure.status) from None
 
 
 def _advice(error: Exception) -> tuple[str, int]:
@@ -86,11 +191,11 @@ def _advice(error: Exception) -> tuple[str, int]:
     if isinstance(error, NO_CREDENTIALS) or code in SIGNED_OUT:
         return f"There are no valid AWS credentials. {SIGN_IN}", 2
     if code in DENIED:
-        return "Access is denied. The SubmitPolicy of container/pipeline.yaml grants all that submit needs.", 2
+        return "Access is denied. The SubmitPolicy of container/pipeline.yaml grants all that bertsmith needs.", 2
     if code == "ResourceLimitExceeded":
         return "That is over a quota (spot has its own). Ask for more in Service Quotas, or change --instance-type.", 2
     if code == "NoSuchBucket":
-        return "Check --bucket, or create the bucket in the job's region.", 2
+        return "Check --bucket and any s3:// path, or create the bucket in the job's region.", 2
     if is_transient(error):
         return "AWS is throttling the requests. Try again later." if code in THROTTLED else "Try again later.", 1
     return "", 2 if code.startswith("Validation") else 1

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from contextlib import suppress
@@ -15,9 +16,11 @@ from bertsmith.data.sources import SPLIT_NAMES
 from bertsmith.errors import Findings, JobError, UserError, first_line, names, quote
 from bertsmith.files import Hosts, Inputs, Outputs, if_present, read_json_object
 
+ROOT = "/opt/ml"
 TRAINING_CHANNELS = ("training", "train")
-OTHER_CHANNELS = (*SPLIT_NAMES["val"], *SPLIT_NAMES["test"], "model", "code")
-
+FILES_CHANNEL = "files"  # what `submit` uploads beside data that is in S3 already
+OTHER_CHANNELS = (*SPLIT_NAMES["val"], *SPLIT_NAMES["test"], "model", "code", FILES_CHANNEL)
+CACHE_VARIABLES = ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME")
 
 INSIDE = "BERTSMITH_IN_SCRIPT"  # so that the script can itself run `bertsmith train`
 TAIL_BYTES = 900  # SageMaker shows the first 1,024 characters of the failure file
@@ -25,7 +28,7 @@ FORWARDED = (*stopping.SIGNALS, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def base_dir() -> Path:
-    return Path(os.environ.get("SAGEMAKER_BASE_DIR") or "/opt/ml")
+    return Path(os.environ.get("SAGEMAKER_BASE_DIR") or ROOT)
 
 
 def job_inputs(findings: Findings) -> Inputs:
@@ -35,7 +38,10 @@ def job_inputs(findings: Findings) -> Inputs:
     hosts, instance_type, declared = _read_config(base)
     for name, channel in declared.items():
         if channel.get("TrainingInputMode") == "Pipe":
-            raise UserError(f"The channel {name} is in Pipe mode. Set input_mode to File or FastFile.")
+            raise UserError(
+                f"The channel {name} is in Pipe mode. Set input_mode to File or FastFile. An AugmentedManifestFile "
+                "comes only in Pipe mode, so give such a manifest as a plain file, with s3_data_type S3Prefix."
+            )
         if hosts and channel.get("S3DistributionType") == "ShardedByS3Key":
             raise UserError(
                 f"The channel {name} is ShardedByS3Key, so each host has only some of its files. "
@@ -61,9 +67,25 @@ def job_inputs(findings: Findings) -> Inputs:
 
 
 def job_outputs() -> Outputs:
-    base = base_dir()
-    optional = (if_present(base / name) for name in ("checkpoints", "output/tensorboard"))
-    return Outputs(model_dir(), base / "output/data", *optional)
+    checkpoints = _synced_folder("checkpointconfig.json", "checkpoints")
+    tensorboard = _synced_folder("tensorboardoutputconfig.json", "output/tensorboard")
+    return Outputs(model_dir(), base_dir() / "output/data", checkpoints, tensorboard)
+
+
+def _synced_folder(config: str, default: str) -> Path | None:
+    """One that SageMaker copies to S3 as the job runs. The user may have chosen its path."""
+    path = base_dir() / "input/config" / config
+    chosen = read_json_object(path).get("LocalPath") if os.path.isfile(path) else None
+    if not (chosen and isinstance(chosen, str)):
+        return if_present(base_dir() / default)
+    return base_dir() / Path(chosen).relative_to(ROOT) if Path(chosen).is_relative_to(ROOT) else Path(chosen)
+
+
+def download_to_volume() -> None:
+    """The home folder is on a small root disk, and /tmp on the job's volume. Call this before importing the hub."""
+    has_cache = any(map(os.environ.get, CACHE_VARIABLES)) or os.path.isdir(os.path.expanduser("~/.cache/huggingface"))
+    if (base_dir() / "input").is_dir() and not has_cache:
+        os.environ["HF_HOME"] = str(Path(tempfile.gettempdir(), "huggingface"))
 
 
 def model_dir() -> Path:

@@ -1,38 +1,73 @@
-"""Choosing a job's image, role, bucket and instance type, from the flags and the CloudFormation stack."""
+"""Choosing the image, role, bucket and instance type, from the flags and the CloudFormation stack."""
 
 import re
+from collections.abc import Mapping
 
 from botocore.exceptions import ClientError
 
-from bertsmith.aws.clients import DENIED, Clients, code_of, connect, explained
+from bertsmith.aws.clients import DENIED, Clients, code_of, explained, region_of
 from bertsmith.aws.instances import BUILDS, DEFAULT_CPU_TYPE, DEFAULT_GPU_TYPE, count_gpus, suitable_builds
-from bertsmith.aws.options import SubmitOptions
+from bertsmith.aws.model import Model
+from bertsmith.aws.options import AwsOptions, Options, SubmitOptions, flag, with_defaults
 from bertsmith.errors import UserError, quote
 from bertsmith.process import log
 
-STACK_OUTPUTS = {"image": "Image", "role": "Role", "bucket": "Bucket"}
+SERVING = "serving"  # the build without torch
 
 
-def choose_destination(options: SubmitOptions) -> SubmitOptions:
+def for_training(clients: Clients | None, options: SubmitOptions) -> SubmitOptions:
     """Returns the options with an image, a role, a bucket and an instance type."""
-    missing = [key for key in STACK_OUTPUTS if not getattr(options, key)]
-    if missing and (options.dry_run or not options.stack):
-        other = "A dry run cannot ask a stack." if options.dry_run else "Or give --stack, as docs/sagemaker.md shows."
-        raise UserError(f"submit needs {', '.join(f'--{key}' for key in missing)}. {other}")
-    images = {}
-    if options.stack and not options.dry_run:
-        options = _with_stack(clients := connect(options), options, options.stack)
-        images = _pushed_images(clients, str(options.image)) if "image" in missing else {}
-    if not images and (build := _build_of(str(options.image))):
-        images = {build: str(options.image)}
-    if not images:
-        return options.model_copy(update={"instance_type": options.instance_type or DEFAULT_GPU_TYPE})
+    options, images = _with_stack(clients, options)
+    _require(options, "image", "role", "bucket")
+    if build_of(str(options.image)) == SERVING:
+        raise UserError("--image is the serving image, which cannot train. Give the full one.")
+    if not (images := {build: uri for build, uri in (images or _named_image(options)).items() if build != SERVING}):
+        return with_defaults(options, {"instance_type": DEFAULT_GPU_TYPE})
     return options.model_copy(update=_match(images, options.instance_type))
+
+
+def for_inference(
+    clients: Clients | None, options: Options, model: Model, earlier: Mapping[str, object], default_type: str
+) -> Options:
+    """What the flags leave open comes from the stack, and then from the endpoint that is updated or else the job."""
+    options, images = _with_stack(clients, options)
+    options = with_defaults(options, {"image": model.options.get("image")})  # which is known to open this model
+    options = with_defaults(with_defaults(options, earlier or model.options), {"bucket": model.options.get("bucket")})
+    _require(options, "image", "role")
+    if clients:
+        warn_of_region(clients, options)
+    instance_type = options.instance_type or default_type
+    if not getattr(options, "serverless", False):
+        options = options.model_copy(update={"instance_type": instance_type})
+    images = images or _named_image(options)
+    needs_torch = bool(model.manifest and not model.has_onnx) or (options.env or {}).get("BERTSMITH_ENGINE") == "torch"
+    if SERVING in images and not (needs_torch or count_gpus(instance_type)):
+        return options.model_copy(update={"image": images[SERVING]})
+    if set(images) == {SERVING}:
+        cause = "this model needs torch" if needs_torch else f"so cannot use the GPU of an {instance_type}"
+        raise UserError(f"The image is the serving one, which has no torch, and {cause}. Give --image or --stack.")
+    images.pop(SERVING, None)
+    return options.model_copy(update={"image": _match(images, instance_type)["image"]}) if images else options
+
+
+def warn_of_region(clients: Clients, options: AwsOptions) -> None:
+    if region_of(options.image) not in (None, clients.region):
+        log(f"Warning: SageMaker needs the image to be in its own region, {clients.region}, and --image is not.")
+
+
+def _require(options: AwsOptions, *keys: str) -> None:
+    if missing := [flag(key) for key in keys if not getattr(options, key)]:
+        other = "A dry run cannot ask a stack." if options.dry_run else "Or give --stack, as docs/sagemaker.md shows."
+        raise UserError(f"This needs {', '.join(missing)}. {other}")
+
+
+def _named_image(options: AwsOptions) -> dict[str, str]:
+    return {build: str(options.image)} if (build := build_of(str(options.image))) else {}
 
 
 def idles_gpus(options: SubmitOptions) -> bool:
     """Whether the image's tag shows that it cannot use the instance's GPUs."""
-    return _build_of(str(options.image)) not in (None, *suitable_builds(str(options.instance_type)))
+    return build_of(str(options.image)) not in (None, *suitable_builds(str(options.instance_type)))
 
 
 def _match(images: dict[str, str], instance_type: str | None) -> dict[str, str]:
@@ -49,7 +84,7 @@ def _match(images: dict[str, str], instance_type: str | None) -> dict[str, str]:
     preferred = (last,) if last in suitable and count_gpus(instance_type) else ()
     build = next(build for build in (*preferred, *suitable, *BUILDS) if build in images)
     if build != last and build in suitable:
-        log(f"The last push was for {last}. This job runs the {build} build, which may hold older code.")
+        log(f"The last push was for {last}. This uses the {build} build, which may hold older code.")
     if build not in suitable:
         gpus = "GPU" if count_gpus(instance_type) == 1 else "GPUs"
         push = f"run `make push TORCH_BUILD={suitable[0]}`, or " if suitable else ""
@@ -60,14 +95,22 @@ def _match(images: dict[str, str], instance_type: str | None) -> dict[str, str]:
     return {"image": images[build], "instance_type": instance_type}
 
 
-def _with_stack(clients: Clients, options: SubmitOptions, stack: str) -> SubmitOptions:
-    with explained(f"read the stack {quote(stack)}"):
-        (found,) = clients.cloudformation.describe_stacks(StackName=stack)["Stacks"]
+def _with_stack(clients: Clients | None, options: Options) -> tuple[Options, dict[str, str]]:
+    """And the stack's images by build, unless the user names an image."""
+    if not (clients and options.stack):
+        return options, {}
+    with explained(f"read the stack {quote(options.stack)}"):
+        (found,) = clients.cloudformation.describe_stacks(StackName=options.stack)["Stacks"]
     outputs = {each["OutputKey"]: each["OutputValue"] for each in found.get("Outputs", ())}
-    values = {key: getattr(options, key) or outputs.get(output) for key, output in STACK_OUTPUTS.items()}
-    if not all(values.values()):
-        raise UserError(f"The stack {quote(stack)} lacks the outputs of container/pipeline.yaml. Is it complete?")
-    return options.model_copy(update=values)
+    if not all(getattr(options, key) or outputs.get(key.title()) for key in ("image", "role", "bucket")):
+        raise UserError(
+            f"The stack {quote(options.stack)} lacks the outputs of container/pipeline.yaml. Is it complete?"
+        )
+    values: dict[str, object] = {key: outputs.get(key.title()) for key in ("image", "role", "bucket")}
+    for key, output in (("subnets", "Subnets"), ("security_groups", "SecurityGroups")):
+        values[key] = tuple(filter(None, outputs.get(output, "").split(",")))
+    images = {} if options.image else _pushed_images(clients, outputs["Image"])
+    return with_defaults(options, values | {"kms_key": outputs.get("KmsKey")}), images
 
 
 def _pushed_images(clients: Clients, latest: str) -> dict[str, str]:
@@ -82,10 +125,10 @@ def _pushed_images(clients: Clients, latest: str) -> dict[str, str]:
                 raise
             tag_sets = []
     tag_sets.sort(key=lambda tags: "latest" not in tags)
-    if tag_sets and "latest" in tag_sets[0] and not any(map(_build_of, tag_sets[0])):
+    if tag_sets and "latest" in tag_sets[0] and not any(map(build_of, tag_sets[0])):
         tag_sets = []  # pushed by hand, and newer than all that we know
     for tags in tag_sets:
-        for build in filter(None, map(_build_of, tags)):
+        for build in filter(None, map(build_of, tags)):
             if f"latest-{build}" in tags:
                 images[build] = f"{repository}:latest-{build}"
             elif "latest" in tags:  # pushed before each build had a moving tag
@@ -98,7 +141,9 @@ def _pushed_images(clients: Clients, latest: str) -> dict[str, str]:
     return images
 
 
-def _build_of(tag: str) -> str | None:
+def build_of(tag: str) -> str | None:
     """From a tag that `make push` gave, alone or at the end of a URI."""
+    if re.search(rf"(?:^|:)(?:latest|[0-9a-f]{{7,}}(?:-dirty)?)-{SERVING}$", tag):
+        return SERVING
     match = re.search(rf"(?:^|:)(?:latest|[\w-]+-torch[\d.]+)-({'|'.join(BUILDS)})$", tag)
     return match[1] if match else None

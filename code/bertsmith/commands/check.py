@@ -91,9 +91,9 @@ def _named_cluster(options: InstanceOptions) -> Cluster | None:
         if options.instance_count > 1:
             raise UserError("--instance-count needs an --instance-type, such as ml.g5.xlarge.")
         return None
-    from bertsmith.aws.submit import require_known_type
+    from bertsmith.aws.requests import require_shape
 
-    require_known_type(options.instance_type)
+    require_shape(options.instance_type, "TrainingInstanceType", "--instance-type")
     return rented(options.instance_type, options.instance_count)
 
 

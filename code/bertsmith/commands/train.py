@@ -37,6 +37,11 @@ from bertsmith.training.fingerprint import (
 if TYPE_CHECKING:
     from bertsmith.training.launch import HostGroup
 
+NO_CHECKPOINTS = (
+    "This job saves no checkpoints, so it would start again if it were interrupted. To have them, set "
+    "checkpoint_s3_uri in the SDK, or mount a folder at /opt/ml/checkpoints."
+)
+
 
 def train(data: Path | Inputs | None, outputs: Outputs, flags: Flags) -> int:
     # The SDK's local mode gives a job a terminal, but what it keeps is a log.
@@ -66,6 +71,8 @@ def train(data: Path | Inputs | None, outputs: Outputs, flags: Flags) -> int:
             job = (may_be_older and _version_1_job(prepare_as, outputs)) or prepare_as(Settings.format_version)
             if host_group and (oldest := host_group.oldest_format(job.format_version)) < job.format_version:
                 job = prepare_as(oldest)
+            if data is None and writes and not outputs.checkpoints:
+                log(NO_CHECKPOINTS)
             run = model_run_name(job)
             candidates = tuple(each.model_copy(update={"run": run}) for each in job.candidates)
             job = job.model_copy(update={"run": run, "candidates": candidates})

@@ -114,7 +114,8 @@ def _check_repeats(rows: Rows, split: str, findings: Findings) -> None:
     if len(first) == len(rows):
         return
     if len(first) == 1 and split == "train":
-        findings.error("Every row has the same text, so there is nothing to learn. Check text_col.", rows.name)
+        message = "Every row has the same text, so there is nothing to learn. Check text_col."
+        findings.error_of_all_rows(message, rows.name)
         return
     findings.note(
         f"{plural(len(rows) - len(first), 'row')} with the same text as an earlier row. The duplicates are kept.",

@@ -282,7 +282,7 @@ def _rows(
         outcome = "Predicted, but not scored." if split == "test" else "Left out."
         findings.warnings.append(table.locations.fault(np.flatnonzero(parsed.blank), cause, outcome))
     if split != "test" and (parsed.blank.all() or not (parsed.labelled.any() or findings.errors)):
-        findings.error("No row has both a text and a label.", table.name)
+        findings.error_of_all_rows("No row has both a text and a label.", table.name)
     return rows
 
 

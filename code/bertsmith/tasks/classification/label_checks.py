@@ -67,7 +67,7 @@ def check_labels(splits: Mapping[str, Rows], label_set: LabelSet, findings: Find
     if not (train := splits.get("train")):
         return
     if cause := _nothing_to_learn(train, label_set):
-        findings.error(f"{cause}, so there is nothing to learn. Add rows, or check label_col.", train.name)
+        findings.error_of_all_rows(f"{cause}, so there is nothing to learn. Add rows, or check label_col.", train.name)
         return
     _check_kind(train, label_set, findings)
     _check_spelling(list(splits.values()), label_set.all_names, findings)

@@ -1,0 +1,135 @@
+"""The model that `deploy` or `transform` is given, as a folder, a job or an archive, and its place in SageMaker."""
+
+import re
+import tarfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from bertsmith.aws.clients import Clients, create, explained, if_found
+from bertsmith.aws.options import AwsOptions
+from bertsmith.aws.requests import Request, checked, is_new_name, network, network_options, optional, tag_list
+from bertsmith.aws.s3 import S3Path, download, home, is_s3, upload
+from bertsmith.errors import UserError, quote
+from bertsmith.files import scratch_folder
+from bertsmith.models.folders import UNFINISHED, files_of_model, open_model
+from bertsmith.models.manifest import Manifest
+from bertsmith.models.onnx_runtime import GRAPHS, ONNX_FOLDER
+from bertsmith.process import log
+
+ARCHIVE = "model.tar.gz"
+RESPONSE_MB, SERVERLESS_RESPONSE_MB = 6, 4  # SageMaker's limits
+_JOB_NAME = re.compile(r"[a-zA-Z0-9](-*[a-zA-Z0-9]){0,62}")
+
+
+@dataclass(frozen=True)
+class Model:
+    manifest: Manifest | None = None  # a dry run cannot look into S3
+    has_onnx: bool = False
+    files: Mapping[str, Path] = field(default_factory=dict)  # of one on this machine, by their names in an archive
+    archive: S3Path | None = None  # of one that is in S3 already
+    options: Mapping[str, object] = field(default_factory=dict)  # those of the job that trained it
+
+    def place(self, options: AwsOptions, name: str) -> S3Path:
+        """Where the SageMaker model of that name finds it."""
+        return self.archive or home(options.bucket) / name / ARCHIVE
+
+
+def is_local(place: str) -> bool:
+    return Path(place).exists() or not (is_s3(place) or _JOB_NAME.fullmatch(place))
+
+
+@contextmanager
+def open_local(path: Path) -> Iterator[Model]:
+    with open_model(path) as (checkpoint, manifest):
+        if not manifest.finished:
+            log(UNFINISHED)
+        root = checkpoint.parent if checkpoint.name == "model_out" else checkpoint
+        paths = {*files_of_model(root), *filter(Path.is_file, map(root.joinpath, manifest.checksums))}
+        files = {each.relative_to(root).as_posix(): each for each in sorted(paths)}
+        yield Model(manifest, f"{ONNX_FOLDER}/{GRAPHS.get(manifest.engine)}" in files, files)
+
+
+@contextmanager
+def open_remote(clients: Clients | None, place: str, options: AwsOptions) -> Iterator[Model]:
+    """Downloads and checks it, since SageMaker would take minutes to find it damaged. A dry run has no clients."""
+    if is_s3(place) and not place.endswith((".tar.gz", ".tgz")):
+        raise UserError(f"SageMaker needs a model in S3 to be a .tar.gz. Give the path of its {ARCHIVE}.", place)
+    if clients is None:
+        guess = home(options.bucket or "the-jobs-bucket") / place / "output" / ARCHIVE
+        yield Model(archive=S3Path.parse(place) if is_s3(place) else guess)
+        return
+    job = None if is_s3(place) else _finished_job(clients, place)
+    archive = archive_of(job) if job else S3Path.parse(place)
+    with scratch_folder() as scratch, ExitStack() as stack:
+        with explained(f"download {archive}"):
+            if not download(clients.s3, archive, scratch / ARCHIVE):
+                raise UserError("No such archive in S3. Check MODEL.", str(archive))
+        try:
+            model = stack.enter_context(open_local(scratch / ARCHIVE))
+        except UserError as error:
+            inside = Path(error.fault.file or ARCHIVE).name
+            raise UserError(error.fault.message, str(archive) + f", {inside}" * (inside != ARCHIVE)) from None
+        if is_new_name(archive.parent.name):  # an endpoint's upload, which goes when that is updated
+            yield replace(model, options={"bucket": str(archive.parent.parent)})
+        else:
+            yield replace(model, files={}, archive=archive, options=_options_of(job) if job else {})
+
+
+def archive_of(job: Mapping[str, Any]) -> S3Path:
+    """`job` is a training job's description, or the request that starts it."""
+    if stated := job.get("ModelArtifacts", {}).get("S3ModelArtifacts"):
+        return S3Path.parse(stated)
+    return S3Path.parse(job["OutputDataConfig"]["S3OutputPath"]) / job["TrainingJobName"] / "output" / ARCHIVE
+
+
+def hosting_environment(is_serverless: bool = False) -> dict[str, str]:
+    return {"BERTSMITH_MAX_RESPONSE_MB": str(SERVERLESS_RESPONSE_MB if is_serverless else RESPONSE_MB)}
+
+
+def model_request(
+    options: AwsOptions, name: str, model: Model, environment: Mapping[str, str], tags: Mapping[str, str]
+) -> Request:
+    container = {"Image": options.image, "ModelDataUrl": str(model.place(options, name))}
+    request = {
+        "ModelName": name,
+        "ExecutionRoleArn": options.role,
+        "PrimaryContainer": container | optional(Environment={**environment, **(options.env or {})}),
+        **network(options),
+        **optional(Tags=tag_list({**(options.tags or {}), **tags})),
+    }
+    return checked("CreateModel", request)
+
+
+def create_model(clients: Clients, options: AwsOptions, model: Model, request: Request) -> None:
+    if model.files:
+        folder = model.place(options, request["ModelName"]).parent
+        with scratch_folder() as scratch, explained(f"upload the model to {folder / ''}"):
+            # Weights hardly compress, so the quickest level will do.
+            with tarfile.open(scratch / ARCHIVE, "w:gz", compresslevel=1, dereference=True) as tar:
+                for name, path in model.files.items():
+                    tar.add(path, name)
+            upload(clients.s3, {ARCHIVE: scratch / ARCHIVE}, folder, options.kms_key)
+    with explained("create the model in SageMaker"):
+        create(clients.sagemaker.create_model, request)
+
+
+def _finished_job(clients: Clients, name: str) -> Mapping[str, Any]:
+    with explained(f"find {quote(name)}, which is no folder here, among the training jobs"):
+        job = if_found(clients.sagemaker.describe_training_job, TrainingJobName=name)
+    if not job:
+        raise UserError(f"{quote(name)} is neither a folder here nor a training job in {clients.region}. Check MODEL.")
+    if job["TrainingJobStatus"] not in ("Completed", "Stopped"):
+        raise UserError(f"The job {name} is {job['TrainingJobStatus']}, so it has no model. Give one that completed.")
+    return job
+
+
+def _options_of(job: Mapping[str, Any]) -> dict[str, object]:
+    return network_options(job) | {
+        "image": job.get("AlgorithmSpecification", {}).get("TrainingImage"),
+        "role": job.get("RoleArn"),
+        "bucket": job["OutputDataConfig"]["S3OutputPath"],
+        "kms_key": job["OutputDataConfig"].get("KmsKeyId"),
+    }

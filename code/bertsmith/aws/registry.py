@@ -1,0 +1,70 @@
+"""Adding a finished job's model to the Model Registry."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from bertsmith.aws.clients import Clients, create, if_found
+from bertsmith.aws.model import hosting_environment
+from bertsmith.aws.requests import Request, checked, optional, tag_list
+from bertsmith.aws.s3 import S3Path, upload
+from bertsmith.files import METRICS, read_json_object, scratch_folder, write_json
+from bertsmith.process import log
+
+STATISTICS = "model_quality.json"
+CONTENT_TYPES = ["application/json", "application/jsonlines", "text/csv"]
+
+
+def registry_requests(
+    group: str, job: Mapping[str, Any], archive: S3Path, tags: Mapping[str, str] | None, scores: Mapping[str, float]
+) -> dict[str, Request]:
+    """`job` is the request that started it, or its description. A version cannot have tags, but shares its group's."""
+    name, key = job["TrainingJobName"], job["OutputDataConfig"].get("KmsKeyId")
+    container = {
+        "Image": job["AlgorithmSpecification"]["TrainingImage"],
+        "ModelDataUrl": str(archive),
+        "Environment": hosting_environment(),
+    }
+    statistics = {"ContentType": "application/json", "S3Uri": str(archive.parent / STATISTICS)}
+    version = {
+        "ModelPackageGroupName": group,
+        "ModelApprovalStatus": "PendingManualApproval",
+        "InferenceSpecification": {
+            "Containers": [container],
+            "SupportedContentTypes": CONTENT_TYPES,
+            "SupportedResponseMIMETypes": CONTENT_TYPES,
+        },
+        "ModelMetrics": {"ModelQuality": {"Statistics": statistics}},
+        "CustomerMetadataProperties": {"training_job": name} | {each: f"{scores[each]:.6g}" for each in scores},
+        "ClientToken": hashlib.sha256(f"{group}/{name}".encode()).hexdigest()[:36],  # so that --follow adds no second
+    }
+    requests = {
+        "CreateModelPackageGroup": {"ModelPackageGroupName": group} | optional(Tags=tag_list(tags)),
+        "CreateModelPackage": version | optional(SecurityConfig=optional(KmsKeyId=key)),
+    }
+    return {operation: checked(operation, request) for operation, request in requests.items()}
+
+
+def find_group(clients: Clients, group: str) -> Mapping[str, Any] | None:
+    return if_found(clients.sagemaker.describe_model_package_group, ModelPackageGroupName=group)
+
+
+def register(
+    clients: Clients, group: str, job: Mapping[str, Any], archive: S3Path, tags: Mapping[str, str] | None, results: Path
+) -> None:
+    metrics = read_json_object(results / METRICS)
+    scores = {
+        f"{split}_{name}": value
+        for split in ("val", "test")
+        for name, value in (metrics.get(split) or {}).items()
+        if isinstance(value, int | float)
+    }
+    requests = registry_requests(group, job, archive, tags, scores)
+    with scratch_folder() as scratch:
+        write_json(scratch / STATISTICS, {"metrics": {name: {"value": value} for name, value in scores.items()}})
+        upload(clients.s3, {STATISTICS: scratch / STATISTICS}, archive.parent, job["OutputDataConfig"].get("KmsKeyId"))
+    if not find_group(clients, group):
+        create(clients.sagemaker.create_model_package_group, requests["CreateModelPackageGroup"])
+    version = clients.sagemaker.create_model_package(**requests["CreateModelPackage"])
+    log(f"Registered {version['ModelPackageArn']}, pending approval.")

@@ -1,0 +1,141 @@
+"""Running a batch transform. The job, its model and its folder in S3 share one new name."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import ceil
+from pathlib import Path
+from typing import Any
+
+from bertsmith import stopping
+from bertsmith.aws.clients import Clients, create, explained, hide, if_found, patiently, printable, undoing, wait_until
+from bertsmith.aws.destination import build_of
+from bertsmith.aws.instances import amis, count_gpus
+from bertsmith.aws.logs import show_tail
+from bertsmith.aws.model import ARCHIVE, Model, create_model, model_request
+from bertsmith.aws.options import TransformOptions
+from bertsmith.aws.requests import Request, checked, is_new_name, optional, tag_list, volume_key
+from bertsmith.aws.s3 import S3Path, delete_folder, home, upload
+from bertsmith.errors import JobError, UserError
+from bertsmith.process import log
+from bertsmith.tasks import TASKS
+
+ENDINGS = ("Completed", "Failed", "Stopped")
+# A chunk has to be answered within the timeout, and an hour is the longest that SageMaker allows.
+CPU_PAYLOAD_MB, GPU_PAYLOAD_MB, MAX_PAYLOAD_MB, TIMEOUT_SECONDS = 1, 6, 100, 3600
+
+
+@dataclass(frozen=True)
+class Lines:
+    """What a job reads: files with a row on each line."""
+
+    content_type: str
+    count: int  # of files. SageMaker gives each to one instance
+    longest: int = 0  # line, in bytes
+    files: Mapping[str, Path] = field(default_factory=dict)  # to upload
+    in_place: tuple[S3Path, S3Path] | None = None  # or else the input and the output, which are the user's own
+
+
+def build_requests(options: TransformOptions, name: str, model: Model, lines: Lines) -> dict[str, Request]:
+    source, output = lines.in_place or (home(options.bucket) / name / side for side in ("input/", "output/"))
+    instance_type = str(options.instance_type)
+    payload_mb = max(ceil(lines.longest / 1e6), GPU_PAYLOAD_MB if count_gpus(instance_type) else CPU_PAYLOAD_MB)
+    if payload_mb > MAX_PAYLOAD_MB:
+        raise UserError(f"A row has {payload_mb} MB, and SageMaker takes {MAX_PAYLOAD_MB}. Shorten or remove it.")
+    _, ami = amis(instance_type, build_of(str(options.image)))
+    generates = model.manifest and TASKS[model.manifest.task].generates  # a megabyte of prompts would take days
+    job = {
+        "TransformJobName": name,
+        "ModelName": name,
+        "BatchStrategy": "SingleRecord" if generates else "MultiRecord",
+        "MaxPayloadInMB": payload_mb,
+        "MaxConcurrentTransforms": 1,  # a chunk keeps every core busy, and a CSV file's header has to come first
+        "ModelClientConfig": {"InvocationsTimeoutInSeconds": TIMEOUT_SECONDS, "InvocationsMaxRetries": 1},
+        "TransformInput": {
+            "DataSource": {"S3DataSource": {"S3DataType": "S3Prefix", "S3Uri": str(source)}},
+            "ContentType": lines.content_type,
+            "SplitType": "Line",
+        },
+        "TransformOutput": {"S3OutputPath": str(output), "Accept": lines.content_type, "AssembleWith": "Line"}
+        | optional(KmsKeyId=options.kms_key),
+        "DataProcessing": {"JoinSource": "Input"},
+        "TransformResources": {
+            "InstanceType": instance_type,
+            "InstanceCount": min(options.instance_count, lines.count),
+            **optional(VolumeKmsKeyId=volume_key(options), TransformAmiVersion=ami),
+        },
+        **optional(Tags=tag_list(options.tags)),
+    }
+    return {
+        "CreateModel": model_request(options, name, model, {}, {}),
+        "CreateTransformJob": checked("CreateTransformJob", job),
+    }
+
+
+def start(clients: Clients, options: TransformOptions, name: str, model: Model, lines: Lines) -> None:
+    requests = build_requests(options, name, model, lines)
+    count = requests["CreateTransformJob"]["TransformResources"]["InstanceCount"]
+    fewer = " Each instance needs a file of its own." * (count < options.instance_count)
+    log(f"The job will run {options.image} on {count} x {options.instance_type}.{fewer}")
+    folder = home(options.bucket) / name if model.files or lines.files else None
+    leftovers = f"the job and the model {name} in SageMaker" + (f", and {folder / ''}" if folder else "")
+    with undoing(lambda: _cancel(clients, name, folder), f"Any of these may be left: {leftovers}."):
+        if folder and lines.files:
+            with explained(f"upload the rows to {folder / 'input/'}"):
+                upload(clients.s3, lines.files, folder / "input", options.kms_key)
+        create_model(clients, options, model, requests["CreateModel"])
+        with explained("start the job"):
+            create(clients.sagemaker.create_transform_job, requests["CreateTransformJob"])
+
+
+def wait(clients: Clients, name: str) -> dict[str, Any]:
+    """Returns the description of a job that has completed. Any other is cleaned up."""
+    again = f"To wait for the job again, repeat the command with --follow {name}."
+
+    def cancel() -> str:
+        return _cancel(clients, name, _folder_of(clients, name))
+
+    with explained(f"wait for the job {name}", f"If it exists, it is not affected. {again}"):
+        with undoing(cancel, f"The job may still be running. {again}", after=stopping.Stop):
+            log(f"Waiting for {name}, which takes some minutes to start. Ctrl-C stops it.")
+            wait_until(clients, "TransformJob", name, ENDINGS)
+        job = patiently(lambda: clients.sagemaker.describe_transform_job(TransformJobName=name))
+    if job["TransformJobStatus"] == "Completed":
+        return job
+    with undoing(cancel, f"To remove its model and files, repeat the command with --follow {name}."):
+        if model := if_found(clients.sagemaker.describe_model, ModelName=name):  # with --follow, --env is not given
+            hide(model["PrimaryContainer"].get("Environment", {}).values())
+        show_tail(clients.logs, "TransformJobs", f"{name}/")
+        reason = printable(job.get("FailureReason") or "SageMaker gives no reason.")
+        raise JobError(f"Error: The job {job['TransformJobStatus'].lower()}: {reason}")
+
+
+def clean_up(clients: Clients, name: str) -> None:
+    with explained(f"remove the model and the files of {name}", "The predictions are complete."):
+        _remove(clients, name, _folder_of(clients, name))
+
+
+def _cancel(clients: Clients, name: str, folder: S3Path | None) -> str:
+    job = if_found(clients.sagemaker.describe_transform_job, TransformJobName=name)
+    if job and job["TransformJobStatus"] not in ENDINGS:
+        if job["TransformJobStatus"] == "InProgress":
+            clients.sagemaker.stop_transform_job(TransformJobName=name)
+        log("Stopping the job, and then removing its files. Ctrl-C leaves them.")
+        wait_until(clients, "TransformJob", name, ENDINGS)
+    _remove(clients, name, folder)
+    return "Nothing is running, and all that was uploaded is deleted again."
+
+
+def _remove(clients: Clients, name: str, folder: S3Path | None) -> None:
+    if folder:
+        delete_folder(clients.s3, folder)
+    if_found(clients.sagemaker.delete_model, ModelName=name)
+
+
+def _folder_of(clients: Clients, name: str) -> S3Path | None:
+    """Told by its name, so that nothing of the user's own is taken for it."""
+    job = clients.sagemaker.describe_transform_job(TransformJobName=name)
+    model = if_found(clients.sagemaker.describe_model, ModelName=name)
+    places = [job["TransformInput"]["DataSource"]["S3DataSource"]["S3Uri"]]
+    places += [model["PrimaryContainer"]["ModelDataUrl"]] if model else []
+    folders = (path.parent for path in map(S3Path.parse, places) if path.name in ("input", ARCHIVE))
+    return next((folder for folder in folders if folder.name == name and is_new_name(name)), None)

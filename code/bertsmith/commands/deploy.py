@@ -1,0 +1,77 @@
+"""`bertsmith deploy`, and the first steps of `transform`, which are the same."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from pathlib import Path
+
+from bertsmith import stopping
+from bertsmith.aws import deploy as endpoints
+from bertsmith.aws.clients import Clients, connect
+from bertsmith.aws.destination import for_inference
+from bertsmith.aws.instances import DEFAULT_ENDPOINT_TYPE
+from bertsmith.aws.model import Model, is_local, open_local, open_remote
+from bertsmith.aws.options import AwsOptions, DeployOptions, flag, split_flags
+from bertsmith.aws.requests import print_requests, require_valid
+from bertsmith.commands.prepare import Flags
+from bertsmith.errors import UserError
+from bertsmith.models.manifest import Manifest
+from bertsmith.process import log_error
+
+
+def deploy(place: str | None, flags: Flags) -> int:
+    options, _ = split_flags(DeployOptions, "deploy", flags)
+    if not (options.name and (place or options.delete)):
+        raise UserError("Give MODEL and --name, as in: bertsmith deploy out/model --name tickets --stack bertsmith")
+    require_valid(options, name="EndpointName", instance_type="ProductionVariantInstanceType", env="EnvironmentMap")
+    _require_one_kind(options, set(flags))
+    if options.delete and options.dry_run:
+        log_error("That would be followed by its models, configurations and uploads, which a dry run cannot look for.")
+        print_requests({"DeleteEndpoint": {"EndpointName": options.name}})
+        return 0
+    with stopping.interrupting():
+        if options.delete:
+            endpoints.delete(connect(options), options.name)
+            return 0
+        with opened(str(place), options) as (clients, model):
+            current = endpoints.find_deployment(clients, options) if clients else None
+            options = for_inference(clients, options, model, current.options if current else {}, DEFAULT_ENDPOINT_TYPE)
+            _require_one_kind(options, set(flags))
+            if clients and model.manifest:
+                endpoints.deploy(clients, options, model, current, _trial_request(model.manifest))
+                return 0
+            requests = endpoints.build_requests(options, model, current)
+    print_requests(requests)
+    return 0
+
+
+@contextmanager
+def opened(place: str, options: AwsOptions) -> Iterator[tuple[Clients | None, Model]]:
+    """A dry run has no clients, and keeps standard output for its requests."""
+    with redirect_stdout(sys.stderr) if options.dry_run else nullcontext():
+        if is_local(place):
+            with open_local(Path(place)) as model:
+                yield None if options.dry_run else connect(options), model
+        else:
+            clients = None if options.dry_run else connect(options)
+            with open_remote(clients, place, options) as model:
+                yield clients, model
+
+
+def _require_one_kind(options: DeployOptions, given: set[str]) -> None:
+    """With neither flag, an endpoint that exists may yet turn out to be serverless."""
+    if options.serverless:
+        if misplaced := {"instance_type", "instance_count"} & given:
+            raise UserError(f"A serverless endpoint has no instances. Leave out {flag(min(misplaced))}.")
+        if options.subnets or options.network_isolation:
+            raise UserError(
+                "A serverless endpoint can have neither a VPC nor network isolation, which the flags, the stack or the "
+                "job ask for. Use --instance-type, or add --subnets '' --security-groups '' --network-isolation false."
+            )
+    elif options.instance_type and (misplaced := {"memory_gb", "max_concurrency"} & given):
+        raise UserError(f"{flag(min(misplaced))} is for a serverless endpoint. Add --serverless, or leave it out.")
+
+
+def _trial_request(manifest: Manifest) -> object:
+    text = f"Is this {manifest.mask_token or 'endpoint'} working?"
+    return {"inputs": [{"text": text, "text_pair": "Yes, it is."} if manifest.text_pair_col else text]}
