@@ -367,17 +367,12 @@ def test_the_volume_is_cut_to_the_instances_own_disk(submit, data):
     assert json.loads(result.stdout)["ResourceConfig"]["VolumeSizeInGB"] == 125 and "disk of 125 GB" in result.stderr
 
 
-def put(aws, key, content):
-    aws.client("s3").put_object(Bucket=BUCKET, Key=key, Body=content)
-    return f"s3://{BUCKET}/{key}"
-
-
 @pytest.mark.parametrize("place", ["data", "data/", "data/train.csv"])
 def test_data_in_s3_is_used_in_place_beside_a_local_model(submit, aws, data, tmp_path, place):
     for path in data.iterdir():
-        put(aws, f"data/{path.name}", path.read_bytes())
-    put(aws, "data-old/train.csv", b"not,ours\n")
-    test = put(aws, "other/later.csv", write_messages(tmp_path / "later.csv", messages(4, 2)).read_bytes())
+        aws.put(f"data/{path.name}", path.read_bytes())
+    aws.put("data-old/train.csv", b"not,ours\n")
+    test = aws.put("other/later.csv", write_messages(tmp_path / "later.csv", messages(4, 2)).read_bytes())
     submit(f"s3://{BUCKET}/{place}", test_file=test, epochs=0, folds=0)
     assert not any(key.endswith(".csv") for key in aws.objects("bertsmith/"))
     run_training_job(aws, aws.requests("CreateTrainingJob")[0], tmp_path / "ml")
@@ -386,7 +381,7 @@ def test_data_in_s3_is_used_in_place_beside_a_local_model(submit, aws, data, tmp
 
 
 def test_a_fault_in_s3_is_found_before_a_job_starts(submit, aws, data):
-    place = put(aws, "data/train.csv", (data / "train.csv").read_bytes())
+    place = aws.put("data/train.csv", (data / "train.csv").read_bytes())
     submit(place, label_col="topic").refused("No column 'topic'")
     submit(f"s3://{BUCKET}/absent").refused(f"s3://{BUCKET}/absent", "No such file or folder")
     assert not aws.requests("CreateTrainingJob") and list(aws.objects()) == ["data/train.csv"]
@@ -405,7 +400,7 @@ def test_a_large_file_is_checked_from_a_sample_even_if_sorted_by_label(aws, bert
     frame, path = pd.DataFrame({"text": texts, "label": ["early"] * 10_000 + ["late"] * 10_000}), tmp_path / name
     writers = {"jsonl": partial(frame.to_json, orient="records", lines=True), "parquet": frame.to_parquet}
     writers.get(path.suffix[1:], partial(frame.to_csv, index=False))(path)
-    place, flags = put(aws, name, path.read_bytes()), {"env": aws.env, "before": small_sample, "model_name": bert}
+    place, flags = aws.put(name, path.read_bytes()), {"env": aws.env, "before": small_sample, "model_name": bert}
     run("submit", place, text_col="body", **flags, **WHERE).refused("No column 'body'")
     log = run("submit", place, out=tmp_path / "out", **flags, **WHERE).stdout
     assert "a sample from the start" in log and len(aws.requests("CreateTrainingJob")) == 1

@@ -35,11 +35,6 @@ def transform(aws, hosting, trained, rows, out):
     return transform
 
 
-def put(aws, key, content):
-    aws.client("s3").put_object(Bucket=BUCKET, Key=key, Body=content)
-    return f"s3://{BUCKET}/{key}"
-
-
 def assert_same_predictions(path, expected):
     pd.testing.assert_frame_equal(pd.read_csv(path, dtype={0: str}), pd.read_csv(expected, dtype={0: str}), atol=1e-4)
 
@@ -70,7 +65,7 @@ def test_pairs_and_columns_reach_the_model(transform, bert, tmp_path, out, text_
 
 def test_a_workbook_in_s3_gives_a_file_in_s3(transform, aws, hosting, tmp_path):
     pd.DataFrame({"ticket": ["a", "b"], "text": ["my parcel", "a refund"]}).to_excel(tmp_path / "new.xlsx", index=False)
-    place = put(aws, "new.xlsx", (tmp_path / "new.xlsx").read_bytes())
+    place = aws.put("new.xlsx", (tmp_path / "new.xlsx").read_bytes())
     transform(data=place, out=f"s3://{BUCKET}/answers.jsonl", id_col="ticket").ok()
     assert [json.loads(line)["ticket"] for line in aws.objects()["answers.jsonl"].splitlines()] == ["a", "b"]
     assert hosting.leftovers() == ["answers.jsonl", "new.xlsx"]
@@ -78,7 +73,7 @@ def test_a_workbook_in_s3_gives_a_file_in_s3(transform, aws, hosting, tmp_path):
 
 def test_a_folder_in_s3_is_used_in_place(transform, aws, hosting, tmp_path):
     for part in "ab":
-        put(aws, f"new/{part}.csv", "ticket,text\n" + "".join(f"{part}{n},my parcel {n}\n" for n in range(20)))
+        aws.put(f"new/{part}.csv", "ticket,text\n" + "".join(f"{part}{n},my parcel {n}\n" for n in range(20)))
     transform(data=f"s3://{BUCKET}/new", out=f"s3://{BUCKET}/answers").ok()
     assert hosting.leftovers() == ["answers/a.csv.out", "answers/b.csv.out", "new/a.csv", "new/b.csv"]
     (tmp_path / "b.csv").write_bytes(aws.objects()["answers/b.csv.out"])
@@ -96,7 +91,7 @@ def test_a_folder_in_s3_is_used_in_place(transform, aws, hosting, tmp_path):
     ],
 )
 def test_what_sagemaker_would_misread_in_place_is_refused(transform, aws, hosting, name, content, phrase):
-    transform(data=put(aws, name, content), out=f"s3://{BUCKET}/answers/").refused(phrase, "predictions.csv")
+    transform(data=aws.put(name, content), out=f"s3://{BUCKET}/answers/").refused(phrase, "predictions.csv")
     assert hosting.leftovers() == [name]
 
 
@@ -171,7 +166,7 @@ def test_a_job_is_picked_up_after_an_expired_token_but_only_with_its_own_rows(tr
 
 @pytest.mark.parametrize("place", ["s3://absent/answers.csv", "s3://absent/answers/"])
 def test_a_place_that_cannot_be_written_is_refused_before_the_job(transform, aws, hosting, place):
-    transform(data=put(aws, "new.csv", "text\na\n"), out=place).refused(
+    transform(data=aws.put("new.csv", "text\na\n"), out=place).refused(
         "Cannot write to s3://absent", "No job was started"
     )
     assert hosting.leftovers() == ["new.csv"]

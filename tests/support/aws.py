@@ -79,6 +79,10 @@ class Aws:
             if service == "sagemaker":
                 assert_fits_the_service(operation, body)
 
+    def put(self, key, content):
+        self.client("s3").put_object(Bucket=BUCKET, Key=key, Body=content)
+        return f"s3://{BUCKET}/{key}"
+
     def objects(self, prefix="", bucket=BUCKET):
         s3 = self.client("s3")
         keys = [each["Key"] for each in s3.list_objects_v2(Bucket=bucket, Prefix=prefix).get("Contents", ())]

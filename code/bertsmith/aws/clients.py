@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -23,6 +23,7 @@ CONFIG = Config(retries={"mode": "standard", "total_max_attempts": 8}, read_time
 POLL_SECONDS = 5
 MAX_FAILURES = 60  # in a row; a laptop may be off the network for a while
 MAX_SECONDS = 28 * 24 * 3600  # that a job may run
+ENDINGS = ("Completed", "Failed", "Stopped")  # of a training job or a transform job
 HIDDEN, MIN_SECRET = "***", 8  # a shorter value, such as 1 or true, would be found all over a log
 THROTTLED = {
     *("Throttling", "ThrottlingException", "TooManyRequestsException", "RequestLimitExceeded", "SlowDown"),
@@ -85,6 +86,10 @@ def printable(text: str) -> str:
     for secret in sorted(_secrets, key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
     return _CONTROLS.sub("", text)
+
+
+def failure_reason(description: Mapping[str, Any]) -> str:
+    return printable(description.get("FailureReason") or "SageMaker gives no reason.")
 
 
 def region_of(image: str | None) -> str | None:
@@ -167,6 +172,7 @@ def explained(action: str, then: str = "") -> Iterator[None]:
     except (exceptions.BotoCoreError, exceptions.ClientError) as error:
         advice, status = _advice(error)
         said = error.response["Error"].get("Message") if isinstance(error, exceptions.ClientError) else None
+        # Not first_line, whose cut could leave half of a secret, which would no longer be masked.
         cause = printable(said or str(error).strip().partition("\n")[0]).rstrip(". ")
         raise JobError(" ".join(filter(None, [f"Error: Cannot {action}: {cause}.", advice, then])), status) from None
 

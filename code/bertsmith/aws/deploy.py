@@ -15,6 +15,7 @@ from bertsmith.aws.clients import (
     code_of,
     create,
     explained,
+    failure_reason,
     hide,
     if_found,
     patiently,
@@ -77,7 +78,7 @@ def find_deployment(clients: Clients, options: DeployOptions) -> Deployment | No
     if hosting_environment(bool(variant.get("ServerlessConfig"))).items() <= env.items():
         env = {key: value for key, value in env.items() if key not in hosting_environment()}
     hide(env.values())
-    uploaded = S3Path.parse(container["ModelDataUrl"]) if UPLOADED in tags else None
+    uploaded = _uploaded(model, tags)
     earlier = network_options(model) | {
         "image": container["Image"],
         "role": model["ExecutionRoleArn"],
@@ -97,9 +98,8 @@ def find_deployment(clients: Clients, options: DeployOptions) -> Deployment | No
 def build_requests(options: DeployOptions, model: Model, current: Deployment | None) -> dict[str, Request]:
     """By operation, in the order in which they are made."""
     name, owner = new_name(str(options.name)), {OWNER: str(options.name).lower()}
-    notes = optional(
-        **{UPLOADED: not model.archive and "true", KMS_KEY: options.kms_key}
-    )  # for the next deployment to read
+    # For the next deployment to read.
+    notes = optional(**{UPLOADED: not model.archive and "true", KMS_KEY: options.kms_key})
     tags, variant = tag_list((options.tags or {}) | owner), {"VariantName": "AllTraffic", "ModelName": name}
     config = {"EndpointConfigName": name, "ProductionVariants": [variant | _hardware(options)], "Tags": tags}
     endpoint = {"EndpointName": options.name, "EndpointConfigName": name}
@@ -189,8 +189,7 @@ def _require_started(clients: Clients, endpoint: str, name: str) -> None:
     """After a failed update the endpoint is in service too, but with its earlier configuration."""
     found = _settled(clients, endpoint)
     if found["EndpointStatus"] != "InService" or found["EndpointConfigName"] != name:
-        reason = printable(found.get("FailureReason") or "SageMaker gives no reason.")
-        raise JobError(f"Error: The endpoint did not start with this model: {reason}")
+        raise JobError(f"Error: The endpoint did not start with this model: {failure_reason(found)}")
 
 
 def _try_request(clients: Clients, endpoint: str, trial: object) -> bool:
@@ -249,12 +248,15 @@ def _settled(clients: Clients, endpoint: str) -> dict[str, Any]:
 
 def _remove_deployments(clients: Clients, endpoint: str, keep: str | None = None) -> int:
     """Returns how many there were."""
-    models = [(model, tags) for model, tags in _own_models(clients, endpoint) if model["ModelName"] != keep]
-    for model, tags in models:
-        container = clients.sagemaker.describe_model(ModelName=model["ModelName"])["PrimaryContainer"]
-        archive = S3Path.parse(container["ModelDataUrl"])
-        _remove(clients, model["ModelName"], archive if UPLOADED in tags else None)
+    models = [(name, tags) for name, tags in _own_models(clients, endpoint) if name != keep]
+    for name, tags in models:
+        _remove(clients, name, _uploaded(clients.sagemaker.describe_model(ModelName=name), tags))
     return len(models)
+
+
+def _uploaded(model: Mapping[str, Any], tags: Mapping[str, str]) -> S3Path | None:
+    """The model's archive, if that is ours to delete."""
+    return S3Path.parse(model["PrimaryContainer"]["ModelDataUrl"]) if UPLOADED in tags else None
 
 
 def _remove(clients: Clients, name: str, archive: S3Path | None) -> None:
@@ -265,12 +267,12 @@ def _remove(clients: Clients, name: str, archive: S3Path | None) -> None:
     if_found(clients.sagemaker.delete_model, ModelName=name)
 
 
-def _own_models(clients: Clients, endpoint: str) -> Iterator[tuple[dict[str, Any], dict[str, str]]]:
+def _own_models(clients: Clients, endpoint: str) -> Iterator[tuple[str, dict[str, str]]]:
     prefix = name_prefix(endpoint)
     for model in clients.sagemaker.get_paginator("list_models").paginate(NameContains=prefix).search("Models[]"):
         tags = _tags(clients, model["ModelArn"]) if model["ModelName"].startswith(prefix) else {}
         if tags.get(OWNER) == endpoint.lower():  # SageMaker's names ignore case
-            yield model, tags
+            yield model["ModelName"], tags
 
 
 def _own_endpoint(clients: Clients, name: str) -> dict[str, Any] | None:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from bertsmith.aws.clients import Clients, create, if_found
-from bertsmith.aws.model import hosting_environment
+from bertsmith.aws.model import archive_of, hosting_environment
 from bertsmith.aws.requests import Request, checked, optional, tag_list
-from bertsmith.aws.s3 import S3Path, upload
+from bertsmith.aws.s3 import upload
 from bertsmith.files import METRICS, read_json_object, scratch_folder, write_json
 from bertsmith.process import log
 
@@ -17,10 +17,10 @@ CONTENT_TYPES = ["application/json", "application/jsonlines", "text/csv"]
 
 
 def registry_requests(
-    group: str, job: Mapping[str, Any], archive: S3Path, tags: Mapping[str, str] | None, scores: Mapping[str, float]
+    group: str, job: Mapping[str, Any], tags: Mapping[str, str] | None, scores: Mapping[str, float]
 ) -> dict[str, Request]:
     """`job` is the request that started it, or its description. A version cannot have tags, but shares its group's."""
-    name, key = job["TrainingJobName"], job["OutputDataConfig"].get("KmsKeyId")
+    name, archive, key = job["TrainingJobName"], archive_of(job), job["OutputDataConfig"].get("KmsKeyId")
     container = {
         "Image": job["AlgorithmSpecification"]["TrainingImage"],
         "ModelDataUrl": str(archive),
@@ -51,7 +51,7 @@ def find_group(clients: Clients, group: str) -> Mapping[str, Any] | None:
 
 
 def register(
-    clients: Clients, group: str, job: Mapping[str, Any], archive: S3Path, tags: Mapping[str, str] | None, results: Path
+    clients: Clients, group: str, job: Mapping[str, Any], tags: Mapping[str, str] | None, results: Path
 ) -> None:
     metrics = read_json_object(results / METRICS)
     scores = {
@@ -60,10 +60,11 @@ def register(
         for name, value in (metrics.get(split) or {}).items()
         if isinstance(value, int | float)
     }
-    requests = registry_requests(group, job, archive, tags, scores)
+    requests = registry_requests(group, job, tags, scores)
+    folder, key = archive_of(job).parent, job["OutputDataConfig"].get("KmsKeyId")
     with scratch_folder() as scratch:
         write_json(scratch / STATISTICS, {"metrics": {name: {"value": value} for name, value in scores.items()}})
-        upload(clients.s3, {STATISTICS: scratch / STATISTICS}, archive.parent, job["OutputDataConfig"].get("KmsKeyId"))
+        upload(clients.s3, {STATISTICS: scratch / STATISTICS}, folder, key)
     if not find_group(clients, group):
         create(clients.sagemaker.create_model_package_group, requests["CreateModelPackageGroup"])
     version = clients.sagemaker.create_model_package(**requests["CreateModelPackage"])

@@ -14,7 +14,18 @@ from botocore.exceptions import ClientError
 
 from bertsmith import METRIC_DEFINITIONS, stopping
 from bertsmith.aws.bundle import Bundle
-from bertsmith.aws.clients import MAX_SECONDS, POLL_SECONDS, Clients, create, explained, hide, patiently, printable
+from bertsmith.aws.clients import (
+    ENDINGS,
+    MAX_SECONDS,
+    POLL_SECONDS,
+    Clients,
+    create,
+    explained,
+    failure_reason,
+    hide,
+    patiently,
+    printable,
+)
 from bertsmith.aws.destination import warn_of_region
 from bertsmith.aws.instances import LARGE_DISK_GB, own_disk_gb
 from bertsmith.aws.logs import TrainingLog
@@ -38,7 +49,6 @@ from bertsmith.models.manifest import MANIFEST, holds_finished_model
 from bertsmith.process import log
 
 MIN_VOLUME_GB, VOLUME_PER_GB = 50, 8  # the data is unpacked and tokenized there too
-ENDINGS = ("Completed", "Failed", "Stopped")
 
 
 def build_request(
@@ -113,7 +123,7 @@ def print_job(options: SubmitOptions, bundle: Bundle, flags: Mapping[str, object
     checkpoints = options.resume and str(root / options.resume / "checkpoints/")
     with redirect_stdout(sys.stderr):
         request = build_request(options, root / new_name(title), bundle, flags, checkpoints)
-    later = options.group and registry_requests(options.group, request, archive_of(request), options.tags, {})
+    later = options.group and registry_requests(options.group, request, options.tags, {})
     print_requests({"CreateTrainingJob": request, **later} if later else request)
 
 
@@ -146,7 +156,7 @@ def follow_and_fetch(clients: Clients, options: SubmitOptions, name: str, out: P
             _conclude(clients, job, out := out or Path("out", name))
         if options.group:
             with explained(f"register the model of {name}", again):
-                register(clients, options.group, job, archive_of(job), options.tags, out / "results")
+                register(clients, options.group, job, options.tags, out / "results")
 
 
 @contextmanager
@@ -176,7 +186,7 @@ def _conclude(clients: Clients, job: Mapping[str, Any], out: Path) -> None:
     resume = f"To carry on, submit it again with --resume {name}."
     if status == "Stopped":
         raise JobError(f"Error: The job stopped ({job.get('SecondaryStatus', status)}). {resume}")
-    reason = printable(job.get("FailureReason") or "SageMaker gives no reason.")
+    reason = failure_reason(job)
     raise JobError(f"Error: The job failed: {reason}" + f"\n{resume}" * ("Stopped by SIGTERM" in reason))
 
 

@@ -7,7 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from bertsmith import stopping
-from bertsmith.aws.clients import Clients, create, explained, hide, if_found, patiently, printable, undoing, wait_until
+from bertsmith.aws.clients import (
+    ENDINGS,
+    Clients,
+    create,
+    explained,
+    failure_reason,
+    hide,
+    if_found,
+    patiently,
+    undoing,
+    wait_until,
+)
 from bertsmith.aws.destination import build_of
 from bertsmith.aws.instances import amis, count_gpus
 from bertsmith.aws.logs import show_tail
@@ -19,7 +30,6 @@ from bertsmith.errors import JobError, UserError
 from bertsmith.process import log
 from bertsmith.tasks import TASKS
 
-ENDINGS = ("Completed", "Failed", "Stopped")
 # A chunk has to be answered within the timeout, and an hour is the longest that SageMaker allows.
 CPU_PAYLOAD_MB, GPU_PAYLOAD_MB, MAX_PAYLOAD_MB, TIMEOUT_SECONDS = 1, 6, 100, 3600
 
@@ -105,8 +115,7 @@ def wait(clients: Clients, name: str) -> dict[str, Any]:
         if model := if_found(clients.sagemaker.describe_model, ModelName=name):  # with --follow, --env is not given
             hide(model["PrimaryContainer"].get("Environment", {}).values())
         show_tail(clients.logs, "TransformJobs", f"{name}/")
-        reason = printable(job.get("FailureReason") or "SageMaker gives no reason.")
-        raise JobError(f"Error: The job {job['TransformJobStatus'].lower()}: {reason}")
+        raise JobError(f"Error: The job {job['TransformJobStatus'].lower()}: {failure_reason(job)}")
 
 
 def clean_up(clients: Clients, name: str) -> None:

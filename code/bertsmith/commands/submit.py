@@ -50,14 +50,15 @@ def submit(data: str | None, out: Path | None, flags: Flags) -> int:
                 named = {CHANNELS[channel]: each.uri.name for channel, each in listings.items() if each.is_file}
                 if "train_file" in named and "train_file" in flags:
                     raise UserError("DATA is a file and train_file is set too. Give DATA as the folder.")
+                job_flags = {**flags, **named}
                 if clients:
                     inputs = replace(inputs, channels={name: mirror / name for name in places if name != "training"})
-                settings = _checked(options, inputs, {**flags, **(named if clients else {})}, sample, listings, mirror)
+                settings = _checked(options, inputs, job_flags if clients else flags, sample, listings, mirror)
             bundle, title = gather(settings, inputs, listings, mirror), settings.run_text or Path(data).absolute().stem
             if options.dry_run:
-                print_job(options, bundle, {**flags, **named}, title)
+                print_job(options, bundle, job_flags, title)
             else:
-                submit_job(clients or connect(options), options, bundle, {**flags, **named}, title, out)
+                submit_job(clients or connect(options), options, bundle, job_flags, title, out)
     return 0
 
 

@@ -141,13 +141,14 @@ def _on_this_machine(clients: Clients | None, source: S3Path | Path, folder: Pat
     return folder / source.name if listing.is_file else folder
 
 
-def _request(example: Example, number: int, manifest: Manifest) -> dict[str, object]:
-    """Under a key of the request, so that no column can be taken for one of the request's own."""
+def _as_input(example: Example, manifest: Manifest) -> dict[str, object]:
     item: dict[str, object] = {**example.cells, **optional(max_new_tokens=example.max_new_tokens)}
     item |= {manifest.text_pair_col: example.pair} if manifest.text_pair_col else {}
-    item |= _text_cell(example.text, item, manifest.text_col)
-    if read_input(manifest, item) != example:
-        raise UserError(f"The server would read input {number + 1} otherwise. Give DATA the model's own columns.")
+    return item | _text_cell(example.text, item, manifest.text_col)
+
+
+def _request(item: Mapping[str, object], number: int, manifest: Manifest) -> dict[str, object]:
+    """Under a key of the request, so that no column can be taken for one of the request's own."""
     key = next(key for key in LIST_KEYS if key not in (*manifest.text_col, *manifest.other_cols))
     return ({} if "id" in manifest.other_cols else {"id": number}) | {key: item}
 
@@ -172,7 +173,10 @@ def _write_requests(checked: CheckedFile, manifest: Manifest, folder: Path, inst
         def record(examples: Iterable[Example]) -> Iterator[Prediction]:
             nonlocal longest
             for example, number in zip(examples, numbers, strict=False):
-                line = json.dumps(_request(example, number, manifest)).encode() + b"\n"
+                if read_input(manifest, item := _as_input(example, manifest)) != example:
+                    cause = f"The server would read input {number + 1} otherwise."
+                    raise UserError(f"{cause} Give DATA the model's own columns.")
+                line = json.dumps(_request(item, number, manifest)).encode() + b"\n"
                 longest = max(longest, files[number % instances].write(line))
                 yield TASKS[manifest.task].empty_prediction(manifest)
 
@@ -190,7 +194,8 @@ def _write_answers(checked: CheckedFile, manifest: Manifest, parts: list[Path], 
         def look_up(examples: Iterable[Example]) -> Iterator[Prediction]:
             for example, number in zip(examples, numbers, strict=False):
                 line = json.loads(next(files[number % len(files)], b"{}"))
-                answer, request = line.get("SageMakerOutput", line), _request(example, number, manifest)
+                answer = line.get("SageMakerOutput", line)
+                request = _request(_as_input(example, manifest), number, manifest)
                 if not answer or "error" in answer or any(line.get(key, sent) != sent for key, sent in request.items()):
                     cause = answer.get("error", "DATA and MODEL must be the ones that the job was started with.")
                     raise JobError(f"Error: {origin} has no answer for input {number + 1}. {cause}")
