@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bertsmith.data.store import Tokens
+from bertsmith.models.classifier import Classifier
 from bertsmith.models.network import has_packed_pass
 from bertsmith.models.packed import kernels, pack
 from bertsmith.models.packed.kernels import PackedOptions
-from bertsmith.tasks.classification.model import Classifier
 from support.data import LABELS
 from support.planting import on_call
 from support.reference import update_error, weights_of

@@ -82,7 +82,7 @@ def evaluate(
 ) -> Evaluation:
     """Score a stored model on labelled rows, as `bertsmith evaluate` does. With `out`, its files are kept there.
 
-    `against` is another model to compare with. A macro F1 below `min_score` raises UserError.
+    `against` is another model to compare with. A score below `min_score` raises UserError.
     """
     with scratch_folder() as scratch:
         inputs, given = _job(data, None, None, settings, scratch)

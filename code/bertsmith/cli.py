@@ -72,7 +72,7 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("file", metavar="FILE", type=Path, help="labelled rows, in any form that training reads")
     evaluate.add_argument("--out", metavar="DIR", type=Path, help="where the metrics, predictions and report go")
     evaluate.add_argument("--against", metavar="MODEL", type=Path, help="another model, to compare on the same rows")
-    evaluate.add_argument("--min-score", metavar="X", help="exit with status 2 if macro F1 is lower")
+    evaluate.add_argument("--min-score", metavar="X", help="exit with status 2 if the score is lower")
     reading = [key for key in EVALUATE_KEYS if key != "min_score"]
     _list_flags(evaluate, "reading the file", Settings, reading, "These default to those of the model's training.")
 

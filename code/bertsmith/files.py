@@ -1,12 +1,13 @@
 """Where a job reads and writes, and helpers for doing so: small JSON files, atomic writes, temporary folders."""
 
+import csv
 import fcntl
 import json
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -204,6 +205,18 @@ def fsync_file(path: Path) -> Path:
     with path.open("rb") as file:
         os.fsync(file.fileno())
     return path
+
+
+def write_csv(path: Path, records: Iterable[Mapping[str, object]], header_if_empty: Sequence[str] = ()) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        number = None
+        for number, record in enumerate(records):
+            if number == 0:
+                writer.writerow(record)
+            writer.writerow(map(escape_formula, record.values()))
+        if number is None and header_if_empty:
+            writer.writerow(header_if_empty)
 
 
 def escape_formula(cell: object) -> object:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from bertsmith.tasks.classification.model import ClassificationLoss, Classifier
+from bertsmith.models.classifier import Classifier
+from bertsmith.tasks.classification.model import ClassificationLoss
 from bertsmith.tasks.classification.task import ClassificationTask
 from bertsmith.tasks.lm.model import LanguageModel
 

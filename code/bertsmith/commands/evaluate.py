@@ -53,9 +53,11 @@ def evaluate(model: Path, data: Path | Inputs, out: Path | None, against: Path |
             shared = Resolved(resolved.settings.model_copy(update=labels), origins, frozenset())
             other = stack.enter_context(_opened(against, shared, inputs, findings))
         task = stored.manifest.task
-        if (evaluate_stored := TASKS[task].evaluate) is None or (other and other.manifest.task != task):
+        if other and other.manifest.task != task:
+            raise UserError(f"A {task} model cannot be compared with one whose task is {other.manifest.task}.")
+        if (evaluate_stored := TASKS[task].evaluate) is None:
             raise UserError(
-                "evaluate scores only classifiers. For a language model's perplexity, run `bertsmith train` with "
+                "evaluate needs labelled rows. For a language model's perplexity, run `bertsmith train` with "
                 "that model as model_name, the text as test_file, and epochs 0."
             )
         results = evaluate_stored(stored, other, scratch, findings)
@@ -93,14 +95,17 @@ def _opened(path: Path, resolved: Resolved, inputs: Inputs, findings: Findings) 
             raise UserError("text_pair_col is given, but the model was not trained on pairs. Leave it out.", str(path))
         # Without these, the model could not answer.
         needed = earlier.model_dump(include={"numeric_cols", "categorical_cols"}) | {
-            "multi_label": manifest.multi_label
+            "multi_label": manifest.multi_label,
+            "task": manifest.task,
         }
         settings = settings.model_copy(update=needed)
         source = find_split("train", settings, inputs, False, findings) if inputs.train_file else None
         source = source or find_named(str(inputs.folder), "FILE", [Path()])
         if manifest.format_version > 1:
             source = as_class_folders(source, settings.model_copy(update={"text_col": earlier.text_col}))
-        changes = inherit(earlier, settings, {*resolved.origins, "group_col"}, source.parts[0], "test")
+        changes = inherit(
+            earlier, settings, {*resolved.origins, "group_col"}, source.parts[0], "test", TASKS[manifest.task].read_part
+        )
         settings = settings.model_copy(update=changes)
         if manifest.text_pair_col and not settings.text_pair_col:
             settings = settings.model_copy(update={"text_pair_col": "text_pair"})

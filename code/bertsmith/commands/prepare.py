@@ -58,7 +58,7 @@ def resolve_settings(inputs: Inputs, flags: Flags, findings: Findings) -> Resolv
 def check_inputs(resolved: Resolved, inputs: Inputs, scratch: Path, findings: Findings) -> tuple[Resolved, Checked]:
     """The quick checks: files, labels and the model's config. They do without transformers too.
 
-    The settings that it returns include those that are inherited from the starting model.
+    The settings that it returns include those that follow from the starting model or from the data.
     """
     settings, spec, model = resolved.settings, TASKS[resolved.settings.task], None
     can_read, can_find = (resolved.faulty.isdisjoint(keys) for keys in (DATA_KEYS, MODEL_KEYS))
@@ -71,6 +71,9 @@ def check_inputs(resolved: Resolved, inputs: Inputs, scratch: Path, findings: Fi
                 resolved = _with_inherited(resolved, model, inputs, findings)
     settings = resolved.settings
     dataset = spec.read(settings, inputs, findings) if can_read else None
+    if dataset:
+        settings = settings.model_copy(update=spec.data_defaults(settings, dataset))
+        resolved = replace(resolved, settings=settings)
     findings.extend(of_model)
     with findings.collecting():
         if can_find and not is_named:
@@ -97,7 +100,7 @@ def _with_inherited(resolved: Resolved, model: ModelSource, inputs: Inputs, find
         return resolved
     earlier, changes = saved_settings(folder, manifest), {}
     if source := find_sources(settings, inputs, False, Findings()).get("train"):
-        changes = inherit(earlier, settings, resolved.origins, source.parts[0], "train")
+        changes = inherit(earlier, settings, resolved.origins, source.parts[0], "train", TASKS[settings.task].read_part)
     usual = settings.model_copy(update={"max_seq_length": default_length(model.config)})
     for key in ("long_text", "max_windows", "max_seq_length"):
         if key not in resolved.origins and getattr(earlier, key) != getattr(usual, key):
@@ -156,7 +159,9 @@ def prepare(
     train = Store(stores["train"])
     schedule = make_schedule(settings, len(train), replicas)
     _check_schedule(schedule, model, findings)
-    lr = settings.peak_lr(getattr(config.get_text_config(), "hidden_size", 768), len(train), spec.default_lr)
+    lr = settings.peak_lr(
+        getattr(config.get_text_config(), "hidden_size", 768), len(train), spec.default_lr, spec.lr_scale
+    )
     special_ids = tuple(tokenizer.all_special_ids)
     vocabulary = Vocabulary(len(tokenizer), tokenizer.pad_token_id, tokenizer.mask_token_id, special_ids)
     return Prepared(

@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from bertsmith.data.formats import read_part, unzipped
+from bertsmith.data.formats import ReadPart, unzipped
 from bertsmith.data.formats.text import is_plain_utf8
 from bertsmith.data.sources import Part
 from bertsmith.data.table import Table
@@ -16,7 +16,9 @@ COLUMN_KEYS = ("text_col", "text_pair_col", "label_col", "id_col", "group_col", 
 FORMAT_KEYS = ("header", "delimiter", "quoting")
 
 
-def inherit(earlier: Settings, settings: Settings, given: Collection[str], part: Part, split: str) -> dict[str, Any]:
+def inherit(
+    earlier: Settings, settings: Settings, given: Collection[str], part: Part, split: str, reader: ReadPart
+) -> dict[str, Any]:
     """The earlier columns and format, less those that are given or that do not fit the file."""
 
     def differing(*keys: str) -> dict[str, Any]:
@@ -26,7 +28,7 @@ def inherit(earlier: Settings, settings: Settings, given: Collection[str], part:
     def read(changes: Mapping[str, Any]) -> Table | None:
         findings = Findings()
         try:
-            table = read_part(part, split, settings.model_copy(update=changes), findings)
+            table = reader(part, split, settings.model_copy(update=changes), findings)
         except UserError:
             return None
         return None if findings.errors else table

@@ -70,6 +70,7 @@ class Rows:
     pairs: pa.ChunkedArray | None
     cells: Mapping[str, pa.ChunkedArray]  # the numeric and categorical columns
     groups: pa.ChunkedArray | None = None
+    lists: Mapping[str, pa.Array] = field(default_factory=dict)  # labels of other kinds: some numbers for each row
 
     def __len__(self) -> int:
         return len(self.locations)
@@ -83,7 +84,9 @@ class Rows:
         )
         cells = {name: column.filter(mask) for name, column in self.cells.items()}
         locations = self.locations.take(kept)
-        return Rows(self.name, texts, ids, self.targets[kept], self.labelled[kept], locations, pairs, cells, groups)
+        lists = {name: column.filter(mask) for name, column in self.lists.items()}
+        targets, labelled = self.targets[kept], self.labelled[kept]
+        return Rows(self.name, texts, ids, targets, labelled, locations, pairs, cells, groups, lists)
 
     def examples(self, span: slice) -> list[Example]:
         texts = self.texts[span].to_pylist()

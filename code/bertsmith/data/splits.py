@@ -4,11 +4,12 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
-from bertsmith.data.formats import read_part
+from bertsmith.data.formats import ReadPart, read_part
 from bertsmith.data.formats.base import normalize_name, section_for
 from bertsmith.data.sources import SPLIT_NAMES, Part, Source, find_sources
 from bertsmith.data.table import TEXT, RowLocations, Table
@@ -36,14 +37,16 @@ def read_splits(
     return splits
 
 
-def read_tables(settings: Settings, inputs: Inputs, findings: Findings) -> dict[str, Table]:
-    splits = read_splits(settings, inputs, findings, _read_parts)
+def read_tables(
+    settings: Settings, inputs: Inputs, findings: Findings, reader: ReadPart = read_part
+) -> dict[str, Table]:
+    splits = read_splits(settings, inputs, findings, partial(_read_parts, reader))
     return {split: _joined(name, [table for _, table in pairs]) for split, (name, pairs) in splits.items() if pairs}
 
 
-def read_table(source: Source, settings: Settings, findings: Findings) -> Table | None:
+def read_table(source: Source, settings: Settings, findings: Findings, reader: ReadPart = read_part) -> Table | None:
     """Rows to score, which must have labels."""
-    pairs = _read_parts(source, "test", settings, findings, needs_labels=True)
+    pairs = _read_parts(reader, source, "test", settings, findings, needs_labels=True)
     _report_unused_sections(pairs, findings)
     return _joined(source.name, [table for _, table in pairs]) if pairs else None
 
@@ -61,12 +64,12 @@ def _beside_training(split: str, training: Pairs, settings: Settings) -> Source 
 
 
 def _read_parts(
-    source: Source, split: str, settings: Settings, findings: Findings, needs_labels: bool = False
+    reader: ReadPart, source: Source, split: str, settings: Settings, findings: Findings, needs_labels: bool = False
 ) -> Pairs:
     pairs, earlier_errors = [], len(findings.errors)
     for part in source.parts:
         with findings.collecting():
-            table = read_part(part, split, settings, findings)
+            table = reader(part, split, settings, findings)
             if table.header or len(table):
                 has_labels = needs_labels or any(column in table.cells for column in settings.label_col)
                 require_columns(table, split != "test" or has_labels, settings, findings, needs_groups=split == "train")
@@ -97,7 +100,7 @@ def require_columns(
     if not (table.cells or hints or table.keyed) and table.header[:1] != ("0",):
         fix += " If the file has no header, name its columns by position, from 0."
     if missing.get("label_col") and (entities := [name for name in table.header if ENTITY_COLUMN.match(name)]):
-        fix += f" If {quote(entities[0])} holds the labels, the task is ner, which bertsmith cannot train yet."
+        fix += f" If {quote(entities[0])} holds the labels, the task is ner. Set task to ner."
     if "," in absent[0]:
         fix += ' Write several columns as a list: ["a", "b"].'
     if len(table.header) == 1 and not table.keyed:

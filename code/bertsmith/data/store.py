@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ TOKEN_TYPES = {
     "window_lengths": pa.int32(),
     "column_ids": pa.int32(),
     "column_values": pa.float32(),
+    "target_positions": pa.int32(),
 }
 CELL = "cell:"  # before the name of a numeric or categorical column
 
@@ -35,7 +36,7 @@ class Tokens:
     window_lengths: Sequence[Indices] | None = None  # a row's windows lie end to end in its ids
     column_ids: Sequence[Indices] | None = None  # with their values, the features of the table's other columns
     column_values: Sequence[NDArray[np.floating]] | None = None
-    target_positions: Sequence[Indices] | None = None  # the positions at which a language model is to predict
+    target_positions: Sequence[Indices] | None = None  # for a model that has outputs for tokens, which tokens
 
     def each_window(self) -> "Tokens":
         """Each as a row of its own."""
@@ -50,7 +51,7 @@ class Tokens:
 class Features:
     """Rows fresh from the tokenizer. A model reads them as it reads a Store."""
 
-    lists: Mapping[str, list[list[Any]]]  # under the names of Tokens' fields
+    lists: Mapping[str, list[list[Any]]]  # Tokens' fields, and any other whole numbers that the task needs
     full_lengths: list[int]  # before any cut
     truncated: list[bool]
 
@@ -59,7 +60,14 @@ class Features:
         return np.array([len(ids) for ids in self.lists["token_ids"]])
 
     def tokens(self, rows: Indices) -> Tokens:
-        return Tokens(**{name: [np.array(lists[row]) for row in rows] for name, lists in self.lists.items()})
+        return Tokens(**{name: self.gather(name, rows) for name in TOKEN_TYPES if name in self.lists})
+
+    def gather(self, name: str, rows: Indices) -> list[NDArray[Any]]:
+        return [np.array(self.lists[name][row], float if name == "column_values" else int) for row in rows]
+
+    @property
+    def output_counts(self) -> Indices:
+        return np.array([len(each) for each in self.lists["target_positions"]])
 
 
 def dense(ids: Sequence[Indices], values: Sequence[NDArray[Any]], width: int) -> NDArray[np.float32]:
@@ -100,7 +108,10 @@ def _block(rows: Rows, start: int, featurize: Featurize) -> pa.RecordBatch:
         "file": pa.array([rows.locations.files[index] for index in rows.locations.file_index[span].tolist()]),
         "row": pa.array(rows.locations.numbers[span], pa.int64()),
         **{name: column[span].combine_chunks() for name, column in cells.items() if column is not None},
-        **{name: pa.array(lists, pa.list_(TOKEN_TYPES[name])) for name, lists in features.lists.items()},
+        **{
+            name: pa.array(lists, pa.list_(TOKEN_TYPES.get(name, pa.int32()))) for name, lists in features.lists.items()
+        },
+        **{name: pa.concat_arrays([column[span]]) for name, column in rows.lists.items()},
         "full_length": pa.array(features.full_lengths, pa.int32()),
         "truncated": pa.array(features.truncated),
         "labelled": pa.array(rows.labelled[span]),
@@ -165,6 +176,17 @@ class Store:
     def labelled(self) -> Mask:
         return np.asarray(self._table["labelled"])
 
+    @cached_property
+    def output_counts(self) -> Indices:
+        """How many rows of logits the model gives for each."""
+        if "target_positions" not in self._lists:
+            return np.ones(len(self), int)
+        return pc.list_value_length(self._table["target_positions"]).to_numpy()
+
+    def flat(self, column: str) -> NDArray[Any]:
+        """All rows' lists, end to end."""
+        return np.concatenate([values[offsets[0] : offsets[-1]] for offsets, values in self._lists[column]])
+
     def occurrences(self, token_id: int) -> Indices:
         """How often each row holds a token."""
         running = ((offsets, np.r_[0, np.cumsum(values == token_id)]) for offsets, values in self._lists["token_ids"])
@@ -203,10 +225,10 @@ class Store:
         return order[np.argsort(turn, kind="stable")[:count]]
 
     def tokens(self, rows: Indices) -> Tokens:
-        return Tokens(**{name: self._gather(name, rows) for name in TOKEN_TYPES if name in self._lists})
+        return Tokens(**{name: self.gather(name, rows) for name in TOKEN_TYPES if name in self._lists})
 
     def targets(self, rows: Indices, width: int) -> NDArray[np.float32]:
-        return dense(self._gather("label_ids", rows), self._gather("label_values", rows), width)
+        return dense(self.gather("label_ids", rows), self.gather("label_values", rows), width)
 
     @property
     def column_width(self) -> int:
@@ -214,7 +236,7 @@ class Store:
         return max((int(ids.max(initial=-1)) + 1 for _, ids in self._lists.get("column_ids", ())), default=0)
 
     def column_features(self, rows: Indices, width: int) -> NDArray[np.float32]:
-        return dense(self._gather("column_ids", rows), self._gather("column_values", rows), width)
+        return dense(self.gather("column_ids", rows), self.gather("column_values", rows), width)
 
     def records(self, rows: Indices | None = None) -> Iterator[dict[str, Any]]:
         """Each row's `file`, `row`, `text` and, if it has them, `id` and `text_pair`."""
@@ -231,7 +253,7 @@ class Store:
         for block in table.to_batches() if rows is None else (table.slice(row, 1) for row in rows.tolist()):
             yield from block.to_pylist()
 
-    def _gather(self, column: str, rows: Indices) -> list[NDArray[Any]]:
+    def gather(self, column: str, rows: Indices) -> list[NDArray[Any]]:
         gathered = []
         for row in rows.tolist():
             block, index = divmod(row, BLOCK)

@@ -204,9 +204,11 @@ def open_model(path: Path) -> Iterator[tuple[Path, Manifest]]:
                 "This model has no classification head, and was not trained by bertsmith. Train it first.", str(path)
             )
         if _is_regression(read_json_object(checkpoint / "config.json"), manifest):
-            raise UserError(
-                "This is a regression model, which bertsmith cannot predict with. Give a classifier.", str(path)
-            )
+            if len(manifest.labels) > 1:
+                raise UserError(
+                    "This regression model predicts several numbers, and bertsmith supports one.", str(path)
+                )
+            manifest = manifest.model_copy(update={"task": "regression", "labels": (), "multi_label": False})
         yield checkpoint, manifest
 
 
@@ -269,7 +271,7 @@ def saved_settings(checkpoint: Path, manifest: Manifest) -> Settings:
         for kind in ("numeric", "categorical")
     }
     own = manifest.model_dump(
-        include={"text_col", "text_pair_col", "id_col", "long_text", "max_windows", "max_seq_length"}
+        include={"task", "text_col", "text_pair_col", "id_col", "long_text", "max_windows", "max_seq_length"}
     )
     return merge({"model": given}, Findings()).settings.model_copy(update=own | columns)
 

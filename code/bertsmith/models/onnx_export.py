@@ -23,8 +23,10 @@ GELU_MINIMUM = -0.17
 
 def trace(module: nn.Module, inputs: Mapping[str, Tensor], outputs: Sequence[str]) -> onnx.ModelProto:
     """A trace keeps the branches that these inputs took, so the caller must check it on others."""
-    axes = {name: {0: "rows", 1: "tokens"} for name in inputs} | {name: {0: "rows"} for name in outputs}
     with scratch_folder() as scratch, warnings.catch_warnings(action="ignore"), torch.no_grad():
+        examples = dict(zip(outputs, module(*(grid[:1] for grid in inputs.values())), strict=True))
+        by_token = [*inputs, *(name for name, example in examples.items() if example.ndim == 3)]
+        axes = {name: {0: "rows"} for name in outputs} | {name: {0: "rows", 1: "tokens"} for name in by_token}
         # The exporter that is built on torch.export would add many seconds to every job.
         torch.onnx.export(
             module,

@@ -1,7 +1,7 @@
 """Running a model's ONNX export on a CPU, with neither torch nor transformers."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +9,11 @@ import numpy as np
 import psutil
 import tokenizers
 from pydantic import BaseModel
+from safetensors.numpy import load_file
 
-from bertsmith.data.store import Tokens, pad
+from bertsmith.data.store import Tokens, dense, pad
 from bertsmith.data.table import Indices, Matrix
+from bertsmith.files import COLUMN_WEIGHTS
 
 ONNX_FOLDER = "onnx"
 GRAPHS = {"onnx": "model.onnx", "int8": "model_int8.onnx"}  # by engine
@@ -47,8 +49,13 @@ class SavedTokenizer:
         self.convert_tokens_to_ids = backend.token_to_id
         self._has_segments = "token_type_ids" in config.model_input_names
 
-    def __call__(self, text: str | list[str], pair: str | None = None, **_: object) -> dict[str, Any]:
+    def __call__(
+        self, text: str | list[str], pair: str | None = None, return_offsets_mapping: bool = False, **_: object
+    ) -> dict[str, Any]:
         """A list of texts gets no special tokens, and a single text or pair does."""
+        if return_offsets_mapping:
+            batch = self._backend.encode_batch(text, add_special_tokens=False)
+            return {"input_ids": [each.ids for each in batch], "offset_mapping": [each.offsets for each in batch]}
         if isinstance(text, list):
             return {"input_ids": [each.ids for each in self._backend.encode_batch_fast(text, add_special_tokens=False)]}
         encoding = self._backend.encode(text, pair)
@@ -76,14 +83,22 @@ class OnnxModel:
         self._max_length, self._is_int8 = max_length, path.name == GRAPHS["int8"]
 
     def __call__(self, tokens: Tokens) -> list[Matrix]:
-        """Each of the graph's outputs, for all rows."""
+        """Each of the graph's outputs, for all rows. One that is by token has the rows' tokens end to end."""
         widths = [len(ids) for ids in tokens.token_ids]
         if self._is_int8:
             widths = [min(padded_length(width), self._max_length) for width in widths]
         batches = list(_batches(widths, 0 if self._is_int8 else PADDING_TOKENS))
         outputs = [self._run(tokens, batch, widths[batch[0]]) for batch in batches]
         order = np.argsort(np.concatenate(batches))
-        return [np.concatenate(parts)[order] for parts in zip(*outputs, strict=True)]
+
+        def joined(parts: Sequence[Matrix]) -> Matrix:
+            if parts[0].ndim == 2:
+                return np.concatenate(parts)[order]
+            padded = [row for part in parts for row in part]
+            rows = zip((padded[index] for index in order), map(len, tokens.token_ids), strict=True)
+            return np.concatenate([row[-length:] if self._pads_left else row[:length] for row, length in rows])
+
+        return list(map(joined, zip(*outputs, strict=True)))
 
     def _run(self, tokens: Tokens, batch: list[int], width: int) -> list[Matrix]:
         def grid(rows: Sequence[Indices], filler: int) -> Indices:
@@ -94,6 +109,18 @@ class OnnxModel:
         if tokens.segment_ids is not None:
             inputs["token_type_ids"] = grid([tokens.segment_ids[row] for row in batch], 0)
         return self._session.run(None, {name: inputs[name] for name in self._inputs})
+
+
+def load_column_layer(root: Path, features: int) -> Callable[[Tokens], Matrix | float]:
+    """What a row's numeric and categorical columns add to its logits. That layer is not in the graph."""
+    layer = load_file(root / COLUMN_WEIGHTS) if features else None
+
+    def forward(tokens: Tokens) -> Matrix | float:
+        if layer is None or tokens.column_ids is None or tokens.column_values is None:
+            return 0.0
+        return dense(tokens.column_ids, tokens.column_values, features) @ layer["weight"].T + layer["bias"]
+
+    return forward
 
 
 def _batches(widths: Sequence[int], most_padding: int) -> Iterator[list[int]]:

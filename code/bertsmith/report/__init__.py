@@ -6,12 +6,12 @@ A user's text is escaped by the template engine, never by hand.
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import cache
 from math import ceil, floor, log10
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jinja2
 
@@ -23,6 +23,7 @@ FRAME = {"WIDTH": WIDTH, "HEIGHT": HEIGHT, "LEFT": LEFT, "RIGHT": RIGHT, "BOTTOM
 MAX_POINTS = 300
 
 Point = tuple[float, float]
+Tone = Literal["good", "doubtful", "bad"]
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Chart:
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     lines: list[Line]
+    joined: bool = True  # or the first series is a scatter of dots
 
 
 def line_chart(title: str, x_title: str, series: Mapping[str, Sequence[Point]], whole_x: bool = False) -> Chart | None:
@@ -64,9 +66,16 @@ def line_chart(title: str, x_title: str, series: Mapping[str, Sequence[Point]], 
     )
 
 
+def scatter_chart(title: str, x_title: str, points: Sequence[Point]) -> Chart | None:
+    """With the diagonal on which the two values would be equal."""
+    low, high = min(map(min, points)), max(map(max, points))
+    chart = line_chart(title, x_title, {"rows": points, "ideal": [(low, low), (high, high)]})
+    return chart and replace(chart, joined=False)
+
+
 def _ticks(low: float, high: float, min_step: float) -> list[float]:
     """About five round numbers that span the range."""
-    rough = max((high - low) / 5, min_step, abs(high) / 200, 1e-4)
+    rough = max((high - low) / 5, min_step, abs(high) / 200, 1e-4 * (high == low))
     step = next(step for factor in (1, 2, 5, 10) if (step := factor * 10.0 ** floor(log10(rough))) >= rough * 0.999)
     first, last = floor(low / step + 1e-9), ceil(high / step - 1e-9)
     if first == last:
@@ -89,6 +98,21 @@ class ReportData:
     is_training: bool = True  # or `evaluate` wrote it, and `base_model` is the model under evaluation
 
 
+@dataclass(frozen=True)
+class Headline:
+    tone: Tone
+    title: str
+    paragraphs: list[str]
+    next_step: str
+
+
+@dataclass(frozen=True)
+class Concern:
+    tone: Tone
+    sentence: str
+    next_step: str
+
+
 def write_page(path: Path, template: Path, report: ReportData, **details: object) -> None:
     """`template` lies in a task's folder, and may extend page.html."""
     page = load_template(template)
@@ -108,7 +132,13 @@ def load_template(path: Path) -> jinja2.Template:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"figure": _figure, "percent": _percent, "count": "{:,}".format, "value": _value}
+    environment.filters |= {
+        "number": format_number,
+        "figure": _figure,
+        "percent": _percent,
+        "count": "{:,}".format,
+        "value": _value,
+    }
     return environment.get_template(path.name)
 
 
@@ -126,6 +156,13 @@ def learning_curves(report: ReportData, title: str, metrics: Mapping[str, str]) 
     scores = {name: validation(key) for key, name in metrics.items()}
     drawn = (line_chart(name, "update", series, whole_x=True) for name, series in (("Loss", losses), (title, scores)))
     return list(filter(None, drawn))
+
+
+def format_number(value: float | None) -> str:
+    """In the user's own units, which may be of any size."""
+    if value is None or not value or 0.1 <= abs(value) < 1000:
+        return _figure(value)
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.3g}"
 
 
 def _figure(value: float | None) -> str:

@@ -12,7 +12,6 @@ from itertools import product
 from pathlib import Path
 from typing import Any, TextIO
 
-from bertsmith.data.formats import read_part
 from bertsmith.data.formats.base import Stream
 from bertsmith.data.formats.class_folders import FILE_COLUMN
 from bertsmith.data.formats.grid import could_be_header
@@ -49,7 +48,7 @@ class Reading:
     def run(self, findings: Findings, sink: Callable[[Table], None]) -> Table:
         columns = (*self.inputs, *filter(None, [self.manifest.id_col]), *self.keep)
         stream = Stream(columns, sink, likely_encoding=self.manifest.training_format.encoding)
-        return read_part(self.part, "test", self.settings, findings, stream)
+        return TASKS[self.manifest.task].read_part(self.part, "test", self.settings, findings, stream)
 
 
 @dataclass(frozen=True)
@@ -275,12 +274,13 @@ def _copied(checked: CheckedFile, manifest: Manifest) -> dict[str, str]:
     kept = {column: column for column in checked.options.keep}
     if not (name := checked.id_col):
         return kept
-    is_taken = name in (*PREDICTION_KEYS, *_empty_cells(manifest, checked.options))
+    is_taken = name in _answer_names(manifest, checked.options) or name in _empty_cells(manifest, checked.options)
     return {"id" if name.isdecimal() or is_taken else name: manifest.id_col or ""} | kept
 
 
 def _answer_names(manifest: Manifest, options: PredictOptions) -> set[str]:
-    return {*PREDICTION_KEYS, *_empty_cells(manifest, options)} - {"text", "text_pair"}
+    own = TASKS[manifest.task].empty_prediction(manifest)
+    return {*PREDICTION_KEYS, *own, *_empty_cells(manifest, options)} - {"text", "text_pair"}
 
 
 def _empty_cells(manifest: Manifest, options: PredictOptions) -> Cells:

@@ -10,6 +10,7 @@ import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector, generate_latest
 
 from bertsmith.models.manifest import Manifest
+from bertsmith.tasks import TASKS
 from bertsmith.tasks.base import Prediction, score_confidence
 
 RECENT_ROWS = 1000  # from which drift is measured
@@ -24,6 +25,7 @@ class Monitor:
 
     def __init__(self, manifest: Manifest, version: str, engine: str, queue: Callable[[], int]) -> None:
         self._manifest, self._version, self._queue = manifest, version, queue
+        self._labels_of = TASKS[manifest.task].labels_of
         self._registry = registry = CollectorRegistry()
         self._lock, self._since_summary = threading.Lock(), Tally[str]()
         self._latencies = deque[float](maxlen=RECENT_REQUESTS)
@@ -64,7 +66,7 @@ class Monitor:
         self._unreadable.inc(rows)
 
     def count_row(self, prediction: Prediction, is_empty: bool) -> None:
-        flags, labels = [flag for flag in FLAGS if prediction.get(flag)], prediction.get("labels", [])
+        flags, labels = [flag for flag in FLAGS if prediction.get(flag)], self._labels_of(prediction)
         for each in (self._rows, *map(self._flagged.__getitem__, flags), *map(self._answered.__getitem__, labels)):
             each.inc()
         with self._lock:

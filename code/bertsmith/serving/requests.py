@@ -33,7 +33,7 @@ ALIASES = {
     "application/x-text": PLAIN,
     "": UNSTATED,
 }
-UNLABELLED_SCORES = 2000  # what a prediction without labels counts as
+UNLABELLED_SCORES = 2000  # what a language model's prediction counts as
 MAX_ROWS, MAX_SCORES = 500_000, 20_000_000  # an answer can be far larger than its request
 
 
@@ -87,7 +87,7 @@ class RequestParser:
     def __init__(self, manifest: Manifest, options: ServerOptions) -> None:
         self._manifest, self._batch, self._csv = manifest, options.batch, CsvReader(manifest, options)
         # A transform cannot be told to split a chunk, so there only the payload is limited.
-        scores = len(manifest.labels) or UNLABELLED_SCORES
+        scores = UNLABELLED_SCORES if TASKS[manifest.task].is_corpus else max(1, len(manifest.labels))
         scale = max(1, options.payload_bytes / (REAL_TIME_MB * 2**20))
         self.max_rows = options.payload_bytes if options.batch else int(scale * min(MAX_ROWS, MAX_SCORES // scores))
         csv.field_size_limit(max(csv.field_size_limit(), options.payload_bytes))

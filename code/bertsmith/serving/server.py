@@ -50,7 +50,9 @@ def serve(model: Path, options: ServerOptions) -> None:
     with _bound(options) as listener:
         with stopping.interrupting(), open_model(model) as (folder, manifest):
             if options.response_format == "huggingface" and not TASKS[manifest.task].has_scores:
-                raise UserError("response_format huggingface is for classifiers, but this is a language model.")
+                raise UserError(
+                    f"response_format huggingface is for classifiers, but this model's task is {manifest.task}."
+                )
             choice = choose_engine(folder, manifest, options.engine)
             version = model_version(folder, manifest, choice.engine)
             batcher = _load(folder, manifest, choice, options)

@@ -14,7 +14,7 @@ Names = Annotated[tuple[str, ...], BeforeValidator(values.read_names)]
 Columns = Annotated[tuple[str, ...], BeforeValidator(values.read_any_names)]
 Choice = BeforeValidator(values.read_choice)
 
-TaskName = Literal["classification", "masked_lm", "causal_lm"]
+TaskName = Literal["classification", "regression", "ner", "masked_lm", "causal_lm"]
 LongText = Literal["truncate", "head_tail", "windows"]
 Quoting = Literal["double", "backslash", "none"]
 LrSchedule = Literal["none", "warmup_constant", "warmup_linear", "warmup_cosine", "warmup_cosine_hard_restarts"]
@@ -193,7 +193,8 @@ class Settings(BaseModel):
     """For multi-label: each label's [threshold](decisions.md#a-precision-for-each-label) is the lowest at which this
     share of the rows that get the label are right."""
     min_score: Number | None = Field(None, ge=0, le=1)
-    """Fails the job, and saves no model, if the report's macro F1 is lower."""
+    """Fails the job, and saves no model, if the score in the report is lower. That is macro F1 for a classifier,
+    micro F1 for `ner`, and the Spearman correlation for `regression`."""
     quantize: Switch = False
     """Also exports an [int8 model](engines.md#int8), which a CPU then uses if it costs under 0.005 of macro F1."""
 
@@ -225,14 +226,18 @@ class Settings(BaseModel):
     def input_cols(self) -> tuple[str, ...]:
         return (*self.text_col, *filter(None, [self.text_pair_col]), *self.numeric_cols, *self.categorical_cols)
 
+    @property
+    def number_cols(self) -> tuple[str, ...]:
+        return (*self.numeric_cols, *(self.label_col if self.task == "regression" else ()))
+
     def for_format(self, version: int) -> "Settings":
         """The same values, under the rules of a stored model or checkpoint."""
         return (Version1Settings if version == 1 else Settings).model_construct(**dict(self))
 
-    def peak_lr(self, width: int, rows: int, task_lr: float | None = None) -> float:
+    def peak_lr(self, width: int, rows: int, task_lr: float | None = None, scale: float = 1.0) -> float:
         """`width` is the model's hidden size. docs/performance.md has the runs behind AdamW's rates."""
         on_large_data = 5e-5 if width <= 512 else 2e-5 if width <= 768 else 1e-5
-        adamw = float(f"{on_large_data * min(3, max(1, (20_000 / rows) ** 0.5)):.1e}")
+        adamw = float(f"{scale * on_large_data * min(3, max(1, (20_000 / rows) ** 0.5)):.1e}")
         if self.model_config_file:
             adamw = 5e-4 if width <= 512 else 1e-4
         elif task_lr:

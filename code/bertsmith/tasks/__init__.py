@@ -5,18 +5,19 @@ from dataclasses import replace
 from bertsmith.errors import Findings
 from bertsmith.settings.resolve import KEYS, Resolved
 from bertsmith.settings.schema import MODEL_KEYS, Settings, TaskName
-from bertsmith.tasks import classification, lm
+from bertsmith.tasks import classification, lm, regression
 from bertsmith.tasks.base import TaskSpec
 
 TASKS: dict[TaskName, TaskSpec] = {
     "classification": classification.SPEC,
+    "regression": regression.SPEC,
     "masked_lm": lm.MASKED_SPEC,
     "causal_lm": lm.CAUSAL_SPEC,
 }
 
 
 def apply_task(resolved: Resolved, findings: Findings) -> Resolved:
-    """Settle which task the job has, take that task's default model, and reset the settings of other tasks."""
+    """Settle which task the job has, take that task's defaults, and reset the settings of other tasks."""
     if not resolved.faulty.isdisjoint({"task", "mlm"}):  # with the task in doubt, so is every other check
         return replace(resolved, faulty=frozenset(KEYS))
     settings, origins = resolved.settings, dict(resolved.origins)
@@ -31,8 +32,7 @@ def apply_task(resolved: Resolved, findings: Findings) -> Resolved:
     defaults = {key: Settings.model_fields[key].default for key in unused_settings(spec)}
     if ignored := [key for key, default in defaults.items() if getattr(settings, key) != default]:
         findings.warn(f"The task {settings.task} has no use for {', '.join(ignored)}, so that is ignored.")
-    if spec.default_model and "model_name" not in origins:
-        defaults["model_name"] = spec.default_model
+    defaults |= {key: value for key, value in spec.defaults.items() if key not in origins}
     if settings.model_candidates and "model_candidates" in spec.settings:
         if others := [key for key in MODEL_KEYS if key in origins]:
             findings.error(f"model_candidates chooses the model, but {others[0]} is set too. Leave one of them out.")

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from bertsmith.data import formats
 from bertsmith.data.featurizer import FeatureConfig
+from bertsmith.data.formats import ReadPart
 from bertsmith.data.rows import Example, LabelSet
 from bertsmith.data.sources import Source
 from bertsmith.data.store import Store
@@ -43,14 +45,17 @@ Autocast = Callable[[], AbstractContextManager[None]]  # enters the precision th
 class TaskSpec:
     model_class: ModelClass
     settings: tuple[str, ...]  # those that not every task uses
-    default_model: str | None = None  # these two replace the schema's defaults
-    default_lr: float | None = None
+    defaults: Mapping[str, object] = field(default_factory=dict)  # in place of the schema's
+    data_defaults: Callable[[Settings, Any], Mapping[str, object]] = lambda settings, dataset: {}
+    default_lr: float | None = None  # for AdamW, in place of the rate that suits a classifier of that size
+    lr_scale: float = 1.0  # or else a multiple of that rate
     check_settings: Callable[[Settings, Findings], None] = lambda settings, findings: None
     check_model: Callable[[Settings, ModelSource, Findings], None] = lambda settings, model, findings: None
 
     # Data. `read` returns None after an error that leaves nothing to summarize.
     is_corpus: bool = False  # unlabelled text, for which a folder of .txt files will do
     read: Callable[[Settings, Inputs, Findings], Dataset | None]
+    read_part: ReadPart = formats.read_part
 
     # Only these three import torch, and only when they are called.
     load_task: Callable[[Job, Mapping[str, Store], Replica], Task]
@@ -64,6 +69,7 @@ class TaskSpec:
     prepare_text: Callable[[str, Manifest], str] = lambda text, manifest: text  # may raise UserError
     generates: bool = False  # takes max_new_tokens, and needs many forward passes for a row
     has_scores: bool = False  # for each label, and so takes top_k and explain
+    labels_of: Callable[[Prediction], list[str]] = lambda prediction: prediction.get("labels", [])  # for monitoring
     empty_prediction: Callable[[Manifest], Prediction]  # its cells give a CSV file its header
     file_cells: Callable[[Prediction, Manifest, int | None], Cells]  # for `predict`, with so many labels
     response_cells: Callable[[Prediction, int | None], Cells]  # for the endpoint, with at most so many labels
@@ -156,7 +162,10 @@ class Results:
 
 
 class Task(Protocol):
-    """One model in training, on one replica. The methods are listed in the order that a job calls them."""
+    """One model in training, on one replica. The methods are listed in the order that a job calls them.
+
+    It loads its model on the CPU, and `fit` moves that to the device.
+    """
 
     starts_at_random: bool  # then there is nothing to score or save before the first update
     start_competes: bool  # whether the model before the first update may be the one that is saved
@@ -206,6 +215,17 @@ class CrossValidatedTask(Task, Protocol):
 
     def tuned_metrics(self, store: Store, evaluation: Evaluation) -> Metrics:
         """With the thresholds that the model would be served with."""
+
+
+def check_folds(settings: Settings, findings: Findings) -> None:
+    """The settings of a task that cross-validates."""
+    if settings.folds == 1:
+        findings.error("folds is 1, but cross-validation needs at least 2. To hold rows out instead, set it to 0.")
+    if settings.folds and settings.early_stopping_patience:
+        findings.warn("early_stopping_patience is ignored, because every fold must train for the same epochs.")
+    for key in ("model_candidates", "label_descriptions"):
+        if getattr(settings, key) and settings.head_init == "random":
+            findings.error(f"{key} works through the linear probe, but head_init is random. Leave one of them out.")
 
 
 def best_epoch(task: Task, metrics: Mapping[int, Metrics]) -> int:

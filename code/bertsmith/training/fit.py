@@ -49,6 +49,7 @@ def fit(job: Job, replica: Replica, stores: Mapping[str, Store] | None = None) -
         keep_freed_memory()
     torch.manual_seed(schedule.seed)  # for new weights
     task = TASKS[job.settings.task].load_task(job, stores, replica)
+    task.loaded.model.to(replica.device)
     seen = [store for split, store in stores.items() if split != "test"]
     seen += [Store(path) for name, path in job.prepared.extras.items() if name == "label_texts"]
     with (

@@ -119,7 +119,7 @@ def _validate(job: Job, replica: Replica, name: str) -> Validation:
         if fold + 1 < count:
             del fitted, task  # or two models would be in memory
 
-    in_file_order = np.argsort(np.argsort(scored_folds, kind="stable"))
+    in_file_order = np.argsort(np.argsort(np.repeat(scored_folds, store.output_counts), kind="stable"))
 
     def pooled(epoch: int) -> Evaluation:
         parts = [each[min(epoch, max(each))] for each in results]  # max_steps may end a fold in an earlier epoch

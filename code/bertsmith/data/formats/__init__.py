@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Protocol
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -31,9 +32,24 @@ TABLE_SUFFIXES = {".csv", ".tsv", ".tab"}
 JSON_START = re.compile(r'\s*(\{\s*"[^\n]*?"\s*:|\[\s*\{\s*"|\[\s*\[\s*")')
 
 
-def read_part(part: Part, split: str, settings: Settings, findings: Findings, stream: Stream | None = None) -> Table:
+class ReadPart(Protocol):
+    """A task whose rows come in several layouts has its own, around `read_part`."""
+
+    def __call__(
+        self, part: Part, split: str, settings: Settings, findings: Findings, stream: Stream | None = None
+    ) -> Table: ...
+
+
+def read_part(
+    part: Part,
+    split: str,
+    settings: Settings,
+    findings: Findings,
+    stream: Stream | None = None,
+    nested: tuple[str, ...] = (),
+) -> Table:
     """All that reads a data file comes through here: training, `check` and `predict`."""
-    request = ReadRequest(part.path, part.name, split, part.section, settings, findings, stream)
+    request = ReadRequest(part.path, part.name, split, part.section, settings, findings, stream, nested)
     partitions = _partitions(part, request.wanted)
     if stream and partitions:
         request = replace(request, stream=replace(stream, sink=lambda batch: stream.sink(_with(partitions, batch))))

@@ -48,12 +48,13 @@ class ReadRequest:
     settings: Settings
     findings: Findings
     stream: Stream | None = None
+    nested: tuple[str, ...] = ()  # more columns to read if they are there. Their lists and objects stay JSON
 
     @property
     def wanted(self) -> tuple[str, ...]:
         settings = self.settings
         columns = (*settings.input_cols, *settings.label_col, *filter(None, [settings.id_col, settings.group_col]))
-        return tuple(dict.fromkeys(self.stream.columns if self.stream else columns))
+        return tuple(dict.fromkeys((*(self.stream.columns if self.stream else columns), *self.nested)))
 
     @property
     def is_predicting(self) -> bool:
@@ -186,8 +187,8 @@ class TableBuilder:
         # 1.125e0 cannot be taken for a thousand. But a column that is also read as text must keep its spelling.
         marked = [
             name
-            for name in settings.numeric_cols
-            if settings.input_cols.count(name) == 1 or settings.format_version == 1
+            for name in settings.number_cols
+            if settings.input_cols.count(name) <= 1 or settings.format_version == 1
         ]
         for (column, chunks), cells in zip(self._chunks.items(), zip(*self._batch, strict=True), strict=True):
             if column in marked:

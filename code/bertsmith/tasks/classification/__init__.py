@@ -16,7 +16,7 @@ from bertsmith.models.config import ModelClass, model_types
 from bertsmith.models.manifest import Manifest
 from bertsmith.models.source import ModelSource
 from bertsmith.settings.schema import Settings
-from bertsmith.tasks.base import Dataset, Pipeline, Results, StoredModel, Task, TaskSpec
+from bertsmith.tasks.base import Dataset, Pipeline, Results, StoredModel, Task, TaskSpec, check_folds
 from bertsmith.tasks.classification import postprocessing
 
 MODEL_CLASS = ModelClass(
@@ -25,16 +25,6 @@ MODEL_CLASS = ModelClass(
     example="bert-base-uncased",
     supports=lambda config: config.model_type in model_types("SEQUENCE_CLASSIFICATION"),
 )
-
-
-def _check_settings(settings: Settings, findings: Findings) -> None:
-    if settings.folds == 1:
-        findings.error("folds is 1, but cross-validation needs at least 2. To hold rows out instead, set it to 0.")
-    if settings.folds and settings.early_stopping_patience:
-        findings.warn("early_stopping_patience is ignored, because every fold must train for the same epochs.")
-    for key in ("model_candidates", "label_descriptions"):
-        if getattr(settings, key) and settings.head_init == "random":
-            findings.error(f"{key} works through the linear probe, but head_init is random. Leave one of them out.")
 
 
 def _check_model(settings: Settings, model: ModelSource, findings: Findings) -> None:
@@ -84,9 +74,10 @@ SPEC = TaskSpec(
     settings=(
         *("text_pair_col", "numeric_cols", "categorical_cols", "long_text", "max_windows"),
         *("folds", "label_descriptions", "model_candidates", "pooling", "label_smoothing"),
+        *("multi_label", "label_separator", "label_file"),
         *("group_col", "head_init", "class_weights", "target_precision", "min_label_precision", "quantize"),
     ),
-    check_settings=_check_settings,
+    check_settings=check_folds,
     check_model=_check_model,
     read=_read,
     load_task=_load_task,

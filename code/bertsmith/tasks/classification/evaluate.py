@@ -8,8 +8,6 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-from scipy import sparse
-from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.svm import LinearSVC
 
 from bertsmith import stopping
@@ -36,17 +34,10 @@ from bertsmith.tasks.classification.calibration import (
 from bertsmith.tasks.classification.metrics import MainMetric, exact_match, f1_interval, f1_scores, label_metrics, score
 from bertsmith.tasks.classification.model import load_torch_pipeline
 from bertsmith.tasks.classification.postprocessing import PredictionArrays, postprocess, to_scores
+from bertsmith.tasks.tfidf import fit_tfidf
 
 NOTABLE_LOSS = 0.02  # of macro F1
 NOTABLE_SHORTFALL = 0.02  # of precision
-
-
-# These keep the TF-IDF baseline to seconds.
-MAX_ROWS, MAX_CELLS, MAX_CHARACTERS = 50_000, 3_000_000, 20_000_000
-MAX_WEIGHTS = 20_000_000
-TEXT_CHARACTERS = 20_000
-BLOCK = 4096
-MIN_SPACES = 0.04  # of all characters; Chinese, Japanese and Thai have fewer
 
 
 Baseline = tuple[Mask, int] | None
@@ -360,30 +351,9 @@ def tfidf_baseline(
     train: Store, scored: Store, labels: int, multi_label: bool, rows: Indices, training_rows: Indices
 ) -> Baseline:
     """The answers for `rows` of `scored`, and the number of rows it learned from. None if they hold no words."""
-    sample = np.random.default_rng(0).permutation(training_rows)[: min(MAX_ROWS, MAX_CELLS // labels)]
-    texts, size = [], 0
-    for record in train.records(sample):
-        texts.append(_text(record))
-        if (size := size + len(texts[-1])) > MAX_CHARACTERS:
-            break
-    spaced = sum(text.count(" ") for text in texts) > MIN_SPACES * size
-    vectorizer = TfidfVectorizer(
-        analyzer="word" if spaced else "char",
-        token_pattern=r"[^\s!-/:-@\[-`{-~]+|[!?]" if spaced else None,  # \w would cut words at Indic vowel signs
-        ngram_range=(1, 2),
-        sublinear_tf=True,
-        max_features=MAX_WEIGHTS // labels,
-    )
-    try:
-        features = vectorizer.fit_transform(texts)
-    except ValueError:
+    if (tfidf := fit_tfidf(train, training_rows, scored, labels)) is None:
         return None
-    sample, width = sample[: len(texts)], max(train.column_width, scored.column_width)
-
-    def beside_columns(words: Any, store: Store, rows: Indices) -> Any:
-        return sparse.hstack([words, store.column_features(rows, width)], "csr") if width else words
-
-    features = beside_columns(features, train, sample)
+    sample, features = tfidf.rows, tfidf.features
     truth = train.targets(sample, labels) >= POSITIVE
     weights, biases = np.zeros((features.shape[1], labels)), np.where(truth[0], np.inf, -np.inf)
     for label in np.flatnonzero(truth.any(axis=0) & ~truth.all(axis=0)):
@@ -391,15 +361,6 @@ def tfidf_baseline(
         machine.fit(features, truth[:, label])
         weights[:, label], biases[label] = machine.coef_[0], machine.intercept_[0]
 
-    predictions = []
-    for start in range(0, len(rows), BLOCK):
-        block = rows[start : start + BLOCK]
-        margins = (
-            beside_columns(vectorizer.transform(map(_text, scored.records(block))), scored, block) @ weights + biases
-        )
-        predictions.append(margins > 0 if multi_label else np.arange(labels) == margins.argmax(axis=1, keepdims=True))
-    return np.concatenate(predictions), len(texts)
-
-
-def _text(record: dict[str, str]) -> str:
-    return " ".join(record.get(key, "")[:TEXT_CHARACTERS] for key in ("text", "text_pair"))
+    margins = (block @ weights + biases for block in tfidf.transform(rows))
+    chosen = [each > 0 if multi_label else np.arange(labels) == each.argmax(axis=1, keepdims=True) for each in margins]
+    return np.concatenate(chosen), len(sample)

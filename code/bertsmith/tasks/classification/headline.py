@@ -1,35 +1,17 @@
 """The opening of a classifier's report, in plain words for a reader who has not trained a model."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
 
 from scipy.stats import binomtest
 
 from bertsmith.errors import names, plural, quote
-from bertsmith.report import ReportData
+from bertsmith.report import Concern, Headline, ReportData
 from bertsmith.tasks.classification.evaluate import NOTABLE_SHORTFALL, ClassifierMetrics
 from bertsmith.tasks.classification.metrics import SIGNIFICANCE, Against, MainMetric
 
-Tone = Literal["good", "doubtful", "bad"]
 WIDE_INTERVAL = 0.15  # of macro F1
 GOOD_F1 = 0.9
 NOTABLE_SHARE = 0.05  # of the rows
-
-
-@dataclass(frozen=True)
-class Headline:
-    tone: Tone
-    title: str
-    paragraphs: list[str]
-    next_step: str
-
-
-@dataclass(frozen=True)
-class Concern:
-    tone: Tone
-    sentence: str
-    next_step: str
 
 
 def headline(report: ReportData, metrics: ClassifierMetrics, has_unlabelled: bool, against: Against | None) -> Headline:

@@ -30,8 +30,8 @@ def check_task(cells: Collection[str], form: LabelForm, is_stated: bool, name: s
     entities = [cell for cell in sample if _SPAN.match(cell) or _is_tag_list(cell)] if form.kind == "names" else []
     if 3 * len(entities) > len(sample):
         findings.warn(
-            f"The labels look like tags for words or spans, as {quote(entities[0])} does. That is the task ner, which "
-            "bertsmith cannot train yet. A classifier learns only what a whole text is about, and not where.",
+            f"The labels look like tags for words or spans, as {quote(entities[0])} does. That is the task ner. "
+            "A classifier learns only what a whole text is about. To find entities, set task to ner.",
             name,
         )
     elif not is_stated and _are_measurements(set(cells) - set(placeholders_among(cells))):
@@ -40,8 +40,7 @@ def check_task(cells: Collection[str], form: LabelForm, is_stated: bool, name: s
         )
         findings.warn(
             f"The labels are {len(cells):,} different numbers, such as {names(sample, 3)}. To predict a number is "
-            f"the task regression, which bertsmith cannot train yet. Here {outcome}. To classify, group the "
-            "numbers into a few ranges.",
+            f"the task regression. Here {outcome}. Set task to regression, or group the numbers into a few ranges.",
             name,
         )
 

@@ -9,11 +9,11 @@ import numpy as np
 from bertsmith.data.rows import LabelSet
 from bertsmith.data.store import Store
 from bertsmith.data.table import Indices, Mask, Matrix
+from bertsmith.files import write_csv
 from bertsmith.models.manifest import Decisions
 from bertsmith.tasks.base import Cells
 from bertsmith.tasks.classification.evaluate import SplitResult
 from bertsmith.tasks.classification.postprocessing import labels_cell, postprocess
-from bertsmith.tasks.classification.report import write_csv
 
 MAX_SUSPECTS = 1000
 TO_LABEL_ROWS = 100

@@ -9,12 +9,12 @@ from safetensors.numpy import load_file
 
 from bertsmith.data.featurizer import Featurizer
 from bertsmith.data.rows import Example
-from bertsmith.data.store import Tokens, TokenSource, dense
+from bertsmith.data.store import Tokens, TokenSource
 from bertsmith.data.table import Mask, Matrix
 from bertsmith.errors import not_finite, plural
-from bertsmith.files import CENTROIDS, COLUMN_WEIGHTS
+from bertsmith.files import CENTROIDS
 from bertsmith.models.manifest import Manifest
-from bertsmith.models.onnx_runtime import OnnxModel, SavedTokenizer
+from bertsmith.models.onnx_runtime import OnnxModel, SavedTokenizer, load_column_layer
 from bertsmith.tasks.base import Prediction
 from bertsmith.tasks.classification.explain import Span, explain
 from bertsmith.tasks.classification.postprocessing import PredictionArrays, postprocess, to_dicts
@@ -53,7 +53,7 @@ def load_onnx_pipeline(graph: Path, manifest: Manifest, workers: int = 1) -> Cla
     model, root = OnnxModel(graph, manifest.max_seq_length, workers), graph.parents[1]
     if (width := model(Tokens([np.zeros(1, int)], [np.zeros(1, int)]))[0].shape[1]) != len(manifest.labels):
         raise ValueError(f"it gives {width} scores, but bertsmith.json has {plural(len(manifest.labels), 'label')}")
-    columns = load_file(root / COLUMN_WEIGHTS) if manifest.column_features else None
+    columns = load_column_layer(root, manifest.column_features)
     centroids = load_file(root / CENTROIDS) if manifest.decisions.needs_centroids else None
 
     def forward(source: TokenSource) -> tuple[Matrix, Matrix]:
@@ -64,9 +64,7 @@ def load_onnx_pipeline(graph: Path, manifest: Manifest, workers: int = 1) -> Cla
             starts = np.cumsum(counts) - counts
             logits = np.logaddexp.reduceat(logits, starts) - np.log(counts)[:, None]
             features = [np.add.reduceat(each, starts) / counts[:, None] for each in features]
-        if columns and tokens.column_ids is not None and tokens.column_values is not None:
-            cells = dense(tokens.column_ids, tokens.column_values, manifest.column_features)
-            logits = logits + cells @ columns["weight"].T + columns["bias"]
+        logits = logits + columns(tokens)
         if centroids is None:
             return logits, np.zeros(len(logits))
         centred = features[0] - centroids["centre"]

@@ -16,15 +16,10 @@ from bertsmith.data.rows import LabelSet
 from bertsmith.data.sampler import BatchSchedule
 from bertsmith.data.store import Store
 from bertsmith.distributed import Replica, to_device
+from bertsmith.models.classifier import Classifier, compute_features, compute_logits, finite_or_in_fp32, output_layer
 from bertsmith.models.pooling import is_mean_pooled
 from bertsmith.tasks.base import Autocast
-from bertsmith.tasks.classification.model import (
-    ClassificationLoss,
-    Classifier,
-    compute_features,
-    compute_logits,
-    output_layer,
-)
+from bertsmith.tasks.classification.model import ClassificationLoss
 
 MAX_ROWS = 16_000
 BLOCK_CELLS = 2**22  # of logits at a time, which bounds the memory for thousands of labels
@@ -74,7 +69,7 @@ class LinearProbe:
         features, others = self._column_features(), None
         if beside_text:
             logits = partial(compute_logits, self._network, self._store, self._rows, self._replica)
-            others = self._in_job_precision(lambda: to_device(logits(), self._replica.device))
+            others = finite_or_in_fp32(lambda: to_device(logits(), self._replica.device), self._autocast())
         ones = torch.ones_like(features[0])  # they all lie between 0 and 1, and a rare one must not be magnified
         self._fit(self._network.columns, list(range(self._labels)), features, ones, ones, others)
 
@@ -91,7 +86,7 @@ class LinearProbe:
                 [compute_features(network, *part, self._replica, lambda _, row: row, width) for part in parts]
             )
 
-        features = self._in_job_precision(compute)
+        features = finite_or_in_fp32(compute, self._autocast())
         with torch.no_grad():
             offsets = [network.columns(self._column_features())] if network.columns else []
             if len(new) < self._labels:
@@ -103,12 +98,6 @@ class LinearProbe:
         penalties = penalty + self._curvature * self._jitter * features.square().sum(0) / spread.square()
         self._fit(head, new, features, spread, penalties, torch.stack(offsets).sum(0) if offsets else None)
         return len(self._rows)
-
-    def _in_job_precision(self, compute: Callable[[], Tensor]) -> Tensor:
-        """Or again in fp32, for a model such as T5 that overflows in fp16. All replicas get the same values."""
-        with self._autocast():
-            values = compute()
-        return values if values.isfinite().all() else compute()
 
     def _column_features(self) -> Tensor:
         assert self._network.columns

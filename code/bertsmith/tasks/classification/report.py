@@ -1,8 +1,7 @@
 """A classifier's part of report.html, its model card, and its prediction files."""
 
-import csv
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise, product
@@ -13,7 +12,7 @@ import numpy as np
 from bertsmith.data.rows import POSITIVE, Example, LabelSet
 from bertsmith.data.store import Store
 from bertsmith.data.table import Mask
-from bertsmith.files import escape_formula
+from bertsmith.files import write_csv
 from bertsmith.report import Chart, ReportData, learning_curves, line_chart, write_page
 from bertsmith.tasks.base import Cells
 from bertsmith.tasks.classification.calibration import calibration_error, reliability
@@ -203,15 +202,3 @@ def _truths(store: Store, label_set: LabelSet) -> Iterator[str]:
     for row, labelled in enumerate(store.labelled):
         present = np.flatnonzero(store.targets(np.array([row]), len(names))[0] >= POSITIVE)
         yield labels_cell([names[index] for index in present], label_set.multi_label) if labelled else ""
-
-
-def write_csv(path: Path, records: Iterable[Cells], header_if_empty: Sequence[str] = ()) -> None:
-    with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        number = None
-        for number, record in enumerate(records):
-            if number == 0:
-                writer.writerow(record)
-            writer.writerow(map(escape_formula, record.values()))
-        if number is None and header_if_empty:
-            writer.writerow(header_if_empty)

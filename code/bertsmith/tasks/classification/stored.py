@@ -12,7 +12,7 @@ from bertsmith.data.store import Store, write_store
 from bertsmith.data.table import Indices, Mask
 from bertsmith.distributed import usable_device
 from bertsmith.errors import Findings, UserError, merged, not_finite, plural
-from bertsmith.files import CHANGED_ROWS, PREDICTIONS, REPORT
+from bertsmith.files import CHANGED_ROWS, PREDICTIONS, REPORT, write_csv
 from bertsmith.process import log
 from bertsmith.report import ReportData
 from bertsmith.tasks.base import Cells, Evaluation, Results, StoredModel
@@ -22,7 +22,7 @@ from bertsmith.tasks.classification.metrics import Against, MainMetric, differen
 from bertsmith.tasks.classification.model import load_torch_pipeline
 from bertsmith.tasks.classification.pipeline import ClassificationPipeline
 from bertsmith.tasks.classification.postprocessing import labels_cell
-from bertsmith.tasks.classification.report import write_csv, write_predictions, write_report
+from bertsmith.tasks.classification.report import write_predictions, write_report
 
 
 def evaluate_stored(model: StoredModel, other: StoredModel | None, scratch: Path, findings: Findings) -> Results:

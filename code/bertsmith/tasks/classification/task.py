@@ -19,6 +19,7 @@ from bertsmith.distributed import Replica
 from bertsmith.errors import UserError, plural
 from bertsmith.files import REPORT, SUSPECT_LABELS, TO_LABEL, TRAINED_ROWS
 from bertsmith.job import Job, Metrics, TrainState
+from bertsmith.models.classifier import Classifier, compute_features, compute_logits, output_layer, save_columns
 from bertsmith.models.config import load_tokenizer
 from bertsmith.models.manifest import Manifest
 from bertsmith.models.packed.kernels import PackedOptions
@@ -42,32 +43,25 @@ from bertsmith.tasks.classification.evaluate import (
     log_lines,
 )
 from bertsmith.tasks.classification.explain import Explain, Span, explain
-from bertsmith.tasks.classification.export import export_onnx
+from bertsmith.tasks.classification.export import export_classifier
 from bertsmith.tasks.classification.label_set import write_label_file
 from bertsmith.tasks.classification.metrics import f1_scores, is_clearly_better, measure
 from bertsmith.tasks.classification.model import (
     Centroids,
     ClassificationLoss,
-    Classifier,
-    compute_features,
-    compute_logits,
     fit_centroids,
     load_classifier,
     logits_and_distances,
-    output_layer,
     save_centroids,
-    save_columns,
 )
 from bertsmith.tasks.classification.next_steps import Unlabelled, write_suspect_labels, write_to_label
 from bertsmith.tasks.classification.postprocessing import drift_reference, postprocess, to_scores
 from bertsmith.tasks.classification.probe import LinearProbe
 from bertsmith.tasks.classification.report import write_card, write_predictions, write_report, write_test_result
+from bertsmith.tasks.export import export_examples
+from bertsmith.tasks.health import COLLAPSED, is_flat, require_finite, require_moderate, sample_rows, spread
 
-NOT_FINITE = "Training diverged: the model's scores are not finite. Lower lr. No model is saved."
-SAMPLE_ROWS = 32
-EXPORT_ROWS = 6  # on which the ONNX export is checked, on a CPU
 SATURATED_LOGIT = 15
-BLOWN_UP_LOGIT = 200  # a sound classifier stays under about 30
 
 
 class ClassificationTask:
@@ -80,7 +74,6 @@ class ClassificationTask:
         if job.settings.class_weights == "balanced":
             self._loss = self._loss.balanced(stores["train"])
         self.loaded = loaded = load_classifier(job.start, job.label_set)
-        loaded.model.to(replica.device)
         labels = job.label_set.labels
         self._uses_probe = job.settings.head_init == "probe" and output_layer(loaded.model) is not None
         self._new_labels = [index for index, label in enumerate(labels) if label not in loaded.kept_labels]
@@ -132,8 +125,7 @@ class ClassificationTask:
         return self.score(store, *logits_and_distances(network, centroids, store, self._replica))
 
     def score(self, store: Store, logits: Matrix, distances: Matrix) -> Evaluation:
-        if not np.isfinite(logits).all():
-            raise UserError(NOT_FINITE)
+        require_finite(logits)
         return Evaluation(measure(self._label_set, store, logits, self._job.format_version), logits, distances)
 
     def tuned_metrics(self, store: Store, evaluation: Evaluation) -> Metrics:
@@ -211,7 +203,7 @@ class ClassificationTask:
         labels = {"labels": self._label_set.labels, "multi_label": self._label_set.multi_label}
         val = (scored.splits["val"], evaluations["val"]) if "val" in evaluations else None
         reference = val and drift_reference(val[0].served, self._label_set.multi_label)
-        examples = list(self._stores["train"].examples(self._stores["train"].rows_of_different_labels(EXPORT_ROWS)))
+        examples = export_examples(self._stores["train"])
         return Results(
             summary={
                 **scored.summary(["val", "test"]),
@@ -222,7 +214,7 @@ class ClassificationTask:
             write_results=partial(_write_results, scored, self._unlabelled, partial(self._explain, network)),
             write_model_files=partial(self._write_model_files, network, scored),
             manifest=labels | {"label_ids": self._label_set.ids, "decisions": scored.decisions, "reference": reference},
-            export_onnx=partial(export_onnx, examples=examples, quantize=job.settings.quantize, val=val),
+            export_onnx=partial(export_classifier, examples=examples, quantize=job.settings.quantize, val=val),
             log_lines=list(log_lines(scored, comparison, state)),
             failure=check_min_score(job, scored.main_metric) if finished else None,
         )
@@ -267,26 +259,14 @@ def _write_results(
 
 
 def sample_logits(classifier: Classifier, train: Store, replica: Replica) -> Matrix:
-    """Of a few training rows, of all lengths and with different labels. Too quick to be worth stopping."""
-    by_length = np.argsort(train.lengths, kind="stable")[np.linspace(0, len(train) - 1, SAMPLE_ROWS).astype(int)]
-    rows = np.union1d(by_length, train.rows_of_different_labels(SAMPLE_ROWS))
-    return compute_logits(classifier, train, rows, replica, stoppable=False)
-
-
-def spread(values: Matrix) -> float:
-    return float(np.ptp(values, axis=0).max())
+    return compute_logits(classifier, train, sample_rows(train), replica, stoppable=False)
 
 
 def check_not_collapsed(logits: Matrix, start_spread: float, val_logits: Matrix | None, multi_label: bool) -> None:
-    """A small random model's logits differ only slightly from the first, so its start is the yardstick."""
-    if not np.isfinite(logits).all():
-        raise UserError(NOT_FINITE)
-    flat = spread(logits) <= min(1e-2, start_spread / 100)
+    require_finite(logits)
     saturated = np.abs(logits).max() > SATURATED_LOGIT and spread(to_scores(logits, multi_label)) < 1e-6
-    if (flat or saturated) and (val_logits is None or spread(to_scores(val_logits, multi_label)) < 1e-2):
-        raise UserError(
-            "The trained model gives every row the same scores, so it is not saved. Lower lr or raise warmup_steps, "
-            "and check that the model's tokenizer knows the texts."
-        )
-    if (largest := np.abs(logits).max()) > BLOWN_UP_LOGIT:
-        raise UserError(f"Training diverged: the model's logits reach {largest:.3g}. Lower lr. No model is saved.")
+    if (is_flat(logits, start_spread) or saturated) and (
+        val_logits is None or spread(to_scores(val_logits, multi_label)) < 1e-2
+    ):
+        raise UserError(COLLAPSED)
+    require_moderate(logits)

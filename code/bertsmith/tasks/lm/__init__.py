@@ -27,7 +27,7 @@ def _check_settings(settings: Settings, findings: Findings) -> None:
     if settings.mlm is not None and settings.task != implied_task(settings):
         findings.error(f"task is {settings.task}, but mlm is {str(settings.mlm).lower()}. Leave one of them out.")
     if settings.min_score is not None:
-        findings.error("min_score is a macro F1, which a language model does not have. Leave it out.")
+        findings.error("min_score needs labels, which a language model does not have. Leave it out.")
 
 
 def _is_bidirectional(config: Any) -> bool:
@@ -75,7 +75,7 @@ def _load_pipeline(folder: Path, manifest: Manifest, device: Any) -> Pipeline:
 MASKED_SPEC = TaskSpec(
     model_class=MODEL_CLASSES["masked_lm"],
     settings=SETTINGS,
-    default_model="distilbert/distilbert-base-uncased",
+    defaults={"model_name": "distilbert/distilbert-base-uncased"},
     default_lr=5e-5,
     check_settings=_check_settings,
     is_corpus=True,
@@ -88,5 +88,8 @@ MASKED_SPEC = TaskSpec(
     response_cells=lambda prediction, _: {"completion": prediction["completion"]},
 )
 CAUSAL_SPEC = replace(
-    MASKED_SPEC, model_class=MODEL_CLASSES["causal_lm"], default_model="distilbert/distilgpt2", generates=True
+    MASKED_SPEC,
+    model_class=MODEL_CLASSES["causal_lm"],
+    defaults={"model_name": "distilbert/distilgpt2"},
+    generates=True,
 )

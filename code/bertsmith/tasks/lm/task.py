@@ -84,7 +84,6 @@ class LanguageModelTask:
     def __init__(self, job: Job, stores: Mapping[str, Store], replica: Replica) -> None:
         self._job, self._stores, self._replica = job, stores, replica
         self.loaded = load_model(job.start, MODEL_CLASSES[job.settings.task])
-        self.loaded.model.to(replica.device)
         self._objective: Objective = CausalObjective()
         if job.settings.task == "masked_lm":
             seed, words = job.prepared.schedule.seed, job.prepared.vocabulary
