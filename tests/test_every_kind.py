@@ -4,11 +4,11 @@ import pytest
 from safetensors.torch import load_file
 
 from support import planting
-from support.data import read_json, write_folder, write_lines, write_rich
+from support.data import read_json, write_entities, write_folder, write_lines, write_numbers, write_rich
 from support.planting import plant
 from support.reference import update_error, weights_of
 from support.running import run
-from support.tiny import save_language_model
+from support.tiny import save_language_model, save_tagger
 
 pytestmark = pytest.mark.slow
 
@@ -19,13 +19,21 @@ KINDS = {
     "windows": {"long_text": "windows", "max_seq_length": 10, "multi_label": True},
     "pairs": {"text_pair_col": "reply", "max_seq_length": 20},
     "columns": {"numeric_cols": "amount", "categorical_cols": "team", "max_seq_length": 20},
+    "regression": {"task": "regression"},
+    "entities": {"task": "ner", "max_seq_length": 10},
+    "adapters": {"task": "ner", "lora_rank": 2},
 }
 
 
 @pytest.fixture(params=KINDS)
 def train(request, tmp_path, bert):
     kind, data, model = request.param, tmp_path / "data", bert
-    if "task" in KINDS[kind]:
+    if kind == "regression":
+        write_numbers(data / "train.csv", 23), write_numbers(data / "val.csv", 7, 1)
+    elif KINDS[kind].get("task") == "ner":
+        write_entities(data / "train.jsonl", 23), write_entities(data / "val.jsonl", 7, 1)
+        model = save_tagger(tmp_path / "start")
+    elif "task" in KINDS[kind]:
         write_lines(data / "train.txt", 23), write_lines(data / "val.txt", 7, 1)
         model = save_language_model(tmp_path / "start", "roberta" if kind == "masked" else "gpt2")
     elif kind == "windows":

@@ -18,11 +18,13 @@ from support.data import (
     messages,
     read_json,
     val_scores,
+    write_entities,
     write_folder,
     write_imdb_job,
     write_job,
     write_lines,
     write_messages,
+    write_numbers,
     write_rich,
 )
 from support.planting import PLANTED, plant
@@ -105,6 +107,21 @@ def test_folds_and_candidates_with_mean_pooling(tmp_path, out, bert, replicas):
     on_gpu = [each["scores"] for each in predict(out, path)]
     on_cpu = predict(out, path, env={"CUDA_VISIBLE_DEVICES": "", "SIMULATED_GPUS": "0 T4"})
     assert on_gpu == [pytest.approx(each["scores"], abs=0.05) for each in on_cpu]
+
+
+@pytest.mark.parametrize(
+    ("task", "lora_rank", "family"),
+    [("regression", 0, "bert"), ("ner", 0, "modernbert"), ("ner", 4, "roberta"), ("regression", 4, "gpt2")],
+)
+def test_numbers_entities_and_adapters_get_the_update_of_a_cpu(tmp_path, task, lora_rank, family, replicas):
+    path = write_entities(tmp_path / "rows.jsonl", 24) if task == "ner" else write_numbers(tmp_path / "rows.csv", 24)
+    job = {"task": task, "lora_rank": lora_rank, "model_name": save_model(tmp_path / "start", family), "dropout": 0}
+    job |= {"optimizer_type": "sgd", "lr": 0.02, "lr_schedule": "none", "epochs": 2, "train_size": 0.6}
+    train(path, out=tmp_path / "gpu", processes=replicas, gradient_checkpointing=True, **job).ok()
+    run_on_the_cpu("train", path, out=tmp_path / "cpu", **job).ok()
+    on_gpu, on_cpu = (read_json(tmp_path / name / "results/metrics.json")["history"] for name in ("gpu", "cpu"))
+    assert [each["val"]["loss"] for each in on_gpu] == pytest.approx([each["val"]["loss"] for each in on_cpu], rel=0.1)
+    assert len(predict(tmp_path / "gpu", path)) == 24
 
 
 def test_lamb_updates_all_tensors_together_as_it_does_one_by_one(data, tmp_path):

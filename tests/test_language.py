@@ -112,7 +112,7 @@ def test_masks_follow_from_seed_epoch_and_row_in_berts_proportions():
 
 def stored_rows(data, model, scratch, **settings):
     resolved = merge({"flag": {"model_name": str(model), "train_size": 1, **settings}}, findings := Findings())
-    resolved = apply_task(resolved, findings)
+    resolved = apply_task(resolved, local_inputs(data), findings)
     resolved, found = check_inputs(resolved, local_inputs(data), scratch, findings)
     store = Store(prepare(resolved.settings, found.dataset, found.model, 1, scratch, findings).stores["train"])
     return [row.tolist() for row in store.tokens(np.arange(len(store))).token_ids]

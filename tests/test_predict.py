@@ -189,9 +189,9 @@ def test_a_plain_transformers_classifier(tmp_path):
 
 
 @pytest.mark.parametrize("config", [{"labels": ["stars"], "problem_type": "regression"}, {"labels": ["LABEL_0"]}])
-def test_a_regression_model_is_refused(tmp_path, config):
-    with pytest.raises(UserError, match="regression model"):
-        Predictor(save_model(tmp_path, **config))
+def test_a_plain_regression_model_gives_a_value_and_no_interval(tmp_path, config):
+    answer = Predictor(save_model(tmp_path, **config)).predict("my invoice")
+    assert isinstance(answer["value"], float) and answer["interval"] is None
 
 
 def answered(predictor, path, **options):

@@ -39,13 +39,13 @@ def test_the_registry_has_every_task_and_names_real_settings():
 
 def test_the_registry_and_postprocessing_work_without_torch():
     printed = run_cold("-c", WITHOUT_TORCH, command=[sys.executable]).ok().stdout
-    assert printed == "classification masked_lm causal_lm [[0.25 0.75]]\n"
+    assert printed == "classification regression ner masked_lm causal_lm [[0.25 0.75]]\n"
 
 
 @pytest.mark.parametrize("package", ["training", "serving", "commands", "report", "aws"])
 def test_shared_code_names_no_task(package):
     paths = list((ROOT / "code/bertsmith" / package).rglob("*.py"))
-    assert paths and [path.name for path in paths if re.search("|".join(TASKS), path.read_text())] == []
+    assert paths and [path.name for path in paths if re.search(rf"\b({'|'.join(TASKS)})\b", path.read_text())] == []
 
 
 @pytest.mark.filterwarnings("error")

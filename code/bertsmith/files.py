@@ -19,9 +19,11 @@ METRICS, REPORT, TEST_RESULT = "metrics.json", "report.html", "test_result.csv"
 PREDICTIONS, CHANGED_ROWS = "predictions.csv", "changed_rows.csv"  # of `evaluate`
 CENTROIDS, COLUMN_WEIGHTS = "landmarks.safetensors", "columns.safetensors"
 TRAINED_ROWS, SUSPECT_LABELS, TO_LABEL = "trained_rows.npy", "suspect_labels.csv", "to_label.csv"
+TAGS = "labels.txt"  # of an entity model
 # What one job writes and the next may not, and so has to clear away.
 OPTIONAL_FILES = (
     "labels.csv",
+    TAGS,
     "labels_metadata.json",
     "val_predictions.csv",
     TEST_RESULT,

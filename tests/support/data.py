@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -119,3 +120,33 @@ def val_scores(out, results="results"):
 
 def read_json(path):
     return json.loads(path.read_text(encoding="utf-8"))
+
+
+def write_jsonl(path, records):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records), encoding="utf-8")
+    return path
+
+
+def entity_rows(count, seed=0, longest=30):
+    """Texts and their spans. "invoice" is a DOC, and "parcel" a THING, together with a "late" before it."""
+    rows = []
+    for text, _ in messages(count, seed, multi_label=True, longest=longest):
+        found = re.finditer(r"(invoice)|(late )?parcel", text)
+        rows.append((text, [[*match.span(), "DOC" if match[1] else "THING"] for match in found]))
+    return rows
+
+
+def write_entities(path, count, seed=0, longest=30):
+    return write_jsonl(path, ({"text": text, "label": spans} for text, spans in entity_rows(count, seed, longest)))
+
+
+def number_rows(count, seed=0, longest=5):
+    """Texts, and a price of about 1,000, 1,200 or 1,400 that one word gives away."""
+    rng = random.Random(seed)
+    rows = messages(count, seed, longest=longest)
+    return [(text, round(1000 + 200 * LABELS.index(label) + rng.gauss(0, 20), 2)) for text, (label,) in rows]
+
+
+def write_numbers(path, count, seed=0, longest=5):
+    return write_csv(path, [("text", "label"), *number_rows(count, seed, longest)])

@@ -89,6 +89,15 @@ def save_language_model(folder, family, **overrides):
     return folder
 
 
+def save_tagger(folder, family="bert"):
+    """With a head for the types of `entity_rows`."""
+    torch.manual_seed(0)
+    config = make_config(family, id2label=dict(enumerate(["O", "B-DOC", "I-DOC", "B-THING", "I-THING"])))
+    transformers.AutoModelForTokenClassification.from_config(config).save_pretrained(folder)
+    make_tokenizer(family).save_pretrained(folder)
+    return folder
+
+
 def as_fast_bert_saves(folder, labels, family="bert", **config):
     torch.save(weights_of(save_model(folder / "model_out", family, labels)), folder / "model_out/pytorch_model.bin")
     (folder / "model_out/model.safetensors").unlink()

@@ -17,6 +17,8 @@ for module in (
     "bertsmith.serving.predictor",
     "bertsmith.tasks.classification.task",
     "bertsmith.tasks.lm.task",
+    "bertsmith.tasks.ner.task",
+    "bertsmith.tasks.regression.task",
     "bertsmith.tasks.classification.label_checks",
     "onnxruntime",
     "torch.onnx",

@@ -52,7 +52,7 @@ class Checked:
 
 
 def resolve_settings(inputs: Inputs, flags: Flags, findings: Findings) -> Resolved:
-    return apply_task(resolve(inputs, flags, findings), findings)
+    return apply_task(resolve(inputs, flags, findings), inputs, findings)
 
 
 def check_inputs(resolved: Resolved, inputs: Inputs, scratch: Path, findings: Findings) -> tuple[Resolved, Checked]:
@@ -85,6 +85,8 @@ def check_inputs(resolved: Resolved, inputs: Inputs, scratch: Path, findings: Fi
             for number, name in enumerate(settings.model_candidates[1:]):
                 find_model(settings.model_copy(update={"model_name": name}), inputs, scratch / str(number), findings)
             _compare_model_type(settings.model_type, model, findings)
+            if settings.lora_rank and not model.has_weights:
+                findings.error("lora_rank freezes the model's weights, but from scratch they are random. Leave it out.")
             spec.check_model(settings, model, findings)
             choose_length(settings, model.config, model.title, "long_text" in spec.settings)
     return resolved, Checked(dataset, model, spec.is_corpus)

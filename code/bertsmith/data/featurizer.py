@@ -36,6 +36,7 @@ class FeatureConfig(BaseModel):
     max_windows: int = Field(default=1, ge=1)
     mask_token: str | None = None
     split_special_tokens: bool = False  # whether a [SEP] in a text is read as text
+    tags_subwords: bool = False  # whether an entity model tags each token, and not each word
 
     @property
     def other_cols(self) -> tuple[str, ...]:
@@ -149,7 +150,7 @@ class Featurizer:
         # Of a pair, the longer text slides, and the shorter stands in every window.
         longer = max(range(len(texts)), key=lambda index: len(texts[index]))
         text, size = texts[longer], sizes[longer]
-        starts = _window_starts(len(text), size, self._config.max_windows)
+        starts = window_starts(len(text), size, self._config.max_windows)
         cut[longer] = starts[-1] + size < len(text)
         return [[*kept[:longer], text[start : start + size], *kept[longer + 1 :]] for start in starts], any(cut)
 
@@ -163,7 +164,7 @@ def _fair_sizes(lengths: list[int], room: int) -> list[int]:
     return [longer, shorter] if lengths[0] > lengths[1] else [shorter, longer]
 
 
-def _window_starts(length: int, size: int, most: int) -> list[int]:
+def window_starts(length: int, size: int, most: int) -> list[int]:
     """Evenly spaced from the first token to the last; or, where `most` cannot reach that, as far as they go."""
     stride = max(1, size - int(OVERLAP * size))
     steps = ceil((length - size) / stride)

@@ -38,6 +38,14 @@ class Tokens:
     column_values: Sequence[NDArray[np.floating]] | None = None
     target_positions: Sequence[Indices] | None = None  # for a model that has outputs for tokens, which tokens
 
+    def flat_positions(self) -> Indices:
+        """The target positions, or else all, with the rows end to end."""
+        lengths = np.array([len(ids) for ids in self.token_ids])
+        if self.target_positions is None:
+            return np.arange(lengths.sum())
+        starts = np.cumsum(lengths) - lengths
+        return np.concatenate([start + each for start, each in zip(starts, self.target_positions, strict=True)])
+
     def each_window(self) -> "Tokens":
         """Each as a row of its own."""
         if self.window_lengths is None:

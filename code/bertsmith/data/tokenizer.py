@@ -12,6 +12,10 @@ CACHE_CHARACTERS = 300_000
 CHARACTERS_PER_TOKEN = 8  # more than most texts have
 CUT_MARGIN = 128  # tokens. Those next to a cut may not be the text's own
 
+_PLAIN = dict.fromkeys(
+    ["add_special_tokens", "truncation", "return_attention_mask", "return_token_type_ids", "verbose"], False
+)
+
 Ids = list[int]
 
 
@@ -35,13 +39,18 @@ class TextTokenizer:
         self._cached_characters = 0
 
     def __call__(self, texts: Sequence[str]) -> Iterator[Ids]:
-        start = size = 0
-        for index, text in enumerate(texts, 1):
-            size += len(text)
-            if size > BATCH_CHARACTERS or index == len(texts):
-                batch = list(texts[start:index])
-                yield from self._encode(batch) if self._words is None else self._encode_words(batch, self._words)
-                start, size = index, 0
+        for batch in _batches(texts):
+            yield from self._encode(batch) if self._words is None else self._encode_words(batch, self._words)
+
+    def with_offsets(self, texts: Sequence[str]) -> Iterator[tuple[Ids, list[tuple[int, int]]]]:
+        """And where each token is in its text. A special token that the option does not reach becomes unknown."""
+        unknown = dict.fromkeys(
+            self._special_ids if self._tokenizer.unk_token_id is not None else (), self._tokenizer.unk_token_id
+        )
+        for batch in _batches(texts):
+            encoded = self._tokenizer(batch, return_offsets_mapping=True, **_PLAIN, **self._options)
+            for ids, offsets in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True):
+                yield [unknown.get(each, each) for each in ids], offsets
 
     def ends(self, texts: Sequence[str], count: int, has_tail: bool) -> list[Ids]:
         """Each text's tokens. Of a very long one only the first and last `count`, or else twice as many first ones."""
@@ -95,8 +104,16 @@ class TextTokenizer:
             backend.no_padding()
             backend.encode_special_tokens = options.get("split_special_tokens", self._tokenizer.split_special_tokens)
             return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
-        off = ("add_special_tokens", "truncation", "return_attention_mask", "return_token_type_ids", "verbose")
-        return self._tokenizer(texts, **dict.fromkeys(off, False), **options)["input_ids"]
+        return self._tokenizer(texts, **_PLAIN, **options)["input_ids"]
+
+
+def _batches(texts: Sequence[str]) -> Iterator[list[str]]:
+    start = size = 0
+    for index, text in enumerate(texts, 1):
+        size += len(text)
+        if size > BATCH_CHARACTERS or index == len(texts):
+            yield list(texts[start:index])
+            start, size = index, 0
 
 
 def special_tokens(tokenizer: Any) -> dict[int, str]:

@@ -11,12 +11,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from bertsmith.data.tags import labels_of
 from bertsmith.errors import Findings, UserError, first_line, names, quote
 from bertsmith.files import (
     CENTROIDS,
     COLUMN_WEIGHTS,
     LFS_POINTER,
     STAGING_PREFIX,
+    TAGS,
     TRAINED_ROWS,
     describe_contents,
     read_json_object,
@@ -27,7 +29,7 @@ from bertsmith.models.config import default_length, position_limit
 from bertsmith.models.manifest import MANIFEST, Manifest, read_manifest
 from bertsmith.settings import values
 from bertsmith.settings.resolve import merge
-from bertsmith.settings.schema import Settings
+from bertsmith.settings.schema import MAX_WINDOWS, Settings
 
 WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
 WEIGHT_FILES = (("model.safetensors*", "model-*.safetensors"), ("pytorch_model*.bin*",))  # by preference
@@ -43,7 +45,7 @@ DESCRIPTION_FILES = (
     "*.codes",
     "*.tokenizer",
 )
-BESIDE_MODEL_OUT = (MANIFEST, "model_config.json", "labels.csv", CENTROIDS, COLUMN_WEIGHTS, TRAINED_ROWS)
+BESIDE_MODEL_OUT = (MANIFEST, "model_config.json", "labels.csv", TAGS, CENTROIDS, COLUMN_WEIGHTS, TRAINED_ROWS)
 
 
 ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar", ".zip")
@@ -247,6 +249,10 @@ def describe_saved(checkpoint: Path) -> Manifest | None:
     config = read_json_object(checkpoint / "config.json")
     if checkpoint.name == "model_out" and all((root / name).is_file() for name in ("labels.csv", "model_config.json")):
         return _from_fast_bert(root, config)
+    if tags := saved_tags(checkpoint):
+        labels = labels_of(tags)
+        reading = {"long_text": "windows", "max_windows": MAX_WINDOWS, "max_seq_length": default_length(config)}
+        return Manifest.model_validate({"task": "ner", "tags": tags, "labels": labels, **reading})
     if not any(str(name).endswith("SequenceClassification") for name in config.get("architectures") or ()):
         return None
     by_id = config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}  # transformers leaves its default out
@@ -255,6 +261,18 @@ def describe_saved(checkpoint: Path) -> Manifest | None:
         multi_label=config.get("problem_type") == "multi_label_classification" or len(by_id) == 1,
         max_seq_length=default_length(config),
     )
+
+
+def saved_tags(checkpoint: Path) -> tuple[str, ...]:
+    """The outputs of a token classifier. Empty for any other model."""
+    config = read_json_object(checkpoint / "config.json")
+    if not any(str(name).endswith("TokenClassification") for name in config.get("architectures") or ()):
+        return ()
+    by_id = config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
+    tags = tuple(str(by_id[key]) for key in sorted(by_id, key=int))
+    if not are_names(tags) and checkpoint.name == "model_out" and (path := checkpoint.with_name(TAGS)).is_file():
+        return tuple(filter(None, map(str.strip, path.read_text("utf-8-sig", "replace").splitlines())))
+    return tags
 
 
 def saved_settings(checkpoint: Path, manifest: Manifest) -> Settings:

@@ -54,6 +54,7 @@ class Manifest(FeatureConfig):
     finished: bool = True
     run: str | None = None  # the same for jobs that give the same model
     labels: tuple[str, ...] = ()
+    tags: tuple[str, ...] = ()  # the outputs of an entity model that bertsmith did not train
     label_ids: dict[str, str] | None = None  # what a number in a label column meant in training
     multi_label: bool = False
     decisions: Decisions = Decisions()

@@ -17,6 +17,7 @@ from bertsmith.data.table import Indices
 from bertsmith.distributed import Replica, to_device
 from bertsmith.errors import is_out_of_memory, row_too_large
 from bertsmith.models.config import COUNT_FROM_PADDING
+from bertsmith.models.lora import has_adapters
 from bertsmith.models.packed import bert, modernbert
 from bertsmith.models.packed.kernels import PackedOptions
 from bertsmith.models.packed.pack import Pack, make_pack
@@ -44,6 +45,15 @@ class Network(nn.Module):
         self.model, self.packed = model, packed
         self.pad_id: int = model.config.get_text_config().pad_token_id
         self.pads_left = model.config.model_type == "xlnet"
+
+    def trained_state(self) -> dict[str, Tensor]:
+        """What a checkpoint must hold. Beside adapters, the frozen weights are still the starting model's."""
+        if not has_adapters(self.model):
+            return self.state_dict()
+        return {name: each.detach() for name, each in self.named_parameters() if each.requires_grad}
+
+    def load_trained_state(self, state: Mapping[str, Tensor]) -> None:
+        self.load_state_dict(state, strict=not has_adapters(self.model))
 
     def passes(self, rows: Indices, lengths: Indices, max_rows: int, max_tokens: float = np.inf) -> list[Indices]:
         """Cut rows, given longest first, into forward passes."""
@@ -126,8 +136,12 @@ def run_batched(
     rows: Indices,
     replica: Replica,
     stoppable: bool,
+    counts: Indices | None = None,
 ) -> Tensor:
-    """Gives `compute` the rows a pass at a time, and puts what it returns for each row into `result`."""
+    """Gives `compute` the rows a pass at a time, and puts what it returns for each row into `result`.
+
+    With `counts`, each row has so many lines of the result, and not one.
+    """
     if network.training or network.model.training:  # to set it walks every module
         network.eval()
     lengths = store.lengths[rows]
@@ -135,9 +149,12 @@ def run_batched(
         longest_first(np.arange(len(rows)), lengths), lengths, MAX_EVAL_ROWS, MAX_EVAL_TOKENS[replica.device.type]
     )
 
+    lines = None if counts is None else np.split(np.arange(len(result)), np.cumsum(counts)[:-1])
+
     def attempt(batch: Indices) -> None:
         try:
-            result[to_device(batch, replica.device)] = compute(rows[batch])
+            places = batch if lines is None else np.concatenate([lines[row] for row in batch])
+            result[to_device(places, replica.device)] = compute(rows[batch])
             return
         except Exception as error:
             if not is_out_of_memory(error):

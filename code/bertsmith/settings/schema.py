@@ -22,12 +22,21 @@ LrSchedule = Literal["none", "warmup_constant", "warmup_linear", "warmup_cosine"
 DEFAULT_BATCH_SIZE = 32
 DEFAULT_EPOCHS = 3
 DEFAULT_LENGTH = 512
+MAX_WINDOWS = 1024
 LITTLE_DATA = 2000  # training rows
-SINCE_FORMAT_2 = ("group_col", "folds", "label_descriptions", "model_candidates", "pooling", "label_smoothing")
+SINCE_FORMAT_2 = (
+    "group_col",
+    "folds",
+    "label_descriptions",
+    "model_candidates",
+    "pooling",
+    "label_smoothing",
+    "lora_rank",
+)
 MODEL_KEYS = ("model_name", "finetuned_model", "model_config_file", "tokenizer_name")
 # Those that `predict` takes too.
 READING_KEYS = ("text_col", "text_pair_col", "id_col", "header", "encoding", "delimiter", "quoting")
-EVALUATE_KEYS = (*READING_KEYS, "label_col", "label_separator", "label_file", "min_score")
+EVALUATE_KEYS = (*READING_KEYS, "label_col", "label_separator", "label_file", "offset_unit", "min_score")
 
 
 # `--help` lists these first, and then the rest in groups. Each group runs from the setting named here to the next.
@@ -63,7 +72,8 @@ class Settings(BaseModel):
     format_version: ClassVar[int] = 2  # whose rules turn the data into training rows
 
     task: Annotated[TaskName, Choice] = "classification"
-    """What to train. Giving `mlm` or another [language-model](language-models.md) setting also selects one."""
+    """What to train: a classifier, a [regression](regression.md) model, one that finds [entities](entities.md), or a
+    language model. Giving `mlm` or another [language-model](language-models.md) setting also selects one."""
 
     train_file: Text | None = None
     """The training rows: a file, a glob or a folder of parts. Default: `train.csv`, `train.jsonl` and so on."""
@@ -102,6 +112,8 @@ class Settings(BaseModel):
     """Whether a row may have several labels. Default: [detected](data.md#single-label-and-multi-label)."""
     label_separator: Text | None = None
     """The character between several labels in one cell. Default: detected."""
+    offset_unit: Annotated[Literal["auto", "code_points", "utf-16"], Choice] = "auto"
+    """What the [offsets of entities](entities.md#offsets) count. The two differ only after an emoji or the like."""
 
     header: Switch | None = None
     """Whether the files have a header. Without one, columns are named `0`, `1`, ... Default: detected."""
@@ -131,14 +143,17 @@ class Settings(BaseModel):
     max_seq_length: Integer | None = Field(None, ge=3)
     """The maximum number of tokens read from each text. Default: 512, or the model's limit if that is lower."""
     long_text: Annotated[LongText, Choice] = "truncate"
-    """How a classifier [reads a text](inputs.md#long-texts) that is longer than `max_seq_length`."""
-    max_windows: Integer = Field(16, ge=1, le=1024)
-    """The maximum number of windows per text, when `long_text` is `windows`."""
+    """How the model [reads a text](inputs.md#long-texts) that is longer than `max_seq_length`. `ner` uses `windows`."""
+    max_windows: Integer = Field(16, ge=1, le=MAX_WINDOWS)
+    """The maximum number of windows per text, when `long_text` is `windows`. For `ner` the default is 1,024."""
     dropout: Number | None = Field(None, ge=0, lt=1)
     """Overrides every dropout rate of the model, for this run."""
     head_init: Annotated[Literal["probe", "random"], Choice] = "probe"
     """How a new classification head is initialized. `probe` fits a linear probe on the frozen encoder's features
     before fine-tuning."""
+    lora_rank: Integer | None = Field(None, ge=0, le=1024)
+    """Trains [low-rank adapters](large-models.md) of this rank, such as 16, and the head. The other weights stay
+    frozen, and the saved model is merged. Default, or 0: all weights are trained."""
 
     mlm: Switch | None = None
     """fast-bert's way to choose the task: true is `masked_lm`, and false `causal_lm`."""
@@ -151,11 +166,13 @@ class Settings(BaseModel):
     model's limit."""
 
     epochs: Integer | None = Field(None, ge=0)
-    """Passes over the training rows; 0 fits only the linear probe. Default: 3, or as many as `max_steps` needs."""
+    """Passes over the training rows; 0 fits only the linear probe. Default: 3, or as many as `max_steps` needs.
+    `ner` runs [more on little data](entities.md#training)."""
     max_steps: Integer | None = Field(None, ge=1)
     """Stop after this many updates (optimizer steps)."""
     global_batch_size: Integer | None = Field(None, ge=1)
-    """The batch size: rows per update, however many GPUs there are. Default: 32, unless `train_batch_size` is given."""
+    """The batch size: rows per update, however many GPUs there are. Default: 32, or up to 16 for `ner`, unless
+    `train_batch_size` is given."""
     train_batch_size: Integer | None = Field(None, ge=1)
     """The maximum rows per forward pass on each replica (one process, usually one GPU). Without
     `global_batch_size`, the batch size is this times the replicas times `grad_accumulation_steps`."""
@@ -165,8 +182,10 @@ class Settings(BaseModel):
     """The optimizer. The gradient norm is always clipped to 1."""
     lr: Number | None = Field(None, gt=0)
     """The peak learning rate. Default for AdamW: 5e-5 for a small model such as MiniLM, 2e-5 for a base one and
-    1e-5 for a large one. With fewer than 20,000 rows it rises, to at most three times that. A language model
-    gets 5e-5. Training from scratch gets 5e-4 for a small model and 1e-4 for others. LAMB gets 2e-3, and SGD 1e-2."""
+    1e-5 for a large one. With fewer than 20,000 rows it rises, to at most three times that. `ner` gets twice
+    as much, and a language model 5e-5.
+    Training from scratch gets 5e-4 for a small model and 1e-4 for others. With `lora_rank`
+    it is ten times as much, up to 1e-3. LAMB gets 2e-3, and SGD 1e-2."""
     lr_schedule: Annotated[LrSchedule, Choice] = "warmup_linear"
     """How the learning rate changes over the run."""
     warmup_steps: Integer | None = Field(None, ge=0)
@@ -213,6 +232,8 @@ class Settings(BaseModel):
 
     run_text: Text | None = None
     """A name for the run, stored with the model."""
+    jsonl_file: Text | None = None
+    """The training file of fast-bert's entity image. It selects the task `ner`, and a `train_size` of 0.8."""
     model_type: Text | None = None
     """Gives a warning if it differs from the checkpoint's type. From scratch, it is used if the config has none."""
     do_lower_case: Switch | None = None
@@ -242,6 +263,8 @@ class Settings(BaseModel):
             adamw = 5e-4 if width <= 512 else 1e-4
         elif task_lr:
             adamw = task_lr
+        if self.lora_rank:
+            adamw = float(f"{min(1e-3, 10 * adamw):.1e}")
         return self.lr or {"adamw": adamw, "lamb": 2e-3, "sgd": 1e-2}[self.optimizer_type]
 
 

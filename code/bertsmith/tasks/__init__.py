@@ -3,25 +3,28 @@
 from dataclasses import replace
 
 from bertsmith.errors import Findings
+from bertsmith.files import Inputs
 from bertsmith.settings.resolve import KEYS, Resolved
 from bertsmith.settings.schema import MODEL_KEYS, Settings, TaskName
-from bertsmith.tasks import classification, lm, regression
+from bertsmith.tasks import classification, lm, ner, regression
 from bertsmith.tasks.base import TaskSpec
 
 TASKS: dict[TaskName, TaskSpec] = {
     "classification": classification.SPEC,
     "regression": regression.SPEC,
+    "ner": ner.SPEC,
     "masked_lm": lm.MASKED_SPEC,
     "causal_lm": lm.CAUSAL_SPEC,
 }
 
 
-def apply_task(resolved: Resolved, findings: Findings) -> Resolved:
+def apply_task(resolved: Resolved, inputs: Inputs, findings: Findings) -> Resolved:
     """Settle which task the job has, take that task's defaults, and reset the settings of other tasks."""
     if not resolved.faulty.isdisjoint({"task", "mlm"}):  # with the task in doubt, so is every other check
         return replace(resolved, faulty=frozenset(KEYS))
+    # fast-bert had a container for each kind of model, so its jobs name no task.
+    resolved = ner.as_fast_bert_job(resolved, inputs)
     settings, origins = resolved.settings, dict(resolved.origins)
-    # fast-bert had a container for each kind of model, so its language-model jobs name no task.
     if "task" not in origins and (key := next((key for key in lm.SETTINGS if key in origins), None)):
         settings, origins["task"] = (
             settings.model_copy(update={"task": lm.implied_task(settings)}),

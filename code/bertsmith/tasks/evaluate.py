@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from bertsmith.data.rows import Rows
 from bertsmith.data.store import Store
 from bertsmith.data.table import Indices, Matrix
 from bertsmith.errors import Findings, UserError, merged, plural
@@ -23,6 +22,7 @@ MIN_TEST_ROWS = 50  # with fewer, and more validation rows, the headline is on t
 NOTABLE_SHARE = 0.05  # of the rows
 
 Answer = TypeVar("Answer")
+Data = TypeVar("Data")
 
 
 @dataclass(frozen=True)
@@ -156,8 +156,8 @@ def training_results(job: Job, scored: Scored, finished: bool, write_own_files: 
 
 
 def evaluate_stored(
-    read: Callable[[StoredModel, Findings], tuple[Rows, int]],
-    score: Callable[[StoredModel, Rows, Path], Scored],
+    read: Callable[[StoredModel, Findings], tuple[Data, int]],
+    score: Callable[[StoredModel, Data, Path], Scored],
     model: StoredModel,
     other: StoredModel | None,
     scratch: Path,
@@ -179,7 +179,11 @@ def evaluate_stored(
             header = ("file", "row", "id", "text", "label", "before", "after", "outcome")
             write_csv(folder / CHANGED_ROWS, changed, header)
 
-    summary = {"rows": {"test": len(rows)}, "trained_on_rows": trained_on, **_summary(scored, ["test"])}
+    summary = {
+        "rows": {"test": len(scored.splits["test"].store)},
+        "trained_on_rows": trained_on,
+        **_summary(scored, ["test"]),
+    }
     return Results(
         summary=summary | {"against": against and asdict(against)},
         write_results=write_results,

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +37,7 @@ class RowLabels:
 
     labelled: Mask
     blank: Mask  # a row that is neither has a fault, which has been reported
-    targets: sparse.csr_array  # these and `lists` are as in Rows
-    lists: Mapping[str, pa.Array] = field(default_factory=dict)
+    targets: sparse.csr_array  # as in Rows
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,13 @@ def _without_empty_texts(table: Table, settings: Settings, findings: Findings) -
 
 
 def make_rows(
-    table: Table, split: str, labels: RowLabels | None, settings: Settings, findings: Findings, width: int = 0
+    table: Table,
+    split: str,
+    labels: RowLabels | None,
+    settings: Settings,
+    findings: Findings,
+    width: int = 0,
+    lists: Mapping[str, pa.Array] | None = None,
 ) -> Rows:
     """For a table that has no label column, `width` is that of the other splits' targets."""
     texts, ids = join_texts([table.cells[name] for name in settings.text_col]), table.cells.get(settings.id_col or "")
@@ -111,7 +116,7 @@ def make_rows(
         nothing = np.zeros(len(table), bool)
         labels = RowLabels(nothing, ~nothing, sparse.csr_array((len(table), width), dtype=np.float32))
     return Rows(
-        table.name, texts, ids, labels.targets, labels.labelled, table.locations, pairs, cells, groups, labels.lists
+        table.name, texts, ids, labels.targets, labels.labelled, table.locations, pairs, cells, groups, lists or {}
     )
 
 

@@ -12,6 +12,7 @@ from bertsmith.files import METRICS, OPTIONAL_FILES, TEST_RESULT, publishing, wr
 from bertsmith.job import Job, TrainState
 from bertsmith.models.checksums import take_checksums
 from bertsmith.models.load import LoadedModel
+from bertsmith.models.lora import has_adapters, merged
 from bertsmith.models.manifest import MANIFEST, Manifest, write_manifest
 from bertsmith.models.onnx_runtime import ONNX_FOLDER
 from bertsmith.models.pooling import add_pooling_layer
@@ -79,9 +80,10 @@ def _write_results(folder: Path, results: Results, report: ReportData) -> None:
 
 
 def _write_checkpoint(folder: Path, job: Job, loaded: LoadedModel) -> None:
-    loaded.model.config.get_text_config().update(loaded.own_dropout)
-    add_pooling_layer(loaded.model)
-    loaded.model.save_pretrained(folder)
+    model = merged(loaded.model) if has_adapters(loaded.model) else loaded.model
+    model.config.get_text_config().update(loaded.own_dropout)
+    add_pooling_layer(model)
+    model.save_pretrained(folder)
     shutil.copytree(job.prepared.tokenizer, folder, dirs_exist_ok=True)
 
 

@@ -44,6 +44,7 @@ def fingerprint_of(job: Job) -> dict[str, Any]:
     )
     # Format 1 had none of these.
     optional: dict[str, object] = {"pooling": job.prepared.pooling, "label_smoothing": job.label_smoothing}
+    optional["lora_rank"] = job.settings.lora_rank
     # A fold's weights are gone once it is done, so its out-of-scope scores cannot be added later.
     optional["abstaining"] = job.validates_only and bool(job.settings.target_precision)
     return {

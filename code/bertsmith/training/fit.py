@@ -12,12 +12,13 @@ from bertsmith.data.store import Store
 from bertsmith.distributed import Replica
 from bertsmith.errors import UserError
 from bertsmith.job import Job, TrainState
+from bertsmith.models.lora import add_adapters
 from bertsmith.models.network import Network
 from bertsmith.tasks import TASKS
 from bertsmith.tasks.base import Evaluation, Task
 from bertsmith.training.checkpoints import find_resume_point
 from bertsmith.training.loop import TrainLoop
-from bertsmith.training.precision import job_precision, without_cudnn_attention
+from bertsmith.training.precision import HALF_TYPES, job_precision, without_cudnn_attention
 from bertsmith.training.progress import showing_progress
 from bertsmith.training.speed import choose_network, keep_freed_memory, lean_embeddings
 
@@ -49,6 +50,8 @@ def fit(job: Job, replica: Replica, stores: Mapping[str, Store] | None = None) -
         keep_freed_memory()
     torch.manual_seed(schedule.seed)  # for new weights
     task = TASKS[job.settings.task].load_task(job, stores, replica)
+    if rank := job.settings.lora_rank:
+        add_adapters(task.loaded, rank, HALF_TYPES.get(job.precision, torch.float32))
     task.loaded.model.to(replica.device)
     seen = [store for split, store in stores.items() if split != "test"]
     seen += [Store(path) for name, path in job.prepared.extras.items() if name == "label_texts"]

@@ -122,12 +122,14 @@ class TrainLoop:
         if state.best_epoch == 0 and state.steps:  # that the start is still good must not hide a run that diverged
             self.task.check_health(self.network, state.start_gauge, self.evaluations.get(len(state.history)))
         if self._best_weights:
-            self.network.load_state_dict(self._best_weights)
+            self.network.load_trained_state(self._best_weights)
             self._best_weights = {}
         self.task.check_health(self.network, state.start_gauge, self.evaluations.get(state.saved_epoch))
 
     def _keep(self, epoch: int) -> None:
-        self._best_weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.network.state_dict().items()}
+        self._best_weights = {
+            name: tensor.to("cpu", copy=True) for name, tensor in self.network.trained_state().items()
+        }
         self.state.best_epoch = epoch
 
     def _top_epoch(self) -> int:
@@ -210,7 +212,10 @@ class TrainLoop:
                 }
             elif epoch == state.best_epoch:
                 best[LOGITS] = torch.tensor(each.logits)
-        tensors = {WEIGHTS: {} if self.finished and self.job.validates_only else self.network.state_dict(), BEST: best}
+        tensors = {
+            WEIGHTS: {} if self.finished and self.job.validates_only else self.network.trained_state(),
+            BEST: best,
+        }
         if not self.finished:
             tensors[OPTIMIZER] = state_tensors(self.train_step.optimizer, self.network)
         seconds = self.checkpointer.save(state.steps, state.model_dump_json(indent=2), tensors, self.finished)
@@ -223,7 +228,7 @@ class TrainLoop:
         for name, counter in self._counters().items():
             counter.restore(state.counters[name])
         if weights := resume_point.tensors(WEIGHTS, replica):
-            self.network.load_state_dict(weights)
+            self.network.load_trained_state(weights)
         if not self.finished:
             restore_state(self.train_step.optimizer, self.network, resume_point.tensors(OPTIMIZER, replica))
         self._best_weights = best = resume_point.tensors(BEST, replica)

@@ -61,7 +61,7 @@ def lean_embeddings(job: Job, model: Any, stores: Iterable[Store]) -> AbstractCo
     settings = job.settings
     # Weight decay moves the embeddings of absent tokens too, and LAMB's norm counts them.
     is_exact = not settings.weight_decay and settings.optimizer_type != "lamb"
-    if not (is_exact and has_packed_pass(model.config)):
+    if settings.lora_rank or not (is_exact and has_packed_pass(model.config)):
         return nullcontext()
     return only_embeddings_of(reduce(np.union1d, (store.vocabulary() for store in stores)), model)
 

@@ -39,7 +39,8 @@ class TrainStep:
     ) -> None:
         self._job, self._network, self._task, self._store = job, network, task, store
         self._replica, self._progress = replica, progress
-        self._gradient_sync = GradientSync(network, replica, store.tokens(store.lengths.argmin(0, keepdims=True)))
+        with autocast(job):  # for its trial passes, which in fp32 would widen every frozen weight at once
+            self._gradient_sync = GradientSync(network, replica, store.tokens(store.lengths.argmin(0, keepdims=True)))
         self._parameters = list(network.parameters())
         self._max_tokens = inf  # in one pass; lowered when memory runs out
         self.optimizer: Any = make_optimizer(network, job.settings, job.prepared.lr)

@@ -14,6 +14,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from bertsmith.data import limits
+from bertsmith.data.formats import conll
 from bertsmith.data.formats.base import ReadRequest, SinkFailure, Stream, normalize_name
 from bertsmith.data.formats.class_folders import read_class_folders
 from bertsmith.data.formats.delimited import DELIMITERS, read_delimited
@@ -133,6 +134,9 @@ def _read(request: ReadRequest, suffix: str) -> Table:
         bool(stream and stream.is_corpus),
         bool(stream and {".txt", ".md"} & {*suffixes} and not is_table),
     )
+    is_conll = suffix in conll.SUFFIXES or (request.nested and not (stream and is_table) and conll.is_conll(start))
+    if request.nested and is_conll and not JSON_START.match(start):
+        return conll.read_conll(request, encoding)
     if is_corpus and is_lines:
         return read_plain(request, encoding)
     # A text may begin as JSON does, but a record or a document's first line does not end as a text does.

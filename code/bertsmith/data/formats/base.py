@@ -125,6 +125,10 @@ class Labels:
     content: object
 
 
+def as_nested(value: object) -> object:
+    return Labels(value) if isinstance(value, list | dict) else value
+
+
 def as_labels(value: object) -> object:
     """spaCy's scores by name, or a list of spans. Any other object is refused."""
     match value:

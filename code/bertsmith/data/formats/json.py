@@ -16,6 +16,7 @@ from bertsmith.data.formats.base import (
     TableBuilder,
     add_typed,
     as_labels,
+    as_nested,
     cell_text,
     normalize_name,
 )
@@ -51,6 +52,7 @@ _SPACE = re.compile(r"\s*")
 
 
 METADATA_SUFFIX = "-metadata"
+SPANS = "groundtruth/text-span"  # the type of a job that labels entities
 
 
 def read_json(request: ReadRequest, encoding: str) -> Table:
@@ -113,9 +115,11 @@ def _read_records(records: Callable[[], NumberedRecords], request: ReadRequest) 
         if manifest and label_col and manifest.is_doubtful(record, label_col):
             builder.warn(number, *DOUBTFUL)
         values = [look_up(record, key) for key in keys]
-        if label_index is not None:
+        if request.nested:
+            values = list(map(as_nested, values))
+        elif label_index is not None:
             values[label_index] = as_labels(values[label_index])
-        if "answer" in record and not request.stream:
+        if "answer" in record and not (request.stream or request.nested):
             if "answer" not in map(_fold, wanted):
                 unaccepted += [number] * (record["answer"] in ("reject", "ignore"))
                 labels.update([str(record.get("label"))] * (len(labels) < 2))
@@ -314,12 +318,14 @@ def _as_number(value: Any) -> float:
 
 
 def _is_metadata(value: object) -> bool:
-    return isinstance(value, dict) and ("class-name" in value or "class-map" in value)
+    return isinstance(value, dict) and ("class-name" in value or "class-map" in value or value.get("type") == SPANS)
 
 
 def _class_names(ids: Any, metadata: Any) -> Any:
     if not isinstance(metadata, dict) or "failure-reason" in metadata:
         return None
+    if metadata.get("type") == SPANS:
+        return ids
     if "class-name" in metadata and not isinstance(ids, list):
         return metadata["class-name"]
     try:

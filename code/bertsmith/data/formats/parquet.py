@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from pyarrow import parquet
 
 from bertsmith.data import limits
-from bertsmith.data.formats.base import ReadRequest, TableBuilder, add_typed, as_labels
+from bertsmith.data.formats.base import ReadRequest, TableBuilder, add_typed, as_labels, as_nested
 from bertsmith.data.table import Table
 from bertsmith.errors import UserError, first_line, names
 
@@ -40,6 +40,9 @@ def _read(file: Any, request: ReadRequest) -> Table:
         )
         if struct := next(structs, None):
             chosen[label_col] = (struct,)
+    chosen |= {
+        name: (name,) for name in request.nested if name not in chosen and any(path[0] == name for path in paths)
+    }
     columns = list({path[0] for path in chosen.values()})
     batch_rows = _measure(file, columns, request)
     class_names = (
@@ -48,10 +51,13 @@ def _read(file: Any, request: ReadRequest) -> Table:
     if class_names:
         request.findings.note(f"The labels are stored as ids, with the names {names(class_names, 5)}.", request.name)
 
+    tag_names = {column: _class_names(file, path) for column, path in chosen.items() if column in request.nested}
     builder, number = TableBuilder(request, list(chosen), is_packed=True), 0
     for batch in file.iter_batches(batch_rows, columns=columns) if chosen else ():
         cells = {column: _column(batch, path).to_pylist() for column, path in chosen.items()}
-        if label_col in cells:
+        for column, own_names in tag_names.items():
+            cells[column] = [as_nested(_named(value, own_names) if own_names else value) for value in cells[column]]
+        if label_col in cells and not request.nested:
             cells[label_col] = [
                 _named(value, class_names) if class_names else as_labels(value) for value in cells[label_col]
             ]

@@ -54,7 +54,7 @@ TEXTUAL = {
     (".xml", r"\s*(<\?xml|<[\w:]+( [^<>]*)?>\s*<\w)"): _by_pandas("An XML file", "read_xml"),
     (".arff", r"(%.*\n|\s)*+@relation\s"): "A Weka ARFF file. Convert it with Weka's CSVSaver, or the arff package.",
     (".conll .conllu .iob .bio", r"-DOCSTART-|# (sent_id|newdoc)|(\S+([ \t]\S+)*?[ \t](O|[BI]-\w+)\r?\n+){4}"): (
-        "A CoNLL file, with a tag for each word. That is the task ner, which bertsmith cannot train yet. "
+        "A CoNLL file, with a tag for each word. That is the task ner, so set task to ner. "
         "To classify whole texts, write each as one row of a CSV file, with its label."
     ),
     (

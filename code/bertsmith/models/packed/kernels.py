@@ -17,9 +17,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from bertsmith.models.lora import low_rank_weights
+
 NOISE_LEVELS = 2**16  # so a dropout rate is rounded to within 1e-5
 
-Dense = tuple[Tensor, Tensor | None]  # a linear layer's weight and bias
+Dense = tuple[Tensor, Tensor | None, tuple[Tensor, Tensor] | None]  # a linear layer's weight, bias and adapter
 
 
 Part = Callable[..., Tensor]
@@ -27,7 +29,9 @@ Part = Callable[..., Tensor]
 MAX_GRAPHS = 32  # torch's 8 is too few for two parts, each with and without dropout, and with one row or many
 
 
-def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, adapter: tuple[Tensor, Tensor] | None = None) -> Tensor:
+    if adapter:
+        return linear(inputs, weight, bias) + functional.linear(functional.linear(inputs, adapter[0]), adapter[1])
     plain = inputs.is_cpu and inputs.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     if plain and not torch.compiler.is_compiling() and _onednn_wins():
         return _OneDnnLinear.apply(inputs, weight, bias)
@@ -38,13 +42,17 @@ def fused_weights(*groups: Sequence[nn.Linear]) -> list[Dense]:
     """One weight and one bias for each group of linear layers that read the same input, in autocast's precision."""
     weights = [[layer.weight for layer in group] for group in groups]
     biases = [[layer.bias for layer in group] for group in groups if group[0].bias is not None]
-    if torch.is_autocast_enabled(device := weights[0][0].device.type):
+    is_adapted = hasattr(groups[0][0], "lora_A")  # then they are frozen, and in that precision already
+    if torch.is_autocast_enabled(device := weights[0][0].device.type) and not is_adapted:
         tensors = [tensor for group in weights + biases for tensor in group]
         fused = _CastTogether.apply(torch.get_autocast_dtype(device), list(map(len, weights + biases)), *tensors)
     else:
         fused = [torch.cat(group) if len(group) > 1 else group[0] for group in map(list[Tensor], weights + biases)]
     rest = iter(fused[len(groups) :])
-    return [(fused[at], None if group[0].bias is None else next(rest)) for at, group in enumerate(groups)]
+    return [
+        (fused[at], None if group[0].bias is None else next(rest), low_rank_weights(group) if is_adapted else None)
+        for at, group in enumerate(groups)
+    ]
 
 
 class _CastTogether(torch.autograd.Function):
@@ -137,15 +145,17 @@ def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
 class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        context.save_for_backward(inputs, weight)
+        context.save_for_backward(inputs if context.needs_input_grad[1] else None, weight)
         return _onednn(inputs, weight, bias)
 
     @staticmethod
-    def backward(context: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
         inputs, weight = context.saved_tensors
-        # oneDNN copies a transposed first operand, so that should be the narrower of the two.
-        wide = grad.shape[1] > inputs.shape[1]
-        weight_grad = _onednn(inputs.T, grad.T).T if wide else _onednn(grad.T, inputs.T)
+        weight_grad = None
+        if inputs is not None:
+            # oneDNN copies a transposed first operand, so that should be the narrower of the two.
+            wide = grad.shape[1] > inputs.shape[1]
+            weight_grad = _onednn(inputs.T, grad.T).T if wide else _onednn(grad.T, inputs.T)
         return _onednn(grad, weight.T), weight_grad, grad.sum(0) if context.needs_input_grad[2] else None
 
 

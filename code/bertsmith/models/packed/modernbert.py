@@ -21,6 +21,11 @@ def token_logits(model: Any, pack: Pack, chosen: Tensor, options: PackedOptions)
     return model.decoder(model.head(_encode(model, pack, options).index_select(0, chosen)))
 
 
+def tag_logits(model: Any, pack: Pack, chosen: Tensor, options: PackedOptions) -> Tensor:
+    """A token classifier's, for the tokens `chosen`."""
+    return model.classifier(model.drop(model.head(_encode(model, pack, options).index_select(0, chosen))))
+
+
 def _encode(model: Any, pack: Pack, options: PackedOptions) -> Tensor:
     encoder, config = model.base_model, model.config
     hidden = encoder.embeddings(pack.token_ids)

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -112,7 +112,7 @@ def _rows(tables: Mapping[str, Table], settings: Settings, findings: Findings) -
                 findings.errors.append(table.locations.fault(bad, cause, fix))
             labels = RowLabels(np.isfinite(values), np.isnan(values), sparse.csr_array((len(table), 0)))
         lists = {VALUE: pa.ListArray.from_arrays(np.arange(len(table) + 1, dtype=np.int32), values)}
-        rows[split] = replace(make_rows(table, split, labels, settings, findings), lists=lists)
+        rows[split] = make_rows(table, split, labels, settings, findings, lists=lists)
     return rows
 
 

@@ -1,0 +1,268 @@
+"""Turning a table's spans or tags into entities, and naming what is wrong with them."""
+
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bertsmith.data.table import Table
+from bertsmith.data.tags import Tag, chunks, parse_tag
+from bertsmith.errors import Findings, plural, quote
+from bertsmith.settings.schema import Settings
+from bertsmith.tasks.ner.columns import TOKENS, read_structure, read_tokens
+from bertsmith.tasks.ner.words import is_inside_word
+
+START_KEYS = ("start", "start_offset", "startOffset", "start_char", "BeginOffset", "begin")
+END_KEYS = ("end", "end_offset", "endOffset", "end_char", "EndOffset")
+LABEL_KEYS = ("label", "labels", "type", "Type", "entity_group", "entity_type", "entity", "tag")
+TEXT_KEYS = ("text", "Text", "name", "word")
+_ASTRAL = re.compile("[\U00010000-\U0010ffff]")
+
+# Each has its kind, its cause with a place for the first example, and its fix.
+UNREADABLE = (
+    "errors",
+    "The entities cannot be read, such as {},",
+    'Write them as [[start, end, "TYPE"], ...], or as a list with a tag for each token.',
+)
+OUTSIDE = (
+    "errors",
+    "A span is empty or lies outside its text, such as {},",
+    "Correct its offsets, which count from 0.",
+)
+UNEVEN = ("errors", "The tokens and the tags differ in number, such as {},", "Give each token one tag.")
+NOT_IN_TEXT = ("errors", "A token is not in the text, such as {},", "To read only the tokens, set text_col to tokens.")
+UNNAMED = (
+    "errors",
+    "A tag is a number with no name, such as {},",
+    "List the tags in order in label_file, one on each line.",
+)
+OTHER_TEXT = (
+    "warnings",
+    "A span's own text is not the text at its offsets, such as {},",
+    "The offsets are used. Check that the text has not been changed since it was labelled.",
+)
+OVERLAP = ("warnings", "Spans overlap, such as {},", "A word can have only one tag, so the longer span is kept.")
+CUT_WORD = (
+    "warnings",
+    "A span cuts through a word or token, such as {},",
+    "Check its offsets: the end is that of the character after the entity.",
+)
+OUT_OF_ORDER = (
+    "warnings",
+    "A tag does not follow from the one before, such as {},",
+    "It is read as it would be by seqeval: an entity begins or ends there. Correct it if that is wrong.",
+)
+SEVERAL = ("warnings", "A text has several annotations, such as {},", "The last is used. Keep only the right one.")
+
+Flag = Callable[[tuple[str, str, str], int, str], None]  # is given a fault, its row, and an example
+
+
+class Entity(NamedTuple):
+    start: int
+    end: int
+    label: str
+
+
+class Span(NamedTuple):
+    """An entity as the file has it."""
+
+    start: int
+    end: int
+    label: str
+    text: str | None
+
+
+def read_entities(
+    table: Table, settings: Settings, tag_names: Callable[[], Sequence[str]], findings: Findings
+) -> list[list[Entity] | None]:
+    """Each row's, in order and apart; None for a row without labels. `tag_names` is called if the tags are ids."""
+    rows, examples = defaultdict[tuple[str, str, str], list[int]](list), dict[tuple[str, str, str], str]()
+
+    def flag(fault: tuple[str, str, str], row: int, example: str) -> None:
+        rows[fault].append(row)
+        examples.setdefault(fault, example)
+
+    texts, spans, tags = table.cells[settings.text_col[0]].to_pylist(), {}, {}
+    for row, cell in enumerate(table.cells[settings.label_col[0]].to_pylist()):
+        try:
+            if (items := _items(_content(cell), row, flag)) is None:
+                continue
+            if items and all(isinstance(item, str | int) for item in items):
+                tags[row] = list(map(str, items))
+            else:
+                spans[row] = [span for item in items if (span := _span(item))]
+        except (ValueError, TypeError, LookupError, OverflowError):
+            flag(UNREADABLE, row, quote(cell))
+    if _counts_utf16(table, texts, spans, settings, findings):
+        spans = {row: _from_utf16(texts[row], each) for row, each in spans.items()}
+    spans |= _from_tags(table, texts, tags, tag_names, flag)
+    entities = [_checked(text, spans[row], row, flag) if row in spans else None for row, text in enumerate(texts)]
+    for (kind, cause, fix), numbers in rows.items():
+        fault = table.locations.fault(np.unique(numbers), cause.format(examples[kind, cause, fix]), fix)
+        getattr(findings, kind).append(fault)
+    return entities
+
+
+def _content(cell: str) -> Any:
+    if cell.lstrip().startswith(("[", "{", "(")):
+        return read_structure(cell)
+    return None if cell.strip().lower() in ("", "nan", "null", "none") else cell.split()
+
+
+def _items(content: Any, row: int, flag: Flag) -> list[Any] | None:
+    match content:
+        case {"annotations": inner} | {"entities": inner}:  # Ground Truth, and spaCy
+            return _items(inner, row, flag)
+        case dict() if content and all(isinstance(each, list) for each in content.values()):  # the datasets library
+            return [dict(zip(content, values, strict=True)) for values in zip(*content.values(), strict=True)]
+        case [{"result": _}, *_]:  # Label Studio
+            done = [each["result"] for each in content if "result" in each and not each.get("was_cancelled")]
+            if len(done) > 1:
+                flag(SEVERAL, row, f"one with {len(done)}")
+            return list(done[-1]) if done else None
+        case list() | None:
+            return content
+    raise ValueError
+
+
+def _span(item: Any) -> Span | None:
+    """None for Label Studio's relations, and for its choices about the whole text."""
+    label: Any
+    match item:
+        case [start, end, str() | int() as label, *_]:
+            text = None
+        case {"type": "relation"} | {"value": {"choices": _}}:
+            return None
+        case {"value": dict(value)}:
+            return _span(value)
+        case dict():
+            start, end, label, text = (
+                next((item[key] for key in keys if item.get(key) is not None), None)
+                for keys in (START_KEYS, END_KEYS, LABEL_KEYS, TEXT_KEYS)
+            )
+            start, end = item.get("span") or (start, end)
+            (label,) = label if isinstance(label, list) else [label]
+        case _:
+            raise ValueError
+    if not (isinstance(label, str | int) and str(label).strip() and float(start) % 1 == float(end) % 1 == 0):
+        raise ValueError
+    return Span(
+        int(float(start)), int(float(end)), " ".join(str(label).split()), text if isinstance(text, str) else None
+    )
+
+
+def _counts_utf16(
+    table: Table, texts: list[str], spans: dict[int, list[Span]], settings: Settings, findings: Findings
+) -> bool:
+    """JavaScript counts an emoji as two, and so doccano does. The reading whose spans fit their texts better wins."""
+    if settings.offset_unit != "auto":
+        return settings.offset_unit == "utf-16"
+    converted = {row: _from_utf16(texts[row], each) for row, each in spans.items() if _ASTRAL.search(texts[row])}
+    if not (differing := [row for row, each in converted.items() if each != spans[row]]):
+        return False
+    plain, utf16 = (
+        sum(_misfit(texts[row], span) for row in differing for span in reading[row]) for reading in (spans, converted)
+    )
+    if plain == utf16:
+        cause = "It is unclear whether the offsets count an emoji as one character or, as doccano does, as two,"
+        fix = "It is counted as one. Set offset_unit to utf-16 or code_points."
+        findings.warnings.append(table.locations.fault(np.array(differing), cause, fix))
+    elif utf16 < plain:
+        changed = plural(len(differing), "row")
+        findings.note(f"The offsets count UTF-16 units, as doccano's do. They are converted in {changed}.", table.name)
+    return utf16 < plain
+
+
+def _misfit(text: str, span: Span) -> int:
+    if not 0 <= span.start < span.end <= len(text):
+        return 3
+    own = text[span.start : span.end]
+    if span.text is not None:
+        return 3 * (span.text.strip() != own.strip())
+    return sum(is_inside_word(text, at) for at in span[:2]) + sum(not edge.isalnum() for edge in (own[0], own[-1]))
+
+
+def _from_utf16(text: str, spans: list[Span]) -> list[Span]:
+    pairs = [match.start() + before for before, match in enumerate(_ASTRAL.finditer(text))]  # where each begins
+    return [
+        span._replace(start=span.start - bisect_left(pairs, span.start), end=span.end - bisect_left(pairs, span.end))
+        for span in spans
+    ]
+
+
+def _from_tags(
+    table: Table, texts: list[str], written: dict[int, list[str]], tag_names: Callable[[], Sequence[str]], flag: Flag
+) -> dict[int, list[Span]]:
+    different = {tag for tags in written.values() for tag in tags}
+    names = dict(zip(different, different, strict=True))
+    if different and all(re.fullmatch(r"-?\d+", tag) for tag in different):
+        names = {str(index): name for index, name in enumerate(tag_names())}
+    parsed, by_row = {tag: parse_tag(name) for tag, name in names.items()}, dict[int, list[Tag]]()
+    for row, cells in written.items():
+        if unnamed := [tag for tag in cells if tag not in parsed]:
+            flag(UNNAMED, row, unnamed[0])
+        else:
+            by_row[row] = [parsed[tag] for tag in cells]
+    has_ends = any(tag.prefix in "ES" for tags in by_row.values() for tag in tags)
+    # In IOB1, B only parts an entity from one of the same type before it.
+    pairs = (pair for tags in by_row.values() for pair in pairwise([parse_tag("O"), *tags]))
+    is_iob1 = not has_ends and all(before.label == tag.label for before, tag in pairs if tag.prefix == "B")
+
+    spans = {}
+    for row, tags in by_row.items():
+        tokens = read_tokens(table.cells[TOKENS][row].as_py()) or texts[row].split()
+        if len(tokens) != len(tags):
+            flag(UNEVEN, row, f"{plural(len(tokens), 'token')} with {plural(len(tags), 'tag')}")
+            continue
+        if not is_iob1 and (disorder := next(_out_of_order(tags, has_ends), None)):
+            flag(OUT_OF_ORDER, row, disorder)
+        with suppress(ValueError):
+            places = list(_places(texts[row], tokens, row, flag))
+            found = (Span(places[first][0], places[last][1], label, None) for first, last, label in chunks(tags))
+            spans[row] = [span for span in found if texts[row][span.start : span.end].strip()]
+    return spans
+
+
+def _out_of_order(tags: list[Tag], has_ends: bool) -> Iterator[str]:
+    for before, tag in pairwise([parse_tag("O"), *tags, parse_tag("O")]):
+        is_open, continues = before.prefix in "BI", tag.prefix in "IE"
+        if (continues and not (is_open and before.label == tag.label)) or (has_ends and is_open and not continues):
+            yield f"{quote(tag)} after {quote(before)}"
+
+
+def _places(text: str, tokens: list[str], row: int, flag: Flag) -> Iterator[tuple[int, int]]:
+    end = 0
+    for token in map(str.strip, tokens):
+        if (start := text.find(token, end)) < 0:
+            flag(NOT_IN_TEXT, row, quote(token))
+            raise ValueError
+        yield start, (end := start + len(token))
+
+
+def _checked(text: str, spans: list[Span], row: int, flag: Flag) -> list[Entity]:
+    entities = set[Entity]()
+    for start, end, label, own_text in spans:
+        if not (0 <= start < end <= len(text) and (found := text[start:end]).strip()):
+            flag(OUTSIDE, row, f"{start} to {end} in a text of {plural(len(text), 'character')}")
+            continue
+        if own_text is not None and own_text.split() != found.split() and own_text != label:
+            flag(OTHER_TEXT, row, f"{quote(own_text)} for {quote(found)}")
+        start, end = end - len(found.lstrip()), start + len(found.rstrip())  # a double click selects the space too
+        if is_inside_word(text, start) or is_inside_word(text, end):
+            flag(CUT_WORD, row, f"{quote(text[start:end])} in {quote(text[max(0, start - 10) : end + 10])}")
+        entities.add(Entity(start, end, label))
+    ordered = sorted(entities)
+    if not (clash := next((pair for pair in pairwise(ordered) if pair[1].start < pair[0].end), None)):
+        return ordered
+    flag(OVERLAP, row, " and ".join(f"{quote(text[start:end])} ({quote(label)})" for start, end, label in clash))
+    taken, kept = np.zeros(len(text), bool), []
+    for entity in sorted(ordered, key=lambda each: each.start - each.end):
+        if not taken[entity.start : entity.end].any():
+            taken[entity.start : entity.end] = True
+            kept.append(entity)
+    return sorted(kept)

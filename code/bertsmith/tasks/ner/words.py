@@ -1,0 +1,35 @@
+"""What counts as a word, and so gets one tag."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import regex
+
+from bertsmith.data.table import Indices
+
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\u30fc"
+# Korean has spaces, but a particle follows a name without one.
+_LETTER = rf"[[\p{{L}}\p{{N}}]--[{_UNSPACED}\p{{Hangul}}]]"
+
+CHARACTER = regex.compile(r"(?!\s)\X")
+WORD = regex.compile(rf"{_LETTER}(?:{_LETTER}|\p{{M}}|[\xad\u200c\u200d](?={_LETTER}))*+|(?!\s)\X", regex.V1)
+_INSIDE_WORD = regex.compile(rf"[{_LETTER}\p{{M}}]{_LETTER}|\S\p{{M}}", regex.V1)
+_NEEDS_NO_SPACE = regex.compile(rf"[{_UNSPACED}]")
+
+
+def find_all(pattern: Any, text: str) -> Indices:
+    """The start and the end of each match."""
+    return np.array([match.span() for match in pattern.finditer(text)], int).reshape(-1, 2)
+
+
+def is_inside_word(text: str, offset: int) -> bool:
+    return offset > 0 and bool(_INSIDE_WORD.fullmatch(text[offset - 1 : offset + 1]))
+
+
+def join_tokens(tokens: Sequence[str]) -> str:
+    """With spaces, except in a script that is written without them."""
+    parts = list[str]()
+    for token in filter(None, map(str.strip, tokens)):
+        parts += [" "] * bool(parts and not _NEEDS_NO_SPACE.search(parts[-1][-1] + token[0])) + [token]
+    return "".join(parts)
