@@ -18,6 +18,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 class Log:
     lines: list[tuple[float, str]]  # with the seconds since the process was started
     peak_host_mb: float
+    host_mb_by_last_epoch: float  # the peak before the export, which needs more than training does
 
     def when(self, start):
         return next(seconds for seconds, line in self.lines if line.startswith(start))
@@ -28,6 +29,10 @@ class Log:
     @property
     def peak_mb(self):
         return max(self.values("peak_gpu_mb"), default=self.peak_host_mb)
+
+    @property
+    def training_peak_mb(self):
+        return max(self.values("peak_gpu_mb"), default=self.host_mb_by_last_epoch)
 
 
 def run_bertsmith(data, **settings):
@@ -50,11 +55,21 @@ def run(command, options, python=sys.executable):
     env = os.environ | {"CUDA_VISIBLE_DEVICES": first_gpu, "TRANSFORMERS_VERBOSITY": "error"}
     words, start = [python, *map(str, [*command, *flags])], time.perf_counter()
     with subprocess.Popen(words, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
-        lines = [(time.perf_counter() - start, line) for line in process.stdout]
+        lines, in_training = [], 0.0
+        for line in process.stdout:
+            lines.append((time.perf_counter() - start, line))
+            in_training = peak_so_far(process.pid) if line.startswith("epoch=") else in_training
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit("".join(line for _, line in lines))
-    return Log(lines, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024))
+    return Log(lines, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024), in_training)
+
+
+def peak_so_far(pid):
+    """In MB, on Linux."""
+    status = Path(f"/proc/{pid}/status")
+    found = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
+    return int(found[1]) * 1024 / 1e6 if found else 0.0
 
 
 def read_rows(path, text, label, delimiter=","):

@@ -1,14 +1,19 @@
-"""What language models, windows, pairs and columns achieve on public data: `make bench-tasks`."""
+"""What each task, kind of input and LoRA achieve on public data: `make bench-tasks`."""
 
 import argparse
+import csv
 import json
 import math
+import random
+import re
 import tempfile
 from pathlib import Path
 
-from running import read_metrics, run_bertsmith
+from running import MINILM, read_metrics, read_rows, run, run_bertsmith, run_trainer, write_rows
 
 SMALL_BERT = "google/bert_uncased_L-2_H-128_A-2"
+DISTILBERT = "distilbert/distilbert-base-uncased"
+SMALL_DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
@@ -101,8 +106,124 @@ def chinese(data, _):
     show_accuracy("waimai-10k", train(data / "waimai-10k/waimai_10k.csv", **settings))
 
 
+def entities(data, _):
+    files = {
+        "train_file": "wnut17train.conll",
+        "val_file": "emerging.dev.conll",
+        "test_file": "emerging.test.annotated",
+    }
+    verdict = train(data / "wnut17", task="ner", model_name=DISTILBERT, **files)["verdict"]
+    scores = verdict["model"]["f1_micro"], *verdict["interval"], verdict["baselines"]["dictionary"]["f1_micro"]
+    print("WNUT-17: test F1 {:.3f} ({:.3f} to {:.3f}), dictionary {:.3f}".format(*scores), flush=True)
+
+
+def numbers(data, _):
+    files = {
+        f"{split}_file": f"stsb-en-{name}.csv" for split, name in (("train", "train"), ("val", "dev"), ("test", "test"))
+    }
+    with tempfile.TemporaryDirectory() as out:
+        run_bertsmith(data / "stsb", out=out, task="regression", text_col=0, text_pair_col=1, label_col=2, **files)
+        show_numbers(Path(out))
+
+
+def show_numbers(out):
+    from bertsmith.tasks.regression.evaluate import interval_margin
+
+    verdict = read_metrics(out)["verdict"]
+    scores = verdict["model"]["spearman"], verdict["baselines"]["tfidf"]["spearman"], verdict["model"]["coverage"]
+    print("STS-B: test Spearman {:.3f}, TF-IDF {:.3f}. The interval covers {:.1%} of the test rows".format(*scores))
+    rows = read_rows(out / "results/val_predictions.csv", "ground_truth", "predicted")
+    errors, shares, rng = [abs(float(truth) - float(value)) for truth, value in rows], [], random.Random(0)
+    for _ in range(200):
+        rng.shuffle(errors)
+        margin = interval_margin(errors[::2])
+        shares.append(sum(error <= margin for error in errors[1::2]) / len(errors[1::2]))
+    within = sum(0.87 <= share <= 0.93 for share in shares)
+    print(f"From half of the validation rows, it covers {sum(shares) / 200:.1%} of the rest; {within} of 200 in 87-93%")
+
+
+def wnut_records(path):
+    blocks = re.split(r"\n\s*\n", path.read_text(encoding="utf-8").strip())
+    sentences = (zip(*(line.split("\t") for line in block.split("\n")), strict=True) for block in blocks)
+    return [{"tokens": tokens, "ner_tags": tags} for tokens, tags in sentences]
+
+
+def stsb_records(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return [{"text": text, "pair": pair, "label": float(label)} for text, pair, label in csv.reader(file)]
+
+
+def write_records(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
+    return path
+
+
+def trainer_entities(data, folder):
+    names = ("wnut17train.conll", "emerging.test.annotated")
+    rows, test = (write_records(folder / name, wnut_records(data / "wnut17" / name)) for name in names)
+    log = run_trainer(rows, task="ner", model=DISTILBERT, batch=16, test=test)
+    print(f"WNUT-17, Trainer: test F1 {log.values('score')[0]:.3f}", flush=True)
+
+
+def trainer_numbers(data, folder):
+    names = ("stsb-en-train.csv", "stsb-en-test.csv")
+    rows, test = (write_records(folder / name, stsb_records(data / "stsb" / name)) for name in names)
+    log = run_trainer(rows, task="regression", model=MINILM, batch=16, test=test)
+    print(f"STS-B, Trainer: test Spearman {log.values('score')[0]:.3f}", flush=True)
+
+
+def speed(data, folder):
+    """One epoch over a sample, after a warm-up, in batches of the same size."""
+    for task, model, records, own in (
+        ("ner", DISTILBERT, wnut_records(data / "wnut17/wnut17train.conll"), {}),
+        ("regression", MINILM, stsb_records(data / "stsb/stsb-en-train.csv"), {"text_pair_col": "pair"}),
+    ):
+        path = write_records(
+            folder / "sample.jsonl", random.Random(0).sample(records, count := 480 if own == {} else 800)
+        )
+        logs = {
+            "bertsmith": run_bertsmith(
+                path, task=task, model_name=model, epochs=2, train_size=1, global_batch_size=16, **own
+            ),
+            "stock Trainer": run_trainer(path, task=task, model=model, batch=16, padding="batch"),
+            "tuned Trainer": run_trainer(path, task=task, model=model, batch=16, padding="grouped"),
+        }
+        rates = {name: count / (log.when("epoch=2;") - log.when("epoch=1;")) for name, log in logs.items()}
+        for name, rate in rates.items():
+            print(f"{task}, {name}: {rate:.1f} rows a second ({rates['bertsmith'] / rate:.2f}x)", flush=True)
+
+
+def adapted_run(data, folder, name, **settings):
+    """On the first 20 of BANKING77's intents, with 40 training rows of each."""
+    rows, test = (read_rows(data / f"banking77/{split}.csv", "text", "category") for split in ("train", "test"))
+    intents, rng = sorted({label for _, label in rows})[:20], random.Random(0)
+    by_intent = [[row for row in rows if row[1] == intent] for intent in intents]
+    sample = write_rows(folder / "sample.csv", [row for own in by_intent for row in rng.sample(own, min(40, len(own)))])
+    test = write_rows(folder / "test.csv", [row for row in test if row[1] in intents])
+    with tempfile.TemporaryDirectory() as out:
+        log = run_bertsmith(sample, out=out, test_file=test, train_size=1, checkpoint_steps=20, **settings)
+        size = max(sum(path.stat().st_size for path in step.iterdir()) for step in Path(out).glob("checkpoints/step-*"))
+        accuracy, tokens = read_metrics(Path(out))["test"]["accuracy"], log.values("tokens_per_second")[-1]
+    training = log.training_peak_mb
+    print(f"{name}: {accuracy:.1%}, {training:,.0f} MB, checkpoint {size / 1e6:,.0f} MB, {tokens:.0f} tokens a second")
+
+
+def full(data, folder):
+    adapted_run(data, folder, "roberta-base, all weights", model_name="FacebookAI/roberta-base")
+
+
+def lora(data, folder):
+    adapted_run(data, folder, "roberta-base, LoRA", model_name="FacebookAI/roberta-base", lora_rank=16)
+
+
+def decoder(data, folder):
+    adapted_run(data, folder, "SmolLM2-135M, LoRA", model_name=SMALL_DECODER, lora_rank=16)
+    print(*(line for _, line in run([Path(__file__).with_name("adapters.py")], {}).lines[-2:]), sep="", end="")
+
+
 def main():
-    runs = {each.__name__: each for each in (perplexity, masked, japanese, windows, columns, pairs, chinese)}
+    runs = (perplexity, masked, japanese, windows, columns, pairs, chinese, entities, numbers)
+    runs = {each.__name__: each for each in (*runs, trainer_entities, trainer_numbers, speed, full, lora, decoder)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds the public sets")
     parser.add_argument("--runs", nargs="+", choices=runs, default=runs)

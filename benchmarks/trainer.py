@@ -2,18 +2,52 @@
 
 import argparse
 import csv
+import json
 import tempfile
 import time
 from pathlib import Path
 
 import torch
 import transformers
+from nervaluate import Evaluator
+from scipy.stats import spearmanr
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
 GROUPED_BATCHES = 50  # what the Trainer sorts at a time on a full data set; on a sample it would choose fewer
 
 
+def encode_records(path, tokenizer, tags, options):
+    """Pairs with a number, or words with tags. As in transformers' example, a word's first token has its tag."""
+    rows = []
+    for record in map(json.loads, path.read_text(encoding="utf-8").splitlines()):
+        if options.task == "regression":
+            rows.append({**tokenizer(record["text"], record["pair"], truncation=True), "labels": record["label"]})
+            continue
+        tags.extend(sorted(set(record["ner_tags"]) - set(tags)))
+        words = (encoded := tokenizer(record["tokens"], is_split_into_words=True, truncation=True)).word_ids()
+        labels = [
+            -100 if word in (None, before) else tags.index(record["ner_tags"][word])
+            for before, word in zip([None, *words], words, strict=False)
+        ]
+        rows.append({**encoded, "labels": labels})
+    return rows
+
+
+def score_records(output, tags):
+    """Spearman's correlation, or F1 over whole entities."""
+    if not tags:
+        return spearmanr(output.predictions.ravel(), output.label_ids)[0]
+    true, found = (
+        [[tags[tag] for tag in row[labels >= 0]] for row, labels in zip(side, output.label_ids, strict=True)]
+        for side in (output.label_ids, output.predictions.argmax(-1))
+    )
+    types = sorted({tag[2:] for tag in tags} - {""})
+    return Evaluator(true, found, tags=types, loader="list").evaluate()["overall"]["strict"].f1
+
+
 def encode(path, tokenizer, labels, options):
+    if options.task in ("regression", "ner"):
+        return encode_records(path, tokenizer, labels, options)
     with path.open(newline="", encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
     labels.extend(sorted({row["label"] for row in rows} - set(labels)))
@@ -78,7 +112,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", required=True)
-    parser.add_argument("--task", choices=["classification", "masked_lm"], default="classification")
+    parser.add_argument(
+        "--task", choices=["classification", "masked_lm", "regression", "ner"], default="classification"
+    )
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--length", type=int, default=128)
     parser.add_argument("--padding", choices=["grouped", "batch", "max"], default="grouped")
@@ -94,8 +130,12 @@ def main():
     if options.task == "masked_lm":
         model = transformers.AutoModelForMaskedLM.from_pretrained(options.model)
         collator = transformers.DataCollatorForLanguageModeling(tokenizer)
+    elif options.task == "ner":
+        model = transformers.AutoModelForTokenClassification.from_pretrained(options.model, num_labels=len(labels))
+        collator = transformers.DataCollatorForTokenClassification(tokenizer)
     else:
-        model = transformers.AutoModelForSequenceClassification.from_pretrained(options.model, num_labels=len(labels))
+        outputs = len(labels) or 1
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(options.model, num_labels=outputs)
     on_gpu = torch.cuda.is_available()
     bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
     with tempfile.TemporaryDirectory() as folder:
@@ -114,13 +154,18 @@ def main():
             report_to="none",
             disable_tqdm=True,
         )
-        if options.test:
+        is_scored = options.test and options.task != "classification"
+        if is_scored:
+            trainer = transformers.Trainer(model, arguments, collator, rows)
+        elif options.test:
             race = Race(encode(options.test, tokenizer, labels, options), collator, options.target)
             trainer = transformers.Trainer(model, arguments, collator, rows, callbacks=[race])
         else:
             trainer = Timed(model, arguments, collator, rows, callbacks=[Marks(options.warm_updates)])
             trainer.warm_updates, trainer.grouped = options.warm_updates, options.padding == "grouped"
         trainer.train()
+        if is_scored:
+            print(f"score={score_records(trainer.predict(encode(options.test, tokenizer, labels, options)), labels)};")
     if on_gpu:
         print(f"peak_gpu_mb={torch.cuda.max_memory_allocated() / 1e6:.0f};")
 

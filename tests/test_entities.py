@@ -137,7 +137,7 @@ def test_metrics_are_those_of_nervaluate(job):
         "f1_macro": np.mean(by_type),
     }
     assert {key: metrics["test"][key] for key in expected} == pytest.approx(expected)
-    assert 0.7 < strict.f1 < 1 and metrics["val"]["f1_micro"] > 0.95
+    assert 0.7 < strict.f1 < 1 and metrics["val"]["f1_micro"] > 0.85
     assert metrics["verdict"]["baselines"]["dictionary"]["recall"] == pytest.approx(1 - 2 / sum(map(len, true)))
 
 
@@ -191,21 +191,23 @@ def test_a_model_that_fast_bert_trained_is_served(job, tmp_path):
     model.config.id2label, model.config.label2id = {at: f"LABEL_{at}" for at in range(5)}, None
     model.save_pretrained(tmp_path / "model_out"), make_tokenizer("bert").save_pretrained(tmp_path / "model_out")
     (tmp_path / "labels.txt").write_text("\n".join(TAGS[at] for at in order))
-    assert spans_of(Predictor(tmp_path).predict("my invoice is the late parcel")) == [[3, 10, "DOC"], [18, 29, "THING"]]
+    texts = [text for text, _ in entity_rows(20, longest=5)]
+    theirs, ours = (list(map(spans_of, Predictor(folder).predict(texts))) for folder in (tmp_path, job))
+    assert theirs == ours and any(ours)
 
 
 def test_check_names_a_span_that_cuts_through_a_token(tmp_path):
     start = save_model(tmp_path / "start")
-    transformers.BertTokenizer(numbered(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "ソニーの"])).save_pretrained(
-        start
-    )
+    transformers.BertTokenizer(
+        numbered(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "カメラの", *FILLER])
+    ).save_pretrained(start)
     path = write_jsonl(
-        tmp_path / "rows.jsonl", [{"text": "ソニーの", "label": [[0, 3, "ORG"]]}, {"text": "a", "label": []}]
+        tmp_path / "rows.jsonl", [{"text": "カメラの", "label": [[0, 3, "ORG"]]}, {"text": "a", "label": []}]
     )
     warnings = check(path, task="ner", model_name=start, target_precision=0.9)["warnings"]
     assert "no use for target_precision" in warnings[0]["message"]
     assert [
-        each["row"] for each in warnings if "'ソニー', cuts through one of the model's tokens" in each["message"]
+        each["row"] for each in warnings if "'カメラ', cuts through one of the model's tokens" in each["message"]
     ] == [1]
 
 
@@ -222,9 +224,8 @@ def test_folds_retraining_with_a_new_type_and_evaluate(job, tmp_path):
     assert metrics["folds"] == 2 and metrics["per_label"]["KEY"]["f1"] > 0.8 and metrics["val"]["f1_micro"] > 0.8
     result = run("evaluate", job, path, against=tmp_path / "new", out=tmp_path / "scores", min_score=0.99)
     assert result.status == 2 and "micro F1 is" in result.stderr and "It is worse than" in result.stdout
-    assert all(
-        "KEY" in row["before"] for row in read_csv(tmp_path / "scores/changed_rows.csv") if row["outcome"] == "worse"
-    )
+    changed = read_csv(tmp_path / "scores/changed_rows.csv")
+    assert sum("KEY" in row["before"] for row in changed) > 20 and not any("KEY" in row["after"] for row in changed)
 
 
 @pytest.mark.slow

@@ -85,8 +85,8 @@ def test_checkpoints_hold_only_what_trains_and_the_export_answers_as_training_di
     assert "Resuming" in run("train", data, out=out, **job).ok().stdout
     assert not any("lora" in name for name in weights_of(out / "model/model_out"))
     assert read_json(out / "results/metrics.json")["engine"] == "onnx"
-    scores = [list(each["scores"].values()) for each in predict(out, data / "val.csv")]
-    np.testing.assert_allclose(scores, val_scores(out), atol=1e-3)
+    scores = [each["scores"] for each in predict(out, data / "val.csv")]
+    assert scores == [pytest.approx(each, abs=1e-3) for each in val_scores(out)]
 
 
 def test_there_is_nothing_to_adapt_from_scratch(tmp_path):

@@ -127,8 +127,8 @@ def test_the_interval_of_the_score_holds_the_true_one():
 
 
 def test_files_frames_and_the_endpoint(job, tmp_path):
-    path = write_csv(tmp_path / "new.csv", [("text",), ("my invoice",), ("",)])
-    first, empty = predict(job, path)
+    path = write_csv(tmp_path / "new.csv", [("text",), ("my invoice",), (" ",), ("why",)])
+    first, empty, _ = predict(job, path)
     assert empty == {"value": None, "interval": None, "truncated": False}
     frame = Predictor(job).predict(pd.DataFrame({"text": ["my invoice"]}))
     assert list(frame) == ["text", "value", "interval_low", "interval_high", "truncated"]
@@ -158,7 +158,7 @@ def test_retraining_starts_from_the_saved_values_and_evaluate_compares_the_two(j
 @pytest.mark.parametrize("family", ["distilbert", "gpt2"])
 def test_folds_with_pairs_windows_and_columns(tmp_path, family):
     rows = read_csv(write_rich(tmp_path / "rich.csv", 60))
-    frame = pd.DataFrame(rows).assign(price=lambda table: 5000 + 300.0 * pd.factorize(table["team"])[0])
+    frame = pd.DataFrame(rows).assign(price=lambda table: -400 + 300.0 * pd.factorize(table["team"])[0])
     settings = {"label_col": "price", "categorical_cols": ["team"], "text_pair_col": "reply", "folds": 2, "epochs": 1}
     settings |= {
         "long_text": "windows",

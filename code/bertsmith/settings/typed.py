@@ -19,11 +19,12 @@ class EvaluateSettings(TypedDict, total=False):
     label_col: Columns | None
     label_separator: Text | None
     label_file: Text | None
+    offset_unit: Literal["auto", "code_points", "utf-16"] | None
     min_score: float | None
 
 
 class TrainSettings(EvaluateSettings, total=False):
-    task: Literal["classification", "masked_lm", "causal_lm"] | None
+    task: Literal["classification", "regression", "ner", "masked_lm", "causal_lm"] | None
     train_file: Text | None
     val_file: Text | None
     test_file: Text | None
@@ -45,6 +46,7 @@ class TrainSettings(EvaluateSettings, total=False):
     max_windows: int | None
     dropout: float | None
     head_init: Literal["probe", "random"] | None
+    lora_rank: int | None
     mlm: bool | None
     mlm_probability: float | None
     line_by_line: bool | None
@@ -77,6 +79,7 @@ class TrainSettings(EvaluateSettings, total=False):
     compile: bool | None
     gradient_checkpointing: bool | None
     run_text: Text | None
+    jsonl_file: Text | None
     model_type: Text | None
     do_lower_case: bool | None
     use_fast_tokenizer: bool | None

@@ -65,16 +65,30 @@ def read_json(request: ReadRequest, encoding: str) -> Table:
 
 
 def _read_document(document: Any, request: ReadRequest) -> Table:
-    is_one_record = isinstance(document, dict) and any(isinstance(document.get(key), str) for key in request.wanted)
+    is_one_record = isinstance(document, dict) and _is_record(document, request)
     sections = {} if is_one_record else sections_of(document)
     section = request.choose_section(list(sections))
     if section is None and len(sections) > 1:
         example = f"{request.name}#{next(iter(sections))}"
         raise UserError(f"Has the parts {names(sections)}. Name one, as in {quote(example)}.", request.name)
     section = section or next(iter(sections), None)
-    records = document_records(document, request.name) if section is None else sections[section]
+    records = (
+        [document]
+        if is_one_record and request.nested
+        else sections.get(section or "") or document_records(document, request.name)
+    )
     table = _read_records(lambda: enumerate(records, 1), request)
     return replace(table, section=section, sections=tuple(sections))
+
+
+def _is_record(document: dict[str, Any], request: ReadRequest) -> bool:
+    match [document.get(key) for key in request.nested if key == "tokens"]:
+        case [[str(), *_]]:
+            return True
+    return any(
+        isinstance(look_up(document, key) if key in request.nested else document.get(key), str)
+        for key in request.wanted
+    )
 
 
 def _read_records(records: Callable[[], NumberedRecords], request: ReadRequest) -> Table:

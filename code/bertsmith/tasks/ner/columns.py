@@ -26,7 +26,7 @@ TEXT_NAMES, TOKEN_NAMES = ("data.text", "source"), ("tokens", "words")
 LABEL_NAMES = ("ner_tags", "entities", "spans", "ents", "label", "labels", "tags", "ner", "annotations", "completions")
 ANSWER, ANNOTATION_ID = "answer", "annotation_id"  # by which Prodigy and Label Studio show that a row has been read
 
-_PYTHON = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[()]|\b(?:True|False|None)\b""")
+_PYTHON = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[()]|\b(?:True|False|None)\b|(?<=})\s+(?={)""")
 _AS_JSON = {"(": "[", ")": "]", "True": "true", "False": "false", "None": "null"}
 
 
@@ -116,6 +116,8 @@ def read_structure(cell: str) -> Any:
     """Lists and objects, as JSON has them or as pandas writes them into a CSV file. Raises ValueError."""
 
     def as_json(match: re.Match[str]) -> str:
+        if match[0].isspace():  # numpy writes no commas
+            return ","
         return _AS_JSON.get(match[0]) or json.dumps((parse_list(f"[{match[0]}]") or [""])[0])
 
     try:
@@ -125,6 +127,6 @@ def read_structure(cell: str) -> Any:
             return json.loads(_PYTHON.sub(as_json, cell), strict=False)
     except RecursionError:
         raise ValueError(cell) from None
-    if (items := parse_list(cell)) is None:
+    if cell.lstrip("[ ").startswith(("{", "(")) or (items := parse_list(cell)) is None:
         raise ValueError(cell)
     return items

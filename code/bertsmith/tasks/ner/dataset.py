@@ -19,7 +19,7 @@ from bertsmith.data.rows import LabelSet, Rows
 from bertsmith.data.sources import find_file
 from bertsmith.data.store import Store
 from bertsmith.data.table import FileFormat, Indices, Mask, Table, fault_in_rows
-from bertsmith.errors import Findings, UserError, listing, names, plural, quote, suggestion
+from bertsmith.errors import Findings, UserError, listing, names, quote, suggestion
 from bertsmith.files import Inputs
 from bertsmith.models.source import ModelSource
 from bertsmith.settings.schema import DEFAULT_EPOCHS, Settings
@@ -196,7 +196,9 @@ def _counts(rows: Rows, label_set: LabelSet) -> dict[str, int]:
 def _check_types(splits: Mapping[str, Rows], label_set: LabelSet, findings: Findings) -> None:
     train = splits["train"]
     counts = _counts(train, label_set)
-    findings.note(f"{sum(counts.values()):,} entities of {plural(len(counts), 'type')}.", train.name)
+    findings.note(
+        f"Each label's count is of entities, and not of rows. In all there are {sum(counts.values()):,}.", train.name
+    )
     if rare := [f"{quote(label)} {count}" for label, count in counts.items() if count < RARE_ENTITIES]:
         fix = f"A type needs {RARE_ENTITIES} or more to be learned at all. Add some, or merge types."
         findings.warn(f"There are very few entities of some types: {listing(rare)}. {fix}", train.name)

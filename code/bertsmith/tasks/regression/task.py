@@ -63,6 +63,11 @@ class RegressionTask:
                 "epochs is 0 and the head is random, so nothing would be learned. "
                 "Raise epochs, or set head_init to probe."
             )
+        if head.bias is None and train.flat(VALUE).std() < self._std / 3:
+            log(
+                "Warning: This model's head has no bias, so it learns labels far from zero poorly. Subtract their "
+                f"mean, {train.flat(VALUE).mean():g}, from all of them, or choose an encoder such as BERT."
+            )
         rows = np.sort(np.random.default_rng(schedule.seed).permutation(len(train))[:PROBE_ROWS])
         targets, width = self._targets(train, rows), head.in_features
         columns = np.zeros((len(rows), 0), np.float32)
