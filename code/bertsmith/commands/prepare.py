@@ -72,7 +72,10 @@ def check_inputs(resolved: Resolved, inputs: Inputs, scratch: Path, findings: Fi
     settings = resolved.settings
     dataset = spec.read(settings, inputs, findings) if can_read else None
     if dataset:
-        settings = settings.model_copy(update=spec.data_defaults(settings, dataset))
+        defaults = {
+            key: value for key, value in spec.data_defaults(settings, dataset).items() if key not in resolved.origins
+        }
+        settings = settings.model_copy(update=defaults)
         resolved = replace(resolved, settings=settings)
     findings.extend(of_model)
     with findings.collecting():

@@ -31,6 +31,12 @@ def _read(settings: Settings, inputs: Inputs, findings: Findings) -> Dataset | N
     return read_dataset(settings, inputs, findings)
 
 
+def _data_defaults(settings: Settings, dataset: Any) -> Mapping[str, object]:
+    """A frozen encoder says little about how two texts relate, and a head fitted on that holds fine-tuning back."""
+    needs_probe = settings.epochs == 0 or settings.model_candidates
+    return {"head_init": "random"} if settings.text_pair_col and not needs_probe else {}
+
+
 def _load_task(job: Job, stores: Mapping[str, Store], replica: Any) -> Task:
     from bertsmith.tasks.regression.task import RegressionTask
 
@@ -57,6 +63,7 @@ SPEC = TaskSpec(
         *("text_pair_col", "numeric_cols", "categorical_cols", "long_text", "max_windows"),
         *("folds", "model_candidates", "pooling", "group_col", "head_init"),
     ),
+    data_defaults=_data_defaults,
     check_settings=check_folds,
     read=_read,
     load_task=_load_task,
