@@ -8,6 +8,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
+from bertsmith.data.formats.conll import is_conll
 from bertsmith.errors import Findings
 from bertsmith.files import local_inputs
 from bertsmith.settings.schema import Settings
@@ -181,6 +182,7 @@ def test_offsets_that_fit_either_unit_are_not_guessed_quietly(tmp_path):
             ["Lee", "left"],
         ),
         ({"label": ["B-A", "O", "S-A"]}, "warnings", "'O' after 'B-A'", ["Ann", "left"]),
+        ({"label": [[0, 3, "B-PER"]]}, "warnings", "looks like a tag", ["Ann"]),
         ({"label": None}, "warnings", "A label cell is empty", None),
         ({"label": [], "answer": "reject"}, "warnings", "reject or ignore", None),
         ({"label": [[4, 13, "A"]]}, "errors", "outside its text, such as 4 to 13 in a text of 12", None),
@@ -199,6 +201,43 @@ def test_faults_are_named_with_their_row(tmp_path, record, kind, phrase, kept):
     (fault,) = (each for each in getattr(findings, kind) if phrase in each.message)
     assert (fault.file, fault.row) == ("rows.jsonl", 2) and rows[0][1] == [("Bo", "A")]
     assert kind == "errors" or [[text for text, _ in spans] for _, spans in rows[1:]] == [kept] * bool(kept)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "# exported from tool v2\nAnn B-PER\nleft O\n#rome O\n",
+        "word\ttag\nAnn\tB-PER\nleft\tO\n#rome\tO\n",
+        "B-PER\tAnn\nO\tleft\nO\t#rome\n",
+        "1 Ann B-PER O\n2 left O O\n3 #rome O O\n",
+        "Ann NNP B-NP PER\nleft VBD B-VP O\n#rome NN B-NP O\n",
+    ],
+)
+def test_conll_comments_headers_and_orders_of_columns(tmp_path, content):
+    (tmp_path / "train.conll").write_text(content)
+    assert_read(tmp_path, [("Ann left #rome", [("Ann", "PER")])])
+
+
+def test_text_that_only_resembles_conll_is_not_read_so(tmp_path):
+    assert not is_conll("Ann saiu ontem. O dia foi bom.\n" * 6) and not is_conll("Malcolm B\nElizabeth I\nPlan B\n")
+    assert_read(
+        write_csv(tmp_path / "rows.csv", [("text", "tags"), *((f"Ann left{at}", "B-PER O") for at in range(9))]),
+        [(f"Ann left{at}", [("Ann", "PER")]) for at in range(9)],
+    )
+
+
+def test_characters_as_tokens_keep_the_spaces_of_their_text(tmp_path):
+    (tmp_path / "train.conll").write_text(
+        "爱 O\nI B-ORG\nB I-ORG\n\n서 B-LOC\n울 I-LOC\n \tO\n가 O\n", encoding="utf-8"
+    )
+    assert_read(tmp_path, [("爱IB", [("IB", "ORG")]), ("서울 가", [("서울", "LOC")])])
+
+
+def test_layouts_that_would_be_misread_are_refused(tmp_path):
+    words = write_csv(tmp_path / "words.csv", [("id", "words", "labels"), (1, "Ann", "B-PER"), (1, "Lee", "I-PER")])
+    assert "Each row has only one word" in read(words)[1].errors[0].message
+    by_token = write_jsonl(tmp_path / "rows.jsonl", [{"tokens": ["東", "京", "へ"], "ner": [[0, 1, "LOC"]]}] * 2)
+    assert "no text for their offsets" in read(by_token)[1].errors[0].message
 
 
 def test_a_conll_line_without_its_tag_is_named(tmp_path):

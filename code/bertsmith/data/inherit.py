@@ -13,7 +13,7 @@ from bertsmith.errors import Findings, UserError
 from bertsmith.settings.schema import Settings
 
 COLUMN_KEYS = ("text_col", "text_pair_col", "label_col", "id_col", "group_col", "numeric_cols", "categorical_cols")
-FORMAT_KEYS = ("header", "delimiter", "quoting")
+FORMAT_KEYS = ("header", "delimiter", "quoting", "offset_unit")
 
 
 def inherit(

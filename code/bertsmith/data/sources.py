@@ -17,7 +17,7 @@ SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "validation", "val
 
 LABEL_FILE = "labels.csv"
 _DATA_FILE = re.compile(
-    r"(.*?)\.(csv|tsv|tab|txt|jsonl?|ndjson|manifest|parquet|xlsx|conll|iob2?|bio)(\.gz)?", re.IGNORECASE
+    r"(.*?)\.(csv|tsv|tab|txt|jsonl?|ndjson|manifest|parquet|xlsx|conll|iob2?|bio|bmes)(\.gz)?", re.IGNORECASE
 )
 # Hidden files, Spark's and Office's leavings, the markers of a synced folder, and our own side files.
 _NOT_DATA = re.compile(

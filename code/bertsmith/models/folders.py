@@ -281,7 +281,16 @@ def saved_settings(checkpoint: Path, manifest: Manifest) -> Settings:
     stored = read_json_object(path) if checkpoint.name == "model_out" and path.is_file() else {}
     given: dict[str, object] = {
         key: stored[key]
-        for key in ("label_col", "label_separator", "group_col", "header", "encoding", "delimiter", "quoting")
+        for key in (
+            "label_col",
+            "label_separator",
+            "group_col",
+            "offset_unit",
+            "header",
+            "encoding",
+            "delimiter",
+            "quoting",
+        )
         if key in stored
     }
     columns = {

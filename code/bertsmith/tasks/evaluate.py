@@ -15,7 +15,7 @@ from bertsmith.files import CHANGED_ROWS, PREDICTIONS, REPORT, TEST_RESULT, TRAI
 from bertsmith.job import Job, Metrics
 from bertsmith.process import log
 from bertsmith.report import Concern, Headline, ReportData, format_number, learning_curves, write_page
-from bertsmith.tasks.base import Cells, Results, StoredModel
+from bertsmith.tasks.base import Cells, Evaluation, Results, StoredModel, Task
 from bertsmith.tasks.metrics import Interval, Metric
 
 MIN_TEST_ROWS = 50  # with fewer, and more validation rows, the headline is on those
@@ -93,6 +93,15 @@ class Scored:
         assert self.main
         values = {name: format_number(self.main.baselines[name][self.metric.key]) for name in baselines}
         return f" {conjunction} ".join(f"{self.metric.baselines[name]} ({value})" for name, value in values.items())
+
+
+def evaluate_splits(
+    task: Task, network: Any, stores: Mapping[str, Store], val: Evaluation | None
+) -> dict[str, Evaluation]:
+    """The validation and test rows. `val` is the best epoch's, if there is one."""
+    evaluations = {"val": val} if val else {}
+    rest = (split for split in ("val", "test") if split in stores and split not in evaluations)
+    return evaluations | {split: task.evaluate(network, stores[split]) for split in rest}
 
 
 def main_metric(

@@ -134,8 +134,8 @@ def _read(request: ReadRequest, suffix: str) -> Table:
         bool(stream and stream.is_corpus),
         bool(stream and {".txt", ".md"} & {*suffixes} and not is_table),
     )
-    is_conll = suffix in conll.SUFFIXES or (request.nested and not (stream and is_table) and conll.is_conll(start))
-    if request.nested and is_conll and not JSON_START.match(start):
+    may_be_conll = request.nested and not (suffix == ".csv" or settings.delimiter or JSON_START.match(start))
+    if may_be_conll and (suffix in conll.SUFFIXES or conll.is_conll(start)):
         return conll.read_conll(request, encoding)
     if is_corpus and is_lines:
         return read_plain(request, encoding)

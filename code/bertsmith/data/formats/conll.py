@@ -2,76 +2,111 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from bertsmith.data.formats.base import ReadRequest, TableBuilder
 from bertsmith.data.formats.text import request_lines
 from bertsmith.data.table import Table
-from bertsmith.errors import UserError, quote
+from bertsmith.errors import UserError, plural, quote
 
-SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".bmes")
+SUFFIXES = (".conll", ".iob", ".iob2", ".bio", ".bmes")
 COLUMNS = ("tokens", "ner_tags")
-SAMPLE_SENTENCES = 200
+SAMPLE_LINES = 20_000
 
-_TAG = re.compile(r"O|[BIESLUM]([-_]\S+)?|\S+[-_][BI]")
-_NOT_A_WORD = re.compile(r"-DOCSTART-|#\s+\w[\w ]*=|#\s+(newdoc|newpar|id\s+\S+\s+\S)|#\thttp")
+_TYPED = re.compile(r"[BIESLUM][-_]\S+|\S+[-_][BI]")
+_TAG = re.compile(rf"[OBIES]|{_TYPED.pattern}")
+_CHUNK = re.compile(r"[BIES]-(NP|VP|PP|ADVP|ADJP|SBAR|PRT|CONJP|INTJ|LST|UCP)")
+_HEADER = re.compile(r"(ner|bio|iob)?[-_ ]?(tags?|labels?)?", re.IGNORECASE)
 
 Sentence = list[tuple[int, list[str]]]  # each line's number and fields
 
 
+@dataclass(frozen=True)
+class Layout:
+    width: int
+    word: int
+    tag: int | None
+
+
 def is_conll(start: str) -> bool:
-    """By a file's first lines, of which the last may be cut short."""
-    lines = start.splitlines()
-    words = [fields for sentence in _sentences(lines[:-1] or lines) for _, fields in sentence]
-    tagged = [fields for fields in words if len(fields) > 1 and _TAG.fullmatch(fields[-1])]
-    return (len(words) > 1 and len(tagged) >= 0.8 * len(words)) or _is_mostly_outside(words)
-
-
-def _is_mostly_outside(words: list[list[str]]) -> bool:
-    """As where the tags have no prefix, or are not in the last column."""
-    return len(words) > 3 and 2 * sum("O" in fields[1:] for fields in words) > len(words)
+    """By a file's first lines. Prose may have the word O, but not always in the same place."""
+    lines = list(map(_fields, start.splitlines()))
+    words = [fields for fields in lines if fields and not fields[0].startswith(("#", "-DOCSTART-"))]
+    columns = _columns(words)
+    if not columns or len(columns[0]) < 0.7 * len(words):
+        return False
+    has_sentences = len(columns) <= 4 and [] in lines[1:-1] and len(words) > 2 * lines.count([])
+    return any(has_sentences or any(map(_TYPED.fullmatch, columns[at])) for at in _tag_columns(columns))
 
 
 def read_conll(request: ReadRequest, encoding: str) -> Table:
     """Each sentence is a row, whose number is that of its first line."""
-    sample = list(islice(_sentences(request_lines(request, encoding)), SAMPLE_SENTENCES))
-    width, word, tag = _layout(sample, request)
-    builder = TableBuilder(request, COLUMNS[: 1 + (tag is not None)])
-    for sentence in _sentences(request_lines(request, encoding)):
-        # A word may hold a space, or be one. Either way the tags keep their places from the right.
-        spaced = [[*fields[:word], " ".join(fields[word : len(fields) - width + word + 1])] for _, fields in sentence]
-        short = [number for number, fields in sentence if len(fields) < width and not _TAG.fullmatch(fields[-1])]
-        short += [number for number, fields in sentence if len(fields) < width - 1 and number not in short]
-        for number in short:
-            builder.refuse(number, f"The line does not have {width} fields", "Give each word its tag.")
-        if not short:
-            tags = [] if tag is None else [[fields[tag - width] for _, fields in sentence]]
-            cells = [[each[-1] for each in spaced], *tags]
-            builder.add(sentence[0][0], [json.dumps(cell, ensure_ascii=False) for cell in cells])
-    return replace(builder.finish(COLUMNS[: 1 + (tag is not None)]), keyed=True)
+    layout = _layout(list(filter(None, map(_fields, islice(request_lines(request, encoding), SAMPLE_LINES)))), request)
+    width, word, tag = layout.width, layout.word, None if request.stream else layout.tag
+    builder = TableBuilder(request, columns := COLUMNS[: 1 + (tag is not None)])
+    for sentence in _sentences(request_lines(request, encoding), layout):
+        tokens, tags = [], []
+        for number, fields in sentence:
+            if (extra := len(fields) - width) < 0 and tag is not None:
+                builder.refuse(number, f"The line does not have {width} fields", "Give each word its tag.")
+                continue
+            if extra > 0:
+                outcome = "The first ones are read as a word with spaces. Correct the line if that is wrong."
+                builder.warn(number, f"The line has more than {plural(width, 'field')}", outcome)
+            tokens.append(" ".join(fields[word : word + 1 + max(0, extra)]))
+            tags += [] if tag is None else [fields[tag + extra * (tag > word)]]
+        builder.add(sentence[0][0], [json.dumps(cell, ensure_ascii=False) for cell in (tokens, tags)[: len(columns)]])
+    return replace(builder.finish(columns if layout.width else ()), keyed=True)
 
 
-def _layout(sample: list[Sentence], request: ReadRequest) -> tuple[int, int, int | None]:
-    """The number of fields, and the positions of the word and of its tag."""
-    lines = [fields for sentence in sample for _, fields in sentence]
-    width = sorted(map(len, lines))[len(lines) // 2] if lines else 1
-    columns = list(zip(*(fields for fields in lines if len(fields) == width), strict=True))
-    is_numbered = width > 2 and all(re.fullmatch(r"[\d.-]+", cell) for cell in columns[0])
-    word, settings = int(is_numbered), request.settings
-    tagged = [at for at in range(word + 1, width) if "O" in columns[at] or all(map(_TAG.fullmatch, columns[at]))]
-    with_entities = [at for at in tagged if set(columns[at]) != {"O"}]
-    tag = (with_entities or tagged or [width - 1])[-1] or None
+def _fields(line: str) -> list[str]:
+    """A line with only a tag, after a space or a tab, is of a word that is a space."""
+    bare = line.strip("\ufeff \t\r\n")
+    fields = re.split(r" *\t[ \t]*" if "\t" in bare else " +", bare) if bare else []
+    return [" ", *fields] if len(fields) == 1 and line[0] in " \t" and _TAG.fullmatch(bare) else fields
+
+
+def _columns(lines: list[list[str]]) -> list[tuple[str, ...]]:
+    """Of the lines with the usual number of fields, less those that may be comments."""
+    lines = [fields for fields in lines if not fields[0].startswith(("#", "-DOCSTART-"))]
+    widths = Counter(map(len, lines))
+    width = max(widths, key=lambda each: (widths[each], each), default=0)
+    return list(zip(*(fields for fields in lines if len(fields) == width), strict=True))
+
+
+def _tag_columns(columns: Sequence[Sequence[str]]) -> list[int]:
+    """Tags without a prefix show only by the many O's among them."""
+
+    def holds_tags(cells: Sequence[str]) -> bool:
+        return 3 * cells.count("O") >= len(cells) or sum(map(bool, map(_TAG.fullmatch, cells))) > 0.7 * len(cells)
+
+    return [at for at, cells in enumerate(columns) if len(columns) > 1 and holds_tags(cells)]
+
+
+def _layout(lines: list[list[str]], request: ReadRequest) -> Layout:
+    """Of several columns of tags, the one with the most entities. Those of noun and verb phrases are not entities."""
+    columns, settings = _columns(lines), request.settings
+    tagged = _tag_columns(columns)
+    tagged = [at for at in tagged if not any(map(_CHUNK.fullmatch, columns[at]))] or tagged
+    tag = min(reversed(tagged), key=lambda at: columns[at].count("O"), default=None)
+    is_numbered = len(columns) > 2 and all(re.fullmatch(r"[\d.-]+", cell) for cell in columns[0])
+    word = int(is_numbered or tag == 0)
     if settings.text_col[0].isdecimal():
-        word = _position(settings.text_col[0], width, request.name)
+        word = _position(settings.text_col[0], len(columns), request.name)
     if settings.label_col[0].isdecimal():
-        tag = _position(settings.label_col[0], width, request.name)
-    if tag is not None and not request.stream:
-        choice = " To read other tags, set label_col to their column." * (len(with_entities) > 1)
-        message = f"Read as CoNLL, with the words in column {word} and the tags in column {tag}, counted from 0."
-        request.findings.note(message + choice, request.name)
-    return width, word, tag
+        tag = _position(settings.label_col[0], len(columns), request.name)
+    if columns and tag is None and request.split != "test":
+        fix = "If one holds other tags, set label_col to its position, counted from 0."
+        raise UserError(f"No column has tags such as O and B-PER. {fix}", request.name)
+    tags = "" if tag is None or request.stream else f" and the tags in column {tag}"
+    choice = " To read other tags, set label_col to their column." * (len(tagged) > 1 and bool(tags))
+    request.findings.note(
+        f"Read as CoNLL, with the words in column {word}{tags}, counted from 0.{choice}", request.name
+    )
+    return Layout(len(columns), word, tag)
 
 
 def _position(name: str, width: int, file: str) -> int:
@@ -80,12 +115,14 @@ def _position(name: str, width: int, file: str) -> int:
     return int(name)
 
 
-def _sentences(lines: Iterable[str]) -> Iterator[Sentence]:
+def _sentences(lines: Iterable[str], layout: Layout) -> Iterator[Sentence]:
     sentence: Sentence = []
-    for number, line in enumerate(lines, 1):
-        line = line.strip("\ufeff \t\r\n")
-        if line and not _NOT_A_WORD.match(line):
-            sentence.append((number, re.split(r" *\t[ \t]*" if "\t" in line else " +", line)))
+    for number, fields in enumerate(map(_fields, lines), 1):
+        tag = fields[layout.tag] if layout.tag is not None and len(fields) == layout.width else ""
+        is_word = len(fields) == layout.width and (layout.tag is None or _TAG.fullmatch(tag))
+        is_comment = bool(fields) and fields[0].startswith("#") and not (sentence or is_word)
+        if fields and not (is_comment or fields[0] == "-DOCSTART-" or (number == 1 and tag and _HEADER.fullmatch(tag))):
+            sentence.append((number, fields))
         elif sentence:
             yield sentence
             sentence = []

@@ -57,6 +57,11 @@ OUT_OF_ORDER = (
     "A tag does not follow from the one before, such as {},",
     "It is read as it would be by seqeval: an entity begins or ends there. Correct it if that is wrong.",
 )
+TAG_AS_TYPE = (
+    "warnings",
+    "A span's type looks like a tag, such as {},",
+    "It is trained as a type of its own. Give each entity one span, with its bare type.",
+)
 SEVERAL = ("warnings", "A text has several annotations, such as {},", "The last is used. Keep only the right one.")
 
 Flag = Callable[[tuple[str, str, str], int, str], None]  # is given a fault, its row, and an example
@@ -94,10 +99,20 @@ def read_entities(
                 continue
             if items and all(isinstance(item, str | int) for item in items):
                 tags[row] = list(map(str, items))
+                if re.fullmatch(r"\d+ \d+ [^\d-].*", " ".join(tags[row])) and len(items) == 3:  # a span, not in a list
+                    spans[row] = list(filter(None, [_span(tags.pop(row))]))
             else:
                 spans[row] = [span for item in items if (span := _span(item))]
         except (ValueError, TypeError, LookupError, OverflowError):
             flag(UNREADABLE, row, quote(cell))
+    if (
+        len(tags) > 1
+        and all(len(each) == 1 for each in tags.values())
+        and any("I-" in each[0] for each in tags.values())
+    ):
+        fix = "Write each sentence as one row, with lists of its tokens and its tags, or write a CoNLL file."
+        findings.error(f"Each row has only one word, and entities run across rows. {fix}", table.name)
+        return [None] * len(texts)
     if _counts_utf16(table, texts, spans, settings, findings):
         spans = {row: _from_utf16(texts[row], each) for row, each in spans.items()}
     spans |= _from_tags(table, texts, tags, tag_names, flag)
@@ -250,6 +265,8 @@ def _checked(text: str, spans: list[Span], row: int, flag: Flag) -> list[Entity]
         if not (0 <= start < end <= len(text) and (found := text[start:end]).strip()):
             flag(OUTSIDE, row, f"{start} to {end} in a text of {plural(len(text), 'character')}")
             continue
+        if re.fullmatch(r"O|[BI]-.+", label):
+            flag(TAG_AS_TYPE, row, quote(label))
         if own_text is not None and own_text.split() != found.split() and own_text != label:
             flag(OTHER_TEXT, row, f"{quote(own_text)} for {quote(found)}")
         start, end = end - len(found.lstrip()), start + len(found.rstrip())  # a double click selects the space too

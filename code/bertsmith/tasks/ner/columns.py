@@ -47,12 +47,21 @@ def read_part(part: Part, split: str, settings: Settings, findings: Findings, st
     if table.header == CONLL_COLUMNS:
         labels = CONLL_COLUMNS[1:]
     from_label_studio = text_col.startswith("data.") or (text_col not in table.cells and "data.text" in table.cells)
+    only_tokens = any(name in table.cells for name in TOKEN_NAMES) and (
+        text_col in TOKEN_NAMES or text_col not in table.cells
+    )
     table = _with_text(_accepted(table, findings), text_col)
     kept = (text_col, TOKENS, settings.id_col, settings.group_col)
     cells = {name: column for name, column in table.cells.items() if name in kept}
     if present := [name for name in labels if name in table.cells]:
         chosen = next((name for name in present if _holds_lists(table.cells[name])), present[0])
         cells[label_col] = _with_blanks_settled(table, chosen, from_label_studio)
+        if only_tokens and pc.any(pc.match_substring_regex(table.cells[chosen], r"^\s*\[\s*[\[({]")).as_py():
+            findings.error(
+                "The entities are spans, but there is no text for their offsets to count in. Add a column of text, "
+                "or give each token a tag.",
+                table.name,
+            )
         if chosen != label_col and table.header != CONLL_COLUMNS:
             findings.note(f"The entities are read from the column {quote(chosen)}.", table.name)
     return replace(table, cells=cells)
@@ -80,13 +89,14 @@ def _with_text(table: Table, text_col: str, in_part: bool = False) -> Table:
     else:
         texts, tokens = first([text_col]), first(TOKEN_NAMES)
         texts = first(TEXT_NAMES) if texts is None and tokens is None else texts
-    if texts is None and tokens is not None:
-        joined = [whole_characters(join_tokens(read_tokens(cell))) for cell in tokens.to_pylist()]
-        texts = pa.chunked_array([pa.array(joined, TEXT)])
+    blank = pa.chunked_array([pa.repeat(pa.scalar("", TEXT), len(table))])
+    if tokens is not None:
+        rows = zip((blank if texts is None else texts).to_pylist(), tokens.to_pylist(), strict=True)
+        filled = [text or whole_characters(join_tokens(read_tokens(cell))) for text, cell in rows]
+        texts = pa.chunked_array([pa.array(filled, TEXT)])
     if texts is None:
         return table
-    tokens = pa.chunked_array([pa.repeat(pa.scalar("", TEXT), len(table))]) if tokens is None else tokens
-    return replace(table, cells={**table.cells, text_col: texts, TOKENS: tokens})
+    return replace(table, cells={**table.cells, text_col: texts, TOKENS: blank if tokens is None else tokens})
 
 
 def _holds_lists(column: pa.ChunkedArray) -> bool:

@@ -22,7 +22,7 @@ from bertsmith.models.manifest import Manifest
 from bertsmith.models.packed.kernels import PackedOptions
 from bertsmith.models.source import StartingModel
 from bertsmith.tasks.base import Autocast, Evaluation, Exported, Results
-from bertsmith.tasks.evaluate import training_results
+from bertsmith.tasks.evaluate import evaluate_splits, training_results
 from bertsmith.tasks.export import export_examples, export_onnx
 from bertsmith.tasks.health import require_finite, require_sound, sample_rows, spread
 from bertsmith.tasks.ner import MODEL_CLASS
@@ -105,9 +105,7 @@ class EntityTask:
         require_sound(self._sample(network), before)
 
     def evaluate_final(self, network: TokenClassifier, val: Evaluation | None) -> dict[str, Evaluation]:
-        evaluations = {"val": val} if val else {}
-        rest = (split for split in ("val", "test") if split in self._stores and split not in evaluations)
-        return evaluations | {split: self.evaluate(network, self._stores[split]) for split in rest}
+        return evaluate_splits(self, network, self._stores, val)
 
     def summarize(
         self, network: TokenClassifier, evaluations: Mapping[str, Evaluation], state: TrainState, finished: bool

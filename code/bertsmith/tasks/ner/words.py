@@ -16,6 +16,7 @@ CHARACTER = regex.compile(r"(?!\s)\X")
 WORD = regex.compile(rf"{_LETTER}(?:{_LETTER}|\p{{M}}|[\xad\u200c\u200d](?={_LETTER}))*+|(?!\s)\X", regex.V1)
 _INSIDE_WORD = regex.compile(rf"[{_LETTER}\p{{M}}]{_LETTER}|\S\p{{M}}", regex.V1)
 _NEEDS_NO_SPACE = regex.compile(rf"[{_UNSPACED}]")
+_BY_CHARACTER = regex.compile(rf"[{_UNSPACED}\p{{Hangul}}]")
 
 
 def find_all(pattern: Any, text: str) -> Indices:
@@ -29,6 +30,8 @@ def is_inside_word(text: str, offset: int) -> bool:
 
 def join_tokens(tokens: Sequence[str]) -> str:
     """With spaces, except in a script that is written without them."""
+    if all(len(token) <= 1 for token in tokens) and _BY_CHARACTER.search("".join(tokens)):  # spaces are tokens too
+        return "".join(token or " " for token in tokens)
     parts = list[str]()
     for token in filter(None, map(str.strip, tokens)):
         parts += [" "] * bool(parts and not _NEEDS_NO_SPACE.search(parts[-1][-1] + token[0])) + [token]

@@ -135,6 +135,16 @@ def _thousands(cells: list[str], table: Table, findings: Findings) -> str:
             "three digits after it. If those are decimal commas, write them as points.",
             table.name,
         )
+    with_dot = [cell for cell in cells if "." in cell and math.isfinite(_number(cell, mark))]
+    could_group = (
+        with_dot and not with_comma and all(re.fullmatch(r"\D*[1-9]\d{0,2}\.\d{3}\D*", cell) for cell in with_dot)
+    )
+    if could_group and (value := _number(with_dot[0], mark)):
+        findings.warn(
+            f"The label {quote(with_dot[0])} is read as {value:g}, and not as {1000 * value:.0f}. Every point has "
+            "three digits after it, so if the points separate thousands, remove them.",
+            table.name,
+        )
     return mark
 
 

@@ -22,7 +22,7 @@ from bertsmith.models.packed.kernels import PackedOptions
 from bertsmith.models.pooling import is_mean_pooled
 from bertsmith.models.source import StartingModel
 from bertsmith.tasks.base import Autocast, Evaluation, Exported, Results
-from bertsmith.tasks.evaluate import training_results
+from bertsmith.tasks.evaluate import evaluate_splits, training_results
 from bertsmith.tasks.export import export_examples, export_onnx
 from bertsmith.tasks.health import require_finite, require_sound, sample_rows, spread
 from bertsmith.tasks.regression import MODEL_CLASS
@@ -143,9 +143,7 @@ class RegressionTask:
         require_sound(self._sample(network), before)
 
     def evaluate_final(self, network: Regressor, val: Evaluation | None) -> dict[str, Evaluation]:
-        evaluations = {"val": val} if val else {}
-        rest = (split for split in ("val", "test") if split in self._stores and split not in evaluations)
-        return evaluations | {split: self.evaluate(network, self._stores[split]) for split in rest}
+        return evaluate_splits(self, network, self._stores, val)
 
     def summarize(
         self, network: Regressor, evaluations: Mapping[str, Evaluation], state: TrainState, finished: bool
