@@ -70,6 +70,11 @@ def test_words_are_pieces_of_the_text_as_given(family):
     assert tagged(make_tokenizer(family), text, split_special_tokens=True)[0] == expected
 
 
+def test_a_link_a_handle_and_a_hashtag_are_one_word_each():
+    found, *_ = tagged(make_tokenizer("roberta"), "@ann_1: #late (https://a.b/c?d=1). a@b")
+    assert found == ["@ann_1", ":", "#late", "(", "https://a.b/c?d=1", ")", ".", "a", "@", "b"]
+
+
 @pytest.mark.parametrize("length", [0, 1, 8, 9, 14, 15, 100])
 def test_each_word_is_tagged_once_with_context_on_both_sides(length):
     tokenizer, words = make_tokenizer("bert"), list(itertools.islice(itertools.cycle(FILLER), length))

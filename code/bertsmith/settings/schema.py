@@ -171,7 +171,7 @@ class Settings(BaseModel):
     max_steps: Integer | None = Field(None, ge=1)
     """Stop after this many updates (optimizer steps)."""
     global_batch_size: Integer | None = Field(None, ge=1)
-    """The batch size: rows per update, however many GPUs there are. Default: 32, or up to 16 for `ner`, unless
+    """The batch size: rows per update, however many GPUs there are. Default: 32, or 16 for `ner` and regression on pairs, unless
     `train_batch_size` is given."""
     train_batch_size: Integer | None = Field(None, ge=1)
     """The maximum rows per forward pass on each replica (one process, usually one GPU). Without

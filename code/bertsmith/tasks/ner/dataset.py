@@ -38,7 +38,7 @@ from bertsmith.tasks.ner import require_offsets
 from bertsmith.tasks.ner.annotations import Entity, read_entities
 from bertsmith.tasks.ner.columns import read_part, read_structure
 from bertsmith.tasks.ner.featurizer import WordFeaturizer, words_of
-from bertsmith.tasks.ner.words import is_inside_word
+from bertsmith.tasks.ner.words import WORD, find_all, is_inside_word
 
 ENTITIES = "entities"  # in Rows.lists and in the store: each one's start, end, and index in LabelSet.all_names
 MAX_TYPES = 1000
@@ -225,12 +225,11 @@ def _is_cut(words: Indices, entities: Indices) -> Mask:
 
 
 def _often_cuts_words(train: Rows) -> bool:
-    """As in a language that joins endings to names."""
+    """As in a language that joins endings to names, or where a name is marked without its @."""
     sample = train.keep(np.arange(len(train)) % ceil(len(train) / SAMPLE_ROWS) == 0)
     cut = total = 0
     for example, numbers in zip(sample.examples(slice(None)), sample.lists[ENTITIES].to_pylist(), strict=True):
-        ends = zip(numbers[::3], numbers[1::3], strict=True)
-        cut += sum(is_inside_word(example.text, start) or is_inside_word(example.text, end) for start, end in ends)
+        cut += int(_is_cut(find_all(WORD, example.text), np.array(numbers, int).reshape(-1, 3)).any(axis=1).sum())
         total += len(numbers) // 3
     return cut >= max(MIN_CUT, MIN_CUT_SHARE * total)
 
@@ -247,6 +246,6 @@ def _check_tokens(store: Store, findings: Findings) -> None:
                     found.setdefault(record["file"], []).append((record["row"], example))
                     break
     for file, each in found.items():
-        cause = f"A span, such as {quote(each[0][1])}, cuts through one of the model's tokens"
+        cause = f"A span, such as {quote(each[0][1])}, cuts through one of the model's tokens, or a link, handle or hashtag,"
         fix = "The model can only mark whole tokens, so it misses these. Another model's tokenizer may fit better."
         findings.warnings.append(fault_in_rows(file, [number for number, _ in each], cause, fix))

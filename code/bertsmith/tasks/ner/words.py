@@ -13,7 +13,9 @@ _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}
 _LETTER = rf"[[\p{{L}}\p{{N}}]--[{_UNSPACED}\p{{Hangul}}]]"
 
 CHARACTER = regex.compile(r"(?!\s)\X")
-WORD = regex.compile(rf"{_LETTER}(?:{_LETTER}|\p{{M}}|[\xad\u200c\u200d](?={_LETTER}))*+|(?!\s)\X", regex.V1)
+_LINK, _HANDLE = r"https?://[!-~]*[A-Za-z0-9/]", rf"(?<!{_LETTER})[@#](?:{_LETTER}|[_\p{{M}}])++"
+_LETTERS = rf"{_LETTER}(?:{_LETTER}|\p{{M}}|[\xad\u200c\u200d](?={_LETTER}))*+"
+WORD = regex.compile(rf"{_LINK}|{_HANDLE}|{_LETTERS}|{CHARACTER.pattern}", regex.V1)
 _INSIDE_WORD = regex.compile(rf"[{_LETTER}\p{{M}}]{_LETTER}|\S\p{{M}}", regex.V1)
 _NEEDS_NO_SPACE = regex.compile(rf"[{_UNSPACED}]")
 _BY_CHARACTER = regex.compile(rf"[{_UNSPACED}\p{{Hangul}}]")

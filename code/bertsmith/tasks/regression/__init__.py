@@ -32,9 +32,12 @@ def _read(settings: Settings, inputs: Inputs, findings: Findings) -> Dataset | N
 
 
 def _data_defaults(settings: Settings, dataset: Any) -> Mapping[str, object]:
-    """A frozen encoder says little about how two texts relate, and a head fitted on that holds fine-tuning back."""
-    needs_probe = settings.epochs == 0 or settings.model_candidates
-    return {"head_init": "random"} if settings.text_pair_col and not needs_probe else {}
+    """A frozen encoder says little about how two texts relate, so a pair is fine-tuned in the plain way."""
+    if not settings.text_pair_col or settings.epochs == 0 or settings.model_candidates:
+        return {}
+    return {"head_init": "random", "pooling": "first"} | (
+        {} if settings.train_batch_size else {"global_batch_size": 16}
+    )
 
 
 def _load_task(job: Job, stores: Mapping[str, Store], replica: Any) -> Task:
