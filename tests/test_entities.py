@@ -183,6 +183,7 @@ def test_files_and_the_endpoint(job, tmp_path):
         assert 'bertsmith_rows_answered_total{label="DOC"} 14.0' in endpoint.request("GET", "/metrics").text
 
 
+@pytest.mark.slow
 def test_a_model_that_fast_bert_trained_is_served(job, tmp_path):
     """With its outputs in another order, and named only in labels.txt."""
     model, order = (

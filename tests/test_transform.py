@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 
 from support.aws import BUCKET, IMAGE_URI, KEY, RULES, SECRET, VPC, WHERE, assert_fits_the_service, hurry, refusal
-from support.data import LABELS, messages, read_csv, write_csv
-from support.running import run, running
+from support.data import LABELS, messages, read_csv, write_csv, write_entities, write_numbers
+from support.running import predict, run, running
 
 pytestmark = pytest.mark.slow
 
@@ -61,6 +61,18 @@ def test_pairs_and_columns_reach_the_model(transform, bert, tmp_path, out, text_
     transform(model=tmp_path / "job/model", data=data).ok()
     run("predict", tmp_path / "job/model", data, out=tmp_path / "here.csv").ok()
     assert_same_predictions(out / "predictions.csv", tmp_path / "here.csv")
+
+
+@pytest.mark.parametrize("task", ["regression", "ner"])
+def test_values_and_entities_are_those_of_predict(transform, bert, rows, tmp_path, out, task):
+    data = write_entities(tmp_path / "rows.jsonl", 30) if task == "ner" else write_numbers(tmp_path / "rows.csv", 30)
+    run("train", data, out=tmp_path / "job", task=task, model_name=bert, max_steps=1, train_size=0.5).ok()
+    transform(model=tmp_path / "job/model", out=out / "there.jsonl").ok()
+    there = [json.loads(line) for line in (out / "there.jsonl").read_text().split("\n")[:-1]]
+    for theirs, ours in zip(there, predict(tmp_path / "job/model", rows), strict=True):
+        for answer in (theirs, ours):
+            answer["entities"] = [entity | {"score": None} for entity in answer.get("entities", ())]
+        assert theirs == {key: pytest.approx(value) if key != "entities" else value for key, value in ours.items()}
 
 
 def test_a_workbook_in_s3_gives_a_file_in_s3(transform, aws, hosting, tmp_path):

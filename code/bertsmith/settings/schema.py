@@ -171,8 +171,8 @@ class Settings(BaseModel):
     max_steps: Integer | None = Field(None, ge=1)
     """Stop after this many updates (optimizer steps)."""
     global_batch_size: Integer | None = Field(None, ge=1)
-    """The batch size: rows per update, however many GPUs there are. Default: 32, or 16 for `ner` and regression on pairs, unless
-    `train_batch_size` is given."""
+    """The batch size: rows per update, however many GPUs there are. Default: 32, or 16 for `ner` and regression on
+    pairs, unless `train_batch_size` is given."""
     train_batch_size: Integer | None = Field(None, ge=1)
     """The maximum rows per forward pass on each replica (one process, usually one GPU). Without
     `global_batch_size`, the batch size is this times the replicas times `grad_accumulation_steps`."""

@@ -246,6 +246,6 @@ def _check_tokens(store: Store, findings: Findings) -> None:
                     found.setdefault(record["file"], []).append((record["row"], example))
                     break
     for file, each in found.items():
-        cause = f"A span, such as {quote(each[0][1])}, cuts through one of the model's tokens, or a link, handle or hashtag,"
+        cause = f"A span, such as {quote(each[0][1])}, cuts through one of the model's tokens, a link or an @handle,"
         fix = "The model can only mark whole tokens, so it misses these. Another model's tokenizer may fit better."
         findings.warnings.append(fault_in_rows(file, [number for number, _ in each], cause, fix))

@@ -87,7 +87,10 @@ def score_splits(
         result = split_result(stores[split], each.logits, margin)
         splits[split] = replace(result, metrics=each.metrics | result.metrics, folds=each.folds)
     main = main_metric(RMSE, splits, partial(_baselines, train))
-    paragraph, details = f"This model predicts {quote(column)}.", {"margin": margin, "scatter": None, "worst": None}
+    paragraph, details = (
+        f"This model predicts the column {quote(column)}.",
+        {"margin": margin, "scatter": None, "worst": None},
+    )
     scored = Scored(RMSE, splits, main, TEMPLATES, paragraph, details, {"interval_margin": margin})
     if main is None:
         return scored
