@@ -118,6 +118,7 @@ def test_nothing_to_learn(tmp_path):
     assert "same labels (none)" in read(labelled(tmp_path, ["[]", "[]"])).errors
 
 
+@pytest.mark.slow
 def test_the_share_that_is_cut_and_the_length_that_would_do(tmp_path, bert):
     table(tmp_path, [("late " * words, "ab"[words % 2]) for words in range(1, 101)])
     report = check(tmp_path, model_name=bert, max_seq_length=82, train_size=1)

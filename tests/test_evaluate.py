@@ -175,7 +175,7 @@ def test_a_training_jobs_files_are_not_overwritten(trained, folder):
 def test_a_language_model_is_refused_with_a_way_to_score_it(tmp_path, out):
     start, text = save_language_model(tmp_path / "start", "gpt2"), write_lines(tmp_path / "data/train.txt", 40)
     run("train", text, out=out, task="causal_lm", model_name=start, max_steps=1, block_size=16).ok()
-    run("evaluate", out / "model", text).refused("only classifiers", "epochs 0")
+    run("evaluate", out / "model", text).refused("needs labelled rows", "epochs 0")
 
 
 def write_tickets(path, header=("message", "reply", "amount", "team", "topic"), **dialect):

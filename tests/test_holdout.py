@@ -61,6 +61,7 @@ def test_texts_that_are_all_near_repeats_are_split_with_a_warning(tmp_path):
     assert len(val) == 10 and "inflates the validation score" in warnings
 
 
+@pytest.mark.slow
 def test_the_split_is_the_same_in_every_process(tmp_path, bert):
     path = write_csv(tmp_path / "a.csv", [("text", "label"), *((text, text[0]) for text in distinct_texts(60))])
     plans = [run_cold("check", path, model_name=bert, env={"PYTHONHASHSEED": seed}).ok().stdout for seed in (1, 2)]
@@ -79,6 +80,7 @@ def test_near_repeats_and_groups_that_cross_files_are_counted(tmp_path):
 
 
 @given(st.lists(st.tuples(st.integers(0, 12), st.sampled_from("abc")), min_size=4, max_size=60), st.integers(0, 9))
+@pytest.mark.slow
 def test_a_group_stays_on_one_side_and_no_label_is_used_up(tmp_path_factory, cells, seed):
     rows = [(text, label, f"user {user}") for text, (user, label) in zip(distinct_texts(60), cells, strict=False)]
     options = {"group_col": "user", "random_state": seed}

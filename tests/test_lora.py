@@ -55,6 +55,7 @@ def test_a_merged_language_model_gives_the_same_logits(family, kind, dtype):
     torch.testing.assert_close(LanguageModel(fresh)(TOKENS), LanguageModel(model)(TOKENS), atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_update_is_that_of_peft_and_plain_pytorch(tmp_path, out):
     start, rows = save_model(tmp_path / "start", "roberta", labels=LABELS), messages(11)
     sgd = {"optimizer_type": "sgd", "lr": 0.1, "lr_schedule": "none", "max_steps": 2, "dropout": 0, "train_size": 1}

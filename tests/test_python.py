@@ -42,6 +42,7 @@ def process_state():
     return dict(os.environ), handlers, list(warnings.filters), root.level, list(root.handlers), root.manager.disable
 
 
+@pytest.mark.slow
 def test_frames_give_the_weights_that_files_give_and_leave_the_process_alone(trained, bert, out, capsys):
     train, before = bertsmith.train, process_state()
     settings = {"max_seq_length": np.int64(16), "lr": 3e-3, "global_batch_size": 8, "text_col": pd.Index(["text"])}

@@ -379,6 +379,7 @@ def be_impatient():
     invocations.CLIENT_SECONDS = server.KEEP_ALIVE_SECONDS = 0.5
 
 
+@pytest.mark.slow
 def test_clients_that_stall_are_dropped(trained):
     def queue():
         return float(re.search(r"\nbertsmith_queue_requests (.+)", endpoint.request("GET", "/metrics").text)[1])
