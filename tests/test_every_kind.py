@@ -8,7 +8,7 @@ from support.data import read_json, write_entities, write_folder, write_lines, w
 from support.planting import plant
 from support.reference import update_error, weights_of
 from support.running import run
-from support.tiny import save_language_model, save_tagger
+from support.tiny import save_language_model, save_model, save_tagger
 
 pytestmark = pytest.mark.slow
 
@@ -19,7 +19,7 @@ KINDS = {
     "windows": {"long_text": "windows", "max_seq_length": 10, "multi_label": True},
     "pairs": {"text_pair_col": "reply", "max_seq_length": 20},
     "columns": {"numeric_cols": "amount", "categorical_cols": "team", "max_seq_length": 20},
-    "regression": {"task": "regression"},
+    "regression": {"task": "regression", "head_init": "random"},
     "entities": {"task": "ner", "max_seq_length": 10},
     "adapters": {"task": "ner", "lora_rank": 2},
 }
@@ -29,7 +29,9 @@ KINDS = {
 def train(request, tmp_path, bert):
     kind, data, model = request.param, tmp_path / "data", bert
     if kind == "regression":
-        write_numbers(data / "train.csv", 23), write_numbers(data / "val.csv", 7, 1)
+        # The saved head is in the labels' units. With large labels, its update would hide that of the encoder.
+        write_numbers(data / "train.csv", 23, scale=0.005), write_numbers(data / "val.csv", 7, 1, scale=0.005)
+        model = save_model(tmp_path / "start", labels=["LABEL_0"])
     elif KINDS[kind].get("task") == "ner":
         write_entities(data / "train.jsonl", 23), write_entities(data / "val.jsonl", 7, 1)
         model = save_tagger(tmp_path / "start")

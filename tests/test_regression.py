@@ -144,7 +144,7 @@ def test_files_frames_and_the_endpoint(job, tmp_path):
 @pytest.mark.slow
 def test_retraining_starts_from_the_saved_values_and_evaluate_compares_the_two(job, tmp_path):
     data, other = job / "data", tmp_path / "other"
-    run("train", data, out=other, task="regression", model_name=job / "model", head_init="random", max_steps=1).ok()
+    run("train", data, out=other, task="regression", model_name=job / "model", max_steps=1).ok()
     earlier = read_json(job / "results/metrics.json")
     assert read_json(other / "results/metrics.json")["start"]["rmse"] == pytest.approx(earlier["val"]["rmse"], rel=1e-3)
     run("train", data, out=other, task="regression", model_name=job / "start", epochs=0).ok()
@@ -197,3 +197,18 @@ def test_the_update_is_that_of_plain_pytorch_on_standardised_targets(tmp_path, o
     torch.optim.SGD(model.parameters(), lr=0.1).step()
     head.weight.data, head.bias.data = head.weight.data * std, head.bias.data * std + mean
     assert update_error(weights_of(start), model.state_dict(), weights_of(out / "model/model_out")) < 1e-4
+
+
+def test_a_head_that_was_trained_in_other_units_is_fitted_anew(job, tmp_path, out):
+    path = write_numbers(tmp_path / "rows.csv", 100, scale=0.001)
+    result = run("train", path, out=out, task="regression", model_name=job / "model", epochs=0).ok()
+    assert "Fitted the head" in result.stdout and read_json(out / "results/metrics.json")["val"]["rmse"] < 0.2
+
+
+@pytest.mark.slow
+def test_replicas_fit_the_same_head(tmp_path, bert):
+    job, path = {"task": "regression", "model_name": bert, "epochs": 0}, write_numbers(tmp_path / "rows.csv", 101)
+    for processes in (1, 2):
+        run("train", path, out=tmp_path / str(processes), processes=processes, **job).ok()
+    one, two = ([each["value"] for each in predict(tmp_path / name / "model", path)] for name in "12")
+    assert two == pytest.approx(one, rel=1e-4) and np.std(one) > 10

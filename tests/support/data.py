@@ -148,5 +148,6 @@ def number_rows(count, seed=0, longest=5):
     return [(text, round(1000 + 200 * LABELS.index(label) + rng.gauss(0, 20), 2)) for text, (label,) in rows]
 
 
-def write_numbers(path, count, seed=0, longest=5):
-    return write_csv(path, [("text", "label"), *number_rows(count, seed, longest)])
+def write_numbers(path, count, seed=0, longest=5, scale=1):
+    rows = ((text, value * scale) for text, value in number_rows(count, seed, longest))
+    return write_csv(path, [("text", "label"), *rows])

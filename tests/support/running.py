@@ -128,7 +128,7 @@ def check(data, **settings):
 
 def predict(model, file, **options):
     return [
-        json.loads(line) for line in run("predict", model, file, format="jsonl", **options).ok().stdout.splitlines()
+        json.loads(line) for line in run("predict", model, file, format="jsonl", **options).ok().stdout.split("\n")[:-1]
     ]
 
 

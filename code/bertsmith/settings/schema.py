@@ -149,7 +149,7 @@ class Settings(BaseModel):
     dropout: Number | None = Field(None, ge=0, lt=1)
     """Overrides every dropout rate of the model, for this run."""
     head_init: Annotated[Literal["probe", "random"], Choice] = "probe"
-    """How a new classification head is initialized. `probe` fits a linear probe on the frozen encoder's features
+    """How a new head is initialized. `probe` fits a linear probe on the frozen encoder's features
     before fine-tuning."""
     lora_rank: Integer | None = Field(None, ge=0, le=1024)
     """Trains [low-rank adapters](large-models.md) of this rank, such as 16, and the head. The other weights stay

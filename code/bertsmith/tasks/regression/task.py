@@ -31,7 +31,7 @@ from bertsmith.tasks.regression.evaluate import RMSE, interval_margin, score_spl
 from bertsmith.tasks.regression.model import Regressor, load_regressor, load_saved_regressor, rescale, torch_pipeline
 from bertsmith.tasks.regression.pipeline import RegressionPipeline, load_onnx_pipeline
 
-PROBE_ROWS = 16_000
+PROBE_ROWS, TRIAL_ROWS = 16_000, 500
 # For each row, on features whose root mean square is 1. Dropout at a rate of 0.1 acts as a penalty of 0.1, so a head
 # that is fitted with less would be shaken out of place by the first updates.
 PENALTIES, MIN_FINE_TUNING_PENALTY = np.logspace(-4, 2, 13), 0.099
@@ -68,12 +68,13 @@ class RegressionTask:
                 "Warning: This model's head has no bias, so it learns labels far from zero poorly. Subtract their "
                 f"mean, {train.flat(VALUE).mean():g}, from all of them, or choose an encoder such as BERT."
             )
-        rows = np.sort(np.random.default_rng(schedule.seed).permutation(len(train))[:PROBE_ROWS])
+        order = np.random.default_rng(schedule.seed).permutation(len(train))
+        rows = np.sort(order[:PROBE_ROWS])
         targets, width = self._targets(train, rows), head.in_features
         columns = np.zeros((len(rows), 0), np.float32)
         if network.columns:
             columns = train.column_features(rows, network.columns.in_features)
-        if self.start_competes:
+        if self.start_competes and not (self._has_head and self._beats_the_mean(network, np.sort(order[:TRIAL_ROWS]))):
             log("Fitting the head as a linear probe on the frozen encoder's features.")
             compute = partial(compute_features, network, train, rows, replica, lambda _, given: given, width)
             features = finite_or_in_fp32(compute, autocast()).cpu().numpy()
@@ -94,6 +95,12 @@ class RegressionTask:
             rest = targets - compute_logits(network, train, rows, replica)[:, 0]
             fitted = self._on_leader(columns.shape[1] + 1, partial(_fit_columns, columns, rest))
             network.columns.weight.data[0], network.columns.bias.data[0] = fitted[:-1], fitted[-1]
+
+    def _beats_the_mean(self, network: Regressor, rows: Indices) -> bool:
+        """A head that was trained for another quantity, or in other units, does not."""
+        targets = self._targets(train := self._stores["train"], rows)
+        errors = compute_logits(network, train, rows, self._replica)[:, 0] - targets
+        return bool(np.square(errors).mean() < targets.var())
 
     def _on_leader(self, size: int, fit: Callable[[], Matrix]) -> Tensor:
         """So that all replicas have the same weights to the last bit."""
