@@ -103,6 +103,8 @@ def main():
     transformers.logging.set_verbosity_error()
     if is_simulated := not torch.cuda.is_available():
         simulate_gpu()
+        # The count depends on the layers alone, and a CPU without AVX-512 takes minutes over wide ones in bf16.
+        SHAPES[options.model] = 48, SHAPES[options.model][1]
     print(f"\nOperations an update: {options.model}, {'simulated ' * is_simulated}{torch.cuda.get_device_name()}\n")
     print("| Precision | bertsmith, AdamW | bertsmith, LAMB | Stock model, AdamW |", "|" + " --- |" * 4, sep="\n")
     with tempfile.TemporaryDirectory() as folder:
