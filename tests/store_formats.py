@@ -1,4 +1,4 @@
-"""Store what this version writes, for test_stored.py. Run it when a format_version rises; never replace an archive."""
+"""Store what this version writes, for test_stored.py. Run it for a new format or task; never replace an archive."""
 
 import json
 import shutil
@@ -8,7 +8,16 @@ from pathlib import Path
 
 import conftest  # noqa: F401  (for its environment)
 from support import planting
-from support.data import LABELS, messages, write_folder, write_lines, write_messages, write_rich
+from support.data import (
+    LABELS,
+    messages,
+    write_entities,
+    write_folder,
+    write_lines,
+    write_messages,
+    write_numbers,
+    write_rich,
+)
 from support.forms import hub_parquet, json_lines, save
 from support.planting import plant
 from support.running import predict, run
@@ -25,12 +34,15 @@ JOBS = {
     "typed": {"text_col": ["text", "stars"], "numeric_cols": "stars"},
     "masked": {"task": "masked_lm", "line_by_line": True},
     "causal": {"task": "causal_lm", "block_size": 32},
+    "ner": {"task": "ner", "max_seq_length": 16},
+    "regression": {"task": "regression"},
+    "lora": {"lora_rank": 2},
 }
 
 
 def prepare(name, job):
     """Returns the file to predict."""
-    if "task" in JOBS[name]:
+    if name in ("masked", "causal"):
         family, shape = ("bert", SMALL) if name == "masked" else ("gpt2", SMALL_GPT2)
         save_language_model(job / "start", family, **shape)
         write_lines(job / "data/train.txt", 40), write_lines(job / "data/val.txt", 8, 1)
@@ -47,10 +59,15 @@ def prepare(name, job):
         records = [{"text": text, "stars": n / 8, "label": label} for n, (text, (label,)) in enumerate(messages(48))]
         save(job / "data/train.jsonl", json_lines(records))
         return save(job / "data/val.jsonl", json_lines([*records[:9], records[9] | {"label": "NA"}]))
+    if name == "ner":
+        write_entities(job / "data/train.jsonl", 48)
+        return write_entities(job / "data/val.jsonl", 12, 1)
     if name == "rich":
         write_rich(job / "data/train.csv", 48), write_rich(job / "data/val.csv", 33, 1)
+    elif name == "regression":  # labels near 1, since answers are compared within 0.001
+        write_numbers(job / "data/train.csv", 48, scale=0.001), write_numbers(job / "data/val.csv", 33, 1, scale=0.001)
     else:
-        write_folder(job / "data", 48, 33, multi_label=True)
+        write_folder(job / "data", 48, 33, multi_label=name == "multi_label")
     return job / "data/val.csv"
 
 
