@@ -161,14 +161,14 @@ def write_records(path, records):
 def trainer_entities(data, folder):
     names = ("wnut17train.conll", "emerging.test.annotated")
     rows, test = (write_records(folder / name, wnut_records(data / "wnut17" / name)) for name in names)
-    log = run_trainer(rows, task="ner", model=DISTILBERT, batch=16, lr=1e-4, test=test)
+    log = run_trainer(rows, task="ner", model=DISTILBERT, batch=16, lr=1e-4, padding="batch", test=test)
     print(f"WNUT-17, Trainer: test F1 {log.values('score')[0]:.3f}", flush=True)
 
 
 def trainer_numbers(data, folder):
     names = ("stsb-en-train.csv", "stsb-en-test.csv")
     rows, test = (write_records(folder / name, stsb_records(data / "stsb" / name)) for name in names)
-    log = run_trainer(rows, task="regression", model=MINILM, batch=16, lr=1e-4, test=test)
+    log = run_trainer(rows, task="regression", model=MINILM, batch=16, lr=1e-4, padding="batch", test=test)
     print(f"STS-B, Trainer: test Spearman {log.values('score')[0]:.3f}", flush=True)
 
 
