@@ -101,14 +101,15 @@ def main():
     parser.add_argument("--details", action="store_true", help="also list the operations by name")
     options, rows = parser.parse_args(), draw_rows(WORKLOAD, None, UPDATES * WORKLOAD.batch)
     transformers.logging.set_verbosity_error()
+    width, layers = SHAPES[options.model]
     if is_simulated := not torch.cuda.is_available():
         simulate_gpu()
         # The count depends on the layers alone, and a CPU without AVX-512 takes minutes over wide ones in bf16.
-        SHAPES[options.model] = 48, SHAPES[options.model][1]
+        width = 48
     print(f"\nOperations an update: {options.model}, {'simulated ' * is_simulated}{torch.cuda.get_device_name()}\n")
     print("| Precision | bertsmith, AdamW | bertsmith, LAMB | Stock model, AdamW |", "|" + " --- |" * 4, sep="\n")
     with tempfile.TemporaryDirectory() as folder:
-        save_random_model(model := Path(folder, "model"), options.model, rows)
+        save_random_model(model := Path(folder, "model"), width, layers, rows)
         data = write_rows(Path(folder, "rows.csv"), rows)
         for precision in ("bf16", "fp32"):
             runs = [count_ours(data, model, optimizer, precision) for optimizer in ("adamw", "lamb")]

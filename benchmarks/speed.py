@@ -53,14 +53,13 @@ def _read(path, label_column):
     return [(line, "") for line in path.read_text(encoding="utf-8").splitlines() if line.strip()]
 
 
-def save_random_model(folder, shape, rows):
+def save_random_model(folder, width, layers, rows):
     import transformers
 
     transformers.logging.disable_progress_bar()
     words = sorted({word for text, _ in rows for word in re.findall(r"\w+|\S", text.lower())})
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words[:30_000]]
     transformers.BertTokenizer(vocab={word: index for index, word in enumerate(vocabulary)}).save_pretrained(folder)
-    width, layers = SHAPES[shape]
     config = transformers.BertConfig(hidden_size=width, num_hidden_layers=layers, intermediate_size=4 * width)
     transformers.BertModel(config).save_pretrained(folder)
 
@@ -109,7 +108,7 @@ def compare(workload, options, folder, on_gpu):
     updates = options.updates or (200 if on_gpu else workload.cpu_updates)
     rows, model = draw_rows(workload, options.data, updates * workload.batch), options.model
     if model in SHAPES:
-        apart(save_random_model, model := folder / "model", options.model, rows)
+        apart(save_random_model, model := folder / "model", *SHAPES[options.model], rows)
     data = write_rows(folder / "rows.csv", rows)
     ours = {"model_name": model, "global_batch_size": workload.batch, "max_seq_length": workload.length}
     ours |= {"epochs": 2, "train_size": 1, "processes": 1, "compile": options.compile}
