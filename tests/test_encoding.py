@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bertsmith.data import tokenizer as tokenizing
-from bertsmith.data.columns import read_number, thousands_mark
 from bertsmith.data.featurizer import FeatureConfig, Featurizer
+from bertsmith.data.numbers import read_number, thousands_mark
 from bertsmith.data.rows import Example
 from bertsmith.data.tokenizer import TextTokenizer
 from support.data import WORDS

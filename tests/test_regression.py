@@ -13,8 +13,9 @@ from bertsmith import Predictor
 from bertsmith.errors import Findings
 from bertsmith.files import local_inputs
 from bertsmith.settings.schema import Settings
-from bertsmith.tasks.regression.dataset import VALUE, read_dataset
+from bertsmith.tasks.regression.dataset import read_dataset
 from bertsmith.tasks.regression.evaluate import RMSE, interval_margin
+from bertsmith.tasks.regression.values import VALUE
 from support.data import number_rows, read_csv, read_json, write_csv, write_jsonl, write_numbers, write_rich
 from support.reference import update_error, weights_of
 from support.running import check, predict, run

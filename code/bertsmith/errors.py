@@ -3,9 +3,9 @@
 import difflib
 import re
 import traceback
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 SHOWN = 5  # examples named in one message
 OUT_OF_MEMORY = (
@@ -27,15 +27,23 @@ DISK_FAULTS = {
 
 @dataclass(frozen=True)
 class Fault:
-    """A cause and its fix. `row` is the number that a spreadsheet shows."""
+    """A cause and its fix. `row` is the number that a spreadsheet shows.
+
+    The message goes to logs, which many can read, so it never quotes the user's texts. `excerpt` may.
+    """
 
     message: str
     file: str | None = None
     row: int | None = None
+    excerpt: str | None = None  # such as "The first is 'my parcel is late'."
 
     def __str__(self) -> str:
         place = ", ".join(filter(None, [self.file, f"row {self.row}" if self.row else None]))
         return f"{place}: {self.message}" if place else self.message
+
+    def with_excerpt(self) -> str:
+        """For the report, and for `check` on a terminal."""
+        return f"{self} {self.excerpt}" if self.excerpt else str(self)
 
 
 class JobError(Exception):
@@ -49,8 +57,10 @@ class JobError(Exception):
 class UserError(JobError):
     """The settings or the data are at fault."""
 
-    def __init__(self, message: str, file: str | None = None, row: int | None = None) -> None:
-        self.fault = Fault(message, file, row)
+    def __init__(
+        self, message: str, file: str | None = None, row: int | None = None, excerpt: str | None = None
+    ) -> None:
+        self.fault = Fault(message, file, row, excerpt)
         super().__init__(f"Error: {self.fault}", status=2)
 
 
@@ -97,8 +107,8 @@ class Findings:
     notes: list[Fault] = field(default_factory=list)
     is_sample: bool = False  # whether only some of the rows are checked
 
-    def error(self, message: str, file: str | None = None, row: int | None = None) -> None:
-        self.errors.append(Fault(message, file, row))
+    def error(self, message: str, file: str | None = None, row: int | None = None, excerpt: str | None = None) -> None:
+        self.errors.append(Fault(message, file, row, excerpt))
 
     def error_of_all_rows(self, message: str, file: str | None = None) -> None:
         """One that the rows outside a sample may put right, as in a file that is sorted by label."""
@@ -109,21 +119,21 @@ class Findings:
         else:
             self.error(message, file)
 
-    def warn(self, message: str, file: str | None = None, row: int | None = None) -> None:
-        self.warnings.append(Fault(message, file, row))
+    def warn(self, message: str, file: str | None = None, row: int | None = None, excerpt: str | None = None) -> None:
+        self.warnings.append(Fault(message, file, row, excerpt))
 
-    def note(self, message: str, file: str | None = None) -> None:
-        self.notes.append(Fault(message, file))
+    def note(self, message: str, file: str | None = None, row: int | None = None, excerpt: str | None = None) -> None:
+        self.notes.append(Fault(message, file, row, excerpt))
 
     def extend(self, other: "Findings") -> None:
         self.errors += other.errors
         self.warnings += other.warnings
         self.notes += other.notes
 
-    def raise_errors(self) -> None:
+    def raise_errors(self, show: Callable[[Fault], str] = str) -> None:
         """All in one. The first leads, since SageMaker shows only the start of the failure file."""
         if self.errors:
-            raise UserError("\nError: ".join(map(str, merged(self.errors))))
+            raise UserError("\nError: ".join(map(show, merged(self.errors))))
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
@@ -136,10 +146,11 @@ class Findings:
 
 def merged(faults: Iterable[Fault]) -> list[Fault]:
     """What holds for many files, as it often does for parts, is said once."""
-    files: dict[tuple[str, int | None], list[str]] = {}
+    alike: dict[tuple[str, int | None], list[Fault]] = {}
     for fault in dict.fromkeys(faults):
-        files.setdefault((fault.message, fault.row), []).extend(filter(None, [fault.file]))
-    return [Fault(message, listing(named, 3) or None, row) for (message, row), named in files.items()]
+        alike.setdefault((fault.message, fault.row), []).append(fault)
+    files = {key: [fault.file for fault in group if fault.file] for key, group in alike.items()}
+    return [replace(group[0], file=listing(files[key], 3) or None) for key, group in alike.items()]
 
 
 def quote(value: object, limit: int = 60) -> str:

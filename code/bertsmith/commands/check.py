@@ -2,9 +2,8 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from bertsmith.aws import container
 from bertsmith.aws.options import InstanceOptions
 from bertsmith.commands.gpu_use import Cluster, check_batch, check_cluster, rented
 from bertsmith.commands.prepare import Checked, Flags, check_inputs, prepare, resolve_settings
-from bertsmith.errors import Findings, UserError, listing, merged, plural, quote
+from bertsmith.errors import Fault, Findings, UserError, listing, merged, plural, quote
 from bertsmith.files import Hosts, Inputs, local_inputs, scratch_folder
 from bertsmith.hardware import detect_machine, has_gpu_device
 from bertsmith.job import Prepared
@@ -22,6 +21,8 @@ from bertsmith.settings.resolve import Resolved, validated
 from bertsmith.tasks import TASKS, unused_settings
 
 LABELS_SHOWN = 12
+
+Show = Callable[[Fault], str]
 
 
 def check(data: Path | None, flags: Flags, as_json: bool) -> int:
@@ -43,7 +44,7 @@ def check_job(data: Path | Inputs | None, flags: Flags, quiet: bool) -> dict[str
             log("\n".join(settings_lines(resolved)))
         checked, prepared = run_checks(resolved, inputs, cluster, findings)
     if not quiet:
-        log_summary(summary_lines(checked, prepared, findings), findings)
+        log_summary(checked, prepared, findings, Fault.with_excerpt if sys.stdout.isatty() else str)
         warnings = f", with {plural(len(findings.warnings), 'warning')}" if findings.warnings else ""
         log(f"Ready to train{warnings}.")
     return summary_json(checked, prepared, findings)
@@ -80,10 +81,11 @@ def count_hosts(hosts: Hosts | None) -> int:
     return len(hosts.names) if hosts else 1
 
 
-def log_summary(summary: list[str], findings: Findings) -> None:
-    for line in summary:
+def log_summary(checked: Checked, prepared: Prepared | None, findings: Findings, show: Show = str) -> None:
+    """Then raises the errors."""
+    for line in _summary_lines(checked, prepared, findings, show):
         log(line)
-    findings.raise_errors()
+    findings.raise_errors(show)
 
 
 def _named_cluster(options: InstanceOptions) -> Cluster | None:
@@ -130,16 +132,17 @@ def settings_lines(resolved: Resolved) -> list[str]:
     return ["Settings:", *given, *(f"  {row} (default)" for row in rows)]
 
 
-def summary_lines(checked: Checked, prepared: Prepared | None, findings: Findings) -> list[str]:
+def _summary_lines(checked: Checked, prepared: Prepared | None, findings: Findings, show: Show) -> list[str]:
     lines = ["Data:"] if checked.dataset else []
     if dataset := checked.dataset:
         unit = "line" if checked.is_corpus else "row"
         lines += [f"  {split}: {plural(len(rows), unit)} from {rows.name}" for split, rows in dataset.splits.items()]
-        if counts := dataset.label_counts().get("train"):
+        # After an error, what was read as labels may be the texts.
+        if not findings.errors and (counts := dataset.label_counts().get("train")):
             labels = [f"{quote(label)} {count:,}" for label, count in counts.items()]
             lines.append(f"  {plural(len(labels), 'label')}: {listing(labels, LABELS_SHOWN)}")
     if findings.notes:
-        lines += ["Notes:", *(f"  {note}" for note in merged(findings.notes))]
+        lines += ["Notes:", *(f"  {show(note)}" for note in merged(findings.notes))]
     if prepared and checked.model:
         config, schedule = prepared.feature_config, prepared.schedule
         unit = "per window" if config.long_text == "windows" else "per row" if checked.is_corpus else "of each text"
@@ -151,7 +154,7 @@ def summary_lines(checked: Checked, prepared: Prepared | None, findings: Finding
         ]
         if prepared.folds:
             lines.append(f"  Before that, cross-validate in {prepared.folds} folds.")
-    return lines + [f"Warning: {warning}" for warning in merged(findings.warnings)]
+    return lines + [f"Warning: {show(warning)}" for warning in merged(findings.warnings)]
 
 
 def _describe_updates(prepared: Prepared) -> str:
@@ -175,10 +178,14 @@ def summary_json(checked: Checked, prepared: Prepared | None, findings: Findings
         "rows": {split: len(rows) for split, rows in dataset.splits.items()} if dataset else {},
         "label_counts": dataset.label_counts() if dataset else {},
         "plan": prepared and _schedule_json(prepared),
-        "errors": [asdict(fault) for fault in findings.errors],
-        "warnings": [asdict(fault) for fault in findings.warnings],
-        "notes": [asdict(fault) for fault in findings.notes],
+        "errors": [_fault_json(fault) for fault in findings.errors],
+        "warnings": [_fault_json(fault) for fault in findings.warnings],
+        "notes": [_fault_json(fault) for fault in findings.notes],
     }
+
+
+def _fault_json(fault: Fault) -> dict[str, object]:
+    return {"message": fault.message, "file": fault.file, "row": fault.row}
 
 
 def _schedule_json(prepared: Prepared) -> dict[str, float]:

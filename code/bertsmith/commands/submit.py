@@ -15,7 +15,7 @@ from bertsmith.aws.requests import require_valid
 from bertsmith.aws.s3 import S3Path, is_s3
 from bertsmith.aws.sample import Listing, Sample, copy_sample, guess_listing, list_data
 from bertsmith.aws.submit import follow_and_fetch, print_job, submit_job
-from bertsmith.commands.check import log_summary, run_checks, settings_lines, summary_lines
+from bertsmith.commands.check import log_summary, run_checks, settings_lines
 from bertsmith.commands.gpu_use import Cluster, check_cluster, rented
 from bertsmith.commands.prepare import Checked, Flags, check_inputs, resolve_settings
 from bertsmith.errors import Fault, Findings, UserError, names
@@ -124,7 +124,7 @@ def _checked(
         _rename(
             findings, str(mirror / channel), str(listing.uri.parent if listing.is_file else listing.uri).rstrip("/")
         )
-    log_summary(summary_lines(checked, prepared, findings), findings)
+    log_summary(checked, prepared, findings)
     return resolved.settings
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from bertsmith import stopping
-from bertsmith.commands.check import count_hosts, find_inputs, log_summary, settings_lines, summary_lines
+from bertsmith.commands.check import count_hosts, find_inputs, log_summary, settings_lines
 from bertsmith.commands.gpu_use import Cluster, check_batch, check_cluster
 from bertsmith.commands.prepare import Flags, check_inputs, prepare, resolve_settings
 from bertsmith.data.store import Store
@@ -154,7 +154,7 @@ def prepare_job(
             check_cluster(settings, cluster, findings)
             prepared = prepare(settings, dataset, model, cluster.replicas(settings), scratch, findings)
             check_batch(settings, prepared, cluster, findings)
-    log_summary(summary_lines(checked, prepared, findings), findings)
+    log_summary(checked, prepared, findings)
     assert dataset and model and prepared
 
     hosts = f", on each of {count_hosts(inputs.hosts)} hosts" if inputs.hosts else ""

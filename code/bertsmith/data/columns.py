@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Literal
 
@@ -11,25 +11,14 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel, ConfigDict
 
-from bertsmith.data.table import Indices, Table, distinct
+from bertsmith.data.numbers import read_number, thousands_mark
+from bertsmith.data.table import Indices, distinct
 from bertsmith.errors import Findings, quote
 
 SPANS = 12  # between a numeric column's quantiles
 MAX_CATEGORIES = 200
-NOT_A_NUMBER = "Correct it, leave it empty, or move the column to categorical_cols."
 
 SparseFeatures = Iterator[tuple[int, float]]
-
-
-MISSING = {"", "-", "--", "?", "na", "n/a", "#n/a", "nan", "<na>", "null", "none", "\\n"}
-SWITCHES = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-
-_DECORATION = re.compile(r"[$€£¥₹%]|(?<=\d)[ \xa0\u202f'\u2019](?=\d{3}(?!\d))")
-_GROUPED = {
-    mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(?:[{mark}]\d\d)*(?:[{mark}]\d{{3}})+(?:[{other}]\d*)?")
-    for mark, other in (",.", ".,")
-}
-_PLAIN = re.compile(r"[+-]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[+-]?\d+)?")
 
 
 class NumericColumn(BaseModel):
@@ -80,24 +69,6 @@ class CategoricalColumn(BaseModel):
 Column = NumericColumn | CategoricalColumn
 
 
-def check_numbers(table: Table, columns: Sequence[str], findings: Findings) -> None:
-    for name in columns:
-        cells, of_row = distinct(table.cells[name])
-        if (bad := np.flatnonzero(np.array([not is_number(cell) for cell in cells], bool)[of_row])).size:
-            cause = (
-                f"The column {quote(name)} holds a value that is not a number, such as {quote(cells[of_row[bad[0]]])},"
-            )
-            findings.errors.append(table.locations.fault(bad, cause, NOT_A_NUMBER))
-
-
-def is_number(cell: str) -> bool:
-    try:
-        read_number(cell, "")
-    except ValueError:
-        return False
-    return True
-
-
 def fit_columns(
     cells: Mapping[str, pa.ChunkedArray], numeric: Sequence[str], categorical: Sequence[str], findings: Findings
 ) -> tuple[Column, ...]:
@@ -146,37 +117,3 @@ def _category(cell: str | float) -> str:
     """The same whether it came from CSV, JSON or a data frame, which writes 3 as 3.0 and a gap as NaN."""
     text = str(cell).strip().casefold()
     return "" if text == "nan" else re.sub(r"^(-?\d+)\.0+$", r"\1", text)
-
-
-def read_number(cell: str, thousands: str) -> float:
-    """NaN for a missing value; ValueError for what is no number. `thousands` settles 1,234 and 1.234."""
-    word = cell.strip().lower()
-    if word in MISSING or word in SWITCHES:
-        return SWITCHES.get(word, math.nan)
-    word = _bare(word)
-    for mark, grouped in _GROUPED.items():
-        if grouped.fullmatch(word) and (mark == thousands or not _PLAIN.fullmatch(word)):
-            word = word.replace(mark, "")
-    if not _PLAIN.fullmatch(word) or not math.isfinite(value := float(word.replace(",", "."))):
-        raise ValueError(cell)
-    return value
-
-
-def thousands_mark(cells: Iterable[str]) -> str:
-    """A comma, unless the column has a decimal comma; then a dot if the column uses one so, and else nothing."""
-    decimal, grouping = set[str](), set[str]()
-    for word in map(_bare, cells):
-        for mark, other in (",.", ".,"):
-            if _GROUPED[mark].fullmatch(word):
-                grouping.add(mark)
-                if other in word or word.count(mark) > 1:  # as in 1.234,5 and 1.234.567
-                    decimal.add(other)
-            elif mark in word and _PLAIN.fullmatch(word.lower()):
-                decimal.add(mark)
-    if "," not in decimal:
-        return ","
-    return "." if "." in grouping - decimal else ""
-
-
-def _bare(word: str) -> str:
-    return _DECORATION.sub("", word.replace("\u2212", "-")).strip()

@@ -50,9 +50,9 @@ class RowLocations:
         more = f" and {len(rows) - SHOWN:,} more" if len(rows) > SHOWN else ""
         return f"{len(rows):,} rows ({shown}{more})"
 
-    def fault(self, rows: Indices, cause: str, fix: str) -> Fault:
+    def fault(self, rows: Indices, cause: str, fix: str, excerpt: str | None = None) -> Fault:
         """One fault for all the rows that share it, placed at the first."""
-        return Fault(f"{cause} in {self.describe(rows)}. {fix}", *self.at(rows[0]))
+        return Fault(f"{cause} in {self.describe(rows)}. {fix}", *self.at(rows[0]), excerpt)
 
 
 @dataclass(frozen=True)
@@ -94,8 +94,8 @@ class Table:
         return replace(self, cells=cells, locations=self.locations.take(np.flatnonzero(mask)))
 
 
-def fault_in_rows(file: str, numbers: Sequence[int], cause: str, fix: str) -> Fault:
-    return RowLocations.of(file, numbers).fault(np.arange(len(numbers)), cause, fix)
+def fault_in_rows(file: str, numbers: Sequence[int], cause: str, fix: str, excerpt: str | None = None) -> Fault:
+    return RowLocations.of(file, numbers).fault(np.arange(len(numbers)), cause, fix, excerpt)
 
 
 def join_texts(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:

@@ -60,6 +60,7 @@ class Manifest(FeatureConfig):
     decisions: Decisions = Decisions()
     reference: Reference | None = None
     interval_margin: float | None = Field(default=None, ge=0)  # regression: half the width of the 90% interval
+    value_offset: float | None = None  # regression: the head's bias, with the digits that float32 lacks
     engine: Engine = "torch"  # the default on a CPU
     checksums: dict[str, str] = Field(default_factory=dict)  # SHA-256, by path within the model's folder
 

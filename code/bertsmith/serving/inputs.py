@@ -10,8 +10,9 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from bertsmith.data.columns import NumericColumn, is_number
+from bertsmith.data.columns import NumericColumn
 from bertsmith.data.formats.json import ABSENT, look_up
+from bertsmith.data.numbers import is_number
 from bertsmith.data.rows import Example
 from bertsmith.errors import UserError, names, quote
 from bertsmith.models.manifest import Manifest

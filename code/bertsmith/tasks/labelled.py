@@ -12,10 +12,11 @@ import pyarrow.compute as pc
 from scipy import sparse
 
 from bertsmith.data.checks import STAND_INS, check_lengths, check_vocabulary
-from bertsmith.data.columns import check_numbers, fit_columns
+from bertsmith.data.columns import fit_columns
 from bertsmith.data.featurizer import FeatureConfig, Featurizer
 from bertsmith.data.formats import ReadPart, read_part
 from bertsmith.data.holdout import assign_folds, hold_out
+from bertsmith.data.numbers import check_numbers
 from bertsmith.data.rows import Rows
 from bertsmith.data.splits import read_table, read_tables
 from bertsmith.data.store import Store, write_store

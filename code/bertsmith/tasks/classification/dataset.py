@@ -1,6 +1,5 @@
 """A classifier's data: reading labelled rows, holding some out, and tokenizing."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,31 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from bertsmith.data import limits
 from bertsmith.data.checks import detect_language
 from bertsmith.data.featurizer import FeatureConfig
 from bertsmith.data.rows import LabelSet, Rows
-from bertsmith.data.sources import find_label_file
 from bertsmith.data.table import FileFormat, Table
-from bertsmith.errors import Findings, UserError, listing, names, plural, quote
+from bertsmith.errors import Findings, listing, names, plural, quote
 from bertsmith.files import TRAINED_ROWS, Inputs
 from bertsmith.models.folders import describe_saved
 from bertsmith.models.manifest import Manifest
 from bertsmith.models.source import ModelSource
 from bertsmith.settings.schema import Settings
 from bertsmith.tasks.base import StoredModel, Tokenized
-from bertsmith.tasks.classification.label_checks import check_measured, check_task
+from bertsmith.tasks.classification.label_checks import check_measured
+from bertsmith.tasks.classification.label_reading import read_labels, read_labels_to_score
 from bertsmith.tasks.classification.label_set import (
-    LabelFile,
     align,
-    make_label_set,
-    read_label_file,
-    respell,
     rows_with,
-    without_placeholders,
 )
 from bertsmith.tasks.classification.label_texts import read_label_texts
-from bertsmith.tasks.classification.labels import ParsedLabels, choose_form, clean_label, parse_labels
+from bertsmith.tasks.classification.labels import ParsedLabels
 from bertsmith.tasks.labelled import (
     RowLabels,
     count_trained_on,
@@ -97,7 +90,7 @@ def read_dataset(settings: Settings, inputs: Inputs, findings: Findings) -> Labe
     """None if the training file's labels cannot be read at all."""
     tables = read_labelled(settings, inputs, findings)
     with findings.collecting():
-        label_set, parsed = _read_labels(tables, settings, inputs, findings)
+        label_set, parsed = read_labels(tables, settings, inputs, findings)
         if label_set:
             every = {
                 split: _rows(table, split, parsed.get(split), label_set, settings, findings)
@@ -117,79 +110,16 @@ def read_for_evaluation(model: StoredModel, findings: Findings) -> tuple[LabelSe
     """As a job reads its test file, but with the model's labels. Also counts the rows that it was trained on."""
     settings, manifest = model.settings, model.manifest
     table = read_to_score(model, findings)
-    cells = set(map(clean_label, table.cells[settings.label_col[0]].unique().to_pylist()))
-    label_file = _label_file(settings, model.inputs, cells, findings) if settings.label_file else None
-    guesses_ids = label_file is None and manifest.label_ids is None
-    by_id = {str(index): label for index, label in enumerate(manifest.labels)} if guesses_ids else manifest.label_ids
-    known = label_file or LabelFile(f"{model.title}/labels.csv", manifest.labels, by_id or {})
-
-    form = choose_form(settings, cells - {""}, known.labels)
-    raw = parse_labels(table, settings.label_col, form, known.labels, findings)
-    parsed, tables = {"test": raw}, {"test": table}
-    if form.kind == "names":
-        parsed = without_placeholders(respell(parsed, tables, known, findings), tables, known, settings, findings)
-    found = parsed["test"].names
+    parsed = read_labels_to_score(table, model, findings)
+    found = parsed.names
     label_set = LabelSet(manifest.labels, manifest.multi_label, tuple(sorted(set(found) - set(manifest.labels))))
-    rows = _rows(table, "test", parsed["test"], label_set, settings, findings)
+    rows = _rows(table, "test", parsed, label_set, settings, findings)
     require_labelled(rows, findings)
 
-    if found and set(found).isdisjoint(manifest.labels):
-        message = (
-            f"The labels are {names(found, 5)}, but the model's are {names(manifest.labels, 5)}. "
-            "Check the model and label_col. If the labels are ids, give their names in label_file."
-        )
-        raise UserError(message, table.name)
-    if guesses_ids and set(raw.names).isdisjoint(manifest.labels) and found:
-        findings.warn(
-            f"The labels are read as ids in the model's order, so 0 is {quote(manifest.labels[0])}. "
-            "If they are numbered another way, give their names in label_file.",
-            table.name,
-        )
     if (unknown := rows_with(rows.targets, range(len(manifest.labels), len(label_set.all_names)))).size:
         cause = f"The model does not have the label {names(label_set.unseen, 5)}, which appears"
         findings.warnings.append(rows.locations.fault(unknown, cause, "It cannot answer these rows correctly."))
     return label_set, rows, count_trained_on(model, rows, findings)
-
-
-def _read_labels(
-    tables: Mapping[str, Table], settings: Settings, inputs: Inputs, findings: Findings
-) -> tuple[LabelSet | None, dict[str, ParsedLabels]]:
-    columns = settings.label_col
-    tables = {split: table for split, table in tables.items() if table.has(columns)}
-    cells = {
-        split: set(map(clean_label, table.cells[columns[0]].unique().to_pylist())) for split, table in tables.items()
-    }
-    label_file = _label_file(settings, inputs, set().union(*cells.values()), findings)
-    if "train" not in tables:
-        return None, {}
-    listed = label_file.labels if label_file else ()
-    form = choose_form(settings, cells["train"] - {""}, listed)
-    joined = f"; names are joined by {quote(form.separator)}" if form.separator else ""
-    findings.note(f"{'Multi' if form.multi_label else 'Single'}-label, because {form.reason}{joined}.")
-    if len(columns) == 1:
-        check_task(cells["train"] - {""}, form, bool(listed or settings.multi_label), tables["train"].name, findings)
-
-    parsed = {split: parse_labels(table, columns, form, listed, findings) for split, table in tables.items()}
-    if (count := max(len(listed), *(len(split.names) for split in parsed.values()))) > limits.LABELS:
-        message = f"There are {count:,} different labels, and the limit is {limits.LABELS:,}. Is label_col right?"
-        raise UserError(message, tables["train"].name)
-    if form.kind == "names":
-        parsed = respell(parsed, tables, label_file, findings)
-        parsed = without_placeholders(parsed, tables, label_file, settings, findings)
-    return make_label_set(parsed, tables, form, label_file, findings), parsed
-
-
-def _label_file(settings: Settings, inputs: Inputs, cells: set[str], findings: Findings) -> LabelFile | None:
-    with findings.collecting():
-        if part := find_label_file(settings, inputs, findings):
-            # Roughly the names in use: the form of the cells is not known until the label file is.
-            in_use = (cells | {clean_label(item) for cell in cells for item in re.split(r"""[|;,\[\]'"]""", cell)}) - {
-                ""
-            }
-            return read_label_file(
-                part, settings, settings.label_col if len(settings.label_col) > 1 else in_use, findings
-            )
-    return None
 
 
 def _unlabelled(rows: Rows) -> Rows:

@@ -21,9 +21,9 @@ from bertsmith.report import format_number, scatter_chart
 from bertsmith.tasks.base import Cells, Evaluation, StoredModel
 from bertsmith.tasks.evaluate import Scored, SplitResult, baseline_answers, main_metric
 from bertsmith.tasks.metrics import Metric
-from bertsmith.tasks.regression.dataset import VALUE
 from bertsmith.tasks.regression.model import load_torch_pipeline
 from bertsmith.tasks.regression.pipeline import to_cells, to_prediction
+from bertsmith.tasks.regression.values import VALUE
 from bertsmith.tasks.tfidf import fit_tfidf
 
 TEMPLATES = Path(__file__).with_name("templates")

@@ -26,10 +26,10 @@ from bertsmith.tasks.evaluate import evaluate_splits, training_results
 from bertsmith.tasks.export import export_examples, export_onnx
 from bertsmith.tasks.health import require_finite, require_sound, sample_rows, spread
 from bertsmith.tasks.regression import MODEL_CLASS
-from bertsmith.tasks.regression.dataset import VALUE
 from bertsmith.tasks.regression.evaluate import RMSE, interval_margin, score_splits, split_result
 from bertsmith.tasks.regression.model import Regressor, load_regressor, load_saved_regressor, rescale, torch_pipeline
 from bertsmith.tasks.regression.pipeline import RegressionPipeline, load_onnx_pipeline
+from bertsmith.tasks.regression.values import VALUE
 
 PROBE_ROWS, TRIAL_ROWS = 16_000, 500
 # For each row, on features whose root mean square is 1. Dropout at a rate of 0.1 acts as a penalty of 0.1, so a head

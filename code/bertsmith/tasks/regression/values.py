@@ -1,0 +1,111 @@
+"""Reading and checking the numbers that a regression model is to predict."""
+
+import math
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+from scipy import sparse
+
+from bertsmith.data.numbers import read_number, thousands_mark
+from bertsmith.data.rows import Rows
+from bertsmith.data.table import Matrix, Table, distinct
+from bertsmith.errors import Findings, plural, quote
+from bertsmith.report import format_number
+from bertsmith.settings.schema import Settings
+from bertsmith.tasks.labelled import (
+    RowLabels,
+    make_rows,
+)
+
+VALUE = "value"  # in Rows.lists and in the store: one for each row, NaN if it has no label
+MAX_VALUE = 1e30  # the model computes in float32
+MIN_RELATIVE_SPREAD = 1e-4  # and so has about seven digits
+OUTLIER_RANGES = 10  # times the range of the middle nine tenths
+
+
+def read_values(tables: Mapping[str, Table], settings: Settings, findings: Findings) -> dict[str, Rows]:
+    column, rows = settings.label_col[0], {}
+    cells = {split: distinct(table.cells[column]) for split, table in tables.items() if column in table.cells}
+    # One file may show what a comma means in another.
+    thousands = _thousands([cell for each, _ in cells.values() for cell in each], next(iter(tables.values())), findings)
+    for split, table in tables.items():
+        values, labels = np.full(len(table), np.nan), None
+        if split in cells:
+            written, of_row = cells[split]
+            values = np.array([_number(cell, thousands) for cell in written])[of_row]
+            if (bad := np.flatnonzero(np.isinf(values))).size:
+                cause = f"The label is not a number, such as {quote(written[of_row[bad[0]]])},"
+                fix = "Correct it, or leave it empty. If the labels are classes, set task to classification."
+                findings.errors.append(table.locations.fault(bad, cause, fix))
+            labels = RowLabels(np.isfinite(values), np.isnan(values), sparse.csr_array((len(table), 0)))
+        lists = {VALUE: pa.ListArray.from_arrays(np.arange(len(table) + 1, dtype=np.int32), values)}
+        rows[split] = make_rows(table, split, labels, settings, findings, lists=lists)
+    return rows
+
+
+def _number(cell: str, thousands: str) -> float:
+    """NaN for a missing value, and infinity for what is no number."""
+    with suppress(ValueError):
+        if not abs(value := read_number(cell, thousands)) > MAX_VALUE:
+            return value
+    return math.inf
+
+
+def _thousands(cells: list[str], table: Table, findings: Findings) -> str:
+    mark = thousands_mark(cells)
+    with_comma = [cell for cell in cells if "," in cell and math.isfinite(_number(cell, mark))]
+    if with_comma and mark != ",":
+        findings.note(f"The labels have decimal commas, as {quote(with_comma[0])} does.", table.name)
+    elif with_comma and not any(re.search(r"\.|,.*,", cell) for cell in cells):
+        findings.warn(
+            f"The label {quote(with_comma[0])} is read as {_number(with_comma[0], mark):.0f}, because every comma has "
+            "three digits after it. If those are decimal commas, write them as points.",
+            table.name,
+        )
+    with_dot = [cell for cell in cells if "." in cell and math.isfinite(_number(cell, mark))]
+    could_group = (
+        with_dot and not with_comma and all(re.fullmatch(r"\D*[1-9]\d{0,2}\.\d{3}\D*", cell) for cell in with_dot)
+    )
+    if could_group and (value := _number(with_dot[0], mark)):
+        findings.warn(
+            f"The label {quote(with_dot[0])} is read as {value:g}, and not as {1000 * value:.0f}. Every point has "
+            "three digits after it, so if the points separate thousands, remove them.",
+            table.name,
+        )
+    return mark
+
+
+def _values(rows: Rows) -> Matrix:
+    return rows.lists[VALUE].flatten().to_numpy()
+
+
+def check_values(splits: Mapping[str, Rows], findings: Findings) -> None:
+    train, values = splits["train"], _values(splits["train"])
+    if values.min() == values.max():
+        message = f"Every row has the label {values[0]:g}, so there is nothing to learn. Add rows, or check label_col."
+        findings.error_of_all_rows(message, train.name)
+        return
+    least, most, mean, std = map(format_number, (values.min(), values.max(), values.mean(), values.std()))
+    findings.note(f"The labels run from {least} to {most}, with mean {mean} and standard deviation {std}.", train.name)
+    if values.std() < MIN_RELATIVE_SPREAD * abs(values.mean()):
+        findings.warn(
+            "The labels differ only in their last digits, and the saved model computes with about seven. "
+            f"Subtract a constant, such as {least}, from all of them.",
+            train.name,
+        )
+    if len(np.unique(values)) == 2 and len(values) > 2:
+        findings.warn(
+            f"The {plural(len(values), 'row')} have only two different labels. For a probability of each, set task to "
+            "classification.",
+            train.name,
+        )
+    low, high = np.quantile(values, [0.05, 0.95], method="nearest")
+    for rows in splits.values() if high > low else ():
+        beyond = np.maximum(low - (own := _values(rows)), own - high)
+        if (far := np.flatnonzero(beyond > OUTLIER_RANGES * (high - low))).size:
+            cause = f"The label is far from the usual {low:g} to {high:g}, such as {own[far[0]]:g},"
+            fix = "Such rows outweigh the rest. Correct them or, if they are right, train on the labels' logarithms."
+            findings.warnings.append(rows.locations.fault(far, cause, fix))
