@@ -9,7 +9,6 @@ import pytest
 import transformers
 from scipy.special import expit, logit
 
-from bertsmith.files import publishing
 from support.data import LABELS, messages, public_data, read_csv, read_json, write_csv, write_folder, write_messages
 from support.running import COMMAND, flags, run
 from support.tiny import FAMILIES, save_model
@@ -159,11 +158,3 @@ def test_a_terminal_gets_a_bar_and_a_log_gets_plain_lines(data, out, bert):
     result = run("train", data, out=out, model_name=bert, epochs=1).ok()
     assert result.stderr == ""
     assert not re.search("[\x1b\r\u2501]", result.stdout)
-
-
-def test_a_failed_write_leaves_the_earlier_output_whole(tmp_path):
-    (tmp_path / "marker").write_text("old")
-    with pytest.raises(OSError, match="disk"), publishing(tmp_path, "marker") as staging:
-        (staging / "marker").write_text("new")
-        raise OSError("the disk is full")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

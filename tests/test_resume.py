@@ -305,3 +305,23 @@ def test_three_replicas_resume_bit_for_bit_from_a_copy_made_while_they_ran(train
     assert max(seen) <= 3
     assert "Resuming at update" in train(tmp_path / "b", processes=3).ok().stdout
     assert product(tmp_path / "b")[0] == product(tmp_path / "a")[0]
+
+
+@pytest.mark.slow
+def test_folds_with_a_batch_for_each_replica_resume_on_more_replicas(tmp_path, out, bert):
+    path = write_messages(tmp_path / "rows.csv", messages(48))
+    job = {
+        "model_name": bert,
+        "folds": 2,
+        "train_batch_size": 8,
+        "max_steps": 7,
+        "lr": 3e-3,
+        "dropout": 0,
+        "head_init": "random",
+    }
+    run("train", path, out=tmp_path / "whole", **job).ok()
+    assert run("train", path, out=out, **job, **plant(planting.signal_in_update, 3)).status == 143
+    run("train", path, out=out, processes=2, **job).ok()
+    resumed, whole = (read_json(each / "results/metrics.json") for each in (out, tmp_path / "whole"))
+    assert [epoch["step"] for epoch in resumed["history"]] == [epoch["step"] for epoch in whole["history"]]
+    assert resumed["val"] == pytest.approx(whole["val"], abs=1e-3)

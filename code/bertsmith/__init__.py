@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from bertsmith.api import Evaluation, Run, check, evaluate, train
     from bertsmith.serving.predictor import Predictor
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["METRIC_DEFINITIONS", "Evaluation", "Predictor", "Run", "UserError", "check", "evaluate", "train"]
 
 # What SageMaker needs to chart a job's metrics, and a tuner to aim at one. A tuner takes at most twenty.

@@ -115,7 +115,8 @@ def _path(path: StrPath) -> Path:
 
 
 def _read_results(folder: Path) -> tuple[dict[str, Any], str]:
-    return read_json_object(folder / METRICS), (folder / REPORT).read_text(encoding="utf-8")
+    metrics = read_json_object(folder / METRICS)
+    return metrics, "" if "report" in metrics.get("lacks", ()) else (folder / REPORT).read_text(encoding="utf-8")
 
 
 def _framed(page: str) -> str:

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import json
 import re
 import signal
 import sys
@@ -21,12 +22,14 @@ from bertsmith.process import log_error, prepare_process
 from bertsmith.serving.options import ServerOptions
 from bertsmith.settings.reference import describe, groups
 from bertsmith.settings.schema import EVALUATE_KEYS, READING_KEYS, Settings
-from bertsmith.settings.values import SWITCH_WORDS
+from bertsmith.settings.values import SWITCH_WORDS, read_any_names
 
 DATA_HELP = "a training file, or a folder with train.csv; without it, the SageMaker job in /opt/ml"
 MODEL_HELP = "the model/ folder that training wrote, or its model.tar.gz"
 AWS_MODEL_HELP = "the model/ folder that training wrote, a training job's name, or a model.tar.gz here or in S3"
 OWN_FLAGS = ("--help", "--json", "--out", "--against")
+LIST_KEYS = ("text_col", "label_col", "numeric_cols", "categorical_cols", "model_candidates")
+COMMA_KEYS, OBJECT_KEYS = ("keep", "subnets", "security_groups"), ("env", "tags")
 AFTER_A_STOP = {
     "predict": "The predictions are not complete.",
     "evaluate": "No results are written.",
@@ -104,23 +107,39 @@ def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[str, objec
     flag_parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for name in dict.fromkeys(word.partition("=")[0] for word in takewhile("--".__ne__, words)):
         if re.match("--[^-]", name) and name not in OWN_FLAGS:
-            flag_parser.add_argument(name)
+            flag_parser.add_argument(name, action="append")
     try:
-        flags, rest = flag_parser.parse_known_args(words)
+        given, rest = flag_parser.parse_known_args(words)
     except argparse.ArgumentError as error:
         parser.error(f"{error.argument_name} needs a value, as in --multi-label true")
-    if "env" in flags:  # before argparse can quote the pieces of a secret that the shell took apart
-        try:
-            read_env(flags.env)
-        except UserError as error:
-            parser.error(error.fault.message)
+    try:
+        flags = {key: _one_value(key, values) for key, values in vars(given).items()}
+        if "env" in flags:  # before argparse can quote the pieces of a secret that the shell took apart
+            read_env(flags["env"])
+    except UserError as error:
+        parser.error(error.fault.message)
     options, stray = parser.parse_known_args([*arguments[:1], *rest])
     if stray:
         shown = " ".join("{...}" if "{" in word else word for word in stray)  # it may be meant for --env
         parser.error(f"unrecognized arguments: {shown}. A flag takes one value, so a list has commas and no spaces.")
     if options.command == "train" and options.data and not options.out:
         parser.error("train DATA needs --out DIR")
-    return options, {key: "--" if value == [] else value for key, value in vars(flags).items()}  # argparse drops a --
+    return options, flags
+
+
+def _one_value(key: str, values: list[object]) -> object:
+    """A repeated flag adds to a list. Otherwise the last wins, so that a script's own flags can be overridden."""
+    values = ["--" if value == [] else value for value in values]  # argparse drops a --
+    if len(values) > 1 and key in OBJECT_KEYS:
+        raise UserError(f"{flag(key)} is given twice. Put all its names in one JSON object.")
+    if len(values) > 1 and key in COMMA_KEYS:
+        return ",".join(map(str, values))
+    if len(values) > 1 and key in LIST_KEYS:
+        try:
+            return json.dumps(list(dict.fromkeys(name for value in values for name in read_any_names(value))))
+        except ValueError as error:
+            raise UserError(f"{flag(key)} {error}.") from None
+    return values[-1]
 
 
 def _attach_values(arguments: Sequence[str]) -> list[str]:

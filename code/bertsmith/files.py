@@ -1,11 +1,10 @@
-"""Where a job reads and writes, and helpers for doing so: small JSON files, atomic writes, temporary folders."""
+"""Where a job reads and writes, and helpers for doing so: small JSON and CSV files, locks, temporary folders."""
 
 import csv
 import fcntl
 import json
 import os
 import re
-import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -15,28 +14,13 @@ from typing import Any
 
 from bertsmith.errors import UserError, names
 
-METRICS, REPORT, TEST_RESULT = "metrics.json", "report.html", "test_result.csv"
+METRICS, REPORT = "metrics.json", "report.html"
+VAL_PREDICTIONS, TEST_RESULT = "val_predictions.csv", "test_result.csv"
 PREDICTIONS, CHANGED_ROWS = "predictions.csv", "changed_rows.csv"  # of `evaluate`
 CENTROIDS, COLUMN_WEIGHTS = "landmarks.safetensors", "columns.safetensors"
 TRAINED_ROWS, SUSPECT_LABELS, TO_LABEL = "trained_rows.npy", "suspect_labels.csv", "to_label.csv"
 TAGS = "labels.txt"  # of an entity model
-# What one job writes and the next may not, and so has to clear away.
-OPTIONAL_FILES = (
-    "labels.csv",
-    TAGS,
-    "labels_metadata.json",
-    "val_predictions.csv",
-    TEST_RESULT,
-    CENTROIDS,
-    COLUMN_WEIGHTS,
-    TRAINED_ROWS,
-    SUSPECT_LABELS,
-    TO_LABEL,
-)
-
-
 LFS_POINTER = b"version https://git-lfs"
-STAGING_PREFIX = ".bertsmith-staging-"
 
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
@@ -160,53 +144,6 @@ def scratch_folder() -> Iterator[Path]:
     """Tokens and unpacked models live here, so nothing cached outlives its data or settings."""
     with tempfile.TemporaryDirectory(prefix="bertsmith-", ignore_cleanup_errors=True) as folder:
         yield Path(folder)
-
-
-@contextmanager
-def publishing(folder: Path, marker: str, replaces: Iterable[str] = ()) -> Iterator[Path]:
-    """Yield a staging folder, whose entries move into `folder` if the block succeeds.
-
-    `folder` may be a mount point, so it cannot be swapped in one rename. Instead `marker` is the first
-    entry to leave and the last to arrive: where it exists, the rest is whole and from the same run.
-    `replaces` names what an earlier run may have written and this one may not. Other files stay.
-    """
-    folder.mkdir(parents=True, exist_ok=True)
-    for leftover in folder.glob(f"{STAGING_PREFIX}*"):
-        shutil.rmtree(leftover, ignore_errors=True)
-    with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=folder) as staging:
-        new, old = Path(staging, "new"), Path(staging, "old")
-        new.mkdir()
-        old.mkdir()
-        yield new
-        for path in filter(Path.is_file, new.rglob("*")):
-            fsync_file(path)
-        arriving = sorted((entry.name for entry in new.iterdir()), key=lambda name: name == marker)
-        for name in (*reversed(arriving), *replaces):
-            if os.path.lexists(folder / name):
-                (folder / name).rename(old / name)
-        for name in arriving:
-            (new / name).rename(folder / name)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a draft, which becomes the file `path` if the block succeeds. A pipe or a device is written directly."""
-    if path.exists() and not path.is_file():
-        yield path
-        return
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=path.parent) as staging:
-        yield Path(staging, path.name)
-        Path(staging, path.name).replace(path)
-
-
-def fsync_file(path: Path) -> Path:
-    """Flush a file to disk, and undo the owner-only mode that safetensors gives its own."""
-    path.chmod(path.parent.stat().st_mode & 0o666)
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-    return path
 
 
 def write_csv(path: Path, records: Iterable[Mapping[str, object]], header_if_empty: Sequence[str] = ()) -> None:

@@ -1,14 +1,23 @@
-"""Detecting this host's GPUs, and choosing the device and precision to train with."""
+"""Detecting this host's GPUs and memory, and choosing the device and precision to train with."""
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import psutil
+
 from bertsmith.errors import Findings, UserError, plural
 from bertsmith.job import Precision
 from bertsmith.settings.schema import Settings
+
+# For cgroup v2 and v1: the limit, the counters, and the one that leaves out the page cache, which can be reclaimed.
+CGROUP_FILES = (
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+)
 
 
 @dataclass(frozen=True)
@@ -80,3 +89,13 @@ def _choose_precision(settings: Settings, machine: Machine) -> Precision:
     if not machine.gpus or settings.fp16 is False:
         return "fp32"
     return "bf16" if machine.has_bf16 and not settings.fp16 else "fp16"
+
+
+def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """In bytes. Inside a container, the kernel's own figure is that of the whole host."""
+    free = psutil.virtual_memory().available
+    for limit, statistics, used in CGROUP_FILES:
+        with suppress(OSError, ValueError, KeyError):  # the other version's files, or a limit of "max"
+            counters = dict(map(str.split, (cgroup / statistics).read_text().splitlines()))
+            free = min(free, int((cgroup / limit).read_text()) - int(counters[used]))
+    return free

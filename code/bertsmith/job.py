@@ -42,6 +42,8 @@ class Prepared:
     pooling: Literal["mean", "first"] | None
     folds: int  # with more than 0, there is no validation store, and `extras` has each training row's fold
     extras: Mapping[str, Path]  # the task's other files
+    repeated_rows: Mapping[str, int]  # by split: those that are not scored, because they repeat a training row
+    truncated_rows: Mapping[str, int]
 
 
 class Job(BaseModel):
@@ -52,7 +54,8 @@ class Job(BaseModel):
     label_set: LabelSet | None  # None for a task without labels
     prepared: Prepared
     origins: dict[str, str]  # of the settings that were given
-    warnings: list[str]
+    warnings: list[str]  # these two are for the report, and may quote the data
+    notes: list[str]
     data_title: str
     start: StartingModel
     digests: dict[str, str]  # of the rows and the starting model

@@ -1,8 +1,10 @@
 """Faults that strike at a chosen moment, inside a real job's process."""
 
+import importlib
 import itertools
 import os
 import signal
+import time
 from functools import partial
 from pathlib import Path
 
@@ -97,3 +99,47 @@ def overflow(first, last):
         return loss_sum(*arguments) * (torch.inf if strikes else 1)
 
     ClassificationTask.loss_sum = planted
+
+
+def in_export(action, where="trace"):
+    """`action` is a signal's number, or "hang" or "raise". `where` is a function of onnx_export."""
+    from bertsmith.models import onnx_export
+
+    job = os.getpid()
+
+    def strike():
+        if action == "raise":
+            raise ValueError("planted")
+        if action != "hang":
+            os.kill(job if int(action) == signal.SIGTERM else os.getpid(), int(action))
+        time.sleep(60)
+
+    on_call(onnx_export, where, 1, strike)
+
+
+def fail_in(module, name):
+    def fail():
+        raise ValueError("planted")
+
+    on_call(importlib.import_module(module), name, 1, fail)
+
+
+def kill_in_publishing(step):
+    """Before that rename, link or deletion, counted from when the weights are staged."""
+    from bertsmith.training import export
+
+    steps = itertools.count(1)
+
+    def killing(original):
+        def planted(*arguments, **options):
+            if next(steps) == int(step):
+                os.kill(os.getpid(), signal.SIGKILL)
+            return original(*arguments, **options)
+
+        return planted
+
+    def arm():
+        for name in ("rename", "replace", "unlink", "hardlink_to"):
+            setattr(Path, name, killing(getattr(Path, name)))
+
+    on_call(export, "take_checksums", 1, arm)

@@ -1,7 +1,6 @@
 """Naming places in S3, and moving files to and from them."""
 
 import re
-import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ from rich.filesize import decimal
 
 from bertsmith.aws.clients import if_found
 from bertsmith.errors import UserError, plural, quote
-from bertsmith.files import OPTIONAL_FILES, publishing, scratch_folder
+from bertsmith.files import scratch_folder
 from bertsmith.models.folders import unpack
 from bertsmith.process import log
 
@@ -111,17 +110,12 @@ def delete_folder(s3: Any, folder: S3Path) -> None:
 
 
 def fetch(s3: Any, archive: S3Path, folder: Path, marker: str) -> bool:
-    """Unpack the archive into `folder`. Where there is none that holds `marker`, `folder` stays as it is."""
+    """Unpack the archive into an empty folder. Returns whether there is one, and it holds `marker`."""
     with scratch_folder() as scratch:
         if not download(s3, archive, scratch / "archive.tar.gz"):
             return False
-        unpack(scratch / "archive.tar.gz", scratch / "unpacked")
-        if not (scratch / "unpacked" / marker).is_file():
-            return False
-        with publishing(folder, marker, OPTIONAL_FILES) as staging:
-            for entry in (scratch / "unpacked").iterdir():
-                shutil.move(entry, staging)
-    return True
+        unpack(scratch / "archive.tar.gz", folder)
+    return (folder / marker).is_file()
 
 
 @contextmanager

@@ -44,9 +44,11 @@ from bertsmith.aws.requests import (
 )
 from bertsmith.aws.s3 import S3Path, fetch, home, upload
 from bertsmith.errors import JobError, UserError, quote
-from bertsmith.files import METRICS, require_writable
-from bertsmith.models.manifest import MANIFEST, holds_finished_model
+from bertsmith.files import METRICS, REPORT, Outputs, local_outputs, require_writable, scratch_folder
+from bertsmith.models.manifest import MANIFEST, read_manifest
+from bertsmith.outputs import folder_for_rejected, holds_finished_model, publishing_results, save_model
 from bertsmith.process import log
+from bertsmith.staging import link_into, staging_folder
 
 MIN_VOLUME_GB, VOLUME_PER_GB = 50, 8  # the data is unpacked and tokenized there too
 
@@ -176,13 +178,12 @@ def _leaving(clients: Clients, options: SubmitOptions, name: str, out: Path | No
 def _conclude(clients: Clients, job: Mapping[str, Any], out: Path) -> None:
     name, status, model = job["TrainingJobName"], job["TrainingJobStatus"], archive_of(job)
     if status == "Completed":
-        if not _fetch_outputs(clients, model, out, "model"):
+        if not _fetch_outputs(clients, model, local_outputs(out)):
             raise JobError(f"Error: The job is complete, but there is no bertsmith model at {model}.")
         return
-    # A stopped job leaves its best model so far, and one below min_score a report. The reason matters more.
-    if not holds_finished_model(out / "model"):
-        with suppress(ClientError, UserError):
-            _fetch_outputs(clients, model, out, "unfinished model")
+    # A stopped job leaves its best model so far, and a rejected one a report. The reason matters more.
+    with suppress(ClientError, UserError):
+        _fetch_outputs(clients, model, local_outputs(out))
     resume = f"To carry on, submit it again with --resume {name}."
     if status == "Stopped":
         raise JobError(f"Error: The job stopped ({job.get('SecondaryStatus', status)}). {resume}")
@@ -190,13 +191,22 @@ def _conclude(clients: Clients, job: Mapping[str, Any], out: Path) -> None:
     raise JobError(f"Error: The job failed: {reason}" + f"\n{resume}" * ("Stopped by SIGTERM" in reason))
 
 
-def _fetch_outputs(clients: Clients, model: S3Path, out: Path, title: str) -> bool:
-    """Returns whether there was a model."""
-    if has_model := fetch(clients.s3, model, out / "model", MANIFEST):
-        log(f"The {title} is in {out / 'model'}, and at {model}.")
-    if fetch(clients.s3, model.parent / "output.tar.gz", out / "results", METRICS):
-        log(f"The report is {out / 'results/report.html'}.")
-    return has_model
+def _fetch_outputs(clients: Clients, model: S3Path, outputs: Outputs) -> bool:
+    """Returns whether a model was saved. An unfinished one never replaces a finished one."""
+    with scratch_folder() as results, staging_folder(outputs.model) as staged:
+        has_results = fetch(clients.s3, model.parent / "output.tar.gz", results, METRICS)
+        has_model = fetch(clients.s3, model, staged, MANIFEST)
+        is_finished = has_model and read_manifest(staged).finished
+        saves = is_finished or (has_model and not holds_finished_model(outputs.model))
+        if saves:
+            save_model(staged, outputs)
+            log(f"The {'model' if is_finished else 'unfinished model'} is in {outputs.model}, and at {model}.")
+        if has_results:
+            folder = outputs.results if saves else folder_for_rejected(outputs)
+            with publishing_results(folder) as staging:
+                link_into(staging, results.iterdir())
+            log(f"The report is {folder / REPORT}.")
+    return saves
 
 
 def _checkpoints_of(clients: Clients, name: str) -> str:

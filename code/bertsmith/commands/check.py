@@ -11,7 +11,7 @@ from bertsmith import stopping
 from bertsmith.aws import container
 from bertsmith.aws.options import InstanceOptions
 from bertsmith.commands.gpu_use import Cluster, check_batch, check_cluster, rented
-from bertsmith.commands.prepare import Checked, Flags, check_inputs, prepare, resolve_settings
+from bertsmith.commands.prepare import Checked, Flags, check_inputs, prepare, prepare_candidates, resolve_settings
 from bertsmith.errors import Fault, Findings, UserError, listing, merged, plural, quote
 from bertsmith.files import Hosts, Inputs, local_inputs, scratch_folder
 from bertsmith.hardware import detect_machine, has_gpu_device
@@ -67,6 +67,7 @@ def run_checks(
                     prepared = prepare(
                         settings, found.dataset, found.model, cluster.replicas(settings), scratch, findings
                     )
+                    prepare_candidates(settings, found, prepared, scratch, findings)
                 check_batch(settings, prepared, cluster, findings)
     return found, prepared
 
@@ -176,6 +177,8 @@ def summary_json(checked: Checked, prepared: Prepared | None, findings: Findings
         "multi_label": label_set and label_set.multi_label,
         "labels": list(label_set.labels) if label_set else [],
         "rows": {split: len(rows) for split, rows in dataset.splits.items()} if dataset else {},
+        "repeated_rows": dict(prepared.repeated_rows) if prepared else {},
+        "truncated_rows": dict(prepared.truncated_rows) if prepared else {},
         "label_counts": dataset.label_counts() if dataset else {},
         "plan": prepared and _schedule_json(prepared),
         "errors": [_fault_json(fault) for fault in findings.errors],

@@ -10,24 +10,26 @@ from bertsmith.commands.check import find_inputs
 from bertsmith.commands.prepare import Flags
 from bertsmith.data.inherit import inherit
 from bertsmith.data.sources import Source, as_class_folders, find_named, find_split
-from bertsmith.errors import Findings, UserError, merged, refuse_unknown_options
+from bertsmith.errors import Findings, UserError, merged, plural, refuse_unknown_options
 from bertsmith.files import (
     CHANGED_ROWS,
     METRICS,
     PREDICTIONS,
+    REPORT,
     Inputs,
-    publishing,
     read_json_object,
     require_writable,
     scratch_folder,
     write_json,
 )
+from bertsmith.migration import for_format
 from bertsmith.models.folders import UNFINISHED, open_model, saved_settings
 from bertsmith.models.manifest import MANIFEST
 from bertsmith.process import log, log_metrics
 from bertsmith.report import ReportData
 from bertsmith.settings.resolve import Resolved, merge
 from bertsmith.settings.schema import EVALUATE_KEYS
+from bertsmith.staging import publishing
 from bertsmith.tasks import TASKS
 from bertsmith.tasks.base import StoredModel
 from bertsmith.training.progress import metric_line
@@ -65,23 +67,27 @@ def evaluate(model: Path, data: Path | Inputs, out: Path | None, against: Path |
         report = ReportData(
             title=stored.source.name,
             base_model=stored.title,
-            is_saved=results.failure is None,
+            rejection=results.rejection,
             summary=summary,
             losses=(),
             settings=stored.settings.model_dump(mode="json", include=set(EVALUATE_KEYS)),
             origins=resolved.origins,
-            warnings=[str(warning) for warning in merged(findings.warnings)],
+            warnings=[warning.with_excerpt() for warning in merged(findings.warnings)],
+            notes=[note.with_excerpt() for note in merged(findings.notes)],
             is_training=False,
         )
         if out:
             with publishing(out, METRICS, [CHANGED_ROWS]) as folder:
                 write_json(folder / METRICS, summary)
-                results.write_results(folder, report)
+                results.write_report(folder / REPORT, report)
+                results.write_predictions(folder)
+    if cut := summary["truncated_rows"]["test"]:
+        log(f"Warning: {plural(cut, 'row')} had more text than the model reads, and the rest was cut.")
     for line in results.log_lines:
         log(line)
     log_metrics(metric_line("test", summary["test"]))
-    if results.failure:
-        raise results.failure
+    if results.rejection:
+        raise UserError(results.rejection)
     return 0
 
 
@@ -90,7 +96,8 @@ def _opened(path: Path, resolved: Resolved, inputs: Inputs, findings: Findings) 
     with open_model(path) as (folder, manifest):
         if not manifest.finished:
             findings.warn(UNFINISHED.removeprefix("Warning: "), str(path))
-        settings, earlier = resolved.settings.for_format(manifest.format_version), saved_settings(folder, manifest)
+        settings = for_format(resolved.settings, manifest.format_version)
+        earlier = saved_settings(folder, manifest)
         if settings.text_pair_col and not manifest.text_pair_col:
             raise UserError("text_pair_col is given, but the model was not trained on pairs. Leave it out.", str(path))
         # Without these, the model could not answer.

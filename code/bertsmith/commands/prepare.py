@@ -3,31 +3,26 @@
 None of them loads weights or imports torch.
 """
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from bertsmith.commands.inheritance import read_inheriting
 from bertsmith.data.featurizer import FeatureConfig
-from bertsmith.data.inherit import inherit
 from bertsmith.data.rows import LabelSet
 from bertsmith.data.sampler import BatchSchedule, make_schedule
-from bertsmith.data.sources import find_sources
 from bertsmith.data.store import Store
-from bertsmith.errors import Findings, plural, quote
+from bertsmith.errors import Findings, UserError, plural, quote
 from bertsmith.files import Inputs
-from bertsmith.job import Prepared, Vocabulary
+from bertsmith.job import FOLDS, Prepared, Vocabulary
 from bertsmith.models.config import (
     choose_length,
     choose_pooling,
     complete_config,
-    default_length,
     load_config,
     load_tokenizer,
 )
-from bertsmith.models.folders import saved_settings
-from bertsmith.models.manifest import MANIFEST, read_manifest
-from bertsmith.models.source import ModelSource, description_folder, find_model, with_multilingual_default
+from bertsmith.models.source import ModelSource, description_folder, find_default_model, find_model
 from bertsmith.settings.resolve import Resolved, resolve
 from bertsmith.settings.schema import MODEL_KEYS, Settings
 from bertsmith.tasks import TASKS, apply_task
@@ -45,6 +40,7 @@ class Checked:
     dataset: Dataset | None
     model: ModelSource | None
     is_corpus: bool = False
+    candidates: tuple[ModelSource, ...] = ()  # the other models to choose from
 
     @property
     def label_set(self) -> LabelSet | None:
@@ -60,61 +56,47 @@ def check_inputs(resolved: Resolved, inputs: Inputs, scratch: Path, findings: Fi
 
     The settings that it returns include those that follow from the starting model or from the data.
     """
-    settings, spec, model = resolved.settings, TASKS[resolved.settings.task], None
+    spec, model, dataset = TASKS[resolved.settings.task], None, None
     can_read, can_find = (resolved.faulty.isdisjoint(keys) for keys in (DATA_KEYS, MODEL_KEYS))
     is_named = "model" in inputs.channels or resolved.origins.keys() & {*MODEL_KEYS, "model_candidates"}
     of_model = Findings()  # reported after those of the data
     if can_find and is_named:
         with of_model.collecting():
-            model = find_model(settings, inputs, scratch, of_model)
-            if can_read and settings.format_version > 1 and not settings.model_candidates:
-                resolved = _with_inherited(resolved, model, inputs, findings)
+            model = find_model(resolved.settings, inputs, scratch, of_model)
+    if can_read:
+        resolved, dataset = read_inheriting(resolved, model, inputs, findings)
     settings = resolved.settings
-    dataset = spec.read(settings, inputs, findings) if can_read else None
     if dataset:
-        defaults = {
-            key: value for key, value in spec.data_defaults(settings, dataset).items() if key not in resolved.origins
-        }
-        settings = settings.model_copy(update=defaults)
-        resolved = replace(resolved, settings=settings)
+        defaults = spec.data_defaults(settings, dataset)
+        settings = settings.model_copy(update={key: defaults[key] for key in defaults.keys() - resolved.origins.keys()})
     findings.extend(of_model)
-    with findings.collecting():
-        if can_find and not is_named:
+
+    if can_find and not is_named:
+        with findings.collecting():
             language = dataset.language() if dataset and settings.format_version > 1 else None
-            if language and language != "en":
-                settings = with_multilingual_default(settings, language, inputs, scratch, findings)
-            model = find_model(settings, inputs, scratch, findings)
-        if model:
-            for number, name in enumerate(settings.model_candidates[1:]):
-                find_model(settings.model_copy(update={"model_name": name}), inputs, scratch / str(number), findings)
-            _compare_model_type(settings.model_type, model, findings)
-            if settings.lora_rank and not model.has_weights:
-                findings.error("lora_rank freezes the model's weights, but from scratch they are random. Leave it out.")
-            spec.check_model(settings, model, findings)
-            choose_length(settings, model.config, model.title, "long_text" in spec.settings)
-    return resolved, Checked(dataset, model, spec.is_corpus)
+            model = find_default_model(settings, language, inputs, scratch, findings)
+            settings = settings.model_copy(update={"model_name": model.title})
+    models = [model] if model else []
+    for number, name in enumerate(settings.model_candidates[1:] if model else ()):
+        with findings.collecting():
+            models.append(find_model(_with_model(settings, name), inputs, scratch / f"model-{number}", findings))
+    for each in models:
+        with findings.collecting():
+            _check_model(settings, each, findings)
+    return replace(resolved, settings=settings), Checked(dataset, model, spec.is_corpus, tuple(models[1:]))
 
 
-def _with_inherited(resolved: Resolved, model: ModelSource, inputs: Inputs, findings: Findings) -> Resolved:
-    """A model that bertsmith trained for the same task passes on how it read its file and its texts."""
-    settings, folder = resolved.settings, Path(model.checkpoint)
-    if not (model.has_weights and folder.name == "model_out" and (folder.parent / MANIFEST).is_file()):
-        return resolved
-    manifest = read_manifest(folder.parent)
-    if manifest.task != settings.task or TASKS[settings.task].is_corpus:
-        return resolved
-    earlier, changes = saved_settings(folder, manifest), {}
-    if source := find_sources(settings, inputs, False, Findings()).get("train"):
-        changes = inherit(earlier, settings, resolved.origins, source.parts[0], "train", TASKS[settings.task].read_part)
-    usual = settings.model_copy(update={"max_seq_length": default_length(model.config)})
-    for key in ("long_text", "max_windows", "max_seq_length"):
-        if key not in resolved.origins and getattr(earlier, key) != getattr(usual, key):
-            changes[key] = getattr(earlier, key)
-    if changes:
-        shown = ", ".join(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in changes.items())
-        findings.note(f"Inherited from the starting model: {shown}.")
-    origins = {**resolved.origins, **dict.fromkeys(changes, "the starting model")}
-    return replace(resolved, settings=settings.model_copy(update=changes), origins=origins)
+def _with_model(settings: Settings, name: str) -> Settings:
+    return settings.model_copy(update={"model_name": name})
+
+
+def _check_model(settings: Settings, model: ModelSource, findings: Findings) -> None:
+    spec = TASKS[settings.task]
+    _compare_model_type(settings.model_type, model, findings)
+    if settings.lora_rank and not model.has_weights:
+        findings.error("lora_rank freezes the model's weights, but from scratch they are random. Leave it out.")
+    spec.check_model(settings, model, findings)
+    choose_length(settings, model.config, model.title, "long_text" in spec.settings)
 
 
 def _compare_model_type(stated: str | None, model: ModelSource, findings: Findings) -> None:
@@ -180,7 +162,40 @@ def prepare(
         pooling=pooling,
         folds=tokenized.folds,
         extras=tokenized.extras,
+        repeated_rows=tokenized.repeated_rows,
+        truncated_rows=tokenized.truncated_rows,
     )
+
+
+def prepare_candidates(
+    settings: Settings, checked: Checked, first: Prepared, scratch: Path, findings: Findings
+) -> list[tuple[Settings, ModelSource, Prepared]]:
+    """The other models of `model_candidates`. Each has its own tokens, and its own faults."""
+    assert checked.dataset
+    candidates = []
+    for number, model in enumerate(checked.candidates):
+        own_settings, own = _with_model(settings, model.title), Findings()
+        (folder := scratch / f"tokens-{number}").mkdir()
+        with own.collecting():
+            prepared = prepare(own_settings, checked.dataset, model, first.schedule.replicas, folder, own)
+            candidates.append((own_settings, model, prepared))
+            if _validation_rows(prepared) != _validation_rows(first):
+                raise UserError(
+                    "One of model_candidates was trained on some of these rows, so the models would be scored on "
+                    "different rows. Set val_file to new rows, or leave that model out."
+                )
+        for known, faults in ((findings.errors, own.errors), (findings.warnings, own.warnings)):
+            known += [
+                replace(each, message=f"With {model.title}: {each.message}") for each in faults if each not in known
+            ]
+    return candidates
+
+
+def _validation_rows(prepared: Prepared) -> object:
+    if prepared.folds:
+        return prepared.extras[FOLDS].read_bytes()
+    records = Store(prepared.stores["val"]).records() if "val" in prepared.stores else ()
+    return [(record["file"], record["row"]) for record in records]
 
 
 def _check_schedule(schedule: BatchSchedule, model: ModelSource, findings: Findings) -> None:

@@ -1,4 +1,4 @@
-"""Checks on texts and their tokens: duplicates, leaks between splits, garbled letters, truncation, unknown tokens."""
+"""Checks on texts and their tokens: duplicates, garbled letters, truncation, unknown tokens."""
 
 import re
 from collections import Counter
@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 from bertsmith.data.featurizer import FeatureConfig
 from bertsmith.data.rows import Rows
 from bertsmith.data.store import Store
-from bertsmith.data.table import TEXT, RowLocations
-from bertsmith.errors import Findings, plural, quote
+from bertsmith.data.table import RowLocations
+from bertsmith.errors import Fault, Findings, plural, quote
 
 # What pandas, databases and spreadsheets write where a join found nothing.
 STAND_INS = ["nan", "NaN", "<NA>", "NULL", "\\N", "#N/A", "#REF!", "#NAME?", "#VALUE!"]
@@ -31,19 +31,15 @@ MAX_UNKNOWN = 0.05
 # A tokenizer that knows a script needs under a third of a token per byte. One that spells it out has no
 # unknown tokens to give it away, but needs about half.
 MAX_TOKENS_PER_BYTE = 0.42
-OTHER_MODEL = "Choose a model for the language, such as FacebookAI/xlm-roberta-base."
+OTHER_MODEL = "Set model_name to a model for the language, such as FacebookAI/xlm-roberta-base."
 
 
 def check_texts(splits: Mapping[str, Rows], findings: Findings) -> None:
-    train = splits.get("train")
     for split, rows in splits.items():
-        _check_stand_ins(rows, findings)
         _check_lost_letters(rows, findings)
         _check_mojibake(rows, findings)
         if len(rows) and split != "test":
             _check_repeats(rows, split, findings)
-        if train and split != "train":
-            _check_leaks(rows, train, findings)
 
 
 def detect_language(texts: pa.ChunkedArray) -> str | None:
@@ -57,56 +53,24 @@ def detect_language(texts: pa.ChunkedArray) -> str | None:
     return None if votes < len(samples) - 1 and all(map(str.isascii, samples)) else language
 
 
-def _check_leaks(rows: Rows, train: Rows, findings: Findings) -> None:
-    source, same = (
-        f"from the training file, {train.name}, appears again",
-        np.isin(rows.fingerprints, train.fingerprints),
-    )
-    near = np.isin(rows.near_fingerprints, train.near_fingerprints) & ~same
-    leaks = {
-        f"A text {source}": same,
-        f"A text {source} as a near repeat, with another handle, link, number or punctuation,": near,
-    }
-    if rows.groups is not None and train.groups is not None:
-        shared = pc.and_(pc.is_in(rows.groups, train.groups.unique()), pc.not_equal(rows.groups, ""))
-        leaks[f"A value of group_col {source}"] = shared.to_numpy()
-    for cause, leaked in leaks.items():
-        if leaked.any():
-            fix = "That inflates the score. Remove these rows from one of the files."
-            findings.warnings.append(rows.locations.fault(np.flatnonzero(leaked), cause, fix))
-
-
-def _check_stand_ins(rows: Rows, findings: Findings) -> None:
-    found = np.flatnonzero(pc.is_in(rows.texts, pa.array(STAND_INS, TEXT)).to_numpy())
-    if found.size:
-        cause = f"The text is a placeholder for a missing value, such as {quote(rows.texts[int(found[0])].as_py())},"
-        findings.warnings.append(
-            rows.locations.fault(found, cause, "It is used as it is. Restore the text, or remove the row.")
-        )
-
-
 def _check_lost_letters(rows: Rows, findings: Findings) -> None:
     marks = pc.count_substring(rows.texts, "?").to_numpy()
     visible = pc.utf8_length(rows.texts).to_numpy() - pc.count_substring(rows.texts, " ").to_numpy()
     found = np.flatnonzero((marks > 1) & (2 * marks > visible))
     if found.size > max(1, MIN_LOST_SHARE * len(rows)):
         cause = "The text is mostly question marks"
-        findings.warnings.append(
-            rows.locations.fault(
-                found,
-                cause,
-                "The file was probably saved in an encoding that lacks its letters. Export it again as UTF-8.",
-            )
-        )
+        fix = "The file was probably saved in an encoding that lacks its letters. Export it again as UTF-8."
+        is_ruined = 2 * found.size > len(rows)
+        (findings.errors if is_ruined else findings.warnings).append(rows.locations.fault(found, cause, fix))
 
 
 def _check_mojibake(rows: Rows, findings: Findings) -> None:
     found = np.flatnonzero(pc.match_substring_regex(rows.texts, MOJIBAKE).to_numpy())
     if found.size:
         example = re.findall(rf"\S{{0,20}}(?:{MOJIBAKE})\S{{0,20}}", rows.texts[int(found[0])].as_py())[0].strip()
-        cause = f"The text looks like UTF-8 that was read as cp1252, such as {quote(example)},"
+        cause = "The text looks like UTF-8 that was read as cp1252"
         fix = "It is used as it is. Export the original again as UTF-8, and leave encoding unset."
-        findings.warnings.append(rows.locations.fault(found, cause, fix))
+        findings.warnings.append(rows.locations.fault(found, cause, fix, f"The first has {quote(example)}."))
 
 
 def _check_repeats(rows: Rows, split: str, findings: Findings) -> None:
@@ -125,48 +89,49 @@ def _check_repeats(rows: Rows, split: str, findings: Findings) -> None:
     conflicting = np.flatnonzero(np.isin(group, group[differs]))
     if conflicting.size:
         side_by_side = conflicting[np.argsort(first[group[conflicting]], kind="stable")]
-        fix = (
-            f"The first is {quote(rows.texts[int(side_by_side[0])].as_py())}. Give each text the same label everywhere."
-        )
-        findings.warnings.append(rows.locations.fault(side_by_side, "A repeated text has conflicting labels", fix))
+        cause, fix = "A repeated text has conflicting labels", "Give each text the same label everywhere."
+        excerpt = f"The first is {quote(rows.texts[int(side_by_side[0])].as_py())}."
+        findings.warnings.append(rows.locations.fault(side_by_side, cause, fix, excerpt))
 
 
 def check_lengths(
     locations: RowLocations, store: Store, feature_config: FeatureConfig, limit: int | None, findings: Findings
-) -> None:
+) -> int:
+    """Returns the number of rows that are cut."""
     lengths, max_length = store.full_lengths, feature_config.max_seq_length
     if not (cut := np.flatnonzero(store.truncated)).size:
-        return
+        return 0
     if feature_config.long_text == "windows":
         cause = f"The text is cut after {plural(feature_config.max_windows, 'window')} of {max_length} tokens"
         fix = f"The longest has {lengths.max():,} tokens. Raise max_windows or max_seq_length."
         if feature_config.text_pair_col:
             cause += ", or the shorter of its pair to half a window,"
         findings.warnings.append(locations.fault(cut, cause, fix))
-        return
+        return cut.size
     enough = int(np.quantile(lengths, 0.99, method="inverted_cdf"))
-    fix = f"That is {cut.size / len(store):.1%} of the training rows; a length of {enough} would fit 99% of the texts."
+    fix = f"That is {cut.size / len(store):.1%} of the rows; a length of {enough} would fit 99% of the texts."
     if enough > max_length:
         fix += " Raise max_seq_length" if limit is None or limit > max_length else " That is more than this model reads"
         fix += f" (at most {limit})." if limit else "."
         fix += " With long_text set to windows, all of a text is read."
     findings.warnings.append(locations.fault(cut, f"The text is cut to {max_length} tokens", fix))
+    return cut.size
 
 
-def check_vocabulary(
-    rows: Rows, locations: RowLocations, store: Store, unknown_id: int | None, special: int, findings: Findings
-) -> None:
+def unreadable_texts(
+    rows: Rows, locations: RowLocations, store: Store, unknown_id: int | None, special: int
+) -> Fault | None:
     """The store has those of the rows that are at `locations`. The tokenizer adds `special` tokens to each."""
     if unknown_id is not None:
         unknown, kept = store.occurrences(unknown_id), np.maximum(store.lengths - special, 1)
         if (share := unknown.sum() / kept.sum()) > MAX_UNKNOWN:
             cause = f"The model's tokenizer does not know {share:.0%} of the tokens. They occur"
-            findings.warnings.append(locations.fault(np.flatnonzero(unknown), cause, OTHER_MODEL))
-            return
+            return locations.fault(np.flatnonzero(unknown), cause, OTHER_MODEL)
     texts = [each for each in (rows.texts, rows.pairs) if each is not None]
     size, characters = (
         sum(pc.sum(measure(each)).as_py() for each in texts) for measure in (pc.binary_length, pc.utf8_length)
     )
     tokens = (store.full_lengths.mean() - special) * len(rows)
     if size > 1.5 * characters and tokens > MAX_TOKENS_PER_BYTE * size:
-        findings.warn(f"The model's tokenizer has to spell these texts out letter by letter. {OTHER_MODEL}", rows.name)
+        return Fault(f"The model's tokenizer has to spell these texts out letter by letter. {OTHER_MODEL}", rows.name)
+    return None

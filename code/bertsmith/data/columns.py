@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from hashlib import blake2b
 from itertools import pairwise
 from typing import Literal
 
@@ -49,20 +50,23 @@ class NumericColumn(BaseModel):
 
 
 class CategoricalColumn(BaseModel):
-    """A feature for each common category. A rare or unseen one has none."""
+    """A feature for each common category. A rare or unseen one has none.
+
+    Categories may be e-mail addresses or customers' names, so the model holds only their digests.
+    """
 
     model_config = ConfigDict(frozen=True)
 
     kind: Literal["categorical"] = "categorical"
     name: str
-    categories: dict[str, int]
+    digests: dict[str, int]
 
     @property
     def width(self) -> int:
-        return len(self.categories)
+        return len(self.digests)
 
     def features(self, cell: str | float) -> SparseFeatures:
-        if (index := self.categories.get(_category(cell))) is not None:
+        if (index := self.digests.get(category_digest(_category(cell)))) is not None:
             yield index, 1.0
 
 
@@ -110,7 +114,11 @@ def _fit_categorical(name: str, cells: list[str], of_row: Indices) -> Categorica
     for cell, count in zip(cells, np.bincount(of_row).tolist(), strict=True):
         counts[_category(cell)] += count
     common = sorted(category for category, count in counts.most_common(MAX_CATEGORIES) if count > 1)
-    return CategoricalColumn(name=name, categories={category: index for index, category in enumerate(common)})
+    return CategoricalColumn(name=name, digests={category_digest(each): index for index, each in enumerate(common)})
+
+
+def category_digest(category: str) -> str:
+    return blake2b(category.encode(errors="surrogatepass"), digest_size=16, person=b"bertsmith").hexdigest()
 
 
 def _category(cell: str | float) -> str:

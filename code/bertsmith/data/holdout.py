@@ -1,7 +1,7 @@
 """Holding rows out for validation, so that nothing that the model has trained on is scored."""
 
 from collections.abc import Callable
-from hashlib import blake2b
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow.compute as pc
@@ -10,28 +10,54 @@ from scipy import sparse
 from bertsmith.data.rows import Rows
 from bertsmith.data.table import Indices, Mask
 from bertsmith.errors import Findings, quote
-from bertsmith.settings.schema import Settings
+from bertsmith.settings.schema import LITTLE_DATA, Settings
 
 MAX_SHARE_OF_NEW_ROWS = 0.3
 
 
+DEFAULT_FOLDS = 5
+
 Assign = Callable[[Indices], Indices]  # from each row's group to its fold, or to -1 if it is always trained on
+Separate = Callable[[Rows, Assign, Findings], Indices]  # chooses the groups, and gives each row's fold
 
 
-def hold_out(rows: Rows, settings: Settings, findings: Findings, seen: Mask | None = None) -> Mask:
-    """About a share of each label's rows, but none that the starting model has `seen`."""
+@dataclass(frozen=True)
+class Holdout:
+    scored: Mask  # held out or, with folds, in one of them
+    folds: Indices = field(default_factory=lambda: np.zeros(0, int))  # empty without cross-validation
+
+
+def choose_holdout(
+    train: Rows, seen: Mask, settings: Settings, findings: Findings, separate: Separate | None = None
+) -> Holdout:
+    """Folds for little data, and otherwise a share of the rows. None that the starting model has `seen` is scored."""
+    count = settings.folds
+    if count is None:
+        count = DEFAULT_FOLDS if len(train) <= LITTLE_DATA else 0
+    excluded = seen if seen.any() else None
+    if count:
+        attempt = Findings()
+        folds = assign_folds(train, count, settings, attempt, excluded, separate)
+        if folds.max(initial=0) > 0:
+            findings.extend(attempt)
+            return Holdout(folds >= 0, folds)
+    return Holdout(hold_out(train, settings, findings, excluded, separate))
+
+
+def hold_out(
+    rows: Rows, settings: Settings, findings: Findings, seen: Mask | None = None, separate: Separate | None = None
+) -> Mask:
+    """About a share of each label's rows."""
     share, seed = 1 - settings.train_size, settings.random_state
-    if settings.format_version == 1:
-        return _pick(rows, rows.hashed(_version_1_hash).view(np.uint64), share, seed)
 
     def assign(groups: Indices) -> Indices:
         free = ~np.isin(groups, groups[seen]) if seen is not None else np.ones(len(rows), bool)
         wanted = max(share, min(share * len(rows) / max(1, free.sum()), MAX_SHARE_OF_NEW_ROWS))
         if rows.groups is not None and share:
             wanted = max(wanted, 0.51 / max(1, len(np.unique(groups[free]))))  # at least one group
-        return _pick(rows, groups, wanted, seed, free) - 1
+        return pick(rows, groups, wanted, seed, free) - 1
 
-    held = _without_leaks(rows, assign, settings, findings) == 0
+    held = (separate or _without_leaks)(rows, assign, findings) == 0
     if seen is None and share * len(rows) >= 10 and not share / 3 < held.mean() < share * 2.5:
         _warn_of_share(rows, int(held.sum()), settings, findings)
     return held
@@ -48,7 +74,14 @@ def _warn_of_share(rows: Rows, scored: int, settings: Settings, findings: Findin
     )
 
 
-def assign_folds(rows: Rows, count: int, settings: Settings, findings: Findings, seen: Mask | None = None) -> Indices:
+def assign_folds(
+    rows: Rows,
+    count: int,
+    settings: Settings,
+    findings: Findings,
+    seen: Mask | None = None,
+    separate: Separate | None = None,
+) -> Indices:
     """Each row's fold, from 0, or -1 if it is never left out. With few groups there may be fewer folds."""
 
     def assign(groups: Indices) -> Indices:
@@ -58,35 +91,51 @@ def assign_folds(rows: Rows, count: int, settings: Settings, findings: Findings,
         folds[order] = np.arange(len(order)) % count
         return folds[group_of_row]
 
-    folds = _without_leaks(rows, assign, settings, findings)
+    folds = (separate or _without_leaks)(rows, assign, findings)
     if seen is None and len(rows) >= 100 and 0 < (folds >= 0).mean() < 0.5:
         _warn_of_share(rows, int((folds >= 0).sum()), settings, findings)
     return np.where(folds < 0, -1, np.searchsorted(np.unique(folds[folds >= 0]), folds))
 
 
-def _without_leaks(rows: Rows, assign: Assign, settings: Settings, findings: Findings) -> Indices:
-    """Near repeats go together, and so do the rows of a group, unless that would leave too little to score."""
+def _without_leaks(rows: Rows, assign: Assign, findings: Findings) -> Indices:
+    folds, keeps_repeats_together = by_repeats_and_groups(rows, assign)
+    if keeps_repeats_together:
+        return folds
+    if rows.groups is None:
+        findings.warn(
+            "The texts are a few templates with other handles, links or numbers, so the score holds only for more "
+            "texts of those templates. To measure others, set val_file.",
+            rows.name,
+        )
+        return folds
+    repeats = _numbered(rows.near_fingerprints)
+    if len(np.unique(repeats)) * 2 < len(np.unique(rows.fingerprints_with_cells)):  # as in TrainedRows.including
+        repeats = _numbered(rows.fingerprints_with_cells)
+    folds_of_text = np.bincount(np.unique(np.stack([repeats, folds]), axis=1)[0])
+    straddles = (folds_of_text[repeats] > 1) & (folds >= 0)
+    if straddles.any():
+        cause, outcome = "The text recurs in other groups", "Such rows are trained on, and not scored."
+        findings.notes.append(rows.locations.fault(np.flatnonzero(straddles), cause, outcome))
+    return np.where(straddles, -1, folds)
+
+
+def by_repeats_and_groups(rows: Rows, assign: Assign) -> tuple[Indices, bool]:
+    """Near repeats go together, and so do the rows of a group. Also returns whether the first could be had.
+
+    It cannot where it would leave too little to score.
+    """
     repeats = _numbered(rows.near_fingerprints)
     if rows.groups is None:
         if ((strict := _sparing_labels(rows, repeats, assign)) >= 0).any():
-            return strict
+            return strict, True
         loose = _sparing_labels(rows, _numbered(rows.fingerprints), assign)
-        message = (
-            "Apart from handles, links and numbers, there are too few different texts to hold any out. Near repeats "
-            "are therefore on both sides, which inflates the validation score. Add other texts, or set val_file."
-        )
     else:
         codes = pc.dictionary_encode(rows.groups).combine_chunks().indices.to_numpy()
         groups = _numbered(np.where(pc.equal(rows.groups, "").to_numpy(), -1 - np.arange(len(rows)), codes))
         strict, loose = (_sparing_labels(rows, each, assign) for each in (_merged(groups, repeats), groups))
-        message = (
-            f"The same texts recur in so many groups that rows are held out by {quote(settings.group_col)} alone. "
-            "A repeated text may be on both sides, which inflates the validation score."
-        )
     if 2 * (strict >= 0).sum() >= (loose >= 0).sum():
-        return strict
-    findings.warn(message, rows.name)
-    return loose
+        return strict, True
+    return loose, False
 
 
 def _sparing_labels(rows: Rows, groups: Indices, assign: Assign) -> Indices:
@@ -98,7 +147,7 @@ def _sparing_labels(rows: Rows, groups: Indices, assign: Assign) -> Indices:
     return folds
 
 
-def _pick(rows: Rows, keys: Indices, share: float, seed: int, free: Mask | None = None) -> Mask:
+def pick(rows: Rows, keys: Indices, share: float, seed: int, free: Mask | None = None) -> Mask:
     """Rows with the same key go together."""
     order, strata, group_of_row = _by_label(rows, keys, 1.0, seed, free)
     sizes = np.bincount(group_of_row)
@@ -148,8 +197,3 @@ def _rarest_label(rows: Rows) -> Indices:
     row_of_entry, label_of_entry = rows.positives.nonzero()
     np.minimum.at(rarest, row_of_entry, rank[label_of_entry])
     return rarest
-
-
-def _version_1_hash(text: str) -> int:
-    plain = " ".join(text.casefold().split())
-    return int.from_bytes(blake2b(plain.encode(), digest_size=8).digest(), signed=True)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import string
-import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
+from hashlib import blake2b
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,13 +15,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from bertsmith.data.table import TEXT, Indices, Mask, RowLocations
+from bertsmith.data.table import Indices, Mask, RowLocations
 
 if TYPE_CHECKING:  # the serving image has no scipy
     from scipy import sparse
 
 POSITIVE = 0.5  # from here up, a soft target counts as having the label
 BLOCK = 4096  # rows that are fingerprinted at a time
+
+Fingerprints = NDArray[np.uint64]
 
 # Near repeats may differ in links, addresses and handles, and in digits, punctuation and spaces of any script.
 _VARIABLE = "|".join(
@@ -71,6 +73,7 @@ class Rows:
     cells: Mapping[str, pa.ChunkedArray]  # the numeric and categorical columns
     groups: pa.ChunkedArray | None = None
     lists: Mapping[str, pa.Array] = field(default_factory=dict)  # labels of other kinds: some numbers for each row
+    repeated: Mask | None = None  # test rows that the model was trained on: they are predicted, but not scored
 
     def __len__(self) -> int:
         return len(self.locations)
@@ -86,7 +89,8 @@ class Rows:
         locations = self.locations.take(kept)
         lists = {name: column.filter(mask) for name, column in self.lists.items()}
         targets, labelled = self.targets[kept], self.labelled[kept]
-        return Rows(self.name, texts, ids, targets, labelled, locations, pairs, cells, groups, lists)
+        repeated = None if self.repeated is None else self.repeated[kept]
+        return Rows(self.name, texts, ids, targets, labelled, locations, pairs, cells, groups, lists, repeated)
 
     def examples(self, span: slice) -> list[Example]:
         texts = self.texts[span].to_pylist()
@@ -99,6 +103,10 @@ class Rows:
             for row, (text, pair) in enumerate(zip(texts, pairs, strict=True))
         ]
 
+    @property
+    def scored(self) -> Mask:
+        return self.labelled if self.repeated is None else self.labelled & ~self.repeated
+
     @cached_property
     def positives(self) -> sparse.csr_array:
         return self.targets >= POSITIVE
@@ -108,50 +116,68 @@ class Rows:
         return np.bincount(self.positives.indices, minlength=self.targets.shape[1])
 
     @cached_property
-    def fingerprints(self) -> NDArray[np.int64]:
-        """Equal for rows whose texts differ only in letter case or spacing."""
-        return self.hashed(_hash_without_spacing)
+    def fingerprints(self) -> Fingerprints:
+        """Equal for rows whose texts differ only in letter case or spacing, or in the order of a pair.
+
+        The other columns count only in a row that has no text. Models store these and the next two kinds.
+        """
+        texts = np.sum(self._text_fingerprints, axis=0)
+        if not self.cells:
+            return texts
+        is_blank = pc.equal(pc.utf8_trim_whitespace(self.texts), "").to_numpy()
+        return np.where(is_blank, self.fingerprints_with_cells, texts)
+
+    @cached_property
+    def fingerprints_with_cells(self) -> Fingerprints:
+        return np.sum(self._text_fingerprints, axis=0) + self._cell_fingerprints
+
+    @cached_property
+    def near_fingerprints(self) -> Fingerprints:
+        """Equal also for texts that differ in a handle, a link, a number or punctuation, if any word is left."""
+        words = np.array([_hash_words(column) for column in self._text_columns])
+        return np.where(words.any(axis=0), words.sum(axis=0), self.fingerprints)
 
     @property
-    def checksums(self) -> NDArray[np.uint32]:
-        """The CRC-32 in each fingerprint. A model stores those of its training rows, so they must never change."""
-        return (self.fingerprints >> 31).astype(np.uint32)
+    def whole_fingerprints(self) -> Fingerprints:
+        """Equal for rows in which the model can see no difference. Here the order of a pair counts."""
+        return self.fingerprints_with_cells + 2 * self._text_fingerprints[0]
+
+    @property
+    def _text_columns(self) -> list[pa.ChunkedArray]:
+        return [self.texts] if self.pairs is None else [self.texts, self.pairs]
 
     @cached_property
-    def whole_fingerprints(self) -> NDArray[np.int64]:
-        """Equal for rows in which the model can see no difference."""
-        return self.hashed(_hash_without_spacing, with_cells=True) if self.cells else self.fingerprints
+    def _text_fingerprints(self) -> list[Fingerprints]:
+        return [_hash_texts(column) for column in self._text_columns]
 
     @cached_property
-    def near_fingerprints(self) -> NDArray[np.int64]:
-        """Equal also for texts that differ in a handle, a link, a number or punctuation, if any word is left."""
-        hashes = np.empty(len(self), np.int64)
-
-        def fill(start: int) -> None:
-            texts = pc.replace_substring_regex(self._block(start, []), _VARIABLE, "").to_pylist()
-            words = (text.casefold().encode().translate(None, _VARIABLE_BYTES) for text in texts)
-            hashes[start : start + BLOCK] = [hash(each.strip(b"\0")) for each in words]
-
-        with ThreadPoolExecutor(4) as pool:  # the regex is the slow part, and Arrow frees the GIL for it
-            list(pool.map(fill, range(0, len(self), BLOCK)))
-        return np.where(hashes == hash(b""), self.fingerprints, hashes)
-
-    def hashed(self, function: Callable[[str], int], with_cells: bool = False) -> NDArray[np.int64]:
-        """The other columns count even without `with_cells` in a row that has no text."""
-        cells = list(self.cells.values())
-        if cells and not with_cells:
-            has_text = pc.not_equal(pc.utf8_trim_whitespace(self.texts), "")
-            cells = [pc.if_else(has_text, pa.scalar(None, TEXT), column) for column in cells]
-        texts = (text for start in range(0, len(self), BLOCK) for text in self._block(start, cells).to_pylist())
-        return np.fromiter(map(function, texts), np.int64, len(self))
-
-    def _block(self, start: int, cells: list[pa.ChunkedArray]) -> pa.ChunkedArray:
-        """Each row's texts and these cells as one text."""
-        columns = [self.texts, *([] if self.pairs is None else [self.pairs]), *cells]
-        block = [column.slice(start, BLOCK) for column in columns]
-        return pc.binary_join_element_wise(*block, pa.scalar("\0", TEXT), null_handling="skip")
+    def _cell_fingerprints(self) -> Fingerprints:
+        by_column = (_hash_texts(column, key=name.encode()[:64]) for name, column in self.cells.items())
+        return sum(by_column, np.zeros(len(self), np.uint64))
 
 
-def _hash_without_spacing(text: str) -> int:
-    plain = text.casefold().replace("\xa0", "").encode().translate(None, b" \t\r\n")
-    return zlib.crc32(plain) << 31 | zlib.adler32(plain) >> 1
+def without_spacing(text: str) -> bytes:
+    return text.casefold().replace("\xa0", "").encode().translate(None, b" \t\r\n")
+
+
+def _hash_texts(column: pa.ChunkedArray, key: bytes = b"") -> Fingerprints:
+    texts = (text for start in range(0, len(column), BLOCK) for text in column.slice(start, BLOCK).to_pylist())
+    return np.fromiter((_hash(without_spacing(text), key) for text in texts), np.uint64, len(column))
+
+
+def _hash_words(column: pa.ChunkedArray) -> Fingerprints:
+    """0 for a text that has none."""
+    hashes = np.empty(len(column), np.uint64)
+
+    def fill(start: int) -> None:
+        texts = pc.replace_substring_regex(column.slice(start, BLOCK), _VARIABLE, "").to_pylist()
+        words = (text.casefold().encode().translate(None, _VARIABLE_BYTES).strip(b"\0") for text in texts)
+        hashes[start : start + BLOCK] = [_hash(each, key=b"words") if each else 0 for each in words]
+
+    with ThreadPoolExecutor(4) as pool:  # the regex is the slow part, and Arrow frees the GIL for it
+        list(pool.map(fill, range(0, len(column), BLOCK)))
+    return hashes
+
+
+def _hash(content: bytes, key: bytes) -> int:
+    return int.from_bytes(blake2b(content, digest_size=8, key=key).digest())

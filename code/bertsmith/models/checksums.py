@@ -12,10 +12,10 @@ from bertsmith.models.onnx_runtime import ONNX_FOLDER
 PATTERNS = ("model_out/*", f"{ONNX_FOLDER}/*", "*.safetensors")
 
 
-def take_checksums(root: Path) -> dict[str, str]:
+def take_checksums(root: Path, patterns: Iterable[str] = PATTERNS) -> dict[str, str]:
     """Of the files that decide an answer. The model card may be edited."""
     paths = sorted(
-        path for pattern in PATTERNS for path in root.glob(pattern) if path.is_file() and path.suffix != ".md"
+        path for pattern in patterns for path in root.glob(pattern) if path.is_file() and path.suffix != ".md"
     )
     return dict(zip((path.relative_to(root).as_posix() for path in paths), _digests(paths), strict=True))
 

@@ -66,8 +66,10 @@ def complete_config(
     special = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("pad", "bos", "eos")}
     given = {key: value for key, value in read_json_object(folder / "config.json").items() if value is not None}
     for key in sorted(given.keys() - known):
-        if meant := nearest(key, known, cutoff=0.85):
-            findings.warn(f"{quote(key)} is not an option of a {config.model_type} model. Did you mean {meant}?", title)
+        if not key.startswith("_") and (meant := nearest(key, known - given.keys(), cutoff=0.85)):
+            findings.error(
+                f"{quote(key)} is not an option of a {config.model_type} model. Did you mean {meant}?", title
+            )
     write_json(folder / "config.json", {"vocab_size": len(tokenizer)} | special | given)
 
 

@@ -17,7 +17,6 @@ from bertsmith.files import (
     CENTROIDS,
     COLUMN_WEIGHTS,
     LFS_POINTER,
-    STAGING_PREFIX,
     TAGS,
     TRAINED_ROWS,
     describe_contents,
@@ -30,6 +29,7 @@ from bertsmith.models.manifest import MANIFEST, Manifest, read_manifest
 from bertsmith.settings import values
 from bertsmith.settings.resolve import merge
 from bertsmith.settings.schema import MAX_WINDOWS, Settings
+from bertsmith.staging import STAGING_PREFIX
 
 WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
 WEIGHT_FILES = (("model.safetensors*", "model-*.safetensors"), ("pytorch_model*.bin*",))  # by preference
@@ -46,6 +46,7 @@ DESCRIPTION_FILES = (
     "*.tokenizer",
 )
 BESIDE_MODEL_OUT = (MANIFEST, "model_config.json", "labels.csv", TAGS, CENTROIDS, COLUMN_WEIGHTS, TRAINED_ROWS)
+ARRIVING = ".bertsmith-arriving"  # in a model folder: a whole model that is taking the place of the one around it
 
 
 ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar", ".zip")
@@ -53,6 +54,7 @@ MAX_BYTES = 64 * 2**30
 MAX_ENTRIES = 10_000
 
 
+NOT_SAVED = "This model is unfinished: the job that wrote it did not finish saving it. Run the job again."
 UNFINISHED = "Warning: This model's training was stopped before it had finished."
 
 
@@ -84,12 +86,15 @@ def unpack_if_archive(path: Path, destination: Path) -> Path:
 
 def checkpoint_folder(path: Path) -> Path | None:
     """The shallowest folder with a config.json; that is model_out/ in what bertsmith or fast-bert saved."""
-    for pattern in ("", "model_out/", "*/model_out/", "*/", "*/*/", "*/*/*/"):
+    arriving = f"{ARRIVING}/model_out/"
+    for pattern in (arriving, "", "model_out/", f"*/{arriving}", "*/model_out/", "*/", "*/*/", "*/*/*/"):
         folders = sorted(config.parent for config in path.glob(f"{pattern}config.json"))
         if len(folders) > 1:
             found = names(folder.relative_to(path) for folder in folders)
             raise UserError(f"Holds several models: {found}. Name one of them.", str(path))
         if folders:
+            if any(part.startswith(STAGING_PREFIX) for part in folders[0].absolute().parts):
+                raise UserError(NOT_SAVED, str(path))
             if (folders[0].parent / MANIFEST).is_file():
                 read_manifest(folders[0].parent)
             return folders[0]
@@ -139,8 +144,12 @@ def files_of_model(path: Path) -> list[Path]:
         weights = lone_weights(path, str(path))
         return [weights, *(files_of_tokenizer(weights.parent) if weights.with_name("config.json").is_file() else ())]
     beside = _matching(folder.parent, BESIDE_MODEL_OUT) if folder.name == "model_out" else []
+    return [*files_of_checkpoint(folder), *beside]
+
+
+def files_of_checkpoint(folder: Path) -> list[Path]:
     preferred = next(filter(None, (_matching(folder, patterns) for patterns in WEIGHT_FILES)), [])
-    return [*preferred, *files_of_tokenizer(folder), *beside]
+    return [*preferred, *files_of_tokenizer(folder)]
 
 
 def files_of_tokenizer(folder: Path) -> list[Path]:
@@ -222,7 +231,7 @@ def require_whole(checkpoint: Path) -> None:
     if (root / MANIFEST).is_file():
         verify_checksums(root, read_manifest(root).checksums)
     elif any(root.glob(f"{STAGING_PREFIX}*")):
-        raise UserError("The job that wrote this model did not finish saving it. Run the job again.", str(root))
+        raise UserError(NOT_SAVED, str(root))
     elif settings.is_file() and "global_batch_size" in read_json_object(settings):  # which fast-bert never wrote
         raise UserError(f"{MANIFEST} is missing. Copy the whole model folder again.", str(root))
 

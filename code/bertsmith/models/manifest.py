@@ -9,6 +9,7 @@ from bertsmith import __version__
 from bertsmith.data.featurizer import FeatureConfig
 from bertsmith.errors import UserError
 from bertsmith.files import read_json_object, write_json
+from bertsmith.migration import lift_manifest
 from bertsmith.settings.schema import Settings
 
 MANIFEST = "bertsmith.json"
@@ -84,16 +85,8 @@ def read_manifest(folder: Path) -> Manifest:
         message = f"Has format_version {version}, and this bertsmith reads up to {FORMAT_VERSION}. Upgrade it."
         raise UserError(message, name)
     try:
-        return Manifest.model_validate(content)
+        return Manifest.model_validate(lift_manifest(content))
     except ValidationError as error:
         first = error.errors()[0]
         cause = ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))
         raise UserError(f"Damaged ({cause}). Copy the model again.", name) from None
-
-
-def holds_finished_model(folder: Path, unless_run: str = "") -> bool:
-    try:
-        content = read_json_object(folder / MANIFEST)
-        return bool(content.get("finished")) and content.get("run") != unless_run
-    except UserError:
-        return False

@@ -37,6 +37,7 @@ class ModelSource:
     checkpoint: Location
     tokenizer: Location
     has_weights: bool = True
+    lacks_the_language: bool = False  # the English default, for want of the multilingual one
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,12 @@ def find_model(settings: Settings, inputs: Inputs, scratch: Path, findings: Find
     return replace(model, tokenizer=_tokenizer_location(name, inputs)) if (name := settings.tokenizer_name) else model
 
 
-def with_multilingual_default(
-    settings: Settings, language: str, inputs: Inputs, scratch: Path, findings: Findings
-) -> Settings:
-    """For a job that names no model, since the usual default knows only English."""
+def find_default_model(
+    settings: Settings, language: str | None, inputs: Inputs, scratch: Path, findings: Findings
+) -> ModelSource:
+    """For a job that names no model. The usual default knows only English."""
+    if language in (None, "en"):
+        return find_model(settings, inputs, scratch, findings)
     cause = f"The texts seem not to be in English (detected: {language})"
     try:
         description_folder(_named_location(MULTILINGUAL_MODEL, inputs, scratch))
@@ -70,9 +73,9 @@ def with_multilingual_default(
             f"{cause}, but the default model knows only English, and {MULTILINGUAL_MODEL} is not available here. "
             "Set model_name to a model for the language."
         )
-        return settings
+        return replace(find_model(settings, inputs, scratch, findings), lacks_the_language=True)
     findings.note(f"{cause}, so the model is {MULTILINGUAL_MODEL}. To use another, set model_name.")
-    return settings.model_copy(update={"model_name": MULTILINGUAL_MODEL})
+    return find_model(settings.model_copy(update={"model_name": MULTILINGUAL_MODEL}), inputs, scratch, findings)
 
 
 def _from_config(name: str, settings: Settings, inputs: Inputs, scratch: Path) -> ModelSource:

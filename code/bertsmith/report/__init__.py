@@ -89,13 +89,18 @@ class ReportData:
 
     title: str
     base_model: str
-    is_saved: bool
+    rejection: str | None  # why the model does not pass
     summary: Mapping[str, Any]  # metrics.json
     losses: Sequence[tuple[int, float]]  # by update
     settings: Mapping[str, Any]
     origins: Mapping[str, str]
     warnings: Sequence[str]
+    notes: Sequence[str]
     is_training: bool = True  # or `evaluate` wrote it, and `base_model` is the model under evaluation
+
+    @property
+    def is_saved(self) -> bool:
+        return self.rejection is None
 
 
 @dataclass(frozen=True)

@@ -19,11 +19,13 @@ from bertsmith.data.rows import Example
 from bertsmith.data.sources import Part, Source, as_class_folders, find_named
 from bertsmith.data.table import Table, fault_in_rows
 from bertsmith.errors import Findings, UserError, names, quote, refuse_unknown_options, suggestion
-from bertsmith.files import escape_formula, replacing, require_writable
+from bertsmith.files import escape_formula, require_writable
+from bertsmith.migration import for_format
 from bertsmith.models.manifest import Manifest
 from bertsmith.serving.inputs import Predict, PredictOptions, best_scores, read_input, read_predict_options
 from bertsmith.settings.resolve import merge
 from bertsmith.settings.schema import READING_KEYS, Settings
+from bertsmith.staging import replacing
 from bertsmith.tasks import TASKS
 from bertsmith.tasks.base import Cells, Prediction
 
@@ -122,7 +124,9 @@ def _readings(part: Part, manifest: Manifest, given: dict[str, Any], keep: tuple
         if values not in tried:
             tried.append(values)
             columns = {key: values[key] for key in ("text_col", "text_pair_col", "id_col")}
-            settings = Settings.model_construct().model_copy(update=values | others).for_format(manifest.format_version)
+            settings = for_format(
+                Settings.model_construct().model_copy(update=values | others), manifest.format_version
+            )
             yield Reading(part, manifest.model_copy(update=columns), settings, keep)
 
 

@@ -24,16 +24,8 @@ DEFAULT_EPOCHS = 3
 DEFAULT_LENGTH = 512
 MAX_WINDOWS = 1024
 LITTLE_DATA = 2000  # training rows
-SINCE_FORMAT_2 = (
-    "group_col",
-    "folds",
-    "label_descriptions",
-    "model_candidates",
-    "pooling",
-    "label_smoothing",
-    "lora_rank",
-)
 MODEL_KEYS = ("model_name", "finetuned_model", "model_config_file", "tokenizer_name")
+FILE_KEYS = ("train_file", "val_file", "test_file", "label_file", "label_descriptions", "jsonl_file")
 # Those that `predict` takes too.
 READING_KEYS = ("text_col", "text_pair_col", "id_col", "header", "encoding", "delimiter", "quoting")
 EVALUATE_KEYS = (*READING_KEYS, "label_col", "label_separator", "label_file", "offset_unit", "min_score")
@@ -69,7 +61,7 @@ class Settings(BaseModel):
     """None means "not given": the value then follows from the data, the model or the hardware."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=(), use_attribute_docstrings=True)
-    format_version: ClassVar[int] = 2  # whose rules turn the data into training rows
+    format_version: ClassVar[int] = 3  # whose rules turn the data into training rows
 
     task: Annotated[TaskName, Choice] = "classification"
     """What to train: a classifier, a [regression](regression.md) model, one that finds [entities](entities.md), or a
@@ -142,8 +134,9 @@ class Settings(BaseModel):
     """Starting weights: a folder, archive or weights file under `finetuned/` in the data folder."""
     max_seq_length: Integer | None = Field(None, ge=3)
     """The maximum number of tokens read from each text. Default: 512, or the model's limit if that is lower."""
-    long_text: Annotated[LongText, Choice] = "truncate"
-    """How the model [reads a text](inputs.md#long-texts) that is longer than `max_seq_length`. `ner` uses `windows`."""
+    long_text: Annotated[LongText, Choice] | None = None
+    """How the model [reads a text](inputs.md#long-texts) that is longer than `max_seq_length`. Default: `windows`, but
+    `truncate` if `max_seq_length` is given without `max_windows`. `ner` uses `windows` even then."""
     max_windows: Integer = Field(16, ge=1, le=MAX_WINDOWS)
     """The maximum number of windows per text, when `long_text` is `windows`. For `ner` the default is 1,024."""
     dropout: Number | None = Field(None, ge=0, lt=1)
@@ -206,11 +199,12 @@ class Settings(BaseModel):
     checkpoint_steps: Integer | None = Field(None, ge=1)
     """Updates between checkpoints. Default: one every five minutes."""
 
-    target_precision: Number | None = Field(None, gt=0, le=1)
-    """Makes the model abstain on its least confident rows, so that this share of its answers is right."""
-    min_label_precision: Number | None = Field(None, gt=0, le=1)
+    target_precision: Number | None = Field(None, ge=0, le=1)
+    """Makes the model abstain on its least confident rows, so that this share of its answers is right. Retraining
+    inherits it, and 0 turns it off."""
+    min_label_precision: Number | None = Field(None, ge=0, le=1)
     """For multi-label: each label's [threshold](decisions.md#a-precision-for-each-label) is the lowest at which this
-    share of the rows that get the label are right."""
+    share of the rows that get the label are right. Retraining inherits it, and 0 turns it off."""
     min_score: Number | None = Field(None, ge=0, le=1)
     """Fails the job, and saves no model, if the score in the report is lower. That is macro F1 for a classifier,
     micro F1 for `ner`, and the Spearman correlation for `regression`."""
@@ -251,10 +245,6 @@ class Settings(BaseModel):
     def number_cols(self) -> tuple[str, ...]:
         return (*self.numeric_cols, *(self.label_col if self.task == "regression" else ()))
 
-    def for_format(self, version: int) -> "Settings":
-        """The same values, under the rules of a stored model or checkpoint."""
-        return (Version1Settings if version == 1 else Settings).model_construct(**dict(self))
-
     def peak_lr(self, width: int, rows: int, task_lr: float | None = None, scale: float = 1.0) -> float:
         """`width` is the model's hidden size. docs/performance.md has the runs behind AdamW's rates."""
         on_large_data = 5e-5 if width <= 512 else 2e-5 if width <= 768 else 1e-5
@@ -266,7 +256,3 @@ class Settings(BaseModel):
         if self.lora_rank:
             adamw = float(f"{min(1e-3, 10 * adamw):.1e}")
         return self.lr or {"adamw": adamw, "lamb": 2e-3, "sgd": 1e-2}[self.optimizer_type]
-
-
-class Version1Settings(Settings):
-    format_version: ClassVar[int] = 1

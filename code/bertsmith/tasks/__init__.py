@@ -16,6 +16,15 @@ TASKS: dict[TaskName, TaskSpec] = {
     "masked_lm": lm.MASKED_SPEC,
     "causal_lm": lm.CAUSAL_SPEC,
 }
+# Without these a model would read less, leak between splits, or break a promise. Others only tune it.
+NEVER_IGNORED = (
+    "text_pair_col",
+    "numeric_cols",
+    "categorical_cols",
+    "group_col",
+    "target_precision",
+    "min_label_precision",
+)
 
 
 def apply_task(resolved: Resolved, inputs: Inputs, findings: Findings) -> Resolved:
@@ -34,7 +43,10 @@ def apply_task(resolved: Resolved, inputs: Inputs, findings: Findings) -> Resolv
     spec.check_settings(settings, findings)
     defaults = {key: Settings.model_fields[key].default for key in unused_settings(spec)}
     if ignored := [key for key, default in defaults.items() if getattr(settings, key) != default]:
-        findings.warn(f"The task {settings.task} has no use for {', '.join(ignored)}, so that is ignored.")
+        _report_ignored(ignored, settings.task, findings)
+    if "long_text" not in origins or "long_text" not in spec.settings:
+        asks_for_a_cut = "max_seq_length" in origins and "max_windows" not in origins
+        defaults["long_text"] = "truncate" if asks_for_a_cut or "long_text" not in spec.settings else "windows"
     defaults |= {key: value for key, value in spec.defaults.items() if key not in origins}
     if settings.model_candidates and "model_candidates" in spec.settings:
         if others := [key for key in MODEL_KEYS if key in origins]:
@@ -45,6 +57,13 @@ def apply_task(resolved: Resolved, inputs: Inputs, findings: Findings) -> Resolv
     if "folds" not in origins and ("train_size" in origins or settings.early_stopping_patience):
         defaults["folds"] = 0
     return Resolved(settings.model_copy(update=defaults), origins, resolved.faulty)
+
+
+def _report_ignored(keys: list[str], task: TaskName, findings: Findings) -> None:
+    if needed := [key for key in keys if key in NEVER_IGNORED]:
+        findings.error(f"The task {task} has no use for {', '.join(needed)}. Leave that out, or set another task.")
+    else:
+        findings.warn(f"The task {task} has no use for {', '.join(keys)}, so that is ignored.")
 
 
 def unused_settings(spec: TaskSpec) -> list[str]:

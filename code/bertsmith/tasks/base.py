@@ -17,7 +17,7 @@ from bertsmith.data.rows import Example, LabelSet
 from bertsmith.data.sources import Source
 from bertsmith.data.store import Store
 from bertsmith.data.table import Indices, Matrix
-from bertsmith.errors import Findings, UserError
+from bertsmith.errors import Findings
 from bertsmith.files import Inputs
 from bertsmith.job import Job, Metrics, TrainState
 from bertsmith.models.config import ModelClass
@@ -88,7 +88,9 @@ class Tokenized:
     stores: dict[str, Path]
     config: FeatureConfig
     folds: int = 0
-    extras: dict[str, Path] = field(default_factory=dict)  # as in Prepared
+    extras: dict[str, Path] = field(default_factory=dict)  # these three are as in Prepared
+    repeated_rows: Mapping[str, int] = field(default_factory=dict)
+    truncated_rows: Mapping[str, int] = field(default_factory=dict)
 
 
 class Dataset(Protocol):
@@ -140,25 +142,31 @@ class Evaluation:
 
 
 @dataclass(frozen=True)
-class Exported:
-    """How the export to ONNX went."""
-
+class Quantized:
     engine: Engine  # the one to use on a CPU
     log_line: str
-    int8: Mapping[str, float] | None = None  # its scores beside those of fp32
+    scores: Mapping[str, float] | None = None  # of int8, beside those of fp32
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Results:
-    """A task's part of the export. Each writer is given the folder to write into."""
+    """A task's part of the export. Each writer is given its file, or the folder to write into."""
 
     summary: Mapping[str, Any]  # for metrics.json, with the keys `val` and `test`
-    write_results: Callable[[Path, ReportData], None]
-    write_model_files: Callable[[Path, ReportData], None] = lambda folder, report: None
-    manifest: Mapping[str, Any] = field(default_factory=dict)  # for bertsmith.json
-    export_onnx: Callable[[Path, Manifest], Exported] | None = None  # once the rest of the model is in that folder
     log_lines: Sequence[str] = ()
-    failure: UserError | None = None  # why the model must not be saved
+    rejection: str | None = None  # why the model must not be saved
+
+    manifest: Mapping[str, Any] = field(default_factory=dict)  # for bertsmith.json
+    write_model_files: Callable[[Path], None] = lambda folder: None
+    has_learned: bool = True  # or its weights are still the starting model's
+
+    # These run only once the model is safe. The exports are given a copy of its folder.
+    with_baselines: Callable[[], Results] | None = None  # the same, compared with those that take time to fit
+    export_onnx: Callable[[Path, Manifest], None] | None = None
+    quantize: Callable[[Path, Manifest], Quantized] | None = None
+    write_card: Callable[[Path, ReportData], None] = lambda path, report: None
+    write_predictions: Callable[[Path], None] = lambda folder: None
+    write_report: Callable[[Path, ReportData], None]
 
 
 class Task(Protocol):
@@ -202,10 +210,8 @@ class Task(Protocol):
     def evaluate_final(self, network: Any, val: Evaluation | None) -> dict[str, Evaluation]:
         """Evaluate the finished model on each split, on all replicas. `val` is the best epoch's."""
 
-    def summarize(
-        self, network: Any, evaluations: Mapping[str, Evaluation], state: TrainState, finished: bool
-    ) -> Results:
-        """On the leader only."""
+    def summarize(self, network: Any, evaluations: Mapping[str, Evaluation], state: TrainState) -> Results:
+        """On the leader only. It does only what the model cannot be saved without."""
 
 
 class CrossValidatedTask(Task, Protocol):

@@ -1,8 +1,8 @@
 """Comparing a model that has a `Metric` with its baselines or another model, and saying how it did."""
 
-import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,16 +10,17 @@ import numpy as np
 
 from bertsmith.data.store import Store
 from bertsmith.data.table import Indices, Matrix
-from bertsmith.errors import Findings, UserError, merged, plural
-from bertsmith.files import CHANGED_ROWS, PREDICTIONS, REPORT, TEST_RESULT, TRAINED_ROWS, write_csv
+from bertsmith.errors import Findings, plural
+from bertsmith.files import CHANGED_ROWS, PREDICTIONS, TEST_RESULT, VAL_PREDICTIONS, write_csv
 from bertsmith.job import Job, Metrics
-from bertsmith.process import log
 from bertsmith.report import Concern, Headline, ReportData, format_number, learning_curves, write_page
 from bertsmith.tasks.base import Cells, Evaluation, Results, StoredModel, Task
+from bertsmith.tasks.comparing import CHANGED_HEADER, describe_lacks, log_findings, match_labels, match_rows, row_counts
 from bertsmith.tasks.metrics import Interval, Metric
+from bertsmith.tasks.retraining import CONTEST, Contest, contest_rows
+from bertsmith.tasks.verdict import left_out, mostly_missed, no_score, rejected, score_lines, standing
 
 MIN_TEST_ROWS = 50  # with fewer, and more validation rows, the headline is on those
-NOTABLE_SHARE = 0.05  # of the rows
 
 Answer = TypeVar("Answer")
 Data = TypeVar("Data")
@@ -31,13 +32,14 @@ class SplitResult:
 
     store: Store
     metrics: Metrics  # empty if no row has a label
-    sums: Matrix  # of the labelled rows, for the Metric
+    sums: Matrix  # of the scored rows, for the Metric
     cells: Callable[[int], Cells]  # a row's `ground_truth`, `predicted`, and whatever else its prediction has
     folds: Indices | None = None  # as in Evaluation
+    sums_of_labels: Callable[[Collection[str]], Matrix] | None = None  # for a task with labels: counting only these
 
     @property
-    def labelled(self) -> Indices:
-        return np.flatnonzero(self.store.labelled)
+    def scored(self) -> Indices:
+        return np.flatnonzero(self.store.scored)
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Against:
     """metrics.json stores these fields under `against`."""
 
     model: str
-    rows: int  # that both models can read
+    rows: int  # that both models can read, and neither was trained on
     score: float  # the other model's
     own_score: float
     difference: float  # in favour of the model under evaluation
@@ -68,6 +70,8 @@ class Against:
     changed: int
     better: int
     worse: int
+    own_lacks: list[str]  # the labels that only the other model has, which are not compared
+    other_lacks: list[str]
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,7 @@ class Scored:
     templates: Path  # the task's folder with report.html and card.md
     paragraph: str  # for the report's opening: what the model does, and how well
     details: Mapping[str, object] = field(default_factory=dict)  # for the templates
-    summary: Mapping[str, object] = field(default_factory=dict)  # for metrics.json
+    summary: Mapping[str, Any] = field(default_factory=dict)  # for metrics.json
 
     @property
     def sentence(self) -> str:
@@ -89,6 +93,12 @@ class Scored:
         rows = plural(main.rows, f"{kind} row")
         return f"{title[0].upper()}{title[1:]} is {value} (95% interval {low} to {high}) on {rows}."
 
+    @property
+    def standing(self) -> str:
+        """Against the baselines."""
+        assert self.main
+        return standing(list(self.main.baselines), self.main.unbeaten, self.main.within_noise, self.named)
+
     def named(self, baselines: Sequence[str], conjunction: str = "or") -> str:
         assert self.main
         values = {name: format_number(self.main.baselines[name][self.metric.key]) for name in baselines}
@@ -96,12 +106,15 @@ class Scored:
 
 
 def evaluate_splits(
-    task: Task, network: Any, stores: Mapping[str, Store], val: Evaluation | None
+    task: Task, network: Any, stores: Mapping[str, Store], val: Evaluation | None, competes: bool
 ) -> dict[str, Evaluation]:
-    """The validation and test rows. `val` is the best epoch's, if there is one."""
+    """The validation and test rows. `val` is the best epoch's, if there is one. `competes` is with an earlier model."""
     evaluations = {"val": val} if val else {}
     rest = (split for split in ("val", "test") if split in stores and split not in evaluations)
-    return evaluations | {split: task.evaluate(network, stores[split]) for split in rest}
+    evaluations |= {split: task.evaluate(network, stores[split]) for split in rest}
+    if competes:
+        evaluations[CONTEST] = contest_rows(task, network, stores, evaluations)
+    return evaluations
 
 
 def main_metric(
@@ -140,96 +153,112 @@ def baseline_answers(
     return [answers[index] for index in np.argsort(np.argsort(own, kind="stable"))]
 
 
-def training_results(job: Job, scored: Scored, finished: bool, write_own_files: Callable[[Path], None]) -> Results:
-    def write_results(folder: Path, report: ReportData) -> None:
-        _write_report(folder / REPORT, report, scored)
-        for split, name in (("val", "val_predictions.csv"), ("test", TEST_RESULT)):
-            if split in scored.splits:
-                _write_predictions(folder / name, scored.splits[split])
+def training_results(
+    job: Job, score: Callable[[bool], Scored], contest: Contest | None, finish: Callable[[Results], Results]
+) -> Results:
+    """`score` is told whether to fit the slower baselines. `finish` adds what is the task's own."""
 
-    def write_model_files(folder: Path, report: ReportData) -> None:
-        write_page(
-            folder / "model_out/README.md", scored.templates / "card.md", report, scored=scored, **scored.details
+    def results_of(scored: Scored) -> Results:
+        def write_predictions(folder: Path) -> None:
+            for split, name in (("val", VAL_PREDICTIONS), ("test", TEST_RESULT)):
+                if split in scored.splits:
+                    _write_predictions(folder / name, scored.splits[split])
+
+        def write_card(path: Path, report: ReportData) -> None:
+            write_page(path, scored.templates / "card.md", report, scored=scored, **scored.details)
+
+        results = Results(
+            summary=_summary(scored, ["val", "test"]) | {"earlier_model": contest and asdict(contest)},
+            log_lines=[*([contest.sentence] if contest else []), *_score_lines(scored)],
+            rejection=_below_min_score(job.settings.min_score, scored) or (contest.rejection if contest else None),
+            write_card=write_card,
+            write_predictions=write_predictions,
+            write_report=partial(_write_report, scored=scored),
         )
-        shutil.copyfile(job.prepared.extras[TRAINED_ROWS], folder / TRAINED_ROWS)
-        write_own_files(folder)
+        return finish(results)
 
-    outcome = f" It is not saved; {job.outputs.results / REPORT} shows where it fails."
-    return Results(
-        summary=_summary(scored, ["val", "test"]),
-        write_results=write_results,
-        write_model_files=write_model_files,
-        log_lines=list(_score_lines(scored)),
-        failure=_check_min_score(job.settings.min_score, scored, outcome) if finished else None,
+    return replace(results_of(score(False)), with_baselines=lambda: results_of(score(True)))
+
+
+def contest_of(metric: Metric, sums: Matrix, earlier: Matrix) -> Contest:
+    return Contest(
+        metric.title, len(sums), metric.value(sums), metric.value(earlier), metric.lead_interval(sums, earlier)
     )
 
 
 def evaluate_stored(
-    read: Callable[[StoredModel, Findings], tuple[Data, int]],
+    read: Callable[[StoredModel, Findings], Data],
     score: Callable[[StoredModel, Data, Path], Scored],
     model: StoredModel,
     other: StoredModel | None,
     scratch: Path,
     findings: Findings,
 ) -> Results:
-    """`read` also counts the rows that the model was trained on. Both models' rows are read before either loads."""
-    (rows, trained_on), other_rows = read(model, findings), read(other, findings)[0] if other else None
-    for line in (*merged(findings.notes), *(f"Warning: {warning}" for warning in merged(findings.warnings))):
-        log(str(line))
+    """Both models' rows are read before either loads."""
+    rows = read(model, findings)
+    other_rows = read(other, findings) if other else None
+    log_findings(findings)
     scored, against, changed = score(model, rows, scratch / "rows.arrow"), None, list[Cells]()
+    result = scored.splits["test"]
     if other and other_rows:
         theirs = score(other, other_rows, scratch / "other.arrow").splits["test"]
-        against, changed = _compare(scored.metric, scored.splits["test"], theirs, other.title)
+        against, changed = _compare(scored.metric, result, theirs, model, other)
 
-    def write_results(folder: Path, report: ReportData) -> None:
-        _write_report(folder / REPORT, report, scored, against, changed)
-        _write_predictions(folder / PREDICTIONS, scored.splits["test"])
+    def write_predictions(folder: Path) -> None:
+        _write_predictions(folder / PREDICTIONS, result)
         if against:
-            header = ("file", "row", "id", "text", "label", "before", "after", "outcome")
-            write_csv(folder / CHANGED_ROWS, changed, header)
+            write_csv(folder / CHANGED_ROWS, changed, CHANGED_HEADER)
 
-    summary = {
-        "rows": {"test": len(scored.splits["test"].store)},
-        "trained_on_rows": trained_on,
-        **_summary(scored, ["test"]),
-    }
     return Results(
-        summary=summary | {"against": against and asdict(against)},
-        write_results=write_results,
+        summary=row_counts(result.store) | _summary(scored, ["test"]) | {"against": against and asdict(against)},
         log_lines=[*_score_lines(scored), *([_against_sentence(scored.metric, against)] if against else [])],
-        failure=_check_min_score(model.settings.min_score, scored, ""),
+        rejection=_below_min_score(model.settings.min_score, scored),
+        write_predictions=write_predictions,
+        write_report=partial(_write_report, scored=scored, against=against, changed=changed),
     )
 
 
-def _compare(metric: Metric, own: SplitResult, other: SplitResult, title: str) -> tuple[Against, list[Cells]]:
-    """Rows are matched by their place in the file."""
-    own_rows, other_rows = own.labelled, other.labelled
-    places = {(each["file"], each["row"]): index for index, each in enumerate(other.store.records(other_rows))}
-    records = list(own.store.records(own_rows))
-    matches = np.array([places.get((each["file"], each["row"]), -1) for each in records])
-    if not (shared := np.flatnonzero(matches >= 0)).size:
-        raise UserError("No labelled row has the texts that both models read, so they cannot be compared.")
-    ours, theirs, changed = own.sums[shared], other.sums[matches[shared]], list[Cells]()
-    for index, gain in zip(shared, metric.errors(theirs) - metric.errors(ours), strict=True):
-        after, before = own.cells(own_rows[index]), other.cells(other_rows[matches[index]])
+def _compare(
+    metric: Metric, own: SplitResult, other: SplitResult, model: StoredModel, rival: StoredModel
+) -> tuple[Against, list[Cells]]:
+    own_indices, other_indices = match_rows(own.store, other.store)
+    labels, own_lacks, other_lacks = match_labels(model.manifest.labels, rival.manifest.labels)
+    ours, theirs = (each.sums_of_labels(labels) if each.sums_of_labels else each.sums for each in (own, other))
+    ours, theirs = ours[own_indices], theirs[other_indices]
+    own_rows, other_rows = own.scored[own_indices], other.scored[other_indices]
+    gains, changed = metric.errors(theirs) - metric.errors(ours), list[Cells]()
+    for record, own_row, other_row, gain in zip(own.store.records(own_rows), own_rows, other_rows, gains, strict=True):
+        after, before = own.cells(own_row), other.cells(other_row)
         if after["predicted"] != before["predicted"]:
             answers = {"label": after["ground_truth"], "before": before["predicted"], "after": after["predicted"]}
             outcome = {"outcome": "better" if gain > 0 else "worse" if gain < 0 else "as wrong"}
-            changed.append({"file": "", "row": 0, "id": ""} | records[index] | answers | outcome)
-    better, worse = (sum(row["outcome"] == outcome for row in changed) for outcome in ("better", "worse"))
-    scores = metric.value(theirs), metric.value(ours), metric.lead(ours, theirs), metric.lead_interval(ours, theirs)
-    return Against(title, len(shared), *scores, len(changed), better, worse), changed
+            changed.append({"file": "", "row": 0, "id": ""} | record | answers | outcome)
+    against = Against(
+        model=rival.title,
+        rows=len(ours),
+        score=metric.value(theirs),
+        own_score=metric.value(ours),
+        difference=metric.lead(ours, theirs),
+        interval=metric.lead_interval(ours, theirs),
+        changed=len(changed),
+        better=sum(row["outcome"] == "better" for row in changed),
+        worse=sum(row["outcome"] == "worse" for row in changed),
+        own_lacks=own_lacks,
+        other_lacks=other_lacks,
+    )
+    return against, changed
 
 
 def _against_sentence(metric: Metric, against: Against) -> str:
+    lacks = describe_lacks(against.model, against.own_lacks, against.other_lacks)
     if not against.changed:
-        return f"It gives the same answers as {against.model}, on all {plural(against.rows, 'row')}."
+        return f"It gives the same answers as {against.model}, on all {plural(against.rows, 'row')}.{lacks}"
     low, high = against.interval
     verdict = "better than" if low > 0 else "worse than" if high < 0 else "not clearly different from"
     return (
         f"It is {verdict} {against.model}: its {metric.title} is {format_number(against.own_score)}, against "
         f"{format_number(against.score)} (95% interval of its lead: {format_number(low)} to {format_number(high)}). "
-        f"It does better on {plural(against.better, 'row')}, and worse on {against.worse:,}."
+        f"It does better on {plural(against.better, 'row')}, and worse on {against.worse:,}.{lacks}"
     )
 
 
@@ -241,22 +270,22 @@ def _summary(scored: Scored, splits: Sequence[str]) -> dict[str, Any]:
 def _score_lines(scored: Scored) -> Iterator[str]:
     if not (main := scored.main):
         return
-    if main.unbeaten or not main.baselines:
-        yield scored.sentence
-    else:
-        yield f"{scored.sentence} That beats {scored.named(list(main.baselines), 'and')}."
-    if main.unbeaten:
-        yield (
-            f"Warning: THE MODEL DOES NOT BEAT THE BASELINE: {scored.named(main.unbeaten)}. "
-            "Check the labels and the model's language, or add rows or epochs."
-        )
+    yield from score_lines(scored.sentence, scored.standing, bool(main.unbeaten), _missed(scored))
 
 
-def _check_min_score(least: float | None, scored: Scored, outcome: str) -> UserError | None:
-    if least is None or scored.main is None or ((value := scored.main.model[scored.metric.gate]) or 0) >= least:
+def _missed(scored: Scored) -> Concern | None:
+    return mostly_missed(scored.summary.get("per_label", {}), "entities")
+
+
+def _below_min_score(least: float | None, scored: Scored) -> str | None:
+    if least is None:
+        return None
+    if scored.main is None:
+        return no_score(least)
+    if ((value := scored.main.model[scored.metric.gate]) or 0) >= least:
         return None
     title = scored.metric.titles[scored.metric.gate]
-    return UserError(f"The model is below min_score, {least:g}: its {title} is {format_number(value)}.{outcome}")
+    return f"The model is below min_score, {least:g}: its {title} is {format_number(value)}."
 
 
 def _write_predictions(path: Path, result: SplitResult) -> None:
@@ -280,7 +309,10 @@ def _headline(report: ReportData, scored: Scored, against: Against | None) -> He
         fix = "Label some rows that it has not trained on, and score them with bertsmith evaluate."
         return Headline("doubtful", "This model has not been scored.", [scored.paragraph], fix)
     warnings = f" See also the {plural(len(report.warnings), 'data warning')} below." * bool(report.warnings)
-    paragraphs = [scored.paragraph, f"That rests on {plural(main.rows, 'labelled row')}.{warnings}"]
+    paragraphs = [
+        scored.paragraph,
+        f"That rests on {plural(main.rows, 'labelled row')}.{left_out(report, main.split)}{warnings}",
+    ]
     if concerns := list(_concerns(report, scored, main, against)):
         title = " ".join(concern.sentence for concern in concerns)
         return Headline(concerns[0].tone, title, paragraphs, concerns[0].next_step)
@@ -293,17 +325,15 @@ def _headline(report: ReportData, scored: Scored, against: Against | None) -> He
 def _concerns(report: ReportData, scored: Scored, main: MainMetric, against: Against | None) -> Iterator[Concern]:
     """The gravest first."""
     more_rows = "Check that the labels are right and that the model knows the texts' language. Then add rows."
-    if not report.is_saved:
-        outcome = ", and was not saved" * report.is_training
-        yield Concern("bad", f"The model is below min_score, {report.settings['min_score']:g}{outcome}.", more_rows)
+    if report.rejection:
+        yield rejected(report, more_rows)
+    if missed := _missed(scored):
+        yield missed
     if main.unbeaten:
         yield Concern("bad", f"Warning: the model does not beat {scored.named(main.unbeaten)}.", more_rows)
     if against and against.interval[1] < 0:
         fix = "Keep the other model, and look through changed_rows.csv for what this one gets wrong."
         yield Concern("bad", f"The model is worse than {against.model}.", fix)
-    if (seen := report.summary.get("trained_on_rows", 0)) >= NOTABLE_SHARE * main.rows:
-        sentence = f"The score is too good, because the model was trained on {seen:,} of these rows."
-        yield Concern("doubtful", sentence, "Score it on rows that it has not seen.")
     if not report.summary["finished"]:
         yield Concern("doubtful", "Its training did not finish.", "Run the same job again, so that it can finish.")
     if main.within_noise and not main.unbeaten:

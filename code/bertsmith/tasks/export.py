@@ -1,20 +1,17 @@
 """Exporting a saved model to ONNX, and checking the export against torch."""
 
-import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor, nn
 
 from bertsmith.data.rows import Example
 from bertsmith.data.store import Featurize, Store, Tokens, TokenSource
 from bertsmith.data.table import Matrix
-from bertsmith.errors import first_line
 from bertsmith.models import onnx_export
 from bertsmith.models.classifier import output_layer
 from bertsmith.models.config import ModelClass
@@ -23,12 +20,10 @@ from bertsmith.models.manifest import Manifest
 from bertsmith.models.network import Network
 from bertsmith.models.onnx_runtime import GRAPHS, ONNX_FOLDER
 from bertsmith.models.source import StartingModel
-from bertsmith.tasks.base import Exported
 
 EXPORT_ROWS = 6  # on which the export is checked, on a CPU
 TOLERANCE = 1e-3  # of a logit, relative to the largest; rounding gives about 1e-5
 ODD_TEXTS = ("", " Caf\xe9  \u4f60\u597d\n\U0001f642 [SEP] </s> it's 12,345.6! ")
-COPIES_IN_MEMORY = 5  # of the weights, at the peak of an export
 
 
 class Stages(Protocol):
@@ -54,37 +49,28 @@ def export_onnx(
     model_class: ModelClass,
     load_reference: Callable[[StartingModel, Any], tuple[Network, Stages]],
     load_exported: Callable[[Path, Manifest], Stages],
-) -> Exported:
-    """From the files in `root`, so that what is checked is what is served. No failure here fails the job.
+) -> None:
+    """From the files in `root`, so that what is checked is what is served.
 
     `load_reference` is given the tokenizer, and loads the model on a CPU with the stock forward pass.
     """
-    folder, checkpoint = root / ONNX_FOLDER, root / "model_out"
-    try:
-        folder.mkdir()
-        size = sum(path.stat().st_size for path in checkpoint.glob("*.safetensors"))
-        if COPIES_IN_MEMORY * size > psutil.virtual_memory().available:  # the kernel would kill the job, not raise
-            raise MemoryError(f"it needs {COPIES_IN_MEMORY * size / 1e9:.0f} GB of free memory")
-        tokenizer, start = load_saved_tokenizer(checkpoint, manifest, model_class)
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise ValueError("its tokenizer is written in Python, and needs transformers")
-        network, reference = load_reference(start, tokenizer)
-        features = reference.featurize(probes := _probes(examples, manifest))
-        expected = reference.forward(features)
+    folder = root / ONNX_FOLDER
+    folder.mkdir()
+    tokenizer, start = load_saved_tokenizer(root / "model_out", manifest, model_class)
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ValueError("its tokenizer is written in Python, and needs transformers")
+    network, reference = load_reference(start, tokenizer)
+    features = reference.featurize(probes := _probes(examples, manifest))
+    expected = reference.forward(features)
 
-        onnx_export.save_tokenizer(tokenizer, folder, manifest.split_special_tokens)
-        graph = _trace(network, features.tokens(np.arange(len(probes))).each_window(), manifest)
-        padding = {"pad_token_id": network.pad_id, "padding_side": "left" if network.pads_left else "right"}
-        onnx_export.save_graph(graph, folder / GRAPHS["onnx"], **padding)
-        exported = load_exported(folder / GRAPHS["onnx"], manifest)
-        if exported.featurize(probes).lists != features.lists:
-            raise ValueError("its tokenizer gives other tokens without transformers")
-        _require_alike(exported.forward(features), expected)
-    except Exception as error:  # the exporter raises all kinds for a model that it does not know
-        shutil.rmtree(folder, ignore_errors=True)
-        line = f"Warning: The model has no ONNX export, so it will predict with torch. Cause: {first_line(error)}."
-        return Exported("torch", line)
-    return Exported("onnx", "Exported the model to ONNX, which gives the same answers as torch.")
+    onnx_export.save_tokenizer(tokenizer, folder, manifest.split_special_tokens)
+    graph = _trace(network, features.tokens(np.arange(len(probes))).each_window(), manifest)
+    padding = {"pad_token_id": network.pad_id, "padding_side": "left" if network.pads_left else "right"}
+    onnx_export.save_graph(graph, folder / GRAPHS["onnx"], **padding)
+    exported = load_exported(folder / GRAPHS["onnx"], manifest)
+    if exported.featurize(probes).lists != features.lists:
+        raise ValueError("its tokenizer gives other tokens without transformers")
+    _require_alike(exported.forward(features), expected)
 
 
 def _require_alike(*outputs: Matrix | tuple[Matrix, ...]) -> None:

@@ -23,10 +23,11 @@ from torch import Tensor
 from bertsmith import __version__
 from bertsmith.distributed import Replica
 from bertsmith.errors import JobError, UserError, disk_fault, listing, plural
-from bertsmith.files import fsync_file, read_json_object, write_json
+from bertsmith.files import read_json_object, write_json
 from bertsmith.job import Job
 from bertsmith.process import log
 from bertsmith.settings.schema import Settings
+from bertsmith.staging import fsync_file
 from bertsmith.training.fingerprint import (
     differences,
     fingerprint_against,

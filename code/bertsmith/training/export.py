@@ -1,82 +1,231 @@
-"""Writing the model folder and the results folder."""
+"""Saving the trained model, and then what is optional: baselines, ONNX, int8, the predictions and the report.
 
+The model is whole on disk before any of those begins. If one of them fails, the job goes on without it.
+"""
+
+import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from bertsmith import stopping
-from bertsmith.data.store import Store
-from bertsmith.files import METRICS, OPTIONAL_FILES, TEST_RESULT, publishing, write_json
-from bertsmith.job import Job, TrainState
+from bertsmith.errors import first_line
+from bertsmith.files import METRICS, REPORT, TRAINED_ROWS, write_json
+from bertsmith.hardware import free_memory
+from bertsmith.job import Job
 from bertsmith.models.checksums import take_checksums
 from bertsmith.models.load import LoadedModel
 from bertsmith.models.lora import has_adapters, merged
 from bertsmith.models.manifest import MANIFEST, Manifest, write_manifest
-from bertsmith.models.onnx_runtime import ONNX_FOLDER
+from bertsmith.models.onnx_runtime import GRAPHS, ONNX_FOLDER
 from bertsmith.models.pooling import add_pooling_layer
+from bertsmith.models.trained_rows import TrainedRows
+from bertsmith.outputs import folder_for_rejected, publishing_results, save_model
 from bertsmith.process import log
 from bertsmith.report import ReportData
+from bertsmith.settings.schema import FILE_KEYS, MODEL_KEYS
+from bertsmith.staging import fsync_file, fsync_folder, replacing, staging_folder
 from bertsmith.tasks.base import Results
+from bertsmith.training.contained import run_contained
+from bertsmith.training.fit import Fitted
+
+COPIES_IN_MEMORY = 5  # of the weights, at the peak of an export to ONNX
+# By their keys under `lacks` in metrics.json.
+OPTIONAL = {
+    "baselines": "comparison with the slower baselines",
+    "onnx": "ONNX export, so it will predict with torch",
+    "int8": "int8 export",
+    "card": "model card",
+    "predictions": "files of predictions",
+    "report": "report",
+}
+NOT_REACHED = "the job ended first"
 
 
-def export(
-    job: Job, loaded: LoadedModel, state: TrainState, stores: Mapping[str, Store], results: Results, finished: bool
-) -> None:
-    """After a failure, only the results."""
-    summary = {
-        "task": job.settings.task,
-        "finished": finished,
-        "steps": state.steps,
-        "best_epoch": state.saved_epoch,
-        "rows": {split: len(store) for split, store in stores.items()},
-        "folds": job.prepared.folds,
-        "candidates": [each.model_dump() for each in state.candidates],
-        **results.summary,
-        "start": state.start,
-        "history": [epoch.model_dump() for epoch in state.history],
-    }
-    report = ReportData(
-        title=job.settings.run_text or job.data_title,
-        base_model=job.start.title,
-        is_saved=results.failure is None,
-        summary=summary,
-        losses=state.losses,
-        settings=_as_run(job, state),
-        origins=job.origins,
-        warnings=job.warnings,
-    )
-    with publishing(job.outputs.results, METRICS, OPTIONAL_FILES) as results_folder:
-        if not report.is_saved:
-            _write_results(results_folder, results, report)
+class Export:
+    def __init__(self, fitted: Fitted, results: Results, finished: bool) -> None:
+        self._fitted, self._job, self._finished = fitted, fitted.job, finished
+        self.results = results
+        self.lacks: dict[str, str] = {}  # why, for each optional part that is not there
+        self._engines: dict[str, object] = {}  # for metrics.json
+
+    def save(self) -> None:
+        outputs = self._job.outputs
+        with staging_folder(outputs.model) as staged:
+            manifest = self._write_model(staged)
+            save_model(staged, outputs)
+        log(f"Saved epoch {self._fitted.state.saved_epoch} to {outputs.model}.")
+
+        steps = {
+            "baselines": self.results.with_baselines,
+            "onnx": self.results.export_onnx,
+            "int8": self.results.quantize,
+        }
+        self.lacks = {name: NOT_REACHED for name in OPTIONAL if steps.get(name, True)}
+        self._engines = {"engine": manifest.engine, "int8": None} if self.results.export_onnx else {}
+        with publishing_results(outputs.results) as folder:  # true even if the job is killed from here on
+            write_json(folder / METRICS, self._report().summary)
+
+        self._add_baselines()
+        self._add_onnx(manifest)
+        with self._optional("card"), replacing(outputs.model / "model_out/README.md") as card:
+            self.results.write_card(card, self._public_report())
+        self._write_results(outputs.results)
+
+    def reject(self) -> Path:
+        """Writes only the results, and returns their folder."""
+        self._add_baselines()
+        folder = folder_for_rejected(self._job.outputs)
+        self._write_results(folder)
+        return folder
+
+    @contextmanager
+    def _optional(self, name: str) -> Iterator[None]:
+        self.lacks.pop(name, None)
+        try:
+            yield
+        except stopping.Stop:
+            self.lacks[name] = NOT_REACHED
+        except Exception as error:
+            self.lacks[name] = first_line(error)
+            log(f"Warning: The model has no {OPTIONAL[name]}. Cause: {self.lacks[name]}.")
+
+    def _write_model(self, folder: Path) -> Manifest:
+        job, loaded = self._job, self._fitted.task.loaded
+        # First, since by this file a folder that lacks the manifest is known not to be whole.
+        config = {**self._public_report().settings, "model_type": loaded.model.config.model_type}
+        write_json(folder / "model_config.json", config)
+        _write_checkpoint(folder / "model_out", job, loaded)
+        self.results.write_model_files(folder)
+        if job.labels_metadata:
+            shutil.copyfile(job.labels_metadata, folder / job.labels_metadata.name)
+        if record := job.prepared.extras.get(TRAINED_ROWS):
+            trained = TrainedRows.load(record) if self.results.has_learned else TrainedRows.of_model(job.start.folder)
+            trained.save(folder / TRAINED_ROWS)
+        manifest = Manifest(
+            **dict(job.prepared.feature_config),
+            **self.results.manifest,
+            format_version=job.format_version,
+            finished=self._finished,
+            run=job.run,
+            checksums=take_checksums(folder),
+        )
+        write_manifest(folder, manifest)
+        return manifest
+
+    def _add_baselines(self) -> None:
+        if with_baselines := self.results.with_baselines:
+            with self._optional("baselines"), stopping.interrupting():
+                self.results = replace(with_baselines(), rejection=self.results.rejection)
+
+    def _add_onnx(self, manifest: Manifest) -> None:
+        """It is made in a draft of the model's folder, so that nothing unchecked is ever in the real one."""
+        model = self._job.outputs.model.absolute()
+        if not self.results.export_onnx or stopping.requested():
             return
-        with publishing(job.outputs.model, MANIFEST, (*OPTIONAL_FILES, ONNX_FOLDER)) as folder:
-            _write_checkpoint(folder / "model_out", job, loaded)
-            results.write_model_files(folder, report)
-            write_json(folder / "model_config.json", {**report.settings, "model_type": loaded.model.config.model_type})
-            manifest = Manifest(
-                **dict(job.prepared.feature_config),
-                **results.manifest,
-                format_version=job.format_version,
-                finished=finished,
-                run=job.run,
-            )
-            # After a stop signal there may be no time for it.
-            if results.export_onnx and not stopping.requested():
-                log((exported := results.export_onnx(folder, manifest)).log_line)
-                manifest = manifest.model_copy(update={"engine": exported.engine})
-                report = replace(report, summary=summary | {"engine": exported.engine, "int8": exported.int8})
-            _write_results(results_folder, results, report)
-            for path in filter(None, [job.labels_metadata, results_folder / TEST_RESULT]):
-                if path.exists():
-                    shutil.copyfile(path, folder / path.name)
-            write_manifest(folder, manifest.model_copy(update={"checksums": take_checksums(folder)}))
+        with self._optional("onnx"), staging_folder(model) as draft:
+            _require_memory(model / "model_out")
+            for entry in model.iterdir():
+                (draft / entry.name).symlink_to(entry)
+            log("Exporting the model to ONNX.")
+            run_contained("The export to ONNX", partial(self.results.export_onnx, draft, manifest))
+            log("Exported the model to ONNX, which gives the same answers as torch.")
+            engines = {"engine": "onnx", "int8": None} | self._add_int8(draft, manifest)
+
+            checksums = manifest.checksums | take_checksums(draft, [f"{ONNX_FOLDER}/*"])
+            (draft / MANIFEST).unlink()
+            write_manifest(draft, manifest.model_copy(update={"engine": engines["engine"], "checksums": checksums}))
+            fsync_folder(draft / ONNX_FOLDER)
+            (draft / ONNX_FOLDER).rename(model / ONNX_FOLDER)
+            fsync_file(draft / MANIFEST).replace(model / MANIFEST)
+            self._engines = engines
+        if "onnx" in self.lacks and self.results.quantize:
+            self.lacks["int8"] = "there is no ONNX export to quantize"
+
+    def _add_int8(self, draft: Path, manifest: Manifest) -> dict[str, Any]:
+        if not self.results.quantize:
+            return {}
+        with self._optional("int8"):
+            log("Quantizing it to int8, and scoring that.")
+            quantized = run_contained("Scoring int8", partial(self.results.quantize, draft, manifest))
+            log(quantized.log_line)
+            return {"engine": quantized.engine, "int8": quantized.scores}
+        for path in (draft / ONNX_FOLDER).glob(f"{GRAPHS['int8']}*"):
+            path.unlink()
+        return {}
+
+    def _write_results(self, destination: Path) -> None:
+        with publishing_results(destination) as folder:
+            with self._optional("predictions"), staging_folder(destination) as draft:
+                self.results.write_predictions(draft)
+                for path in draft.iterdir():
+                    path.rename(folder / path.name)
+            with self._optional("report"), replacing(folder / REPORT) as page:
+                self.results.write_report(page, self._report())
+            write_json(folder / METRICS, self._report().summary)
+
+    def _report(self) -> ReportData:
+        job, state = self._job, self._fitted.state
+        summary = {
+            "task": job.settings.task,
+            "finished": self._finished,
+            "steps": state.steps,
+            "best_epoch": state.saved_epoch,
+            "rows": {split: len(store) for split, store in self._fitted.stores.items()},
+            "repeated_rows": dict(job.prepared.repeated_rows),
+            "truncated_rows": dict(job.prepared.truncated_rows),
+            "folds": job.prepared.folds,
+            "candidates": [each.model_dump() for each in state.candidates],
+            **self.results.summary,
+            "start": state.start,
+            "history": [epoch.model_dump() for epoch in state.history],
+            **self._engines,
+            "lacks": dict(self.lacks),
+        }
+        return ReportData(
+            title=job.settings.run_text or job.data_title,
+            base_model=job.start.title,
+            rejection=self.results.rejection,
+            summary=summary,
+            losses=state.losses,
+            settings=_as_run(job, state.precision),
+            origins=job.origins,
+            warnings=job.warnings,
+            notes=job.notes,
+        )
+
+    def _public_report(self) -> ReportData:
+        """For the model's folder, which is passed around: with no text, and no path of this machine."""
+        report, given = self._report(), self._job.settings
+        settings = dict(report.settings)
+        settings |= {key: Path(settings[key]).name for key in FILE_KEYS if settings[key]}
+        settings |= {key: _without_path(settings[key]) for key in MODEL_KEYS if settings[key]}
+        settings["model_candidates"] = list(map(_without_path, given.model_candidates))
+        base_model = settings["model_config_file"] or settings["finetuned_model"]
+        return replace(
+            report,
+            title=given.run_text or Path(report.title).name,
+            base_model=base_model or report.base_model.replace(given.model_name, settings["model_name"]),
+            settings=settings,
+            warnings=(),
+            notes=(),
+        )
 
 
-def _write_results(folder: Path, results: Results, report: ReportData) -> None:
-    write_json(folder / METRICS, report.summary)
-    results.write_results(folder, report)
+def _without_path(name: str) -> str:
+    """A name on the hub stays whole."""
+    is_local = name.startswith(("/", ".", "~")) or name.count("/") > 1 or os.path.exists(name)
+    return Path(name).name if is_local else name
+
+
+def _require_memory(checkpoint: Path) -> None:
+    needed = COPIES_IN_MEMORY * sum(path.stat().st_size for path in checkpoint.glob("*.safetensors"))
+    if needed > (free := free_memory()):
+        raise MemoryError(f"it needs {needed / 1e9:.1f} GB of free memory, and there are {free / 1e9:.1f}")
 
 
 def _write_checkpoint(folder: Path, job: Job, loaded: LoadedModel) -> None:
@@ -87,7 +236,7 @@ def _write_checkpoint(folder: Path, job: Job, loaded: LoadedModel) -> None:
     shutil.copytree(job.prepared.tokenizer, folder, dirs_exist_ok=True)
 
 
-def _as_run(job: Job, state: TrainState) -> dict[str, Any]:
+def _as_run(job: Job, precision: str) -> dict[str, Any]:
     settings, prepared = job.settings, job.prepared
     as_run = {
         "multi_label": bool(job.label_set and job.label_set.multi_label),
@@ -97,8 +246,8 @@ def _as_run(job: Job, state: TrainState) -> dict[str, Any]:
         "warmup_steps": prepared.schedule.warmup_steps,
         "lr": prepared.lr,
         "folds": prepared.folds,
-        "precision": state.precision,
-        "fp16": state.precision == "fp16",
+        "precision": precision,
+        "fp16": precision == "fp16",
     }
     # fast-bert's clients expect a lone column as a bare name.
     columns = {"text_col": settings.text_col, "label_col": settings.label_col}

@@ -2,17 +2,19 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from bertsmith.data.sampler import make_schedule
 from bertsmith.data.store import Store
 from bertsmith.errors import UserError
 from bertsmith.files import read_json_object
-from bertsmith.job import Job, Prepared
+from bertsmith.job import FOLDS, Job, Prepared
 
 SETTINGS = {
     *("task", "optimizer_type", "lr_schedule", "weight_decay", "dropout", "head_init", "class_weights"),
@@ -71,8 +73,9 @@ def fingerprint_against(manifest: Mapping[str, Any], job: Job) -> dict[str, Any]
 
 
 def checkpoint_manifests(root: Path | None, format_version: int) -> list[dict[str, Any]]:
+    """Those of folds and candidates too."""
     manifests = []
-    for path in root.glob("step-*/manifest.json") if root else ():
+    for path in root.glob("**/step-*/manifest.json") if root else ():
         with suppress(UserError):
             manifests.append(read_json_object(path))
     return [
@@ -82,14 +85,22 @@ def checkpoint_manifests(root: Path | None, format_version: int) -> list[dict[st
     ]
 
 
+def is_checkpoint_of(manifest: Mapping[str, Any], job: Job) -> bool:
+    """Of the job's own fit, or of the first that it runs before that, to validate."""
+    trial = without_updates(job) if job.candidates else job
+    rows = int((np.load(job.prepared.extras[FOLDS]) != 0).sum()) if job.prepared.folds else job.prepared.schedule.rows
+    fits = job, as_trial(trial, job.prepared.schedule.batch_size, rows)
+    return any(fingerprint_against(manifest, each) == manifest["recipe"] for each in fits)
+
+
 def run_name(fingerprint: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(fingerprint, sort_keys=True).encode()).hexdigest()[:8]
 
 
-def model_run_name(job: Job) -> str:
-    """Unlike a checkpoint, a model also depends on the settings that apply after training."""
-    after = job.settings.model_dump(include={"target_precision", "min_label_precision"})
-    return run_name(after | {"jobs": [fingerprint_of(each) for each in (job, *job.candidates)]})
+def model_run_name(jobs: Sequence[Job]) -> str:
+    """Of a job's candidates. Unlike a checkpoint, its outputs also depend on what applies after training."""
+    after = jobs[0].settings.model_dump(include={"target_precision", "min_label_precision"})
+    return run_name(after | {"test": jobs[0].digests.get(DIGESTS["test"]), "jobs": list(map(fingerprint_of, jobs))})
 
 
 def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
@@ -113,3 +124,13 @@ def with_batch_size(job: Job, batch_size: int, rows: int | None = None) -> Job:
     settings, schedule = job.settings.model_copy(update={"global_batch_size": batch_size}), job.prepared.schedule
     schedule = make_schedule(settings, rows or schedule.rows, schedule.replicas)
     return job.model_copy(update={"prepared": replace(job.prepared, schedule=schedule)})
+
+
+def as_trial(job: Job, batch_size: int, rows: int) -> Job:
+    """A fit on so many rows, whose weights are not kept."""
+    return with_batch_size(job, batch_size, rows).model_copy(update={"validates_only": True})
+
+
+def without_updates(job: Job) -> Job:
+    probe_only = job.model_copy(update={"settings": job.settings.model_copy(update={"epochs": 0, "max_steps": None})})
+    return with_batch_size(probe_only, job.prepared.schedule.batch_size)

@@ -226,9 +226,11 @@ def _torchrun(job: Job, scratch: Path) -> dict[int, int]:
     (scratch / worker.JOB).write_text(job.model_dump_json(), encoding="utf-8")
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // job.local_replicas)))
     os.environ["PYTHONSAFEPATH"] = "1"  # or `-m` would import a user's random.py from the working directory
+    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # a TCP store listens on every interface
     arguments = [
         *("--nnodes=1", f"--nproc-per-node={job.local_replicas}", "--max-restarts=0", f"--log-dir={scratch}/torchrun"),
-        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", f"--rdzv-id={uuid.uuid4()}", "--local-addr=127.0.0.1"),
+        *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={scratch}/rendezvous"),
+        *(f"--rdzv-id={uuid.uuid4()}", "--local-addr=127.0.0.1"),
         "--signals-to-handle=SIGQUIT",  # on SIGTERM it would give the workers only 30 seconds to save
         *("--module", "bertsmith.training.worker", str(scratch), str(os.getpid())),
     ]

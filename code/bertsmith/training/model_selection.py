@@ -16,7 +16,7 @@ from bertsmith.errors import plural
 from bertsmith.job import FOLDS, Candidate, Epoch, Job, Metrics, TrainState
 from bertsmith.process import log, log_metrics
 from bertsmith.tasks.base import CrossValidatedTask, Evaluation
-from bertsmith.training.fingerprint import with_batch_size
+from bertsmith.training.fingerprint import as_trial, with_batch_size, without_updates
 from bertsmith.training.fit import Fitted, fit
 from bertsmith.training.progress import metric_line
 
@@ -52,7 +52,7 @@ def _choose_model(job: Job, replica: Replica) -> tuple[Job, list[Candidate]]:
     jobs, validations = [job, *job.candidates], []
     for number, each in enumerate(jobs, 1):
         _say(replica, f"Candidate {number} of {len(jobs)}: {each.start.title}")
-        validations.append(_validate(_without_updates(each), replica, f"candidate-{number}"))
+        validations.append(_validate(without_updates(each), replica, f"candidate-{number}"))
     best = max(range(len(jobs)), key=lambda index: validations[index].start_key)
     _say(replica, f"The linear probe of {jobs[best].start.title} validates best, so that model is trained.")
     return jobs[best], [
@@ -70,7 +70,7 @@ def _cross_validate_and_fit(job: Job, replica: Replica) -> Fitted:
     rows = plural(job.prepared.schedule.rows, "row")
     _say(replica, f"The last fit uses all {rows}, {'with' if epoch else 'without'} fine-tuning.")
     final = with_batch_size(job, validation.batch_size)
-    fitted = fit(final if epoch else _without_updates(final), replica)
+    fitted = fit(final if epoch else without_updates(final), replica)
     if not fitted.finished:
         return fitted
     start, val = validation.by_epoch.get(0), validation.by_epoch[epoch]
@@ -107,9 +107,7 @@ def _validate(job: Job, replica: Replica, name: str) -> Validation:
             stores = {"train": Store(path), "val": store}
         root = job.outputs.checkpoints
         outputs = replace(job.outputs, checkpoints=root and root / name / f"fold-{fold + 1}", tensorboard=None)
-        trial = with_batch_size(job, batch_size, len(stores["train"])).model_copy(
-            update={"outputs": outputs, "validates_only": True}
-        )
+        trial = as_trial(job, batch_size, len(stores["train"])).model_copy(update={"outputs": outputs})
         fitted = fit(trial, replica, stores)
         if not fitted.finished:
             raise _Unfinished(fitted)
@@ -128,7 +126,7 @@ def _validate(job: Job, replica: Replica, name: str) -> Validation:
         )
         return replace(task.score(store, logits, distances), store=store, folds=folds if count else None)
 
-    last = job.prepared.schedule.epochs
+    last = with_batch_size(job, batch_size).prepared.schedule.epochs  # with max_steps, they depend on the batch size
     by_epoch = {
         epoch: pooled(epoch if epoch < last else max(map(max, results))) for epoch in range(min(results[0]), last + 1)
     }
@@ -142,11 +140,6 @@ def _mean_epoch(epoch: int, states: list[TrainState], evaluation: Evaluation) ->
     ends = [state.history[:epoch][-1] for state in states]
     losses = [end.train_loss for end in ends if end.train_loss is not None]
     return Epoch(epoch=epoch, step=ends[0].step, train_loss=fmean(losses) if losses else None, val=evaluation.metrics)
-
-
-def _without_updates(job: Job) -> Job:
-    probe_only = job.model_copy(update={"settings": job.settings.model_copy(update={"epochs": 0, "max_steps": None})})
-    return with_batch_size(probe_only, job.prepared.schedule.batch_size)
 
 
 def _say(replica: Replica, line: str) -> None:

@@ -1,16 +1,19 @@
 """One replica's part of a job: fit a model, evaluate it, and export it."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 
 from bertsmith import stopping
 from bertsmith.distributed import Replica
+from bertsmith.errors import UserError
+from bertsmith.files import REPORT
 from bertsmith.job import Job
-from bertsmith.models.manifest import holds_finished_model
+from bertsmith.outputs import holds_finished_model
 from bertsmith.process import log, log_metrics
 from bertsmith.tasks.base import Results
-from bertsmith.training.export import export
+from bertsmith.training.export import Export
 from bertsmith.training.fit import Fitted, stopped
 from bertsmith.training.model_selection import select_and_fit
 from bertsmith.training.progress import metric_line
@@ -19,30 +22,45 @@ from bertsmith.training.progress import metric_line
 def run(job: Job, replica: Replica) -> None:
     """After a stop signal, it saves what there is and raises Stopped."""
     fitted = select_and_fit(job, replica)
-    evaluations, finished = {"val": fitted.val} if fitted.val else {}, False
+    evaluations = {"val": fitted.val} if fitted.val else {}
     if fitted.finished:
         with suppress(stopping.Stop):
-            evaluations, finished = fitted.task.evaluate_final(fitted.network, fitted.val), True
-    if not finished and holds_finished_model(job.outputs.model):
-        raise stopped(fitted, f"The finished model in {job.outputs.model} is left as it is.")
-    if replica.is_leader:
-        results = fitted.task.summarize(fitted.network, evaluations, fitted.state, finished)
-        export(fitted.job, fitted.task.loaded, fitted.state, fitted.stores, results, finished)
-        if finished:
-            _log_results(fitted, results)
-    if not finished:
-        raise stopped(fitted, "The best model so far is saved, marked as unfinished.")
+            evaluations = fitted.task.evaluate_final(fitted.network, fitted.val)
+    if not replica.is_leader:
+        return
+    results = fitted.task.summarize(fitted.network, evaluations, fitted.state)
+    if stopping.requested():  # it may have cut short the training, the scoring or the checks
+        raise _save_unfinished(fitted, results)
+    export = Export(fitted, results, finished=True)
+    if results.rejection:
+        folder = export.reject()
+        _log_lines(export.results)
+        raise UserError(f"{results.rejection} It is not saved; {folder / REPORT} shows where it fails.")
+    export.save()
+    _log_lines(export.results)
+    if stopping.requested():
+        lacks = f" It lacks: {', '.join(export.lacks)}. Run the same job again to complete it." if export.lacks else ""
+        raise stopping.Stopped(f"The trained model is saved in {job.outputs.model}.{lacks}")
+    _log_ending(fitted.job, export.results)
 
 
-def _log_results(fitted: Fitted, results: Results) -> None:
-    job = fitted.job
+def _save_unfinished(fitted: Fitted, results: Results) -> stopping.Stopped:
+    folder = fitted.job.outputs.model
+    if holds_finished_model(folder):
+        return stopped(fitted, f"The finished model in {folder} is left as it is.")
+    Export(fitted, replace(results, rejection=None), finished=False).save()
+    return stopped(fitted, "The best model so far is saved, marked as unfinished.")
+
+
+def _log_lines(results: Results) -> None:
     for line in results.log_lines:
         log(line)
-    if results.failure:
-        raise results.failure
+
+
+def _log_ending(job: Job, results: Results) -> None:
     if job.device_type == "cuda" and not job.prepared.schedule.steps:  # otherwise each epoch's line has it
         log_metrics(f"peak_gpu_mb={torch.cuda.max_memory_allocated() / 1e6:.0f};")
-    log(f"Saved epoch {fitted.state.saved_epoch} to {job.outputs.model}, and its results to {job.outputs.results}.")
+    log(f"The model is in {job.outputs.model}, and its results are in {job.outputs.results}.")
     # Validation goes last: a tuner takes the latest value of a metric.
     for split in ("test", "val"):
         if metrics := results.summary[split]:

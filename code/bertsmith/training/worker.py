@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 
 # A last resort. The launchers notice a lost replica far sooner, and a live one may be busy for minutes.
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+EXPORT_TIMEOUT = timedelta(days=7)  # the others wait for the leader, whose slow steps have limits of their own
 
 
 def post_heartbeat(folder: Path, rank: int) -> None:
@@ -94,28 +95,38 @@ def cause_of_failure(folder: Path, exit_codes: Mapping[int, int], kill_reason: J
     return errors[0] if errors else JobError(f"Error: Replica {rank} exited with status {code}. The log may say why.")
 
 
-def work(job: Job, local_rank: int) -> None:
+def work(job: Job, local_rank: int, scratch: Path) -> None:
+    """No replica ends before the model is saved, and if the leader was stopped, they all were."""
+    import torch
+    import torch.distributed as dist
+
     from bertsmith.training.run import run
 
-    replica = join(job, local_rank)
+    replica = join(job, local_rank, scratch)
+    ending = dist.new_group(backend="gloo", timeout=EXPORT_TIMEOUT)
     try:
         run(job, replica)
     except stopping.Stopped:
-        replica.gather(0)  # as below
+        dist.all_reduce(torch.tensor(stopping.requested()), dist.ReduceOp.MAX, ending)
         raise
-    replica.gather(0)  # no host may exit until the model is saved
+    dist.all_reduce(signal_number := torch.tensor(0), dist.ReduceOp.MAX, ending)
+    if signal_number:
+        stopping.request(int(signal_number))
+        raise stopping.Stopped("Run the same job again to resume.")
 
 
-def join(job: Job, local_rank: int) -> "Replica":
+def join(job: Job, local_rank: int, scratch: Path) -> "Replica":
     import torch
     import torch.distributed as dist
 
     from bertsmith.distributed import Replica
 
-    rank, world_size, store = job.first_rank + local_rank, job.prepared.schedule.replicas, None
+    rank, world_size = job.first_rank + local_rank, job.prepared.schedule.replicas
     if job.hosts:
         first = job.hosts.names[0] if job.hosts.rank else "127.0.0.1"
         store = dist.PrefixStore("replicas", dist.TCPStore(first, PORT, timeout=COLLECTIVE_TIMEOUT))  # type: ignore[attr-defined]
+    else:
+        store = dist.PrefixStore("replicas", dist.FileStore(str(scratch / "replicas"), world_size))  # type: ignore[attr-defined]
     device = torch.device("cuda", local_rank) if job.device_type == "cuda" else torch.device("cpu")
     backend, device_id = ("nccl", device) if job.device_type == "cuda" else ("gloo", None)
     if device_id:
@@ -123,7 +134,7 @@ def join(job: Job, local_rank: int) -> "Replica":
     dist.init_process_group(
         backend, timeout=COLLECTIVE_TIMEOUT, world_size=world_size, rank=rank, store=store, device_id=device_id
     )
-    return Replica(device, rank, world_size, local_rank, dist.new_group(backend="gloo"))
+    return Replica(device, rank, world_size, local_rank, dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT))
 
 
 def send_heartbeats(scratch: Path, rank: int, launcher: int) -> None:
@@ -142,7 +153,7 @@ def main() -> None:
     job = Job.model_validate_json((scratch / JOB).read_bytes())
     threading.Thread(target=send_heartbeats, args=(scratch, job.first_rank + local_rank, launcher), daemon=True).start()
     try:
-        work(job, local_rank)
+        work(job, local_rank, scratch)
     except Exception as error:
         failure = as_job_error(error)
         post_error(scratch, job.first_rank + local_rank, failure)

@@ -14,10 +14,10 @@ from bertsmith.files import Inputs
 from bertsmith.job import Job
 from bertsmith.models.config import ModelClass, model_types
 from bertsmith.models.manifest import Manifest
-from bertsmith.models.source import ModelSource
 from bertsmith.settings.schema import Settings
 from bertsmith.tasks.base import Dataset, Pipeline, Results, StoredModel, Task, TaskSpec, check_folds
 from bertsmith.tasks.classification import postprocessing
+from bertsmith.tasks.retraining import check_starting_model
 
 MODEL_CLASS = ModelClass(
     auto_class="AutoModelForSequenceClassification",
@@ -25,12 +25,6 @@ MODEL_CLASS = ModelClass(
     example="bert-base-uncased",
     supports=lambda config: config.model_type in model_types("SEQUENCE_CLASSIFICATION"),
 )
-
-
-def _check_model(settings: Settings, model: ModelSource, findings: Findings) -> None:
-    from bertsmith.tasks.classification.dataset import check_starting_model
-
-    check_starting_model(settings, model, findings)
 
 
 def _read(settings: Settings, inputs: Inputs, findings: Findings) -> Dataset | None:
@@ -78,7 +72,7 @@ SPEC = TaskSpec(
         *("group_col", "head_init", "class_weights", "target_precision", "min_label_precision", "quantize"),
     ),
     check_settings=check_folds,
-    check_model=_check_model,
+    check_model=check_starting_model,
     read=_read,
     load_task=_load_task,
     load_pipeline=_load_pipeline,

@@ -63,7 +63,7 @@ def fit_decisions(options: CalibrationOptions, logits: Matrix, distances: Matrix
         scores = postprocess(decisions, True, logits, distances).scores
         lowest = tuple(lowest_threshold(*columns, least) for columns in zip(scores.T, truth.T, strict=False))
         decisions = decisions.model_copy(update={"thresholds": lowest, "min_label_precision": least})
-    if options.target_precision is None:
+    if not options.target_precision:
         return decisions
     predictions = postprocess(decisions, options.multi_label, logits, distances)
     right = exact_match(truth, predictions.chosen)

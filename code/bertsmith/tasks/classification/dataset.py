@@ -1,7 +1,7 @@
 """A classifier's data: reading labelled rows, holding some out, and tokenizing."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,10 @@ import numpy as np
 from bertsmith.data.checks import detect_language
 from bertsmith.data.featurizer import FeatureConfig
 from bertsmith.data.rows import LabelSet, Rows
+from bertsmith.data.sources import find_label_file
 from bertsmith.data.table import FileFormat, Table
-from bertsmith.errors import Findings, listing, names, plural, quote
-from bertsmith.files import TRAINED_ROWS, Inputs
-from bertsmith.models.folders import describe_saved
+from bertsmith.errors import Findings, names, plural, quote
+from bertsmith.files import Inputs
 from bertsmith.models.manifest import Manifest
 from bertsmith.models.source import ModelSource
 from bertsmith.settings.schema import Settings
@@ -28,15 +28,14 @@ from bertsmith.tasks.classification.label_texts import read_label_texts
 from bertsmith.tasks.classification.labels import ParsedLabels
 from bertsmith.tasks.labelled import (
     RowLabels,
-    count_trained_on,
     make_rows,
     read_labelled,
     read_to_score,
     require_labelled,
-    rows_trained_on,
     tokenize_splits,
-    with_validation,
 )
+from bertsmith.tasks.partition import mark_repeats, partition_rows
+from bertsmith.tasks.retraining import check_labels_stay, earlier_model
 
 MAX_UNLABELLED = 20_000
 LABEL_TEXTS, UNLABELLED = "label_texts", "unlabelled"  # in Prepared.extras
@@ -50,6 +49,7 @@ class LabelledDataset:
     training_format: FileFormat
     label_texts: Rows | None
     unlabelled: Rows | None  # of the training file
+    has_label_file: bool
 
     def language(self) -> str | None:
         return detect_language(self.splits["train"].texts) if self.splits.get("train") else None
@@ -73,14 +73,19 @@ class LabelledDataset:
         scratch: Path,
         findings: Findings,
     ) -> Tokenized:
-        _compare_labels(self.label_set, model, findings)
-        partition = with_validation(self.splits, settings, model, findings)
-        if partition.scored.any():
-            check_measured(self.splits["train"], self.splits["train"].keep(partition.scored), self.label_set, findings)
-        _check_targets(settings, partition.val_rows, findings)
-        if _keeps_every_weight(settings, self.label_set, model):
+        earlier = earlier_model(model, "classification")
+        check_labels_stay(
+            earlier, self.label_set.labels, self.label_set.labels if self.has_label_file else None, findings
+        )
+        if earlier and not self.has_label_file:
+            _refuse_bare_ids(self.label_set, earlier, findings)
+        if not (learns := _learns(settings, self.label_set, earlier)):
             findings.note("epochs is 0 and no label is new, so the weights stay as they are. Nothing is learned.")
-            partition = replace(partition, trained_on=rows_trained_on(Path(model.checkpoint)))
+        partition = partition_rows(self.splits, settings, model, findings, learns)
+        train = self.splits["train"]
+        if val := partition.splits.get("val") or train.keep(partition.scored):
+            check_measured(train, val, self.label_set, findings)
+        _check_targets(settings, partition.val_rows, findings)
         config = config.model_copy(update={"training_format": self.training_format})
         extras = {LABEL_TEXTS: self.label_texts, UNLABELLED: self.unlabelled}
         return tokenize_splits(partition, extras, settings, tokenizer, config, model, scratch, findings)
@@ -102,12 +107,13 @@ def read_dataset(settings: Settings, inputs: Inputs, findings: Findings) -> Labe
             with findings.collecting():
                 label_texts = read_label_texts(settings, inputs, label_set, findings)
             unlabelled = _unlabelled(every["train"]) if "train" in every else None
-            return LabelledDataset(label_set, splits, tables["train"].format, label_texts, unlabelled)
+            has_label_file = find_label_file(settings, inputs, Findings()) is not None
+            return LabelledDataset(label_set, splits, tables["train"].format, label_texts, unlabelled, has_label_file)
     return None
 
 
-def read_for_evaluation(model: StoredModel, findings: Findings) -> tuple[LabelSet, Rows, int]:
-    """As a job reads its test file, but with the model's labels. Also counts the rows that it was trained on."""
+def read_for_evaluation(model: StoredModel, findings: Findings) -> tuple[LabelSet, Rows]:
+    """As a job reads its test file, but with the model's labels."""
     settings, manifest = model.settings, model.manifest
     table = read_to_score(model, findings)
     parsed = read_labels_to_score(table, model, findings)
@@ -119,7 +125,7 @@ def read_for_evaluation(model: StoredModel, findings: Findings) -> tuple[LabelSe
     if (unknown := rows_with(rows.targets, range(len(manifest.labels), len(label_set.all_names)))).size:
         cause = f"The model does not have the label {names(label_set.unseen, 5)}, which appears"
         findings.warnings.append(rows.locations.fault(unknown, cause, "It cannot answer these rows correctly."))
-    return label_set, rows, count_trained_on(model, rows, findings)
+    return label_set, mark_repeats(model, rows, findings)
 
 
 def _unlabelled(rows: Rows) -> Rows:
@@ -151,50 +157,17 @@ def _check_targets(settings: Settings, val_rows: int, findings: Findings) -> Non
         findings.error("min_label_precision needs validation rows to choose thresholds on. Set val_file, or add rows.")
 
 
-def _earlier_classifier(model: ModelSource) -> Manifest | None:
-    saved = describe_saved(model.checkpoint) if model.has_weights and isinstance(model.checkpoint, Path) else None
-    return saved if saved and saved.task == "classification" else None
-
-
-def _keeps_every_weight(settings: Settings, label_set: LabelSet, model: ModelSource) -> bool:
+def _learns(settings: Settings, label_set: LabelSet, earlier: Manifest | None) -> bool:
     if settings.epochs != 0 or settings.max_steps or settings.numeric_cols or settings.categorical_cols:
-        return False
-    return (earlier := _earlier_classifier(model)) is not None and set(label_set.labels) <= set(earlier.labels)
+        return True
+    return earlier is None or not set(label_set.labels) <= set(earlier.labels)
 
 
-def _compare_labels(label_set: LabelSet, model: ModelSource, findings: Findings) -> None:
-    """What labels mean is not inherited, since the new file may be for another task. It seldom is."""
-    if not (earlier := _earlier_classifier(model)):
-        return
+def _refuse_bare_ids(label_set: LabelSet, earlier: Manifest, findings: Findings) -> None:
+    """They may be the earlier labels, or those of another task."""
     first, is_new = label_set.labels[0], set(earlier.labels).isdisjoint(label_set.labels)
     if is_new and earlier.label_ids and earlier.label_ids.keys() >= set(label_set.labels):
-        findings.warn(
+        findings.error(
             f"The labels are numbers, which the starting model read as ids: {first} was "
-            f"{quote(earlier.label_ids[first])}. Here they are new labels. To keep the names, set label_file."
-        )
-    elif not is_new and earlier.multi_label != label_set.multi_label:
-        kind = "multi-label" if earlier.multi_label else "single-label"
-        fix = " To keep it so, set multi_label to true." * earlier.multi_label
-        findings.warn(f"The starting model is {kind}, and the new one will not be.{fix}")
-
-
-def check_starting_model(settings: Settings, model: ModelSource, findings: Findings) -> None:
-    """What the file lacks is not inherited, so the new model may read less than the earlier one."""
-    if not (earlier := _earlier_classifier(model)):
-        return
-    lost = [f"the column {quote(name)}" for name in earlier.other_cols if name not in settings.input_cols]
-    if (
-        earlier.labels
-        and not (Path(model.checkpoint).parent / TRAINED_ROWS).exists()
-        and Path(model.checkpoint).name == "model_out"
-    ):
-        findings.note(
-            "The starting model has no record of its training rows. If any are scored here, the score is too high."
-        )
-    if earlier.long_text != "truncate" and settings.long_text == "truncate":
-        lost.append(f"long texts by {earlier.long_text}")
-    if lost:
-        findings.warn(
-            f"The starting model read {listing(lost)}, and this job does not. "
-            "To keep them, give the same columns and settings as in its training."
+            f"{quote(earlier.label_ids[first])}. Set label_file to a list of their names, or of the numbers themselves."
         )

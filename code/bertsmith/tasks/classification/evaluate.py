@@ -1,26 +1,22 @@
-"""Evaluating a trained classifier, and comparing it with two baselines and with the model that it started from."""
+"""Evaluating a trained classifier, and comparing it with two baselines."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
-from itertools import islice
-from statistics import fmean
 from typing import Any
 
 import numpy as np
 from sklearn.svm import LinearSVC
 
-from bertsmith import stopping
 from bertsmith.data.rows import POSITIVE, LabelSet
 from bertsmith.data.store import Store
 from bertsmith.data.table import Indices, Mask, Matrix
-from bertsmith.distributed import Replica
-from bertsmith.errors import UserError, first_line, listing, names, plural, quote
-from bertsmith.job import Job, Metrics, TrainState
-from bertsmith.models.folders import describe_saved
+from bertsmith.errors import listing, names, quote
+from bertsmith.job import Metrics, TrainState
 from bertsmith.models.manifest import Decisions
-from bertsmith.process import log
+from bertsmith.report import Concern
 from bertsmith.settings.schema import Settings
+from bertsmith.tasks import verdict
 from bertsmith.tasks.base import Evaluation
 from bertsmith.tasks.classification.calibration import (
     MIN_CALIBRATION_ROWS,
@@ -32,7 +28,6 @@ from bertsmith.tasks.classification.calibration import (
     reliability,
 )
 from bertsmith.tasks.classification.metrics import MainMetric, exact_match, f1_interval, f1_scores, label_metrics, score
-from bertsmith.tasks.classification.model import load_torch_pipeline
 from bertsmith.tasks.classification.postprocessing import PredictionArrays, postprocess, to_scores
 from bertsmith.tasks.tfidf import fit_tfidf
 
@@ -49,7 +44,7 @@ class SplitResult:
 
     store: Store
     served: PredictionArrays  # of all rows, as `predict` gives them
-    labelled: Indices  # the fields below cover only these rows
+    scored: Indices  # the fields below cover only these rows
     truth: Mask
     cross_fitted: PredictionArrays  # each by decisions that were fitted without its row
     uncalibrated: Matrix
@@ -84,6 +79,11 @@ class ClassifierMetrics:
         """Those that no threshold brings to min_label_precision, and that are therefore never given."""
         thresholds = zip(self.label_set.labels, self.decisions.thresholds or (), strict=False)
         return [label for label, threshold in thresholds if threshold == NEVER]
+
+    @property
+    def missed(self) -> Concern | None:
+        known = {label: row for label, row in self.per_label().items() if label in self.label_set.labels}
+        return verdict.mostly_missed(known, "rows")
 
     def per_label(self) -> dict[str, Any]:
         if self.main_metric is None:
@@ -126,10 +126,10 @@ def score_splits(
     cross_fitted: Mapping[str, PredictionArrays],
 ) -> ClassifierMetrics:
     splits = {
-        split: _score_split(stores[split], evaluation, decisions, cross_fitted.get(split), label_set)
+        split: score_split(stores[split], evaluation, decisions, cross_fitted.get(split), label_set)
         for split, evaluation in evaluations.items()
     }
-    sizes = {name: min(splits[name].labelled.size, MIN_CALIBRATION_ROWS) for name in ("test", "val") if name in splits}
+    sizes = {name: min(splits[name].scored.size, MIN_CALIBRATION_ROWS) for name in ("test", "val") if name in splits}
     best = max(sizes, key=sizes.__getitem__) if any(sizes.values()) else None
     main_metric = (
         _main_metric(best, splits[best], stores.get("train"), label_set, evaluations[best].folds) if best else None
@@ -137,59 +137,68 @@ def score_splits(
     return ClassifierMetrics(label_set, decisions, splits, main_metric)
 
 
-def _score_split(
+def with_tfidf(scored: ClassifierMetrics, train: Store, evaluations: Mapping[str, Evaluation]) -> ClassifierMetrics:
+    """The slower of the two baselines."""
+    if (main := scored.main_metric) is None:
+        return scored
+    result, folds, label_set = scored.splits[main.split], evaluations[main.split].folds, scored.label_set
+    counted = _counted(result)
+    rows = result.scored[counted]
+    baseline = partial(tfidf_baseline, train, result.store, len(label_set.labels), label_set.multi_label)
+    linear = baseline(rows, np.arange(len(train))) if folds is None else _out_of_fold(baseline, rows, folds)
+    if linear is None:
+        return scored
+    baselines = main.baselines | {"tfidf": score(result.truth[counted], linear[0])}
+    return replace(scored, main_metric=replace(main, baselines=baselines, tfidf_rows=linear[1]))
+
+
+def score_split(
     store: Store, scored: Evaluation, decisions: Decisions, cross_fitted: PredictionArrays | None, label_set: LabelSet
 ) -> SplitResult:
-    multi_label, labelled = label_set.multi_label, np.flatnonzero(store.labelled)
+    multi_label, rows = label_set.multi_label, np.flatnonzero(store.scored)
     served = postprocess(decisions, multi_label, scored.logits, scored.distances)
-    cross_fitted = cross_fitted or postprocess(
-        decisions, multi_label, scored.logits[labelled], scored.distances[labelled]
-    )
-    truth = store.targets(labelled, len(label_set.all_names)) >= POSITIVE
-    uncalibrated, metrics = to_scores(scored.logits[labelled], multi_label), dict(scored.metrics)
-    if labelled.size:
+    cross_fitted = cross_fitted or postprocess(decisions, multi_label, scored.logits[rows], scored.distances[rows])
+    truth = store.targets(rows, len(label_set.all_names)) >= POSITIVE
+    uncalibrated, metrics = to_scores(scored.logits[rows], multi_label), dict(scored.metrics)
+    if rows.size:
         if multi_label:
             metrics |= {f"{name}_untuned": metrics[name] for name in ("f1_macro", "f1_micro")}
             metrics |= f1_scores(truth, cross_fitted.chosen)
         metrics["calibration_error"] = calibration_error(reliability(cross_fitted.scores, truth, multi_label))
         if decisions.abstention:
             right = exact_match(truth, cross_fitted.chosen)[~cross_fitted.abstained]
-            metrics["answered"] = right.size / labelled.size
+            metrics["answered"] = right.size / rows.size
             metrics["answered_precision"] = float(right.mean()) if right.size else None
             if (unknown := _is_unknown(truth, len(label_set.labels))).any():
                 metrics["unknown_abstained"] = float(cross_fitted.abstained[unknown].mean())
-    return SplitResult(store, served, labelled, truth, cross_fitted, uncalibrated, metrics)
+    return SplitResult(store, served, rows, truth, cross_fitted, uncalibrated, metrics)
 
 
 def _is_unknown(truth: Mask, labels: int) -> Mask:
     return truth[:, labels:].sum(axis=1) > 0
 
 
+def _counted(result: SplitResult) -> Mask:
+    """For a model that may abstain, rows with unknown labels test only that, and are left out of the headline."""
+    known = ~result.unknown
+    return known if "unknown_abstained" in result.metrics and known.any() else np.ones_like(known)
+
+
 def _main_metric(
     split: str, result: SplitResult, train: Store | None, label_set: LabelSet, folds: Indices | None
 ) -> MainMetric:
-    """For a model that may abstain, rows with unknown labels test only that, and are left out here."""
-    counted = ~result.unknown
-    counted |= "unknown_abstained" not in result.metrics or not counted.any()
-    truth, chosen, rows = result.truth[counted], result.cross_fitted.chosen[counted], result.labelled[counted]
+    counted = _counted(result)
+    truth, chosen = result.truth[counted], result.cross_fitted.chosen[counted]
     labels, multi_label = len(label_set.labels), label_set.multi_label
     shares = train.label_totals(labels) / len(train) if train else truth[:, :labels].mean(axis=0)
-    baseline_scores = {"majority": score(truth, majority_baseline(shares, len(truth), multi_label))}
-    # After a stop signal there is no time for the slower baseline.
-    linear = None
-    if train and not stopping.requested():
-        baseline = partial(tfidf_baseline, train, result.store, labels, multi_label)
-        linear = baseline(rows, np.arange(len(train))) if folds is None else _out_of_fold(baseline, rows, folds)
-    if linear:
-        baseline_scores["tfidf"] = score(truth, linear[0])
     present = np.flatnonzero(truth.any(axis=0))
     return MainMetric(
         split=split,
         rows=len(truth),
         model=score(truth, chosen),
         interval=f1_interval(truth, chosen),
-        baselines=baseline_scores,
-        tfidf_rows=linear and linear[1],
+        baselines={"majority": score(truth, majority_baseline(shares, len(truth), multi_label))},
+        tfidf_rows=None,
         labels=len(present),
         absent_labels=labels - int((present < labels).sum()),
         folds=0 if folds is None else int(folds.max()) + 1,
@@ -206,68 +215,7 @@ def _out_of_fold(baseline: Callable[[Indices, Indices], Baseline], rows: Indices
     return np.concatenate([chosen for chosen, _ in parts])[np.argsort(np.argsort(own, kind="stable"))], parts[0][1]
 
 
-@dataclass(frozen=True)
-class LabelChanges:
-    kept: tuple[str, ...]
-    added: tuple[str, ...]
-    removed: tuple[str, ...]
-
-    @classmethod
-    def between(cls, earlier: Sequence[str], labels: Sequence[str]) -> "LabelChanges":
-        before, after = set(earlier), set(labels)
-        return cls(
-            kept=tuple(label for label in labels if label in before),
-            added=tuple(label for label in labels if label not in before),
-            removed=tuple(label for label in earlier if label not in after),
-        )
-
-    def __str__(self) -> str:
-        changes = [
-            f" {verb}: {names(each, 50)}." for verb, each in (("Added", self.added), ("Removed", self.removed)) if each
-        ]
-        kept = plural(len(self.kept), "label") if self.kept else "no label"
-        return f"The starting model's head is kept for {kept}.{''.join(changes)}"
-
-
-@dataclass(frozen=True)
-class LabelComparison:
-    label: str
-    support: int
-    earlier_f1: float | None  # None for a new label, or one with no rows
-    f1: float | None
-
-
-@dataclass(frozen=True)
-class Comparison:
-    rows: int  # on which the kept labels are compared
-    labels: list[LabelComparison]
-    earlier_f1_macro: float | None  # both over the labels that both models have
-    f1_macro: float | None
-
-
-def compare(earlier_labels: Sequence[str], earlier_chosen: Mask, val: SplitResult, label_set: LabelSet) -> Comparison:
-    position = {label: index for index, label in enumerate(earlier_labels)}
-    aligned = np.pad(earlier_chosen, ((0, 0), (0, 1)))[:, [position.get(label, -1) for label in label_set.labels]]
-    # The earlier model must give a row of a new class one of its own, which is no fault of it.
-    known = [label in position and label in label_set.labels for label in label_set.all_names]
-    shared_rows = val.truth[:, known].any(axis=1) | label_set.multi_label
-    before, after = (
-        label_metrics(val.truth[shared_rows], chosen[shared_rows]) for chosen in (aligned, val.cross_fitted.chosen)
-    )
-    rows = [
-        LabelComparison(
-            label, int(whole["support"] or 0), *((old["f1"], new["f1"]) if label in position else (None, whole["f1"]))
-        )
-        for label, old, new, whole in zip(
-            label_set.labels, before, after, label_metrics(val.truth, val.cross_fitted.chosen), strict=False
-        )
-    ]
-    shared = [(row.earlier_f1, row.f1) for row in rows if row.earlier_f1 is not None and row.f1 is not None]
-    means = [fmean(column) for column in zip(*shared, strict=True)] if shared else [None, None]
-    return Comparison(int(shared_rows.sum()), rows, means[0], means[1])
-
-
-def log_lines(scored: ClassifierMetrics, comparison: Comparison | None, state: TrainState) -> Iterator[str]:
+def log_lines(scored: ClassifierMetrics, state: TrainState) -> Iterator[str]:
     before, after = (scores.get("f1_macro") or 0.0 for scores in (state.start, state.saved_metrics))
     if state.history and state.best_epoch == 0:
         tuned = state.history[-1].val.get("f1_macro") or 0.0
@@ -279,9 +227,6 @@ def log_lines(scored: ClassifierMetrics, comparison: Comparison | None, state: T
         yield f"Warning: Fine-tuning lowered macro F1 from {before:.3f} to {after:.3f}. Lower lr, or set epochs to 0."
     if (val := scored.splits.get("val")) and len(val.store) < MIN_CALIBRATION_ROWS:
         yield f"Scores are not calibrated, because that needs at least {MIN_CALIBRATION_ROWS} validation rows."
-    if comparison and comparison.f1_macro is not None:
-        change = f"from {comparison.earlier_f1_macro:.3f} to {comparison.f1_macro:.3f}"
-        yield f"On the labels of both models, validation macro F1 went {change}."
     yield from score_lines(scored)
 
 
@@ -304,42 +249,19 @@ def score_lines(scored: ClassifierMetrics) -> Iterator[str]:
         yield f"The model answers {metrics['answered']:.1%} of the rows, and is right in {precision:.1%} of those."
         if precision < rule.target_precision - NOTABLE_SHORTFALL:
             yield f"Warning: That is short of target_precision, {rule.target_precision:g}. Add rows, or lower it."
-    if main_metric.unbeaten:
-        yield main_metric.sentence
-        yield (
-            f"Warning: THE MODEL DOES NOT BEAT THE BASELINE: {main_metric.against(main_metric.unbeaten)}. "
-            "Check the labels and the model's language, or add rows or epochs."
-        )
-    else:
-        yield f"{main_metric.sentence} That beats {main_metric.against(main_metric.baselines, 'and')}."
-
-
-def check_min_score(job: Job, main_metric: MainMetric | None) -> UserError | None:
-    least = job.settings.min_score
-    if least is None or main_metric is None or main_metric.model.f1_macro >= least:
-        return None
-    return UserError(
-        f"The model is below min_score, {least:g}. {main_metric.sentence} It is not saved; "
-        f"{job.outputs.results / 'report.html'} shows where it fails."
+    yield from verdict.score_lines(
+        main_metric.sentence, main_metric.standing, bool(main_metric.unbeaten), scored.missed
     )
 
 
-def compare_with_earlier(job: Job, scored: ClassifierMetrics, replica: Replica) -> Comparison | None:
-    """The earlier model reads the rows as it would in service, with its own length and thresholds."""
-    manifest, val = describe_saved(job.start.folder), scored.splits["val"]
-    if not (manifest and set(manifest.other_cols) <= set(job.settings.input_cols)):
+def below_min_score(least: float | None, main_metric: MainMetric | None) -> str | None:
+    if least is None:
         return None
-    examples, chosen = val.store.examples(), []
-    try:
-        earlier = load_torch_pipeline(job.start.folder, manifest, replica.device)
-        while block := list(islice(examples, 1024)):
-            if stopping.requested():
-                return None
-            chosen.append(earlier.predict_arrays(block)[0].chosen)
-    except Exception as error:  # it may lack its tokenizer, or memory; no comparison is worth the new model
-        log(f"Warning: The starting model is not compared: {first_line(error).removeprefix('Error: ')}.")
+    if main_metric is None:
+        return verdict.no_score(least)
+    if main_metric.model.f1_macro >= least:
         return None
-    return compare(manifest.labels, np.concatenate(chosen), val, scored.label_set)
+    return f"The model is below min_score, {least:g}. {main_metric.sentence}"
 
 
 def majority_baseline(shares: Matrix, rows: int, multi_label: bool) -> Mask:
@@ -357,7 +279,7 @@ def tfidf_baseline(
     truth = train.targets(sample, labels) >= POSITIVE
     weights, biases = np.zeros((features.shape[1], labels)), np.where(truth[0], np.inf, -np.inf)
     for label in np.flatnonzero(truth.any(axis=0) & ~truth.all(axis=0)):
-        machine = LinearSVC(class_weight="balanced" if multi_label else None, random_state=0, tol=1e-2)
+        machine = LinearSVC(class_weight="balanced", random_state=0, tol=1e-2)
         machine.fit(features, truth[:, label])
         weights[:, label], biases[label] = machine.coef_[0], machine.intercept_[0]
 

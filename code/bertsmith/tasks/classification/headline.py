@@ -8,6 +8,7 @@ from bertsmith.errors import names, plural, quote
 from bertsmith.report import Concern, Headline, ReportData
 from bertsmith.tasks.classification.evaluate import NOTABLE_SHORTFALL, ClassifierMetrics
 from bertsmith.tasks.classification.metrics import SIGNIFICANCE, Against, MainMetric
+from bertsmith.tasks.verdict import left_out, rejected
 
 WIDE_INTERVAL = 0.15  # of macro F1
 GOOD_F1 = 0.9
@@ -66,14 +67,8 @@ def _evidence(report: ReportData, main: MainMetric) -> str:
         basis = f"the {rows} of {report.title}"
     exact = binomtest(round(main.model.accuracy * main.rows), main.rows).proportion_ci()
     warnings = f" See also the {plural(len(report.warnings), 'data warning')} below." * bool(report.warnings)
-    forecast = f" On new texts like those, expect {exact.low:.0%} to {exact.high:.0%}."
-    return f"That rests on {basis}.{forecast * (not _rows_trained_on(report, main))}{warnings}"
-
-
-def _rows_trained_on(report: ReportData, main: MainMetric) -> int:
-    """0 if they are too few to matter. A short text, such as "thanks", turns up again by chance."""
-    rows: int = report.summary.get("trained_on_rows", 0)
-    return rows if rows >= NOTABLE_SHARE * main.rows else 0
+    forecast = f"On new texts like those, expect {exact.low:.0%} to {exact.high:.0%}."
+    return f"That rests on {basis}.{left_out(report, main.split)} {forecast}{warnings}"
 
 
 def _concerns(
@@ -81,10 +76,10 @@ def _concerns(
 ) -> Iterator[Concern]:
     """The gravest first."""
     decisions, per_label = metrics.decisions, metrics.per_label()
-    if not report.is_saved:
-        outcome = ", and was not saved" * report.is_training
-        sentence = f"The model is below min_score, {report.settings['min_score']:g}{outcome}."
-        yield Concern("bad", sentence, _improvement(metrics, main, False))
+    if report.rejection:
+        yield rejected(report, _improvement(metrics, main, False))
+    if missed := metrics.missed:
+        yield missed
     if main.unbeaten:
         fix = "Check that the labels are right and that the model knows the texts' language. Then add rows."
         yield Concern("bad", f"Warning: the model does not beat {main.against(main.unbeaten)}.", fix)
@@ -105,9 +100,6 @@ def _concerns(
             yield Concern("bad", sentence, f"Until it can, it never gives such a label. {lower}")
         if short := [label for label, row in per_label.items() if _is_short(row["precision"], row["predicted"], least)]:
             yield Concern("doubtful", f"Precision is below its target of {least:.1%} for {names(short, 6)}.", lower)
-    if seen := _rows_trained_on(report, main):
-        sentence = f"The score is too high, because the model was trained on {seen:,} of these rows."
-        yield Concern("doubtful", sentence, "Score it on rows that it has not seen.")
     result = metrics.splits[main.split]
     if (share := (result.unknown & ~result.cross_fitted.abstained).mean()) >= NOTABLE_SHARE:
         unknown = names(metrics.label_set.unseen, 6)

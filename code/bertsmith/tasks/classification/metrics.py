@@ -16,6 +16,8 @@ from bertsmith.data.table import Indices, Mask, Matrix
 from bertsmith.errors import plural
 from bertsmith.job import Metrics
 from bertsmith.tasks.classification.postprocessing import THRESHOLD, to_scores
+from bertsmith.tasks.comparing import describe_lacks
+from bertsmith.tasks.verdict import standing
 
 RESAMPLES = 1000
 SIGNIFICANCE = 0.05  # one-sided
@@ -26,26 +28,26 @@ FBETA_THRESHOLD = 0.3
 BETA = 2
 
 
-def measure(label_set: LabelSet, store: Store, logits: Matrix, format_version: int) -> Metrics:
-    """On those of the store's rows that have labels."""
-    labelled = np.flatnonzero(store.labelled)
+def measure(label_set: LabelSet, store: Store, logits: Matrix) -> Metrics:
+    """On those of the store's rows that are scored."""
+    rows = np.flatnonzero(store.scored)
     compute = multi_label_metrics if label_set.multi_label else single_label_metrics
-    targets = store.targets(labelled, len(label_set.all_names))
-    return compute(logits[labelled], targets, format_version) if labelled.size else {}
+    targets = store.targets(rows, len(label_set.all_names))
+    return compute(logits[rows], targets) if rows.size else {}
 
 
-def single_label_metrics(logits: Matrix, targets: Matrix, format_version: int = 2) -> Metrics:
+def single_label_metrics(logits: Matrix, targets: Matrix) -> Metrics:
     truth, predicted = targets.argmax(axis=1), logits.argmax(axis=1)
     known = np.flatnonzero(truth < logits.shape[1])
     losses = -log_softmax(logits.astype(np.float64), axis=1)[known, truth[known]]
     return {
         "loss": float(losses.mean()) if known.size else None,
         "accuracy": float((truth == predicted).mean()),
-        **f1_scores(targets >= POSITIVE, np.arange(logits.shape[1]) == predicted[:, None], format_version),
+        **f1_scores(targets >= POSITIVE, np.arange(logits.shape[1]) == predicted[:, None]),
     }
 
 
-def multi_label_metrics(logits: Matrix, targets: Matrix, format_version: int = 2) -> Metrics:
+def multi_label_metrics(logits: Matrix, targets: Matrix) -> Metrics:
     from sklearn.metrics import roc_auc_score  # a second of imports, which prediction can do without
 
     logits = logits.astype(np.float64)
@@ -59,18 +61,18 @@ def multi_label_metrics(logits: Matrix, targets: Matrix, format_version: int = 2
     both_kinds = truth.any() and not truth.all()
     return {
         "loss": float(losses.mean()),
-        **f1_scores(truth, predicted, format_version),
+        **f1_scores(truth, predicted),
         "accuracy_thresh": float((truth == predicted).mean()),
         "roc_auc": float(roc_auc_score(truth.ravel(), scores.ravel())) if both_kinds else None,
         "fbeta": float(((1 + BETA**2) * row_hits / np.maximum(row_claims, 1)).mean()),
     }
 
 
-def f1_scores(truth: Mask, chosen: Mask, format_version: int = 2) -> Metrics:
-    """Macro F1 is over the labels that these rows have. Format 1 also counted those that were only predicted."""
+def f1_scores(truth: Mask, chosen: Mask) -> Metrics:
+    """Macro F1 is over the labels that these rows have."""
     chosen = widened(chosen, truth)
     hits, claims = (truth & chosen).sum(axis=0), truth.sum(axis=0) + chosen.sum(axis=0)
-    in_play = claims > 0 if format_version == 1 else truth.any(axis=0)
+    in_play = truth.any(axis=0)
     return {
         "f1_macro": float((2 * hits[in_play] / claims[in_play]).mean()) if in_play.any() else None,
         "f1_micro": float(2 * hits.sum() / claims.sum()) if claims.any() else None,
@@ -139,6 +141,10 @@ class MainMetric:
         sentence = f"Macro F1 is {self.model.f1_macro:.3f} (95% interval {low:.3f} to {high:.3f}) on {rows}."
         return sentence + over * bool(self.absent_labels)
 
+    @property
+    def standing(self) -> str:
+        return standing(list(self.baselines), self.unbeaten, self.within_noise, self.against)
+
     def against(self, names: Iterable[str], conjunction: str = "or") -> str:
         return f" {conjunction} ".join(
             f"{BASELINE_NAMES[name]} ({self.baselines[name].f1_macro:.3f})" for name in names
@@ -150,7 +156,7 @@ class Against:
     """metrics.json stores these fields under `against`."""
 
     model: str
-    rows: int  # that both models can read
+    rows: int  # that both models can read and know the label of, and neither was trained on
     score: Score  # the other model's
     own_score: Score  # on the same rows, which need not be those of the headline
     difference: float  # in macro F1, in favour of the model under evaluation
@@ -158,17 +164,20 @@ class Against:
     changed: int
     fixed: int  # wrong under the other model, and right under this one
     broken: int
+    own_lacks: list[str]  # the labels that only the other model has, which are not compared
+    other_lacks: list[str]
 
     @property
     def sentence(self) -> str:
         low, high = self.interval
         verdict = "better than" if low > 0 else "worse than" if high < 0 else "not clearly different from"
+        lacks = describe_lacks(self.model, self.own_lacks, self.other_lacks)
         if not self.changed:
-            return f"It gives the same answers as {self.model}, on all {plural(self.rows, 'row')}."
+            return f"It gives the same answers as {self.model}, on all {plural(self.rows, 'row')}.{lacks}"
         return (
             f"It is {verdict} {self.model}: macro F1 differs by {self.difference:+.3f} (95% interval {low:+.3f} to "
             f"{high:+.3f}). Answers differ in {plural(self.changed, 'row')}. Only this model is right in "
-            f"{self.fixed:,} of those, and only the other in {self.broken:,}."
+            f"{self.fixed:,} of those, and only the other in {self.broken:,}.{lacks}"
         )
 
 

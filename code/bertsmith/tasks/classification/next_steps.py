@@ -38,7 +38,7 @@ def write_suspect_labels(path: Path, val: SplitResult, label_set: LabelSet) -> N
     order = np.argsort(probability, kind="stable")[:MAX_SUSPECTS]
 
     def records() -> Iterator[Cells]:
-        for index, source in zip(order, val.store.records(val.labelled[order]), strict=True):
+        for index, source in zip(order, val.store.records(val.scored[order]), strict=True):
             given, predicted = (_cell(chosen[index], label_set) for chosen in (val.truth, predictions.chosen))
             yield _source(source) | {
                 "label": given,

@@ -148,7 +148,7 @@ def confident_mistakes(splits: Sequence[SplitResult], label_set: LabelSet, expla
         found += [(float(confidence[index]), result, index) for index in worst if confidence[index] >= CONFIDENT]
 
     def described(confidence: float, result: SplitResult, index: int) -> Mistake:
-        row, truth, chosen = result.labelled[[index]], result.truth[index], result.cross_fitted.chosen[index]
+        row, truth, chosen = result.scored[[index]], result.truth[index], result.cross_fitted.chosen[index]
         (record,), (example,) = result.store.records(row), result.store.examples(row)
         pieces = _marked(example, partial(explain, labels=chosen & ~truth[: len(chosen)]))
         return Mistake(

@@ -1,8 +1,7 @@
 """Training a single- or multi-label classifier."""
 
-import shutil
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -17,14 +16,13 @@ from bertsmith.data.store import Features, Store
 from bertsmith.data.table import Indices, Mask, Matrix
 from bertsmith.distributed import Replica
 from bertsmith.errors import UserError, plural
-from bertsmith.files import REPORT, SUSPECT_LABELS, TO_LABEL, TRAINED_ROWS
+from bertsmith.files import SUSPECT_LABELS, TEST_RESULT, TO_LABEL, VAL_PREDICTIONS
 from bertsmith.job import Job, Metrics, TrainState
 from bertsmith.models.classifier import Classifier, compute_features, compute_logits, output_layer, save_columns
 from bertsmith.models.config import load_tokenizer
 from bertsmith.models.manifest import Manifest
 from bertsmith.models.packed.kernels import PackedOptions
 from bertsmith.models.pooling import is_mean_pooled
-from bertsmith.report import ReportData
 from bertsmith.settings.schema import LITTLE_DATA
 from bertsmith.tasks.base import Autocast, Evaluation, Results, is_best_so_far
 from bertsmith.tasks.classification.calibration import (
@@ -36,14 +34,14 @@ from bertsmith.tasks.classification.calibration import (
 from bertsmith.tasks.classification.dataset import LABEL_TEXTS, MAX_UNLABELLED, UNLABELLED
 from bertsmith.tasks.classification.evaluate import (
     ClassifierMetrics,
-    LabelChanges,
+    below_min_score,
     calibrate_and_score,
-    check_min_score,
-    compare_with_earlier,
     log_lines,
+    score_split,
+    with_tfidf,
 )
-from bertsmith.tasks.classification.explain import Explain, Span, explain
-from bertsmith.tasks.classification.export import export_classifier
+from bertsmith.tasks.classification.explain import Span, explain
+from bertsmith.tasks.classification.export import export_classifier, quantize_classifier
 from bertsmith.tasks.classification.label_set import write_label_file
 from bertsmith.tasks.classification.metrics import f1_scores, is_clearly_better, measure
 from bertsmith.tasks.classification.model import (
@@ -58,8 +56,10 @@ from bertsmith.tasks.classification.next_steps import Unlabelled, write_suspect_
 from bertsmith.tasks.classification.postprocessing import drift_reference, postprocess, to_scores
 from bertsmith.tasks.classification.probe import LinearProbe
 from bertsmith.tasks.classification.report import write_card, write_predictions, write_report, write_test_result
+from bertsmith.tasks.classification.retraining import Comparison, LabelChanges, compare_with_earlier
 from bertsmith.tasks.export import export_examples
 from bertsmith.tasks.health import COLLAPSED, is_flat, require_finite, require_moderate, sample_rows, spread
+from bertsmith.tasks.retraining import CONTEST, Contest, contest_rows, earlier_model
 
 SATURATED_LOGIT = 15
 
@@ -78,6 +78,7 @@ class ClassificationTask:
         self._uses_probe = job.settings.head_init == "probe" and output_layer(loaded.model) is not None
         self._new_labels = [index for index, label in enumerate(labels) if label not in loaded.kept_labels]
         self._changes = LabelChanges.between(loaded.earlier_labels, labels) if loaded.earlier_labels else None
+        self._earlier = earlier_model(job.start, "classification") if self._changes and self._changes.kept else None
         self._centroids: Centroids | None = None
         self._unlabelled: list[Unlabelled] = []
         self.starts_at_random = not (loaded.kept_labels or self._uses_probe)
@@ -126,7 +127,7 @@ class ClassificationTask:
 
     def score(self, store: Store, logits: Matrix, distances: Matrix) -> Evaluation:
         require_finite(logits)
-        return Evaluation(measure(self._label_set, store, logits, self._job.format_version), logits, distances)
+        return Evaluation(measure(self._label_set, store, logits), logits, distances)
 
     def tuned_metrics(self, store: Store, evaluation: Evaluation) -> Metrics:
         targets = store.targets(np.arange(len(store)), len(self._label_set.all_names))
@@ -170,6 +171,8 @@ class ClassificationTask:
             evaluations["val"] = self.evaluate(network, self._stores["val"], centroids)
         if "test" in self._stores:
             evaluations["test"] = self.evaluate(network, self._stores["test"], centroids)
+        if self._earlier:
+            evaluations[CONTEST] = contest_rows(self, network, self._stores, evaluations)
         stores = filter(None, [self._extra(UNLABELLED), self._stores.get("test")])
         self._unlabelled = [self._read_unlabelled(network, store) for store in stores if not store.labelled.all()]
         self._centroids = centroids
@@ -193,31 +196,54 @@ class ClassificationTask:
     def _extra(self, name: str) -> Store | None:
         return Store(path) if (path := self._job.prepared.extras.get(name)) else None
 
-    def summarize(
-        self, network: Classifier, evaluations: Mapping[str, Evaluation], state: TrainState, finished: bool
-    ) -> Results:
-        job, changes, comparison = self._job, self._changes, None
-        scored = calibrate_and_score(self._label_set, self._stores, evaluations, job.settings)
-        if changes and changes.kept and "val" in evaluations and not stopping.requested():
-            comparison = compare_with_earlier(job, scored, self._replica)
-        labels = {"labels": self._label_set.labels, "multi_label": self._label_set.multi_label}
-        val = (scored.splits["val"], evaluations["val"]) if "val" in evaluations else None
-        reference = val and drift_reference(val[0].served, self._label_set.multi_label)
-        examples = export_examples(self._stores["train"])
-        return Results(
-            summary={
-                **scored.summary(["val", "test"]),
-                "pooling": "mean" if is_mean_pooled(self.loaded.model.config) else "first",
-                "label_changes": changes and asdict(changes),
-                "earlier_model": comparison and asdict(comparison),
-            },
-            write_results=partial(_write_results, scored, self._unlabelled, partial(self._explain, network)),
-            write_model_files=partial(self._write_model_files, network, scored),
-            manifest=labels | {"label_ids": self._label_set.ids, "decisions": scored.decisions, "reference": reference},
-            export_onnx=partial(export_classifier, examples=examples, quantize=job.settings.quantize, val=val),
-            log_lines=list(log_lines(scored, comparison, state)),
-            failure=check_min_score(job, scored.main_metric) if finished else None,
+    def summarize(self, network: Classifier, evaluations: Mapping[str, Evaluation], state: TrainState) -> Results:
+        job, label_set = self._job, self._label_set
+        splits = {split: each for split, each in evaluations.items() if split != CONTEST}
+        scored = calibrate_and_score(label_set, self._stores, splits, job.settings)
+        contest, comparison = self._compare_with_earlier(scored, evaluations.get(CONTEST)) or (None, None)
+        val = (scored.splits["val"], splits["val"]) if "val" in splits else None
+        manifest = {
+            "labels": label_set.labels,
+            "multi_label": label_set.multi_label,
+            "label_ids": label_set.ids,
+            "decisions": scored.decisions,
+            "reference": val and drift_reference(val[0].served, label_set.multi_label),
+        }
+        explain = partial(self._explain, network)
+
+        def results_of(scored: ClassifierMetrics) -> Results:
+            return Results(
+                summary={
+                    **scored.summary(["val", "test"]),
+                    "pooling": "mean" if is_mean_pooled(self.loaded.model.config) else "first",
+                    "label_changes": self._changes and asdict(self._changes),
+                    "earlier_model": comparison and asdict(comparison),
+                },
+                log_lines=[*([contest.sentence] if contest else []), *log_lines(scored, state)],
+                rejection=below_min_score(job.settings.min_score, scored.main_metric)
+                or (contest.rejection if contest else None),
+                manifest=manifest,
+                write_model_files=partial(self._write_model_files, network),
+                export_onnx=partial(export_classifier, examples=export_examples(self._stores["train"])),
+                quantize=partial(quantize_classifier, val=val) if job.settings.quantize else None,
+                write_card=partial(write_card, metrics=scored),
+                write_predictions=partial(_write_predictions, scored, self._unlabelled),
+                write_report=partial(
+                    write_report, metrics=scored, explain=explain, has_unlabelled=bool(self._unlabelled)
+                ),
+            )
+
+        return replace(
+            results_of(scored), with_baselines=lambda: results_of(with_tfidf(scored, self._stores["train"], splits))
         )
+
+    def _compare_with_earlier(
+        self, scored: ClassifierMetrics, rows: Evaluation | None
+    ) -> tuple[Contest, Comparison] | None:
+        if not (self._earlier and rows and rows.store):
+            return None
+        result = scored.splits.get("val") or score_split(rows.store, rows, scored.decisions, None, self._label_set)
+        return compare_with_earlier(self._job, self._earlier, result, self._label_set, self._replica.device)
 
     @cached_property
     def _featurize(self) -> Featurizer:
@@ -234,28 +260,21 @@ class ClassificationTask:
         manifest = Manifest(**dict(self._job.prepared.feature_config), multi_label=self._label_set.multi_label)
         return [] if stopping.requested() else explain(manifest, self._featurize, logits_of, example, labels)
 
-    def _write_model_files(
-        self, network: Classifier, scored: ClassifierMetrics, folder: Path, report: ReportData
-    ) -> None:
-        write_label_file(folder / "labels.csv", scored.label_set.labels)
-        write_card(folder / "model_out/README.md", report, scored)
+    def _write_model_files(self, network: Classifier, folder: Path) -> None:
+        write_label_file(folder / "labels.csv", self._label_set.labels)
         save_columns(folder, network)
-        shutil.copyfile(self._job.prepared.extras[TRAINED_ROWS], folder / TRAINED_ROWS)
         if self._centroids:
             save_centroids(folder, self._centroids)
 
 
-def _write_results(
-    scored: ClassifierMetrics, unlabelled: list[Unlabelled], explain: Explain, folder: Path, report: ReportData
-) -> None:
-    write_report(folder / REPORT, report, scored, explain, has_unlabelled=bool(unlabelled))
+def _write_predictions(scored: ClassifierMetrics, unlabelled: list[Unlabelled], folder: Path) -> None:
     if val := scored.splits.get("val"):
-        write_predictions(folder / "val_predictions.csv", val.store, val.served, scored.label_set)
+        write_predictions(folder / VAL_PREDICTIONS, val.store, val.served, scored.label_set)
         write_suspect_labels(folder / SUSPECT_LABELS, val, scored.label_set)
     if unlabelled:
         write_to_label(folder / TO_LABEL, unlabelled, scored.decisions, scored.label_set)
     if test := scored.splits.get("test"):
-        write_test_result(folder / "test_result.csv", test.store, test.served, scored.label_set)
+        write_test_result(folder / TEST_RESULT, test.store, test.served, scored.label_set)
 
 
 def sample_logits(classifier: Classifier, train: Store, replica: Replica) -> Matrix:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -30,6 +30,7 @@ TEMPLATES = Path(__file__).with_name("templates")
 VALIDATION = -1  # in place of an epoch, so that its masks never change
 SAMPLE_ROWS = 4
 MAX_LOSS_INCREASE = 2.0  # a loss this far above the start's, in nats, on rows that were trained on
+CLEARLY_WORSE = 1.1  # times the start's perplexity
 MASKED_SHARE, SWAPPED_SHARE = 0.8, 0.1  # of the targets, as in BERT; the rest stay as they are
 
 
@@ -133,15 +134,17 @@ class LanguageModelTask:
         test = self._stores.get("test")
         return ({"val": val} if val else {}) | ({"test": self.evaluate(network, test)} if test else {})
 
-    def summarize(
-        self, network: Any, evaluations: Mapping[str, Evaluation], state: TrainState, finished: bool
-    ) -> Results:
+    def summarize(self, network: Any, evaluations: Mapping[str, Evaluation], state: TrainState) -> Results:
         summary = {split: evaluations[split].metrics if split in evaluations else {} for split in ("val", "test")}
-        before, after, lines = state.start.get("perplexity"), summary["val"].get("perplexity"), []
-        if before and after and state.steps:
-            change = f"Validation perplexity went from {before:,.2f} to {after:,.2f}."
-            lines.append(change if after < before else f"Warning: {change} Lower lr or epochs.")
-        return Results(summary, _write_report, _write_card, log_lines=lines)
+        results = Results(summary=summary, write_card=_write_card, write_report=_write_report)
+        before, after = state.start.get("perplexity"), summary["val"].get("perplexity")
+        if not (before and after and state.steps):
+            return results
+        change = f"Validation perplexity went from {before:,.2f} to {after:,.2f}."
+        if after > CLEARLY_WORSE * before:
+            rejection = f"The model is clearly worse than the one that it started from. {change} Lower lr or epochs."
+            return replace(results, rejection=rejection)
+        return replace(results, log_lines=[change if after < before else f"Warning: {change} Lower lr or epochs."])
 
     def _token_losses(self, model: nn.Module, store: Store, rows: Indices, epoch: int) -> tuple[Tensor, list[int]]:
         """Also returns how many belong to each row."""
@@ -169,10 +172,10 @@ class LanguageModelTask:
         return loss / count
 
 
-def _write_report(folder: Path, report: ReportData) -> None:
+def _write_report(path: Path, report: ReportData) -> None:
     curves = learning_curves(report, "Validation perplexity", {"perplexity": "perplexity"})
-    write_page(folder / "report.html", TEMPLATES / "report.html", report, curves=curves)
+    write_page(path, TEMPLATES / "report.html", report, curves=curves)
 
 
-def _write_card(folder: Path, report: ReportData) -> None:
-    write_page(folder / "model_out/README.md", TEMPLATES / "card.md", report)
+def _write_card(path: Path, report: ReportData) -> None:
+    write_page(path, TEMPLATES / "card.md", report)

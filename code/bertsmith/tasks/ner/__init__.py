@@ -22,6 +22,7 @@ from bertsmith.settings.schema import MAX_WINDOWS, Settings
 from bertsmith.tasks.base import Dataset, Pipeline, Prediction, Results, StoredModel, Task, TaskSpec, check_folds
 from bertsmith.tasks.ner.columns import read_part
 from bertsmith.tasks.ner.pipeline import load_onnx_pipeline
+from bertsmith.tasks.retraining import check_starting_model
 
 MODEL_CLASS = ModelClass(
     auto_class="AutoModelForTokenClassification",
@@ -121,6 +122,7 @@ SPEC = TaskSpec(
     data_defaults=_data_defaults,
     lr_scale=2.0,
     check_settings=_check_settings,
+    check_model=check_starting_model,
     read=_read,
     read_part=read_part,
     load_task=_load_task,

@@ -19,6 +19,7 @@ from bertsmith.data.rows import LabelSet, Rows
 from bertsmith.data.sources import find_file
 from bertsmith.data.store import Store
 from bertsmith.data.table import FileFormat, Indices, Mask, Table, fault_in_rows
+from bertsmith.data.tags import labels_of
 from bertsmith.errors import Findings, UserError, listing, names, quote, suggestion
 from bertsmith.files import Inputs
 from bertsmith.models.source import ModelSource
@@ -26,19 +27,19 @@ from bertsmith.settings.schema import DEFAULT_EPOCHS, Settings
 from bertsmith.tasks.base import StoredModel, Tokenized
 from bertsmith.tasks.labelled import (
     RowLabels,
-    count_trained_on,
     make_rows,
     read_labelled,
     read_to_score,
     require_labelled,
     tokenize_splits,
-    with_validation,
 )
 from bertsmith.tasks.ner import require_offsets
 from bertsmith.tasks.ner.annotations import Entity, read_entities
 from bertsmith.tasks.ner.columns import read_part, read_structure
 from bertsmith.tasks.ner.featurizer import WordFeaturizer, words_of
 from bertsmith.tasks.ner.words import WORD, find_all, is_inside_word
+from bertsmith.tasks.partition import mark_repeats, partition_rows
+from bertsmith.tasks.retraining import check_labels_stay, earlier_model
 
 ENTITIES = "entities"  # in Rows.lists and in the store: each one's start, end, and index in LabelSet.all_names
 MAX_TYPES = 1000
@@ -53,6 +54,7 @@ class EntityDataset:
     label_set: LabelSet
     splits: Mapping[str, Rows]
     training_format: FileFormat
+    listed_types: Sequence[str] | None  # those of label_file
 
     def language(self) -> str | None:
         return detect_language(self.splits["train"].texts) if self.splits["train"] else None
@@ -71,8 +73,10 @@ class EntityDataset:
         findings: Findings,
     ) -> Tokenized:
         require_offsets(tokenizer, model.title)
-        partition, train = with_validation(self.splits, settings, model, findings), self.splits["train"]
-        val = self.splits.get("val") or train.keep(partition.scored)
+        check_labels_stay(earlier_model(model, "ner"), self.label_set.labels, self.listed_types, findings)
+        learns = settings.epochs != 0 or bool(settings.max_steps)
+        partition, train = partition_rows(self.splits, settings, model, findings, learns), self.splits["train"]
+        val = partition.splits.get("val") or train.keep(partition.scored)
         if len(val) and (absent := [label for label, count in _counts(val, self.label_set).items() if not count]):
             findings.warn(f"No validation row has {names(absent, 20)}, so the score does not measure that.", val.name)
         if by_subword := _often_cuts_words(train):
@@ -122,10 +126,11 @@ def read_dataset(settings: Settings, inputs: Inputs, findings: Findings) -> Enti
         findings.error_of_all_rows(message, tables["train"].name)
     _check_types(splits, label_set, findings)
     check_texts(splits, findings)
-    return EntityDataset(label_set, splits, tables["train"].format)
+    listed_types = labels_of(tuple(tag_names())) if settings.label_file else None
+    return EntityDataset(label_set, splits, tables["train"].format, listed_types)
 
 
-def read_for_evaluation(model: StoredModel, findings: Findings) -> tuple[tuple[LabelSet, Rows], int]:
+def read_for_evaluation(model: StoredModel, findings: Findings) -> tuple[LabelSet, Rows]:
     table, labels = read_to_score(model, findings, read_part), model.manifest.labels
     entities = _entities(
         table, model.settings, partial(_read_tag_names, model.settings, model.inputs, findings), findings
@@ -137,7 +142,7 @@ def read_for_evaluation(model: StoredModel, findings: Findings) -> tuple[tuple[L
         message = f"The entity types are {names(sorted(found), 5)}, but the model's are {names(labels, 5)}."
         raise UserError(f"{message} Check the model and label_col.", table.name)
     _check_unseen(rows, label_set, findings)
-    return (label_set, rows), count_trained_on(model, rows, findings)
+    return label_set, mark_repeats(model, rows, findings)
 
 
 def entities_of(store: Store, rows: Indices) -> list[Indices]:
@@ -246,6 +251,8 @@ def _check_tokens(store: Store, findings: Findings) -> None:
                     found.setdefault(record["file"], []).append((record["row"], example))
                     break
     for file, each in found.items():
-        cause = f"A span, such as {quote(each[0][1])}, cuts through one of the model's tokens, a link or an @handle,"
+        cause = "A span cuts through one of the model's tokens, a link or an @handle,"
         fix = "The model can only mark whole tokens, so it misses these. Another model's tokenizer may fit better."
-        findings.warnings.append(fault_in_rows(file, [number for number, _ in each], cause, fix))
+        findings.warnings.append(
+            fault_in_rows(file, [number for number, _ in each], cause, fix, f"The first is {quote(each[0][1])}.")
+        )

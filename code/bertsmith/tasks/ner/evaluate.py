@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -54,23 +54,25 @@ class Answers:
     names: tuple[str, ...]
 
     @cached_property
-    def labelled(self) -> Indices:
-        return np.flatnonzero(self.store.labelled)
+    def scored(self) -> Indices:
+        return np.flatnonzero(self.store.scored)
 
     @cached_property
     def pairs(self) -> list[tuple[set[Span], set[Span]]]:
-        """The true entities and the found ones, of each labelled row."""
-        truths = (each.tolist() for each in entities_of(self.store, self.labelled))
+        """The true entities and the found ones, of each scored row."""
+        truths = (each.tolist() for each in entities_of(self.store, self.scored))
         return [
             ({(start, end, label) for start, end, label in truth}, {each[:3] for each in self.found[row]})
-            for row, truth in zip(self.labelled, truths, strict=True)
+            for row, truth in zip(self.scored, truths, strict=True)
         ]
 
     @property
     def sums(self) -> Matrix:
-        return np.array([(2 * len(true & found), len(true) + len(found)) for true, found in self.pairs], float).reshape(
-            -1, 2
-        )
+        return _sums(self.pairs)
+
+    def sums_of_labels(self, labels: Collection[str]) -> Matrix:
+        kept = {at for at, name in enumerate(self.names) if name in labels}
+        return _sums([[{span for span in spans if span[2] in kept} for spans in pair] for pair in self.pairs])
 
     def per_label(self) -> dict[str, dict[str, Any]]:
         """Of the types that are in the rows or in the answers."""
@@ -112,7 +114,11 @@ class Answers:
                 "predicted": cell(self.found[row]),
             }
 
-        return SplitResult(self.store, self.metrics(), self.sums, cells)
+        return SplitResult(self.store, self.metrics(), self.sums, cells, sums_of_labels=self.sums_of_labels)
+
+
+def _sums(pairs: Sequence[Sequence[set[Span]]]) -> Matrix:
+    return np.array([(2 * len(true & found), len(true) + len(found)) for true, found in pairs], float).reshape(-1, 2)
 
 
 def _ratios(hits: int, support: int, given: int) -> Metrics:
@@ -150,7 +156,7 @@ def score_splits(
         splits[split] = replace(splits[split], metrics=each.metrics | splits[split].metrics, folds=each.folds)
 
     def baselines(result: SplitResult) -> dict[str, SplitResult]:
-        if train is None or stopping.requested():
+        if train is None:
             return {}
         found = baseline_answers(partial(_look_up, train, result.store), train, result)
         return {"dictionary": Answers(result.store, found, label_set.all_names).result()}
@@ -208,7 +214,7 @@ def _mistakes(answers: Answers) -> Iterator[dict[str, Any]]:
     """The rows with the most, each around its first."""
     errors = F1.errors(answers.sums)
     worst = [index for index in np.argsort(-errors, kind="stable")[:SHOWN_ROWS] if errors[index]]
-    for index, record in zip(worst, answers.store.records(answers.labelled[worst]), strict=True):
+    for index, record in zip(worst, answers.store.records(answers.scored[worst]), strict=True):
         (true, found), text = answers.pairs[index], record["text"]
         start = max(0, min(true ^ found)[0] - CONTEXT) if len(text) > SHOWN_CHARACTERS else 0
         pieces = partial(_pieces, text, start, start + SHOWN_CHARACTERS, true & found, answers.names)

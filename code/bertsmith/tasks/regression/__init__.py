@@ -16,6 +16,7 @@ from bertsmith.models.manifest import Manifest
 from bertsmith.settings.schema import Settings
 from bertsmith.tasks.base import Dataset, Pipeline, Results, StoredModel, Task, TaskSpec, check_folds
 from bertsmith.tasks.regression import pipeline
+from bertsmith.tasks.retraining import check_starting_model
 
 MODEL_CLASS = ModelClass(
     auto_class="AutoModelForSequenceClassification",
@@ -68,6 +69,7 @@ SPEC = TaskSpec(
     ),
     data_defaults=_data_defaults,
     check_settings=check_folds,
+    check_model=check_starting_model,
     read=_read,
     load_task=_load_task,
     load_pipeline=_load_pipeline,

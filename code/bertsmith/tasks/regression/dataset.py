@@ -15,13 +15,12 @@ from bertsmith.models.source import ModelSource
 from bertsmith.settings.schema import Settings
 from bertsmith.tasks.base import StoredModel, Tokenized
 from bertsmith.tasks.labelled import (
-    count_trained_on,
     read_labelled,
     read_to_score,
     require_labelled,
     tokenize_splits,
-    with_validation,
 )
+from bertsmith.tasks.partition import mark_repeats, partition_rows
 from bertsmith.tasks.regression.values import check_values, read_values
 
 MIN_INTERVAL_ROWS = 9  # the largest of fewer errors is exceeded by more than a tenth of new rows
@@ -48,7 +47,7 @@ class RegressionDataset:
         scratch: Path,
         findings: Findings,
     ) -> Tokenized:
-        partition = with_validation(self.splits, settings, model, findings)
+        partition = partition_rows(self.splits, settings, model, findings)
         if partition.val_rows < MIN_INTERVAL_ROWS:
             findings.warn(
                 f"The 90% interval needs at least {MIN_INTERVAL_ROWS} validation rows, and there are "
@@ -76,7 +75,7 @@ def read_dataset(settings: Settings, inputs: Inputs, findings: Findings) -> Regr
     return RegressionDataset(splits, tables["train"].format)
 
 
-def read_for_evaluation(model: StoredModel, findings: Findings) -> tuple[Rows, int]:
+def read_for_evaluation(model: StoredModel, findings: Findings) -> Rows:
     rows = read_values({"test": read_to_score(model, findings)}, model.settings, findings)["test"]
     require_labelled(rows, findings)
-    return rows, count_trained_on(model, rows, findings)
+    return mark_repeats(model, rows, findings)

@@ -10,12 +10,11 @@ import numpy as np
 from scipy.stats import rankdata
 from sklearn.linear_model import Ridge
 
-from bertsmith import stopping
 from bertsmith.data.rows import Rows
 from bertsmith.data.store import Store, write_store
 from bertsmith.data.table import Indices, Matrix
 from bertsmith.distributed import usable_device
-from bertsmith.errors import not_finite, quote
+from bertsmith.errors import quote
 from bertsmith.job import Metrics
 from bertsmith.report import format_number, scatter_chart
 from bertsmith.tasks.base import Cells, Evaluation, StoredModel
@@ -48,9 +47,9 @@ def interval_margin(residuals: Matrix) -> float | None:
     return float(np.sort(np.abs(residuals))[rank - 1]) if rank <= len(residuals) else None
 
 
-def split_result(store: Store, values: Matrix, margin: float | None = None) -> SplitResult:
+def split_result(store: Store, values: Matrix, margin: float | None = None, offset: float | None = None) -> SplitResult:
     truths, labelled = store.flat(VALUE), store.labelled
-    truth, predicted, metrics = truths[labelled], values[labelled], Metrics()
+    truth, predicted, metrics = truths[store.scored], values[store.scored], Metrics()
     if (errors := np.abs(predicted - truth)).size:
         metrics = {
             "mae": float(errors.mean()),
@@ -61,7 +60,7 @@ def split_result(store: Store, values: Matrix, margin: float | None = None) -> S
         metrics |= {} if margin is None else {"coverage": float(np.mean(errors <= margin))}
 
     def cells(row: int) -> Cells:
-        answer = to_cells(to_prediction(float(values[row]), margin, False))
+        answer = to_cells(to_prediction(float(values[row]), margin, False, offset))
         return {
             "ground_truth": float(truths[row]) if labelled[row] else None,
             "predicted": answer.pop("value"),
@@ -79,14 +78,16 @@ def score_splits(
     stores: Mapping[str, Store],
     evaluations: Mapping[str, Evaluation],
     margin: float | None,
+    offset: float | None,
     train: Store | None,
     column: str,
+    fits_baselines: bool = False,
 ) -> Scored:
     splits = {}
     for split, each in evaluations.items():
-        result = split_result(stores[split], each.logits, margin)
+        result = split_result(stores[split], each.logits, margin, offset)
         splits[split] = replace(result, metrics=each.metrics | result.metrics, folds=each.folds)
-    main = main_metric(RMSE, splits, partial(_baselines, train))
+    main = main_metric(RMSE, splits, partial(_baselines, train, fits_baselines))
     paragraph, details = (
         f"This model predicts the column {quote(column)}.",
         {"margin": margin, "scatter": None, "worst": None},
@@ -102,7 +103,7 @@ def score_splits(
         paragraph += f" Its 90% interval reaches {format_number(margin)} to each side of a prediction."
         if main.split == "test":
             paragraph += f" That holds the true value for {main.model['coverage']:.1%} of these rows."
-    result, rows = splits[main.split], splits[main.split].labelled
+    result, rows = splits[main.split], splits[main.split].scored
     worst = rows[np.argsort(-RMSE.errors(result.sums), kind="stable")[:SHOWN_ROWS]]
     points = zip(result.store.flat(VALUE)[rows].tolist(), evaluations[main.split].logits[rows].tolist(), strict=True)
     shown = {
@@ -115,10 +116,10 @@ def score_splits(
     return replace(scored, paragraph=paragraph, details={**details, **shown})
 
 
-def _baselines(train: Store | None, result: SplitResult) -> dict[str, SplitResult]:
+def _baselines(train: Store | None, with_tfidf: bool, result: SplitResult) -> dict[str, SplitResult]:
     store = result.store
     if train is None:
-        return {"mean": split_result(store, np.full(len(store), np.nanmean(store.flat(VALUE))))}
+        return {"mean": split_result(store, np.full(len(store), store.flat(VALUE)[store.scored].mean()))}
     targets = train.flat(VALUE)
 
     def mean(training_rows: Indices, rows: Indices) -> list[float]:
@@ -130,7 +131,7 @@ def _baselines(train: Store | None, result: SplitResult) -> dict[str, SplitResul
         ridge = Ridge().fit(words.features, targets[words.rows])
         return [value for block in words.transform(rows) for value in ridge.predict(block)]
 
-    baselines = {"mean": mean} | ({} if stopping.requested() else {"tfidf": tfidf})  # a stop leaves no time for it
+    baselines = {"mean": mean} | ({"tfidf": tfidf} if with_tfidf else {})
     results = {
         name: split_result(store, np.array(baseline_answers(each, train, result))) for name, each in baselines.items()
     }
@@ -141,7 +142,7 @@ def _baselines(train: Store | None, result: SplitResult) -> dict[str, SplitResul
 def score_stored(model: StoredModel, rows: Rows, path: Path) -> Scored:
     pipeline = load_torch_pipeline(model.folder, model.manifest, usable_device(None))
     write_store(path, rows, pipeline.featurize)
-    if not np.isfinite(values := pipeline.forward(store := Store(path))).all():
-        raise not_finite(model.title)
-    evaluations = {"test": Evaluation({}, values.astype(np.float64))}
-    return score_splits({"test": store}, evaluations, model.manifest.interval_margin, None, model.settings.label_col[0])
+    store, manifest = Store(path), model.manifest
+    evaluations = {"test": Evaluation({}, pipeline.values(store))}
+    column = model.settings.label_col[0]
+    return score_splits({"test": store}, evaluations, manifest.interval_margin, manifest.value_offset, None, column)

@@ -14,8 +14,9 @@ from bertsmith.data.store import TokenSource
 from bertsmith.data.table import Indices, Matrix
 from bertsmith.distributed import Replica
 from bertsmith.errors import UserError
-from bertsmith.models.classifier import Classifier, by_row, compute_logits, load_columns, name_outputs
+from bertsmith.models.classifier import Classifier, by_row, compute_logits, load_columns, name_outputs, output_layer
 from bertsmith.models.config import load_config
+from bertsmith.models.folders import describe_saved
 from bertsmith.models.load import LoadedModel, load_model, load_saved_tokenizer
 from bertsmith.models.manifest import Manifest
 from bertsmith.models.packed.kernels import PackedOptions
@@ -34,8 +35,11 @@ class Regressor(Classifier):
         return grid.sum(1) / counts
 
 
-def load_regressor(start: StartingModel) -> tuple[LoadedModel, bool]:
-    """Also returns whether it has a trained head, which gives values in their own units."""
+def load_regressor(start: StartingModel) -> tuple[LoadedModel, float | None]:
+    """If it has a trained head, also returns what to add to its output for values in their own units.
+
+    Next to a bias such as a timestamp, float32 would round away what the text says. So that is added in float64.
+    """
     config = load_config(start.folder, start.title, MODEL_CLASS)
     was_regression = config.num_labels == 1 and config.problem_type in (None, "regression")
     name_outputs(config, ("value",))
@@ -43,7 +47,13 @@ def load_regressor(start: StartingModel) -> tuple[LoadedModel, bool]:
     loaded = load_model(start, MODEL_CLASS, config)
     was_mean = is_mean_pooled(loaded.model.config)
     set_pooling(loaded.model, mean := start.pooling == "mean" if start.pooling else was_mean)
-    return loaded, was_regression and not loaded.untrained and mean == was_mean
+    if not (was_regression and not loaded.untrained and mean == was_mean):
+        return loaded, None
+    saved, head = describe_saved(start.folder), output_layer(loaded.model)
+    if not (saved and saved.value_offset and head):
+        return loaded, 0.0
+    head.bias.data -= torch.tensor(saved.value_offset, dtype=head.bias.dtype)
+    return loaded, saved.value_offset
 
 
 @torch.no_grad()
@@ -51,15 +61,15 @@ def rescale(layer: nn.Linear, factor: float, shift: float) -> None:
     """So that it gives its earlier output times `factor`, plus `shift`."""
     layer.weight.mul_(factor)
     if layer.bias is not None:
-        layer.bias.mul_(factor).add_(shift)
+        layer.bias.copy_(layer.bias.double() * factor + shift)
 
 
 def load_saved_regressor(
     start: StartingModel, manifest: Manifest, device: torch.device
 ) -> Callable[[PackedOptions | None], Regressor]:
     """Returns a function that wraps its weights in either forward pass."""
-    loaded, has_head = load_regressor(start)
-    if not has_head:
+    loaded, offset = load_regressor(start)
+    if offset is None:
         raise UserError("The weights have no trained regression head.", start.title)
     return partial(Regressor, loaded.model.to(device), column_features=manifest.column_features)
 

@@ -20,28 +20,35 @@ from bertsmith.tasks.base import Cells, Prediction
 class RegressionPipeline:
     manifest: Manifest
     featurize: Featurizer
-    forward: Callable[[TokenSource], Matrix]  # gives each row's value
+    forward: Callable[[TokenSource], Matrix]  # gives each row's value, less the manifest's offset
 
     def __call__(self, examples: Sequence[Example]) -> Iterator[Prediction]:
-        if not np.isfinite(values := self.forward(features := self.featurize(examples))).all():
-            raise not_finite()
+        values, manifest = self.values(features := self.featurize(examples)), self.manifest
         for example, value, truncated in zip(examples, values.tolist(), features.truncated, strict=True):
-            yield to_prediction(None if example.is_empty else value, self.manifest.interval_margin, truncated)
+            yield to_prediction(
+                None if example.is_empty else value, manifest.interval_margin, truncated, manifest.value_offset
+            )
+
+    def values(self, source: TokenSource) -> Matrix:
+        if not np.isfinite(values := self.forward(source)).all():
+            raise not_finite()
+        return values.astype(np.float64) + (self.manifest.value_offset or 0.0)
 
 
-def to_prediction(value: float | None, margin: float | None, truncated: bool) -> Prediction:
-    interval = None if value is None or margin is None else [_short(value - margin), _short(value + margin)]
-    return {"value": value and _short(value), "interval": interval, "truncated": truncated}
+def to_prediction(
+    value: float | None, margin: float | None, truncated: bool, offset: float | None = None
+) -> Prediction:
+    def short(number: float) -> float:
+        """With only the digits that the model's precision gives."""
+        return float(str(np.float32(number))) if offset is None else float(f"{number:.15g}")
+
+    interval = None if value is None or margin is None else [short(value - margin), short(value + margin)]
+    return {"value": value and short(value), "interval": interval, "truncated": truncated}
 
 
 def to_cells(prediction: Prediction) -> Cells:
     low, high = prediction["interval"] or (None, None)
     return {"value": prediction["value"], "interval_low": low, "interval_high": high}
-
-
-def _short(value: float) -> float:
-    """With only the digits that the model's precision gives."""
-    return float(str(np.float32(value)))
 
 
 def load_onnx_pipeline(graph: Path, manifest: Manifest, workers: int = 1) -> RegressionPipeline:

@@ -1,6 +1,6 @@
 """Training a regression model. It learns standardised targets, and is saved to give the labels' own units."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ import torch
 from sklearn.linear_model import Ridge, RidgeCV
 from torch import Tensor, nn
 
+from bertsmith.data.rows import Example
 from bertsmith.data.store import Store
 from bertsmith.data.table import Indices, Matrix
 from bertsmith.distributed import Replica, to_device
@@ -21,20 +22,29 @@ from bertsmith.models.manifest import Manifest
 from bertsmith.models.packed.kernels import PackedOptions
 from bertsmith.models.pooling import is_mean_pooled
 from bertsmith.models.source import StartingModel
-from bertsmith.tasks.base import Autocast, Evaluation, Exported, Results
-from bertsmith.tasks.evaluate import evaluate_splits, training_results
+from bertsmith.tasks.base import Autocast, Evaluation, Results
+from bertsmith.tasks.evaluate import Scored, contest_of, evaluate_splits, training_results
 from bertsmith.tasks.export import export_examples, export_onnx
 from bertsmith.tasks.health import require_finite, require_sound, sample_rows, spread
 from bertsmith.tasks.regression import MODEL_CLASS
 from bertsmith.tasks.regression.evaluate import RMSE, interval_margin, score_splits, split_result
-from bertsmith.tasks.regression.model import Regressor, load_regressor, load_saved_regressor, rescale, torch_pipeline
+from bertsmith.tasks.regression.model import (
+    Regressor,
+    load_regressor,
+    load_saved_regressor,
+    load_torch_pipeline,
+    rescale,
+    torch_pipeline,
+)
 from bertsmith.tasks.regression.pipeline import RegressionPipeline, load_onnx_pipeline
 from bertsmith.tasks.regression.values import VALUE
+from bertsmith.tasks.retraining import CONTEST, Contest, earlier_answers, earlier_model
 
 PROBE_ROWS, TRIAL_ROWS = 16_000, 500
 # For each row, on features whose root mean square is 1. Dropout at a rate of 0.1 acts as a penalty of 0.1, so a head
 # that is fitted with less would be shaken out of place by the first updates.
 PENALTIES, MIN_FINE_TUNING_PENALTY = np.logspace(-4, 2, 13), 0.099
+MIN_RELATIVE_SPREAD = 1e-3  # of the labels, below which float32's seven digits are too few
 
 
 class RegressionTask:
@@ -42,14 +52,17 @@ class RegressionTask:
 
     def __init__(self, job: Job, stores: Mapping[str, Store], replica: Replica) -> None:
         self._job, self._stores, self._replica = job, stores, replica
-        self.loaded, self._has_head = load_regressor(job.start)
+        self.loaded, offset = load_regressor(job.start)
+        self._has_head = offset is not None
+        self._earlier = earlier_model(job.start, "regression") if self._has_head else None
         if (head := output_layer(self.loaded.model)) is None:
             raise UserError(f"The head of {job.start.title} does not end in a linear layer. Choose another model.")
         values, self._head = stores["train"].flat(VALUE), head
         self._mean = 0.0 if head.bias is None else float(values.mean())  # a decoder's head has no bias to put it in
         self._std = float(np.sqrt(np.mean((values - self._mean) ** 2))) or 1.0
-        if self._has_head:
-            rescale(head, 1 / self._std, -self._mean / self._std)
+        if offset is not None:
+            rescale(head, 1 / self._std, (offset - self._mean) / self._std)
+        self._starting_weights = head.weight.detach().clone()
         self.start_competes = job.settings.head_init == "probe"
         self.starts_at_random = not (self.start_competes or self._has_head)
 
@@ -150,33 +163,60 @@ class RegressionTask:
         require_sound(self._sample(network), before)
 
     def evaluate_final(self, network: Regressor, val: Evaluation | None) -> dict[str, Evaluation]:
-        return evaluate_splits(self, network, self._stores, val)
+        return evaluate_splits(self, network, self._stores, val, competes=self._earlier is not None)
 
-    def summarize(
-        self, network: Regressor, evaluations: Mapping[str, Evaluation], state: TrainState, finished: bool
-    ) -> Results:
+    def summarize(self, network: Regressor, evaluations: Mapping[str, Evaluation], state: TrainState) -> Results:
         """Leaves the network giving values in their own units."""
+        keeps_head = torch.equal(self._head.weight.cpu(), self._starting_weights)
+        offset = self._to_own_units(network)
+        splits = {split: each for split, each in evaluations.items() if split != CONTEST}
+        stores = {split: each.store or self._stores[split] for split, each in splits.items()}
+        margin = interval_margin(val.logits - stores["val"].flat(VALUE)) if (val := splits.get("val")) else None
+        column = self._job.settings.label_col[0]
+
+        def score(fits_baselines: bool) -> Scored:
+            return score_splits(stores, splits, margin, offset, self._stores["train"], column, fits_baselines)
+
+        def finish(results: Results) -> Results:
+            return replace(
+                results,
+                summary={**results.summary, "pooling": "mean" if is_mean_pooled(self.loaded.model.config) else "first"},
+                manifest={"interval_margin": margin, "value_offset": offset},
+                write_model_files=partial(save_columns, classifier=network),
+                has_learned=bool(state.saved_epoch or network.columns or not keeps_head),
+                export_onnx=self._export_onnx,
+            )
+
+        return training_results(self._job, score, self._contest(evaluations.get(CONTEST)), finish)
+
+    def _to_own_units(self, network: Regressor) -> float | None:
+        """Returns the head's new bias, if float32 cannot hold enough of it."""
+        needs_offset = self._std < MIN_RELATIVE_SPREAD * abs(self._mean)
+        offset = self._head.bias.item() * self._std + self._mean if needs_offset else None
         rescale(self._head, self._std, self._mean)
         if network.columns:
             rescale(network.columns, self._std, 0.0)
-        stores = {split: each.store or self._stores[split] for split, each in evaluations.items()}
-        margin = interval_margin(val.logits - stores["val"].flat(VALUE)) if (val := evaluations.get("val")) else None
-        scored = score_splits(stores, evaluations, margin, self._stores["train"], self._job.settings.label_col[0])
-        results = training_results(self._job, scored, finished, partial(save_columns, classifier=network))
-        return replace(
-            results,
-            summary={**results.summary, "pooling": "mean" if is_mean_pooled(self.loaded.model.config) else "first"},
-            manifest={"interval_margin": margin},
-            export_onnx=self._export_onnx,
-        )
+        return offset
 
-    def _export_onnx(self, root: Path, manifest: Manifest) -> Exported:
+    def _contest(self, rows: Evaluation | None) -> Contest | None:
+        if not ((earlier := self._earlier) and rows and rows.store):
+            return None
+
+        def load() -> Callable[[Sequence[Example]], list[float]]:
+            pipeline = load_torch_pipeline(self._job.start.folder, earlier, self._replica.device)
+            return lambda examples: pipeline.values(pipeline.featurize(examples)).tolist()
+
+        if (values := earlier_answers(self._job, earlier, rows.store, load)) is None:
+            return None
+        return contest_of(RMSE, *(split_result(rows.store, each).sums for each in (rows.logits, np.array(values))))
+
+    def _export_onnx(self, root: Path, manifest: Manifest) -> None:
         def load_reference(start: StartingModel, tokenizer: Any) -> tuple[Regressor, RegressionPipeline]:
             regressor = load_saved_regressor(start, manifest, torch.device("cpu"))(None)
             return regressor, torch_pipeline(root, manifest, tokenizer, regressor)
 
         examples = export_examples(self._stores["train"])
-        return export_onnx(root, manifest, examples, MODEL_CLASS, load_reference, load_onnx_pipeline)
+        export_onnx(root, manifest, examples, MODEL_CLASS, load_reference, load_onnx_pipeline)
 
 
 def fit_ridge(features: Matrix, columns: Matrix, targets: Matrix, with_bias: bool, fine_tunes: bool) -> Matrix:

@@ -1,0 +1,56 @@
+"""A model's record of the rows that it has learned from, so that no score is ever taken on them. It holds no text."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from bertsmith import migration
+from bertsmith.data.rows import Fingerprints, Rows
+from bertsmith.data.table import Mask
+from bertsmith.errors import UserError, first_line
+from bertsmith.files import TRAINED_ROWS
+
+
+@dataclass(frozen=True)
+class TrainedRows:
+    fingerprints: Fingerprints = field(default_factory=lambda: np.zeros(0, np.uint64))
+
+    @classmethod
+    def of_model(cls, checkpoint: Path) -> "TrainedRows":
+        """Empty for a model that kept no record."""
+        path = checkpoint.absolute().parent / TRAINED_ROWS
+        return cls.load(path) if checkpoint.name == "model_out" and path.is_file() else cls()
+
+    @classmethod
+    def load(cls, path: Path) -> "TrainedRows":
+        try:
+            return cls(np.load(path, allow_pickle=False).astype(np.uint64))
+        except (OSError, ValueError, EOFError) as error:
+            raise UserError(f"Cannot be read ({first_line(error)}). Copy the model again.", str(path)) from None
+
+    def save(self, path: Path) -> None:
+        np.save(path, self.fingerprints)
+
+    def including(self, rows: Rows, learned: Mask) -> "TrainedRows":
+        """A looser kind of repeat is recorded only where it still tells most of the rows apart.
+
+        Where the texts are a few templates with other numbers, or a few names beside other columns, the numbers and
+        the columns are the data.
+        """
+        exact, *looser = (np.unique(each[learned]) for each in _kinds(rows))
+        telling = [each for each in looser if 2 * len(each) >= len(exact)]
+        return TrainedRows(np.unique(np.concatenate([self.fingerprints, exact, *telling])))
+
+    def holds(self, rows: Rows) -> Mask:
+        if not self.fingerprints.size:
+            return np.zeros(len(rows), bool)
+        found = np.isin(_kinds(rows), self.fingerprints).any(axis=0)
+        return found | migration.in_old_record(rows, self.fingerprints)
+
+
+def _kinds(rows: Rows) -> list[Fingerprints]:
+    """From the strictest."""
+    if rows.cells:
+        return [rows.fingerprints_with_cells, rows.fingerprints, rows.near_fingerprints]
+    return [rows.fingerprints, rows.near_fingerprints]

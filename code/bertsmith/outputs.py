@@ -1,0 +1,135 @@
+"""Putting a model and its results into the output folders, without losing what was there.
+
+A new model is staged, and then renamed to ARRIVING inside the model folder. From that one rename on, it is the folder's
+model: whoever opens the folder reads it there, until its files have been linked into place. So a kill at any moment
+leaves the old model or the new.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+from bertsmith.errors import UserError
+from bertsmith.files import (
+    METRICS,
+    REPORT,
+    SUSPECT_LABELS,
+    TEST_RESULT,
+    TO_LABEL,
+    VAL_PREDICTIONS,
+    Outputs,
+    read_json_object,
+)
+from bertsmith.models.folders import ARRIVING, BESIDE_MODEL_OUT, files_of_checkpoint
+from bertsmith.models.manifest import MANIFEST, Manifest, read_manifest
+from bertsmith.models.onnx_runtime import ONNX_FOLDER
+from bertsmith.process import log
+from bertsmith.staging import fsync_folder, link_into, publishing, staging_folder
+
+# fast-bert put test_result.csv in both.
+MODEL_FILES = ("model_out", ONNX_FOLDER, *BESIDE_MODEL_OUT, "labels_metadata.json", TEST_RESULT)
+RESULT_FILES = (METRICS, REPORT, VAL_PREDICTIONS, TEST_RESULT, SUSPECT_LABELS, TO_LABEL)
+
+
+def holds_model(folder: Path) -> bool:
+    """Ours, fast-bert's, or a plain transformers checkpoint."""
+    return any(os.path.exists(folder / name) for name in (ARRIVING, "model_out", "config.json"))
+
+
+def holds_finished_model(folder: Path) -> bool:
+    """Only our own manifest can say that a model is not."""
+    try:
+        return bool(read_json_object(folder / MANIFEST).get("finished", True))
+    except UserError:
+        return holds_model(folder)
+
+
+def save_model(staged: Path, outputs: Outputs) -> None:
+    """`staged` is a whole model, in a staging folder of `outputs.model`. The results folder is left without results."""
+    settle(outputs.model)
+    if not _is_rerun(outputs.model, read_manifest(staged)) or _were_edited(outputs.results):
+        _keep_earlier(outputs, {"model": _model_files(outputs.model), "results": _result_files(outputs.results)})
+    for path in _result_files(outputs.results):  # first, so that they never describe the wrong model
+        path.unlink()
+    fsync_folder(staged)
+    staged.rename(outputs.model / ARRIVING)
+    settle(outputs.model)
+
+
+def settle(folder: Path) -> None:
+    """Put an arriving model in its place. This can be killed, and called again."""
+    if not os.path.isdir(arriving := folder / ARRIVING):
+        return
+    with publishing(folder, MANIFEST, [path.name for path in _model_files(folder)]) as staging:
+        link_into(staging, arriving.iterdir())
+    with staging_folder(folder) as discarded:
+        arriving.rename(discarded / ARRIVING)
+
+
+@contextmanager
+def publishing_results(folder: Path) -> Iterator[Path]:
+    with publishing(folder, METRICS, RESULT_FILES) as staging:
+        yield staging
+        written = (staging / METRICS).stat().st_mtime_ns
+        for path in staging.iterdir():  # all get the same time, so that an edit shows
+            os.utime(path, ns=(written, written))
+
+
+def folder_for_rejected(outputs: Outputs) -> Path:
+    """For the results of a job that saves no model. Those of a model that stays must stay too."""
+    folder = (outputs.root or outputs.results) / "rejected" if holds_model(outputs.model) else outputs.results
+    if _were_edited(folder):
+        _keep_earlier(outputs, {folder.name: _result_files(folder)})
+    return folder
+
+
+def _is_rerun(folder: Path, new: Manifest) -> bool:
+    """Whether the model there is an earlier stage of the new one, or the very same."""
+    try:
+        old = read_manifest(folder)
+    except UserError:
+        return False
+    return old.run == new.run and (not old.finished or _weights(old) == _weights(new))
+
+
+def _weights(manifest: Manifest) -> dict[str, str]:
+    return {name: checksum for name, checksum in manifest.checksums.items() if name.endswith(".safetensors")}
+
+
+def _were_edited(results: Path) -> bool:
+    return len({path.stat().st_mtime_ns for path in _result_files(results)}) > 1
+
+
+def _model_files(folder: Path) -> list[Path]:
+    plain = files_of_checkpoint(folder) if (folder / "config.json").is_file() else []
+    ours = [folder / name for name in MODEL_FILES if (folder / name).exists()]
+    return [*ours, *(path for path in plain if path.parent == folder)]
+
+
+def _result_files(folder: Path) -> list[Path]:
+    return [folder / name for name in RESULT_FILES if (folder / name).is_file()]
+
+
+def _keep_earlier(outputs: Outputs, files: Mapping[str, list[Path]]) -> None:
+    """In the next numbered folder, with a subfolder for each key."""
+    if not (files := {name: paths for name, paths in files.items() if paths}):
+        return
+    shelf = _lasting_folder(outputs) / "earlier"
+    with staging_folder(shelf) as staging:
+        for name, paths in files.items():
+            link_into(staging / name, paths)
+        kept = next(path for number in count(1) if not os.path.lexists(path := shelf / str(number)))
+        staging.rename(kept)
+    log(f"Moved the earlier {' and '.join(files)} to {kept}.")
+
+
+def _lasting_folder(outputs: Outputs) -> Path:
+    """In a container, only what is mounted outlives the job."""
+    if outputs.root:
+        return outputs.root
+    outputs.results.mkdir(parents=True, exist_ok=True)
+    container = Path("/").stat().st_dev
+    only_model_is_mounted = outputs.results.stat().st_dev == container != outputs.model.stat().st_dev
+    return outputs.model if only_model_is_mounted else outputs.results

@@ -1,0 +1,102 @@
+"""A classifier beside the one that it started from: which labels changed, and how each one's score did."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+import torch
+
+from bertsmith.data.rows import Example, LabelSet
+from bertsmith.data.table import Mask
+from bertsmith.errors import names, plural
+from bertsmith.job import Job
+from bertsmith.models.manifest import Manifest
+from bertsmith.tasks.classification.evaluate import SplitResult
+from bertsmith.tasks.classification.metrics import difference_interval, label_metrics, score, widened
+from bertsmith.tasks.classification.model import load_torch_pipeline
+from bertsmith.tasks.retraining import Contest, earlier_answers
+
+
+@dataclass(frozen=True)
+class LabelChanges:
+    kept: tuple[str, ...]
+    added: tuple[str, ...]
+    removed: tuple[str, ...]
+
+    @classmethod
+    def between(cls, earlier: Sequence[str], labels: Sequence[str]) -> "LabelChanges":
+        before, after = set(earlier), set(labels)
+        return cls(
+            kept=tuple(label for label in labels if label in before),
+            added=tuple(label for label in labels if label not in before),
+            removed=tuple(label for label in earlier if label not in after),
+        )
+
+    def __str__(self) -> str:
+        changes = [
+            f" {verb}: {names(each, 50)}." for verb, each in (("Added", self.added), ("Removed", self.removed)) if each
+        ]
+        kept = plural(len(self.kept), "label") if self.kept else "no label"
+        return f"The starting model's head is kept for {kept}.{''.join(changes)}"
+
+
+@dataclass(frozen=True)
+class LabelComparison:
+    label: str
+    support: int
+    earlier_f1: float | None  # None for a new label, or one with no rows
+    f1: float | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    rows: int  # on which the kept labels are compared
+    labels: list[LabelComparison]
+    earlier_f1_macro: float | None  # both over the labels that both models have
+    f1_macro: float | None
+
+
+def compare_with_earlier(
+    job: Job, earlier: Manifest, result: SplitResult, label_set: LabelSet, device: torch.device
+) -> tuple[Contest, Comparison] | None:
+    """The contest is over all of the job's labels, since that is what either model would have to answer."""
+
+    def load() -> Callable[[Sequence[Example]], Sequence[Mask]]:
+        pipeline = load_torch_pipeline(job.start.folder, earlier, device)
+        return lambda examples: list(pipeline.predict_arrays(examples)[0].chosen)
+
+    if (answers := earlier_answers(job, earlier, result.store, load)) is None:
+        return None
+    position = {label: index for index, label in enumerate(earlier.labels)}
+    padded = np.pad(np.array(answers)[result.scored], ((0, 0), (0, 1)))  # the last column is for labels that it lacks
+    before = padded[:, [position.get(label, -1) for label in label_set.all_names]]
+    truth, after = result.truth, widened(result.cross_fitted.chosen, result.truth)
+    scores = score(truth, after).f1_macro, score(truth, before).f1_macro
+    contest = Contest("macro F1", len(truth), *scores, difference_interval(truth, after, before))
+    return contest, _compare_by_label(earlier.labels, before, result, label_set)
+
+
+def _compare_by_label(
+    earlier_labels: Sequence[str], aligned: Mask, val: SplitResult, label_set: LabelSet
+) -> Comparison:
+    shared_labels = set(earlier_labels) & set(label_set.labels)
+    # The earlier model must give a row of a new class one of its own, which is no fault of it.
+    known = [label in shared_labels for label in label_set.all_names]
+    shared_rows = val.truth[:, known].any(axis=1) | label_set.multi_label
+    before, after = (
+        label_metrics(val.truth[shared_rows], chosen[shared_rows]) for chosen in (aligned, val.cross_fitted.chosen)
+    )
+    rows = [
+        LabelComparison(
+            label,
+            int(whole["support"] or 0),
+            *((old["f1"], new["f1"]) if label in shared_labels else (None, whole["f1"])),
+        )
+        for label, old, new, whole in zip(
+            label_set.labels, before, after, label_metrics(val.truth, val.cross_fitted.chosen), strict=False
+        )
+    ]
+    shared = [(row.earlier_f1, row.f1) for row in rows if row.earlier_f1 is not None and row.f1 is not None]
+    means = [fmean(column) for column in zip(*shared, strict=True)] if shared else [None, None]
+    return Comparison(int(shared_rows.sum()), rows, means[0], means[1])

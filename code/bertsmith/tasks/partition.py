@@ -1,0 +1,110 @@
+"""Deciding which rows are trained on and which are scored. A row that a model has learned from is never scored."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow.compute as pc
+
+from bertsmith import migration
+from bertsmith.data.holdout import Holdout, choose_holdout
+from bertsmith.data.rows import Rows
+from bertsmith.data.table import Indices, Mask
+from bertsmith.errors import Findings, plural
+from bertsmith.models.source import ModelSource
+from bertsmith.models.trained_rows import TrainedRows
+from bertsmith.settings.schema import Settings
+from bertsmith.tasks.base import StoredModel
+
+
+@dataclass(frozen=True)
+class Partition:
+    splits: Mapping[str, Rows]  # by file
+    scored: Mask  # of the training file's rows: held out or, with folds, in one of them
+    folds: Indices  # empty without cross-validation
+    trained_on: TrainedRows  # with those of the starting model
+    repeated_rows: Mapping[str, int]  # by split: how many are not scored, because they repeat a training row
+
+    @property
+    def val_rows(self) -> int:
+        return int(self.scored.sum()) or len(self.splits.get("val", ()))
+
+
+def partition_rows(
+    splits: Mapping[str, Rows], settings: Settings, model: ModelSource, findings: Findings, learns: bool = True
+) -> Partition:
+    """A job that `learns` nothing keeps the starting model's weights as they are."""
+    splits, train = dict(splits), splits["train"]
+    trained_on = TrainedRows.of_model(Path(model.checkpoint))
+    if "val" in splits:
+        holdout = Holdout(np.zeros(len(train), bool))
+        if settings.folds:
+            findings.warn("folds is ignored, because the job has validation rows.")
+    else:
+        holdout = _hold_out(train, trained_on.holds(train), settings, findings)
+    learned = np.full(len(train), learns) & (True if holdout.folds.size else ~holdout.scored)
+    trained_on = trained_on.including(train, learned)
+
+    repeated_rows: dict[str, int] = {}
+    for split in (split for split in ("val", "test") if split in splits):
+        rows = splits[split]
+        repeated = (trained_on.holds(rows) | _shares_a_group(rows, train, learned)) & rows.labelled
+        if split == "val" and migration.old_holdout_rule(settings):
+            _report_repeats(rows, repeated, "This job began with them, so they inflate its score.", findings)
+            continue
+        repeated_rows[split] = int(repeated.sum())
+        splits[split] = rows.keep(~repeated) if split == "val" else replace(rows, repeated=repeated)
+        _report_repeats(rows, repeated, _outcome(rows, repeated), findings)
+
+    partition = Partition(splits, holdout.scored, holdout.folds, trained_on, repeated_rows)
+    has_score = partition.val_rows or ("test" in splits and splits["test"].scored.any())
+    if settings.min_score is not None and not has_score:
+        findings.error(
+            "min_score needs labelled validation or test rows that are new to the model. Set val_file, or add rows."
+        )
+    if settings.model_candidates and not partition.val_rows:
+        findings.error("model_candidates needs validation rows to compare the models on. Set val_file, or add rows.")
+    return partition
+
+
+def mark_repeats(model: StoredModel, rows: Rows, findings: Findings) -> Rows:
+    """For `evaluate`."""
+    repeated = TrainedRows.of_model(model.folder).holds(rows) & rows.labelled
+    if repeated.any():
+        cause = f"The model {model.title} was trained on the text, or on a near repeat of it,"
+        findings.warnings.append(rows.locations.fault(np.flatnonzero(repeated), cause, _outcome(rows, repeated)))
+    return replace(rows, repeated=repeated)
+
+
+def _hold_out(train: Rows, seen: Mask, settings: Settings, findings: Findings) -> Holdout:
+    holdout = (migration.old_holdout_rule(settings) or choose_holdout)(train, seen, settings, findings)
+    if (seen & holdout.scored).any():  # only in a job that an earlier release began
+        findings.warn("The starting model was trained on the validation rows too, which inflates the score.")
+    elif seen.any():
+        findings.note(f"The starting model was trained on {plural(int(seen.sum()), 'row')}, so those are not scored.")
+    if scored := int(holdout.scored.sum()):
+        how = f"scored by cross-validation in {holdout.folds.max() + 1} folds" if holdout.folds.size else "held out"
+        findings.note(f"There is no validation file, so {plural(scored, 'row')} will be {how}.", train.name)
+    return holdout
+
+
+def _shares_a_group(rows: Rows, train: Rows, learned: Mask) -> Mask:
+    if rows.groups is None or train.groups is None:
+        return np.zeros(len(rows), bool)
+    return pc.and_(
+        pc.is_in(rows.groups, train.groups.filter(learned).unique()), pc.not_equal(rows.groups, "")
+    ).to_numpy()
+
+
+def _report_repeats(rows: Rows, repeated: Mask, outcome: str, findings: Findings) -> None:
+    if repeated.any():
+        also = "" if rows.groups is None else ", or a value of group_col,"
+        cause = f"A text{also} that the model is trained on appears again, perhaps as a near repeat,"
+        findings.warnings.append(rows.locations.fault(np.flatnonzero(repeated), cause, outcome))
+
+
+def _outcome(rows: Rows, repeated: Mask) -> str:
+    if (rows.labelled & ~repeated).any():
+        return "Left out of every score, which they would inflate."
+    return "No other row is left, so this file gives no score. Label some new rows."
