@@ -11,6 +11,7 @@ from support import planting
 from support.data import (
     LABELS,
     messages,
+    write_csv,
     write_entities,
     write_folder,
     write_lines,
@@ -37,6 +38,9 @@ JOBS = {
     "ner": {"task": "ner", "max_seq_length": 16},
     "regression": {"task": "regression"},
     "lora": {"lora_rank": 2},
+    "pairs": {"text_pair_col": "reply", "folds": 0, "train_size": 0.7},
+    "grouped": {"group_col": "user", "folds": 2},
+    "retrained": {},
 }
 
 
@@ -55,6 +59,20 @@ def prepare(name, job):
         return save(job / "data/train.parquet", hub_parquet(*map(list, zip(*rows, strict=True)), LABELS))
     if name == "mean":
         return write_messages(job / "data/train.csv", messages(96))
+    if name == "pairs":  # each in both orders
+        pairs = [
+            (text, reply, label) for (text, (label,)), (reply, _) in zip(messages(36), messages(36, 1), strict=True)
+        ]
+        swapped = [(reply, text, label) for text, reply, label in pairs]
+        return write_csv(job / "data/train.csv", [("text", "reply", "label"), *pairs, *swapped])
+    if name == "grouped":  # with a text that every group has
+        rows = [(text if n % 4 else "please help", label, n // 4) for n, (text, (label,)) in enumerate(messages(96))]
+        return write_csv(job / "data/train.csv", [("text", "label", "user"), *rows])
+    if name == "retrained":  # on the same rows, from a model that abstains
+        path = write_messages(job / "data/train.csv", messages(60))
+        run("train", path, out=job / "first", model_name=job / "start", epochs=0, target_precision=0.5).ok()
+        shutil.rmtree(job / "start"), (job / "first/model").rename(job / "start"), shutil.rmtree(job / "first")
+        return path
     if name == "typed":
         records = [{"text": text, "stars": n / 8, "label": label} for n, (text, (label,)) in enumerate(messages(48))]
         save(job / "data/train.jsonl", json_lines(records))

@@ -104,12 +104,10 @@ def test_rare_labels_and_labels_missing_from_validation(tmp_path):
     assert "No validation row has 'c'" in warnings
 
 
-def test_conflicts_and_leaks(tmp_path):
-    table(tmp_path, [("new", "b"), ("RUDE", "b"), ("fine", "a")], "val.csv")
+def test_conflicting_labels(tmp_path):
     result = read(table(tmp_path, [("late", "a"), ("rude", "b"), ("rude", "b"), ("Late ", "b")]))
-    conflict, leak = result.findings.warnings
+    (conflict,) = result.findings.warnings
     assert "conflicting labels in 2 rows (2, 5)" in conflict.message
-    assert (leak.file, leak.row) == ("val.csv", 3)
 
 
 def test_nothing_to_learn(tmp_path):
@@ -134,7 +132,8 @@ def test_a_model_for_another_language(tmp_path, family):
 
 def test_texts_that_lost_their_letters(tmp_path):
     rows = [("??? ?????", "a"), ("what??", "b"), ("?? 5 ????", "b")]
-    assert "question marks in 2 rows (2, 4)" in read(table(tmp_path, rows)).warnings
+    assert "question marks in 2 rows (2, 4)" in read(table(tmp_path, rows)).errors
+    assert "question marks in 2 rows (2, 4)" in read(table(tmp_path, [*rows, ("late", "a")])).warnings
     assert "question marks" not in read(table(tmp_path, rows[:2])).warnings
 
 

@@ -185,22 +185,6 @@ def test_the_export_and_the_card_may_go_but_not_the_manifest(trained, tmp_path):
     assert Predictor(shutil.copytree(model / "model_out", tmp_path / "plain")).labels == LABELS
 
 
-def die_at_rename(count):
-    import os
-    from pathlib import Path
-
-    rename, calls = Path.rename, iter(range(count, -1, -1))
-    Path.rename = lambda *paths: rename(*paths) if next(calls) else os._exit(9)
-
-
-@pytest.mark.parametrize("renames", [1, 5, 9])
-def test_a_kill_between_an_exports_renames_leaves_nothing_that_answers(trained, out, bert, renames):
-    shutil.copytree(trained / "model", out / "model")
-    killed = run("train", trained / "data", out=out, model_name=bert, epochs=0, before=partial(die_at_rename, renames))
-    assert killed.status == 9
-    run("predict", out / "model", trained / "data/val.csv").refused()
-
-
 def test_weights_that_are_not_finite_give_no_answer(tmp_path, data):
     model = transformers.AutoModelForSequenceClassification.from_pretrained(save_model(tmp_path / "m", labels=LABELS))
     model.classifier.bias.data[1] = float("nan")

@@ -210,11 +210,11 @@ def test_check_names_a_span_that_cuts_through_a_token(tmp_path):
     path = write_jsonl(
         tmp_path / "rows.jsonl", [{"text": "カメラの", "label": [[0, 3, "ORG"]]}, {"text": "a", "label": []}]
     )
-    warnings = check(path, task="ner", model_name=start, target_precision=0.9)["warnings"]
-    assert "no use for target_precision" in warnings[0]["message"]
-    assert [
-        each["row"] for each in warnings if "'カメラ', cuts through one of the model's tokens" in each["message"]
-    ] == [1]
+    warnings = check(path, task="ner", model_name=start, label_smoothing=0.1)["warnings"]
+    assert "no use for label_smoothing" in warnings[0]["message"]
+    assert [each["row"] for each in warnings if "A span cuts through one of the model's tokens" in each["message"]] == [
+        1
+    ]
 
 
 @pytest.mark.slow

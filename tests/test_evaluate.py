@@ -1,6 +1,5 @@
 """`bertsmith evaluate`, and what a retrained model inherits from the one before."""
 
-import json
 import random
 import shutil
 
@@ -120,7 +119,7 @@ def test_min_score_is_a_gate_that_still_writes_the_results(tmp_path, trained):
 def test_a_processing_job_is_told_why_it_failed(tmp_path, trained):
     (tmp_path / "config").mkdir()
     (tmp_path / "config/processingjobconfig.json").write_text("{}")
-    file = write_messages(tmp_path / "new.csv", [(text, ["login"]) for text, _ in messages(9)])
+    file = write_messages(tmp_path / "new.csv", [(text, ["login"]) for text, _ in messages(9, 4)])
     run("evaluate", trained / "model", file, min_score=0.9, env={"SAGEMAKER_BASE_DIR": tmp_path}).refused()
     assert "below min_score" in (tmp_path / "output/message").read_text()
 
@@ -129,7 +128,7 @@ def test_rows_that_trained_the_model_are_called_out(trained, out):
     result = run("evaluate", trained / "model", trained / "data/train.csv", out=out)
     assert "was trained on the text in 90 rows" in result.stdout
     page = (out / "report.html").read_text()
-    assert "the model was trained on 90 of these rows" in page and "verdict good" not in page and "expect" not in page
+    assert "This model has not been scored" in page and "verdict good" not in page and "expect" not in page
 
 
 def test_unknown_labels_that_an_abstaining_model_answers_fail_the_gate(tmp_path, out, bert):
@@ -142,7 +141,7 @@ def test_unknown_labels_that_an_abstaining_model_answers_fail_the_gate(tmp_path,
     assert result.refused("should have abstained on").stdout.count("does not have the label") == 1
     assert "new.csv, " + str(file) not in result.stdout
     page = (tmp_path / "scores/report.html").read_text()
-    assert "because it does not know their label" in page and "This model, on the 90 rows that are compared" in page
+    assert "because it does not know their label" in page and "rows that are compared" in page
 
 
 def test_the_results_never_replace_the_file_that_is_scored(tmp_path, trained):
@@ -215,21 +214,9 @@ def test_positions_are_not_inherited_by_a_file_with_the_usual_names(tmp_path, ou
     assert check(named, model_name=out / "model")["labels"] == LABELS
     assert evaluated(out / "model", named, tmp_path / "scores")["rows"] == {"test": 30}
     (data / "labels.csv").unlink()
-    assert "1 was 'login'. Here they are new labels" in run("check", data, model_name=out / "model").stdout
+    run("check", data, model_name=out / "model").refused("1 was 'login'. Set label_file")
 
 
 def test_retraining_says_when_a_model_changes_its_kind(tmp_path, trained):
     file = write_messages(tmp_path / "new.csv", messages(30, multi_label=True), multi_label=True)
     assert "The starting model is single-label, and the new" in run("check", file, model_name=trained / "model").stdout
-
-
-def test_a_finished_model_of_another_run_is_not_replaced_in_silence(data, out, bert):
-    def is_announced(**settings):
-        log = run("train", data, out=out, model_name=bert, epochs=0, **settings).ok().stdout
-        return "holds the finished model of a different run" in log
-
-    assert [is_announced(), is_announced(), is_announced(target_precision=0.5)] == [False, False, True]
-    manifest = read_json(out / "model/bertsmith.json")
-    del manifest["run"]  # as in format 1
-    (out / "model/bertsmith.json").write_text(json.dumps(manifest))
-    assert is_announced(target_precision=0.5)

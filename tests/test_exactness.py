@@ -24,6 +24,7 @@ def assert_matches_plain_pytorch(tmp_path, count, batch, multi_label=False, fami
     if "train_batch_size" not in layout:
         layout["global_batch_size"] = batch
     config = {"optimizer_type": "sgd", "lr": RATE, "lr_schedule": "none", "epochs": 1, "dropout": 0, "logging_steps": 1}
+    config["long_text"] = "truncate"  # as the plain loop does
     result = run("train", tmp_path, out=tmp_path / "out", model_name=start, **config, **layout).ok()
 
     expected, losses = plain_training(start, rows, batch, RATE, multi_label, balanced="class_weights" in layout)

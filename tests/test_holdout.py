@@ -58,7 +58,7 @@ def test_texts_without_a_word_are_not_repeats_of_each_other(tmp_path):
 
 def test_texts_that_are_all_near_repeats_are_split_with_a_warning(tmp_path):
     _, val, warnings = split(tmp_path, [(f"{n % 5} stars, order {n}", "ab"[n % 5 > 2]) for n in range(100)])
-    assert len(val) == 10 and "inflates the validation score" in warnings
+    assert len(val) == 10 and "a few templates" in warnings
 
 
 @pytest.mark.slow
@@ -68,14 +68,13 @@ def test_the_split_is_the_same_in_every_process(tmp_path, bert):
     assert plans[0] == plans[1]
 
 
-def test_near_repeats_and_groups_that_cross_files_are_counted(tmp_path):
+def test_near_repeats_and_groups_that_cross_files_are_left_out(tmp_path, bert):
     header = ("text", "label", "user")
     write_csv(tmp_path / "train.csv", [header, ("@a late 1", "a", "ann"), ("rude", "b", "bo"), ("slow", "b", "")])
     rows = [("@b Late 22", "a", "cy"), ("RUDE", "b", ""), ("late http://a.b", "a", "di"), ("new", "a", " bo")]
     write_csv(tmp_path / "val.csv", [header, *rows])
-    same, near, grouped = read(tmp_path, group_col="user").findings.warnings
-    assert "1 row (3)" in same.message and "near repeat" in near.message and "2 rows (2, 4)" in near.message
-    assert "group_col" in grouped.message and "1 row (5)" in grouped.message
+    report = check(tmp_path, model_name=bert, group_col="user")
+    assert report["repeated_rows"] == {"val": 4} and "4 rows (2, 3, 4, 5)" in str(report["warnings"])
     assert "No column 'usr'. Did you mean 'user'?" in read(tmp_path, group_col="usr").errors
 
 
@@ -92,8 +91,8 @@ def test_a_group_stays_on_one_side_and_no_label_is_used_up(tmp_path_factory, cel
 def test_a_text_that_every_group_has_does_not_prevent_holding_out(tmp_path):
     rows = [(text if n % 5 else "thanks", "ab"[n % 2], n // 5) for n, text in enumerate(distinct_texts(100))]
     train, val, warnings = split(tmp_path, rows, ("text", "label", "user"), group_col="user")
-    assert len(val) == 10 and "by 'user' alone" in warnings
-    assert {row[2] for row in train}.isdisjoint(row[2] for row in val)
+    assert len(val) == 8 and not warnings and "thanks" not in [row[0] for row in val]
+    assert {row[2] for row in train if row[0] != "thanks"}.isdisjoint(row[2] for row in val)
 
 
 def test_a_job_holds_out_one_of_three_groups(tmp_path, out, bert):

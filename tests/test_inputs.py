@@ -71,7 +71,7 @@ def test_columns_alone_can_decide_even_where_the_text_is_empty(tmp_path, out, be
     write_csv(tmp_path / "val.csv", [*rows(59, random.Random(1)), ("", "1e9", "edge")])
     run("train", tmp_path, out=out, model_name=bert, numeric_cols="amount", head_init=head_init, epochs=1).ok()
     metrics = read_json(out / "results/metrics.json")
-    assert metrics["rows"] == {"train": 300, "val": 60} and metrics["val"]["accuracy"] > 0.9
+    assert metrics["rows"]["val"] + metrics["repeated_rows"]["val"] == 60 and metrics["val"]["accuracy"] > 0.9
     assert max(read_json(out / "model/bertsmith.json")["columns"][0]["knots"]) <= 9  # the training rows' only
     assert "the columns amount" in (out / "model/model_out/README.md").read_text()
 

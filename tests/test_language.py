@@ -163,8 +163,8 @@ def test_gpt2_from_scratch_on_japanese_files(tmp_path, out):
     assert (saved["vocab_size"], saved["eos_token_id"]) == (257, 0)
     (data / "small.json").write_text(json.dumps(config | {"vocab_size": 100}))
     run("check", data, **job).refused("257", "100")
-    (data / "small.json").write_text(json.dumps(config | {"n_layers": 1}))
-    assert "Did you mean n_layer?" in str(check(data, **job)["warnings"])
+    (data / "small.json").write_text(json.dumps(config).replace("n_layer", "n_layers"))
+    assert "Did you mean n_layer?" in str(check(data, **job)["errors"])
 
 
 def test_settings_that_cannot_work_are_refused(corpus, bert, gpt2):

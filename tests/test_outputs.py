@@ -34,7 +34,7 @@ def assert_a_plain_pipeline_agrees(out, labels):
 def test_each_family_learns_and_loads_in_a_plain_pipeline(tmp_path, out, family):
     rows = [(label, label) for label in ("parcel", "invoice")]
     data = write_csv(tmp_path / "train.csv", [("text", "label"), *rows * 16]).parent
-    write_csv(data / "val.csv", [("text", "label"), *((f"{text} " * 9, label) for text, label in rows), *rows])
+    write_csv(data / "val.csv", [("text", "label"), *((f"{text} " * n, label) for text, label in rows for n in (2, 9))])
     model = save_model(tmp_path / "start", family)
     run("train", data, out=out, model_name=model, epochs=8, max_seq_length=9, **LEARNS).ok()
     assert read_json(out / "results/metrics.json")["history"][-1]["train_loss"] < 0.1
@@ -70,7 +70,7 @@ def test_the_files_of_a_job(data, out, bert):
     run("train", data, out=out, model_name=bert, epochs=2, test_file="test.csv", do_lower_case="True").ok()
     model, results = out / "model", out / "results"
     assert {path.name for path in model.iterdir()} == {
-        *("model_out", "labels.csv", "model_config.json", "bertsmith.json", "labels_metadata.json", "test_result.csv"),
+        *("model_out", "labels.csv", "model_config.json", "bertsmith.json", "labels_metadata.json"),
         *("trained_rows.npy", "onnx"),
     }
     assert {path.name for path in results.iterdir()} == {
@@ -84,17 +84,17 @@ def test_the_files_of_a_job(data, out, bert):
     assert (model / "labels.csv").read_text().split() == LABELS
     config, manifest = read_json(model / "model_config.json"), read_json(model / "bertsmith.json")
     assert (config["multi_label"], config["do_lower_case"], config["model_type"]) == (False, True, "bert")
-    assert (manifest["format_version"], manifest["labels"], manifest["multi_label"]) == (2, LABELS, False)
+    assert (manifest["format_version"], manifest["labels"], manifest["multi_label"]) == (3, LABELS, False)
     metrics = read_json(results / "metrics.json")
     assert (metrics["steps"], metrics["rows"]) == (2, {"train": 30, "val": 9, "test": 4})
     tested = read_csv(results / "test_result.csv")
     assert list(tested[0]) == ["text", "ground_truth", *(f"{c}_{n}" for n in "123" for c in ("label", "confidence"))]
     assert metrics["test"]["accuracy"] == sum(row["label_1"] == row["ground_truth"] for row in tested) / 4
 
-    # Again, from that model and into the same place: nothing of the first run is left.
+    # Again, from that model and into the same place: nothing of the first run is left in the way.
     (model / "notes.txt").write_text("mine")
     run("train", data, out=out, model_name=model, epochs=1).ok()
-    assert not list(out.rglob("test_result.csv"))
+    assert list(out.rglob("test_result.csv")) == [out / "earlier/1/results/test_result.csv"]
     assert (model / "notes.txt").read_text() == "mine"
 
 

@@ -64,7 +64,7 @@ def test_the_probe_is_a_logistic_regression(tmp_path, out, family, multi_label, 
 @pytest.mark.parametrize("family", ["bert", "distilbert", "gpt2"])
 def test_epochs_0_fits_the_head_and_leaves_the_encoder(tmp_path, out, family):
     data = write_csv(tmp_path / "train.csv", [("text", "label"), *[("parcel", "a"), ("my invoice", "b")] * 200]).parent
-    write_csv(data / "val.csv", [("text", "label"), ("parcel", "a"), ("my invoice", "b")])
+    write_csv(data / "val.csv", [("text", "label"), ("parcel parcel", "a"), ("my my invoice", "b")])
     start = save_model(tmp_path / "start", family)
     result = run("train", data, out=out, model_name=start, epochs=0).ok()
     metrics = read_json(out / "results/metrics.json")

@@ -201,7 +201,7 @@ def test_the_update_is_that_of_plain_pytorch_on_standardised_targets(tmp_path, o
 
 
 def test_a_head_that_was_trained_in_other_units_is_fitted_anew(job, tmp_path, out):
-    path = write_numbers(tmp_path / "rows.csv", 100, scale=0.001)
+    path = write_numbers(tmp_path / "rows.csv", 100, seed=8, scale=0.001)
     result = run("train", path, out=out, task="regression", model_name=job / "model", epochs=0).ok()
     assert "Fitted the head" in result.stdout and read_json(out / "results/metrics.json")["val"]["rmse"] < 0.2
 

@@ -103,15 +103,20 @@ def test_a_label_that_cannot_reach_its_precision_is_named_and_never_given(tmp_pa
 def test_a_wrong_label_is_shown_with_its_place_and_texts_stay_text(tmp_path, out, bert):
     names, attack = {"parcel": "<script>a</script>", "invoice": "[b](x) | {{ 7*7 }}"}, " <img src=x onerror=y>"
     rows = [(f"{cue} {word}{attack}", name) for word in FILLER * 3 for cue, name in names.items()]
+    wrong = f"parcel parcel my{attack}"
     data = write_csv(tmp_path / "train.csv", [("text", "label", "key"), *((*row, "") for row in rows)]).parent
     write_csv(
         data / "val.csv",
-        [("text", "label", "key"), *((*row, "") for row in rows[:40]), (rows[0][0], names["invoice"], "<T-7>")],
+        [
+            ("text", "label", "key"),
+            *((f"my {text}", name, "") for text, name in rows[:40]),
+            (wrong, names["invoice"], "<T-7>"),
+        ],
     )
     settings = {"run_text": "</title><b onclick=z>", "epochs": 6, "id_col": "key", **LEARNS}
     run("train", data, out=out, model_name=bert, **settings).ok()
     page, card = Page(out), (out / "model/model_out/README.md").read_text()
-    assert f"<T-7> val.csv, row 42 {rows[0][0]} {names['invoice']} {names['parcel']}" in page.text
+    assert f"<T-7> val.csv, row 42 {wrong} {names['invoice']} {names['parcel']}" in page.text
     assert "<mark>parcel</mark>" in page.source
     assert page.tags.isdisjoint({"script", "img"}) and page.attributes.isdisjoint({"onclick", "onerror"})
     assert "<" not in card and "[b](x)" not in card
@@ -192,6 +197,7 @@ def test_retraining_keeps_each_old_label_by_name(tmp_path, out, family, head):
     data = write_folder(tmp_path / "data", 60, 30)
     for path in data.iterdir():
         path.write_text(path.read_text().replace("delivery", "api"))
+    (data / "labels.csv").write_text("api\nbilling\nlogin")
     log = run("train", data, out=out, model_name=earlier, epochs=0).ok().stdout
     assert "Added: 'api'. Removed: 'gone'." in log
     before, after = torch.load(earlier / "model_out/pytorch_model.bin"), weights_of(out / "model/model_out")

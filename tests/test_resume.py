@@ -274,7 +274,7 @@ def test_sagemaker_gets_checkpoints_by_time_only_where_it_has_the_folder(tmp_pat
     assert not (tmp_path / "checkpoints").exists()
     (tmp_path / "checkpoints").mkdir()
     assert "Checkpoint at update 2" in run("train", **options).ok().stdout
-    assert [read_json(folder / "manifest.json")["format_version"] for folder in checkpoints(tmp_path)] == [2, 2]
+    assert [read_json(folder / "manifest.json")["format_version"] for folder in checkpoints(tmp_path)] == [3, 3]
 
 
 @pytest.mark.slow

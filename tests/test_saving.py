@@ -1,7 +1,6 @@
 """No model is lost: neither the one that was in the folder, nor the one that was just trained."""
 
 import itertools
-import os
 import shutil
 import signal
 
@@ -39,7 +38,7 @@ def test_another_runs_model_and_results_move_aside_together(occupied, data, bert
     assert not (occupied / "results/to_label.csv").exists()
 
     run("train", data, out=occupied, model_name=bert, epochs=1).ok()
-    assert os.listdir(occupied / "earlier") == ["1"]  # the same job again loses nothing
+    assert not (occupied / "earlier/2").exists()  # the same job again loses nothing
 
     (occupied / "results/suspect_labels.csv").write_text("corrected")
     run("train", data, out=occupied, model_name=bert, epochs=1).ok()

@@ -124,7 +124,7 @@ def settings_lines(resolved: Resolved) -> list[str]:
     values = resolved.settings.model_dump(mode="json")
     spec = TASKS[resolved.settings.task]
     idle = unused_settings(spec) + ["label_col"] * spec.is_corpus
-    idle += ["max_windows"] * (resolved.settings.long_text != "windows")
+    idle += ["max_windows"]  # the plan says how much of a text is read
     values = {key: value for key, value in values.items() if key not in idle or key in resolved.origins}
     shown = {key: json.dumps(value, ensure_ascii=False) for key, value in values.items() if value not in (None, [])}
     given = [f"  {key} = {shown[key]} ({resolved.origins[key]})" for key in shown if key in resolved.origins]
@@ -146,7 +146,9 @@ def _summary_lines(checked: Checked, prepared: Prepared | None, findings: Findin
         lines += ["Notes:", *(f"  {show(note)}" for note in merged(findings.notes))]
     if prepared and checked.model:
         config, schedule = prepared.feature_config, prepared.schedule
-        unit = "per window" if config.long_text == "windows" else "per row" if checked.is_corpus else "of each text"
+        unit = "per row" if checked.is_corpus else "of each text"
+        if config.long_text == "windows":
+            unit = f"per window, in up to {plural(config.max_windows, 'window')}"
         lines += [
             "Plan:",
             f"  Start from {checked.model.title}, and train on {plural(schedule.rows, 'row')} "

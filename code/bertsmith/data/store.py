@@ -99,8 +99,7 @@ Featurize = Callable[[Sequence[Example]], Features]
 
 
 def write_store(path: Path, rows: Rows, featurize: Featurize) -> None:
-    scored = rows.scored
-    blocks = (_block(rows, scored, start, featurize) for start in range(0, len(rows), BLOCK))
+    blocks = (_block(rows, start, featurize) for start in range(0, len(rows), BLOCK))
     first = next(blocks)
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, first.schema) as writer:
         writer.write_batch(first)
@@ -108,7 +107,7 @@ def write_store(path: Path, rows: Rows, featurize: Featurize) -> None:
             writer.write_batch(block)
 
 
-def _block(rows: Rows, scored: Mask, start: int, featurize: Featurize) -> pa.RecordBatch:
+def _block(rows: Rows, start: int, featurize: Featurize) -> pa.RecordBatch:
     span = slice(start, start + BLOCK)
     features, targets = featurize(rows.examples(span)), rows.targets[span]
     offsets = pa.array(targets.indptr, pa.int32())
@@ -124,7 +123,7 @@ def _block(rows: Rows, scored: Mask, start: int, featurize: Featurize) -> pa.Rec
         "full_length": pa.array(features.full_lengths, pa.int32()),
         "truncated": pa.array(features.truncated),
         "labelled": pa.array(rows.labelled[span]),
-        "scored": pa.array(scored[span]),
+        **({} if rows.repeated is None else {"repeated": pa.array(rows.repeated[span])}),
         "label_ids": pa.ListArray.from_arrays(offsets, pa.array(targets.indices, pa.int32())),
         "label_values": pa.ListArray.from_arrays(offsets, pa.array(targets.data, pa.float32())),
     }
@@ -189,7 +188,8 @@ class Store:
     @property
     def scored(self) -> Mask:
         """The labelled rows, less those that repeat a training row."""
-        return np.asarray(self._table["scored"])
+        has_repeats = "repeated" in self._table.column_names
+        return self.labelled & ~np.asarray(self._table["repeated"]) if has_repeats else self.labelled
 
     def take(self, rows: Indices) -> "Store":
         """Only for a store that is a whole file."""

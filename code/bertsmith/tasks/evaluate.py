@@ -16,8 +16,8 @@ from bertsmith.job import Job, Metrics
 from bertsmith.report import Concern, Headline, ReportData, format_number, learning_curves, write_page
 from bertsmith.tasks.base import Cells, Evaluation, Results, StoredModel, Task
 from bertsmith.tasks.comparing import CHANGED_HEADER, describe_lacks, log_findings, match_labels, match_rows, row_counts
+from bertsmith.tasks.contest import CONTEST, Contest, contest_rows
 from bertsmith.tasks.metrics import Interval, Metric
-from bertsmith.tasks.retraining import CONTEST, Contest, contest_rows
 from bertsmith.tasks.verdict import left_out, mostly_missed, no_score, rejected, score_lines, standing
 
 MIN_TEST_ROWS = 50  # with fewer, and more validation rows, the headline is on those

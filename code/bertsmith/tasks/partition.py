@@ -72,7 +72,7 @@ def mark_repeats(model: StoredModel, rows: Rows, findings: Findings) -> Rows:
     """For `evaluate`."""
     repeated = TrainedRows.of_model(model.folder).holds(rows) & rows.labelled
     if repeated.any():
-        cause = f"The model {model.title} was trained on the text, or on a near repeat of it,"
+        cause = f"The model {model.title} was trained on the text"
         findings.warnings.append(rows.locations.fault(np.flatnonzero(repeated), cause, _outcome(rows, repeated)))
     return replace(rows, repeated=repeated)
 

@@ -77,6 +77,8 @@ class LabelledDataset:
         check_labels_stay(
             earlier, self.label_set.labels, self.label_set.labels if self.has_label_file else None, findings
         )
+        if earlier and self.label_set.multi_label and not earlier.multi_label:
+            findings.note("The starting model is single-label, and the new one will be multi-label.")
         if earlier and not self.has_label_file:
             _refuse_bare_ids(self.label_set, earlier, findings)
         if not (learns := _learns(settings, self.label_set, earlier)):

@@ -15,7 +15,7 @@ from bertsmith.models.manifest import Manifest
 from bertsmith.tasks.classification.evaluate import SplitResult
 from bertsmith.tasks.classification.metrics import difference_interval, label_metrics, score, widened
 from bertsmith.tasks.classification.model import load_torch_pipeline
-from bertsmith.tasks.retraining import Contest, earlier_answers
+from bertsmith.tasks.contest import Contest, earlier_answers
 
 
 @dataclass(frozen=True)

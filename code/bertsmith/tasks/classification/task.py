@@ -57,9 +57,10 @@ from bertsmith.tasks.classification.postprocessing import drift_reference, postp
 from bertsmith.tasks.classification.probe import LinearProbe
 from bertsmith.tasks.classification.report import write_card, write_predictions, write_report, write_test_result
 from bertsmith.tasks.classification.retraining import Comparison, LabelChanges, compare_with_earlier
+from bertsmith.tasks.contest import CONTEST, Contest, contest_rows
 from bertsmith.tasks.export import export_examples
 from bertsmith.tasks.health import COLLAPSED, is_flat, require_finite, require_moderate, sample_rows, spread
-from bertsmith.tasks.retraining import CONTEST, Contest, contest_rows, earlier_model
+from bertsmith.tasks.retraining import earlier_model
 
 SATURATED_LOGIT = 15
 

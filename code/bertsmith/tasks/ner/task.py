@@ -23,6 +23,7 @@ from bertsmith.models.manifest import Manifest
 from bertsmith.models.packed.kernels import PackedOptions
 from bertsmith.models.source import StartingModel
 from bertsmith.tasks.base import Autocast, Evaluation, Results
+from bertsmith.tasks.contest import CONTEST, Contest, earlier_answers
 from bertsmith.tasks.evaluate import Scored, contest_of, evaluate_splits, training_results
 from bertsmith.tasks.export import export_examples, export_onnx
 from bertsmith.tasks.health import require_finite, require_sound, sample_rows, spread
@@ -40,7 +41,7 @@ from bertsmith.tasks.ner.model import (
 )
 from bertsmith.tasks.ner.pipeline import EntityPipeline, Found, decode_rows, load_onnx_pipeline
 from bertsmith.tasks.ner.tags import encode, tag_names
-from bertsmith.tasks.retraining import CONTEST, Contest, earlier_answers, earlier_model
+from bertsmith.tasks.retraining import earlier_model
 
 HEALTH_TOKENS = 20_000  # fewer rows are sampled if they are long
 

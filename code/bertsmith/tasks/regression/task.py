@@ -23,6 +23,7 @@ from bertsmith.models.packed.kernels import PackedOptions
 from bertsmith.models.pooling import is_mean_pooled
 from bertsmith.models.source import StartingModel
 from bertsmith.tasks.base import Autocast, Evaluation, Results
+from bertsmith.tasks.contest import CONTEST, Contest, earlier_answers
 from bertsmith.tasks.evaluate import Scored, contest_of, evaluate_splits, training_results
 from bertsmith.tasks.export import export_examples, export_onnx
 from bertsmith.tasks.health import require_finite, require_sound, sample_rows, spread
@@ -38,7 +39,7 @@ from bertsmith.tasks.regression.model import (
 )
 from bertsmith.tasks.regression.pipeline import RegressionPipeline, load_onnx_pipeline
 from bertsmith.tasks.regression.values import VALUE
-from bertsmith.tasks.retraining import CONTEST, Contest, earlier_answers, earlier_model
+from bertsmith.tasks.retraining import earlier_model
 
 PROBE_ROWS, TRIAL_ROWS = 16_000, 500
 # For each row, on features whose root mean square is 1. Dropout at a rate of 0.1 acts as a penalty of 0.1, so a head
