@@ -1,5 +1,7 @@
 """Mean pooling: what is computed, what is saved, and what happens to it on retraining."""
 
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import torch
@@ -9,10 +11,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from bertsmith import Predictor
-from support.data import LABELS, messages, read_json, val_scores, write_messages
+from bertsmith.models.classifier import output_layer
+from bertsmith.models.pooling import add_pooling_layer, mean_head, remove_pooling_layer, set_pooling
+from support.data import LABELS, messages, read_json, val_scores, write_messages, write_numbers
 from support.reference import update_error, weights_of
 from support.running import check, run
-from support.tiny import FAMILIES, save_model, save_sentence_encoder
+from support.tiny import FAMILIES, make_config, make_tokenizer, save_model, save_sentence_encoder
 
 pytestmark = pytest.mark.slow
 
@@ -54,6 +58,39 @@ def test_plain_transformers_gives_the_same_answers(data, tmp_path, out, family):
     assert plain_scores(out) == pytest.approx(expected, abs=1e-3)
     assert plain_scores(out, dtype=torch.float16) == pytest.approx(expected, abs=0.03)
     assert scores(each["scores"] for each in Predictor(out).predict(VAL)) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("family", ["bert", "distilbert"])
+def test_labels_in_the_thousands_survive_float16(tmp_path, out, family):
+    path, start = write_numbers(tmp_path / "rows.csv", 90, scale=10), save_sentence_encoder(tmp_path / "start", family)
+    run("train", path, out=out, task="regression", model_name=start, epochs=0, folds=0).ok()
+    expected = [each["value"] for each in Predictor(out).predict(VAL)]
+    assert np.ptp(expected) > 1000
+    for dtype, tolerance in ((torch.float32, 0.5), (torch.float16, 40)):  # fp16 counts in steps of 8 here
+        model, tokenizer = load(out / "model/model_out", transformers.AutoModelForSequenceClassification, dtype=dtype)
+        values = model(**tokenizer(VAL, padding=True, return_tensors="pt")).logits[:, 0].tolist()
+        assert values == pytest.approx(expected, abs=tolerance)
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "distilbert"])
+@pytest.mark.parametrize(("outputs", "size"), [(3, 0.1), (1, 1500), (3, 300), (16, 100), (40, 100), (1, 1e9)])
+@torch.no_grad()
+def test_a_head_of_any_size_is_saved_and_loaded(family, outputs, size):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForSequenceClassification.from_config(make_config(family, num_labels=outputs)).eval()
+    set_pooling(model, mean=True)
+    output_layer(model).weight.normal_(size if size > 1 else 0, size)  # a large sum is what overflows DistilBERT's bias
+    tokenizer = make_tokenizer(family)
+    features, inputs = means(model.base_model, tokenizer, VAL), tokenizer(VAL, padding=True, return_tensors="pt")
+    expected = mean_head(model, features)
+    scale = float(expected.abs().max())
+
+    add_pooling_layer(model)
+    torch.testing.assert_close(model(**inputs).logits, expected, rtol=0, atol=2e-3 * scale)
+    if scale < torch.finfo(torch.float16).max:
+        torch.testing.assert_close(deepcopy(model).half()(**inputs).logits.float(), expected, rtol=0, atol=0.03 * scale)
+    remove_pooling_layer(model, has_head=True)
+    torch.testing.assert_close(mean_head(model, features), expected, rtol=0, atol=1e-4 * scale)
 
 
 def test_the_probe_reads_the_mean_and_learns_from_descriptions(data, tmp_path, out):

@@ -5,6 +5,7 @@ the first token, through a dense layer and a tanh or a ReLU. So the saved model 
 attention is that mean, and a dense layer that keeps the activation in its linear range. Loading takes both out again.
 """
 
+import math
 from copy import deepcopy
 from typing import Any, NamedTuple
 
@@ -18,6 +19,9 @@ from bertsmith.models.config import POOLED_FAMILIES
 RESIDUAL_SCALE, GAIN = 2.0**-6, 2.0**8
 TANH_SCALE = 2.0**-9
 RELU_SHIFT = 32.0  # more than a normalised feature can be, up to a width of 1,024
+# A head with longer rows than this, as for labels in the thousands, could overflow fp16 by that scale or that shift.
+LARGE_NORM = 32.0
+MAX_WEIGHT = 2.0**15  # the largest power of two in fp16
 
 
 class Parts(NamedTuple):
@@ -59,14 +63,49 @@ def add_pooling_layer(model: Any) -> None:
         parameter.mul_(RESIDUAL_SCALE)
     layers.append(layer)
     model.config.num_hidden_layers += 1
-    nn.init.eye_(dense.weight)
-    if model.config.model_type == "distilbert":
-        dense.bias.fill_(RELU_SHIFT)
-        output.bias.sub_(RELU_SHIFT * output.weight.sum(1))
+    has_relu = model.config.model_type == "distilbert"
+    is_large = bool(output.weight.norm(dim=1).max() > LARGE_NORM)
+    if is_large and 2 * output.out_features <= output.in_features:
+        _pass_outputs(dense, output, has_relu)
+    elif has_relu:
+        _shift_features(dense, output, is_large)
     else:
-        dense.bias.zero_()
-        dense.weight.mul_(TANH_SCALE)
-        output.weight.div_(TANH_SCALE)
+        _shrink_features(dense, output)
+
+
+def _pass_outputs(dense: nn.Linear, output: nn.Linear, has_relu: bool) -> None:
+    """The dense layer computes each output many times, so that the last layer can add them up with small weights.
+
+    Half of the copies are negated, which lets either sign through a ReLU.
+    """
+    copies = 2 ** int(math.log2(output.in_features // output.out_features))
+    norm = float(output.weight.norm(dim=1).max())
+    weight = 2.0 ** math.ceil(math.log2(norm)) / TANH_SCALE / copies
+    if norm <= 2 * MAX_WEIGHT:  # beyond that fp16 cannot hold the outputs, and only the tanh's straightness matters
+        weight = min(weight, MAX_WEIGHT)
+    signs = output.weight.new_tensor([1, -1]).repeat(copies // 2)
+    units = torch.block_diag(*[signs[None]] * output.out_features)  # [outputs, units in use]
+    units = nn.functional.pad(units, (0, output.in_features - units.shape[1]))
+    active = copies // 2 if has_relu else copies
+    dense.weight.copy_(units.T @ output.weight / (weight * active))
+    dense.bias.zero_()
+    output.weight.copy_(units * weight)
+
+
+def _shift_features(dense: nn.Linear, output: nn.Linear, is_large: bool) -> None:
+    if is_large:  # normalised features add up to zero, so this changes no output, and the shift then needs no bias
+        output.weight.sub_(output.weight.mean(1, keepdim=True))
+    nn.init.eye_(dense.weight)
+    dense.bias.fill_(RELU_SHIFT)
+    output.bias.sub_(RELU_SHIFT * output.weight.sum(1))
+
+
+def _shrink_features(dense: nn.Linear, output: nn.Linear) -> None:
+    """Each as far as its weights can make up for in fp16."""
+    scales = (output.weight.abs().amax(0) / MAX_WEIGHT).log2().ceil().exp2().clamp(min=TANH_SCALE)
+    dense.weight.copy_(scales.diag())
+    dense.bias.zero_()
+    output.weight.div_(scales)
 
 
 @torch.no_grad()
@@ -87,10 +126,13 @@ def remove_pooling_layer(model: Any, has_head: bool) -> None:
         del model.config.classifier_pooling
         return
     _, dense, _, output = _parts(model)
+    weight = output.weight.double() @ dense.weight.double()  # exact, as the activation was in its linear range
     if model.config.model_type == "distilbert":
-        output.bias.add_(RELU_SHIFT * output.weight.sum(1))
-    else:
-        output.weight.mul_(TANH_SCALE)
+        if dense.bias.any():
+            output.bias.add_(RELU_SHIFT * output.weight.sum(1))
+        else:
+            weight /= 2  # of a copy and its negation, the ReLU passed one
+    output.weight.copy_(weight)
     nn.init.eye_(dense.weight)
     dense.bias.zero_()
 
