@@ -16,6 +16,7 @@ from bertsmith.data.store import Tokens, TokenSource, pad
 from bertsmith.data.table import Indices
 from bertsmith.distributed import Replica, to_device
 from bertsmith.errors import is_out_of_memory, row_too_large
+from bertsmith.models import bigbird
 from bertsmith.models.config import COUNT_FROM_PADDING
 from bertsmith.models.lora import has_adapters
 from bertsmith.models.packed import bert, modernbert
@@ -60,7 +61,10 @@ class Network(nn.Module):
         device = self.model.device.type
         max_tokens = min(max_tokens, MAX_CPU_TOKENS if self.packed and device == "cpu" else self._max_tokens())
         pass_cost = np.inf if self.packed else PASS_COST[device]
-        return micro_batches(rows, lengths, max_rows, pass_cost, max_tokens, self._pads)
+        passes = micro_batches(rows, lengths, max_rows, pass_cost, max_tokens, self._pads)
+        if bigbird.is_sparse(config := self.model.config):
+            return [part for each in passes for part in bigbird.split_by_blocks(config, each, lengths[each])]
+        return passes
 
     def pass_tokens(self, lengths: Indices) -> int:
         """What a pass of such rows counts against `max_tokens`."""
@@ -93,6 +97,8 @@ class Network(nn.Module):
         return inputs if tokens.segment_ids is None else inputs | {"token_type_ids": grid(tokens.segment_ids, 0)}
 
     def stock_logits(self, inputs: Mapping[str, Tensor], **options: object) -> Tensor:
+        if bigbird.is_sparse(self.model.config):
+            bigbird.choose_attention(self.model, inputs["input_ids"].shape[1])
         # Never `labels`: the model's own loss is a local mean, which replicas cannot combine exactly.
         if not has_own_head(self.model.config):
             return self.model(**inputs, **options, return_dict=True).logits
