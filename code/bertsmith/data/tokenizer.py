@@ -1,11 +1,14 @@
 """From texts to token ids, with a transformers tokenizer."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import chain, pairwise
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from bertsmith.data.offsets import DroppedOpenings, Offsets, restored, without
 
 BATCH_CHARACTERS = 1_000_000  # while it works, a tokenizer holds about fifty bytes for each
 CACHE_CHARACTERS = 300_000
@@ -42,15 +45,23 @@ class TextTokenizer:
         for batch in _batches(texts):
             yield from self._encode(batch) if self._words is None else self._encode_words(batch, self._words)
 
-    def with_offsets(self, texts: Sequence[str]) -> Iterator[tuple[Ids, list[tuple[int, int]]]]:
+    def with_offsets(self, texts: Sequence[str]) -> Iterator[tuple[Ids, Offsets]]:
         """And where each token is in its text. A special token that the option does not reach becomes unknown."""
         unknown = dict.fromkeys(
             self._special_ids if self._tokenizer.unk_token_id is not None else (), self._tokenizer.unk_token_id
         )
         for batch in _batches(texts):
-            encoded = self._tokenizer(batch, return_offsets_mapping=True, **_PLAIN, **self._options)
-            for ids, offsets in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True):
-                yield [unknown.get(each, each) for each in ids], offsets
+            gaps = [self._openings.places(text) if self._openings else [] for text in batch]
+            shortened = list(map(without, batch, gaps))
+            encoded = self._tokenizer(shortened, return_offsets_mapping=True, **_PLAIN, **self._options)
+            for ids, offsets, places in zip(encoded["input_ids"], encoded["offset_mapping"], gaps, strict=True):
+                yield [unknown.get(each, each) for each in ids], restored(offsets, places)
+
+    @cached_property
+    def _openings(self) -> DroppedOpenings | None:
+        normalizer = getattr(self._tokenizer, "backend_tokenizer", self._tokenizer).normalizer
+        added = (token.content for token in self._tokenizer.added_tokens_decoder.values())
+        return DroppedOpenings(normalizer, added) if DroppedOpenings.can_shift(normalizer) else None
 
     def ends(self, texts: Sequence[str], count: int, has_tail: bool) -> list[Ids]:
         """Each text's tokens. Of a very long one only the first and last `count`, or else twice as many first ones."""

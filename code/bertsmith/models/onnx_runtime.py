@@ -47,6 +47,7 @@ class SavedTokenizer:
             backend.get_added_tokens_decoder(),
         )
         self.convert_tokens_to_ids = backend.token_to_id
+        self.normalizer = backend.normalizer
         self._has_segments = "token_type_ids" in config.model_input_names
 
     def __call__(

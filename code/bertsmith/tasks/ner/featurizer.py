@@ -11,7 +11,7 @@ from bertsmith.data.rows import Example
 from bertsmith.data.store import Features, TokenSource
 from bertsmith.data.table import Indices
 from bertsmith.tasks.ner.tags import covered_words
-from bertsmith.tasks.ner.words import CHARACTER, WORD, find_all
+from bertsmith.tasks.ner.words import CHARACTER, WORD, find_all, visible
 
 WORD_OFFSETS = "word_offsets"  # in the features: the start and the end of each word that is tagged
 
@@ -51,7 +51,18 @@ class WordFeaturizer(Featurizer):
         first, reached = first[tokens], np.maximum.accumulate(stop[tokens])
         begins = np.flatnonzero(first >= np.concatenate([[0], reached])[:-1])
         lasts = reached[np.append(begins, len(tokens))[1:] - 1] - 1
-        return tokens[begins], np.stack([words[first[begins], 0], words[lasts, 1]], axis=1)
+        firsts, lasts = _trimmed(first[begins], lasts, visible(text, words))
+        return tokens[begins], np.stack([words[firsts, 0], words[lasts, 1]], axis=1)
+
+
+def _trimmed(firsts: Indices, lasts: Indices, kept: Indices) -> tuple[Indices, Indices]:
+    """Narrows each run of words to those in `kept`, if it has any. A token may reach over what its normaliser drops."""
+    starts, stops = np.searchsorted(kept, firsts), np.searchsorted(kept, lasts, "right")
+    has_any = starts < stops
+    firsts, lasts = firsts.copy(), lasts.copy()
+    firsts[has_any] = kept[starts[has_any]]
+    lasts[has_any] = kept[stops[has_any] - 1]
+    return firsts, lasts
 
 
 def words_of(source: TokenSource, rows: Indices) -> list[Indices]:

@@ -8,16 +8,17 @@ from typing import Any
 import numpy as np
 
 from bertsmith.data.rows import Example
-from bertsmith.data.store import TokenSource
-from bertsmith.data.table import Matrix
+from bertsmith.data.store import Features, Tokens, TokenSource
+from bertsmith.data.table import Indices, Matrix
 from bertsmith.errors import not_finite
 from bertsmith.models.manifest import Manifest
 from bertsmith.models.onnx_runtime import OnnxModel, SavedTokenizer
 from bertsmith.tasks.base import Prediction
 from bertsmith.tasks.ner.featurizer import WordFeaturizer, words_of
-from bertsmith.tasks.ner.tags import decode, from_other_tags
+from bertsmith.tasks.ner.tags import Found as Found
+from bertsmith.tasks.ner.tags import decode, decode_parts, from_other_tags
 
-Found = tuple[int, int, int, float]  # an entity's start, end, type and score
+MAX_LOGITS = 2**23  # held at once. A long text and many types would make gigabytes of them
 
 
 @dataclass(frozen=True)
@@ -32,18 +33,58 @@ class EntityPipeline:
             yield {"entities": to_dicts(example.text, entities, self.manifest.labels), "truncated": truncated}
 
     def find(self, source: TokenSource) -> list[list[Found]]:
-        if not np.isfinite(logits := self.forward(source)).all():
+        tags = max(len(self.manifest.tags), 2 * len(self.manifest.labels) + 1)
+        most_tokens = max(MAX_LOGITS // tags, self.manifest.max_seq_length)
+        is_lenient = bool(self.manifest.tags)
+        found = []
+        for rows in _groups(source.lengths, most_tokens):
+            tokens, words = source.tokens(rows), words_of(source, rows)
+            if len(tokens.token_ids[0]) > most_tokens:
+                parts = map(self._logits, _parts(tokens, most_tokens))
+                found.append(decode_parts(parts, words[0], is_lenient))
+            else:
+                found += _decode_each(self._logits(tokens), words, is_lenient)
+        return found
+
+    def _logits(self, tokens: Tokens) -> Matrix:
+        lists = {name: rows for name, rows in vars(tokens).items() if rows is not None}
+        if not np.isfinite(logits := self.forward(Features(lists, [], []))).all():
             raise not_finite()
-        if self.manifest.tags:
-            return decode_rows(source, from_other_tags(logits, self.manifest.tags), is_lenient=True)
-        return decode_rows(source, logits)
+        return from_other_tags(logits, self.manifest.tags) if self.manifest.tags else logits
+
+
+def _groups(lengths: Indices, most_tokens: int) -> Iterator[Indices]:
+    """Runs of rows with no more tokens than that. A longer row is alone."""
+    ends, start = np.cumsum(lengths), 0
+    while start < len(lengths):
+        limit = ends[start] - lengths[start] + most_tokens
+        stop = max(start + 1, int(np.searchsorted(ends, limit, "right")))
+        yield np.arange(start, stop)
+        start = stop
+
+
+def _parts(row: Tokens, most_tokens: int) -> Iterator[Tokens]:
+    """One row, some whole windows at a time. Its windows are equally long."""
+    assert row.window_lengths and row.target_positions
+    (ids,), (positions,) = row.token_ids, row.target_positions
+    width = int(row.window_lengths[0][0])
+    size = most_tokens // width * width
+    for start in range(0, len(ids), size):
+        span = slice(start, start + size)
+        yield Tokens(
+            token_ids=[ids[span]],
+            segment_ids=row.segment_ids and [row.segment_ids[0][span]],
+            window_lengths=[np.full(len(ids[span]) // width, width)],
+            target_positions=[positions[(positions >= span.start) & (positions < span.stop)] - start],
+        )
 
 
 def decode_rows(source: TokenSource, logits: Matrix, is_lenient: bool = False) -> list[list[Found]]:
-    by_row, words = (
-        np.split(logits, np.cumsum(source.output_counts)[:-1]),
-        words_of(source, np.arange(len(source.lengths))),
-    )
+    return _decode_each(logits, words_of(source, np.arange(len(source.lengths))), is_lenient)
+
+
+def _decode_each(logits: Matrix, words: list[Indices], is_lenient: bool) -> list[list[Found]]:
+    by_row = np.split(logits, np.cumsum([len(each) for each in words])[:-1])
     return [decode(*each, is_lenient) for each in zip(by_row, words, strict=True)]
 
 

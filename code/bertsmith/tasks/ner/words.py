@@ -16,6 +16,7 @@ CHARACTER = regex.compile(r"(?!\s)\X")
 _LINK, _HANDLE = r"https?://[!-~]*[A-Za-z0-9/]", rf"(?<!{_LETTER})[@#](?:{_LETTER}|[_\p{{M}}])++"
 _LETTERS = rf"{_LETTER}(?:{_LETTER}|\p{{M}}|[\xad\u200c\u200d](?={_LETTER}))*+"
 WORD = regex.compile(rf"{_LINK}|{_HANDLE}|{_LETTERS}|{CHARACTER.pattern}", regex.V1)
+_UNSEEN = regex.compile(r"(?!\s)[\p{Cc}\p{Cf}\ufffd]")
 _INSIDE_WORD = regex.compile(rf"[{_LETTER}\p{{M}}]{_LETTER}|\S\p{{M}}", regex.V1)
 _NEEDS_NO_SPACE = regex.compile(rf"[{_UNSPACED}]")
 _BY_CHARACTER = regex.compile(rf"[{_UNSPACED}\p{{Hangul}}]")
@@ -24,6 +25,11 @@ _BY_CHARACTER = regex.compile(rf"[{_UNSPACED}\p{{Hangul}}]")
 def find_all(pattern: Any, text: str) -> Indices:
     """The start and the end of each match."""
     return np.array([match.span() for match in pattern.finditer(text)], int).reshape(-1, 2)
+
+
+def visible(text: str, words: Indices) -> Indices:
+    """The indices of the words that are not a control or a format character."""
+    return np.flatnonzero(~np.isin(words[:, 0], find_all(_UNSEEN, text)[:, 0]))
 
 
 def is_inside_word(text: str, offset: int) -> bool:
