@@ -15,6 +15,7 @@ from bertsmith.models.manifest import Manifest
 from bertsmith.tasks.classification.explain import explain
 from support.data import CUES, FILLER, messages, read_csv, write_messages
 from support.running import predict, run
+from support.serving import serving
 from support.tiny import make_tokenizer
 
 TOKENIZER = make_tokenizer("bert")
@@ -48,6 +49,25 @@ def test_a_planted_cue_comes_first(tmp_path, out, bert, multi_label):
         assert all(text[span["start"] : span["end"]] == span["text"] for span in answer["explanation"])
         weights = [span["weight"] for span in answer["explanation"]]
         assert weights == sorted(weights, reverse=True)
+
+
+def test_a_cue_in_the_last_window_is_served_and_explained(tmp_path, out, bert):
+    rng, rows = random.Random(0), messages(210)
+    rows += [(" ".join(rng.choices(FILLER, k=rng.choice([2, 5, 30]))), ["other"]) for _ in range(70)]
+    data = write_messages(tmp_path / "train.csv", rows)
+    windows = {"long_text": "windows", "max_seq_length": 16, "max_windows": 16}
+    run("train", data, out=out, model_name=bert, lr=3e-3, global_batch_size=8, epochs=6, folds=0, **windows).ok()
+    text = " ".join([*rng.choices(FILLER, k=30), "parcel"])
+    too_long = "why " * 200 + "parcel"
+    (answer,) = predict(out / "model", write_messages(tmp_path / "new.csv", [(text, ["a"])]), explain=True)
+    assert answer["labels"] == ["delivery"] and answer["explanation"][0]["end"] == len(text)
+    with pytest.warns(UserWarning, match="1 of 1 rows .* higher max_windows"):
+        assert "parcel" not in str(Predictor(out).predict(too_long, explain=True)["explanation"])
+    with serving(out / "model") as endpoint:
+        whole, cut = endpoint.post([text, too_long * 5000]).json()
+        assert whole["scores"] == pytest.approx(answer["scores"], abs=1e-5)
+        assert (whole["truncated"], cut["truncated"]) == (False, True)
+        assert endpoint.request("GET", "/execution-parameters").json()["BatchStrategy"] == "MULTI_RECORD"
 
 
 def test_a_weight_is_the_fall_in_log_odds(trained):

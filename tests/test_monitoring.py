@@ -4,6 +4,7 @@ import json
 import math
 import re
 import shutil
+import signal
 from collections import Counter
 
 import pytest
@@ -36,6 +37,13 @@ def test_counts_and_a_summary_without_the_users_text(trained):
     assert sum(metrics["rows_answered_total", label] for label in LABELS) == 4
     assert math.isnan(metrics[("drift_labels",)]) and metrics[("rows_unreadable_total",)] == 1
     assert "secret" not in log.stdout + log.stderr and "1 of 2 records" in log.stdout and log.values("requests")
+
+
+def test_the_rows_that_were_cut_are_logged_at_the_end(trained):
+    with serving(trained / "model", batch=True) as endpoint:
+        endpoint.post("why\n" + "parcel " * 99, "text/plain").ok()
+        log = endpoint.process.send(signal.SIGTERM).result()
+    assert (log.values("rows"), log.values("truncated")) == ([2], [1])
 
 
 def test_drift_is_level_on_the_validation_rows_and_rises_on_others(trained):

@@ -262,6 +262,18 @@ def test_each_file_of_a_class_folder_is_one_row(tmp_path, bert):
     assert [row["file"] for row in answers] == ["2.txt", "5.txt", "8.txt"]
 
 
+def test_the_rows_that_were_cut_are_counted(predictor, trained, tmp_path):
+    texts, count = ["why", "parcel " * 15, "parcel " * 99], "2 of 3 rows were too long"
+    path = save(tmp_path / "a.txt", "\n".join(texts))
+    assert count in run("predict", trained / "model", path).ok().stderr
+    assert "too long" not in run("predict", trained / "model", save(tmp_path / "b.txt", "why")).ok().stderr
+    with pytest.warns(UserWarning, match=count) as caught:
+        predictor.predict(texts)
+        predictor.predict(pa.table({"text": texts}))
+        predictor.predict_file(path, tmp_path / "out.csv")
+    assert [each.filename for each in caught] == [__file__] * 3
+
+
 def test_predict_file_gives_python_warnings(predictor, tmp_path):
     with pytest.warns(UserWarning, match="a.txt, row 2: There is no text") as caught:
         predictor.predict_file(save(tmp_path / "a.txt", "late\n\nwhy\n"), tmp_path / "out.csv")

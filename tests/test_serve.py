@@ -1,11 +1,13 @@
 """The endpoint, over real HTTP."""
 
 import csv
+import encodings
 import http.client
 import io
 import json
 import pickle
 import re
+import shutil
 import signal
 import socket
 import time
@@ -25,7 +27,7 @@ from bertsmith.models.manifest import Manifest
 from bertsmith.serving.options import ServerOptions
 from bertsmith.serving.requests import RequestError, RequestParser
 from bertsmith.serving.responses import ResponseWriter
-from support.data import LABELS, read_csv, val_scores, write_rich
+from support.data import LABELS, read_csv, read_json, val_scores, write_rich
 from support.running import PATIENCE, run
 from support.serving import serving
 from support.tiny import save_model
@@ -115,7 +117,7 @@ def test_a_long_text_is_cut_as_in_training_and_the_caller_is_told(endpoint):
         ("", "application/json", "empty"),
         ({"inputs": ["a", None]}, "application/json", "must be a text"),
         ({"txt": "a"}, "application/json", "'txt'"),
-        ({"text": ["a"]}, "application/json", 'must be a text, but it is "[\'a\']". Send {"inputs"'),
+        ({"text": ["a"]}, "application/json", 'must be a text. Send {"inputs"'),
         ({"inputs": ["a"], "parameters": {"topk": 2}}, "application/json", "Did you mean 'top_k'"),
         ({"inputs": ["a"], "parameters": {"top_k": 0}}, "application/json", "whole number"),
         ({"inputs": ["a"], "parameters": {"max_new_tokens": 5}}, "application/json", "no parameter"),
@@ -184,6 +186,95 @@ def test_hugging_faces_shape_is_that_of_the_pipeline(tmp_path):
         ):
             answer = endpoint.post({"inputs": inputs, "parameters": parameters}).json()
             assert rounded(answer) == rounded(classify(inputs, **parameters))
+
+
+def test_hugging_faces_other_requests(tmp_path):
+    """transformers 5 has no return_all_scores. Its containers' transformers 4 gave the labels in their own order."""
+    from transformers import pipeline
+
+    classify = pipeline("text-classification", str(model := save_model(tmp_path / "model", labels=LABELS)))
+
+    def near(entries):
+        return [entry | {"score": pytest.approx(entry["score"], abs=1e-4)} for entry in entries]
+
+    texts = ["my parcel", "why, again"]
+    ranked, best = classify(texts, top_k=None), near(classify(texts))
+    in_order = [near(sorted(each, key=lambda entry: LABELS.index(entry["label"]))) for each in ranked]
+    assert in_order != list(map(near, ranked))
+    every, table = {"parameters": {"return_all_scores": True}}, 'inputs\nmy parcel\n"why, again"\n'
+    with serving(model, response_format="huggingface") as endpoint:
+        assert endpoint.post({"inputs": texts[0]} | every).json() == in_order[:1]
+        assert endpoint.post({"inputs": texts} | every).json() == in_order
+        assert endpoint.post({"text": texts[0]} | every).json() == in_order[0]
+        assert endpoint.post({"inputs": texts[0], "parameters": {"return_all_scores": False}}).json() == best[:1]
+        both = {"inputs": texts[0], "parameters": {"return_all_scores": True, "top_k": 2}}
+        assert endpoint.post(both).json() == near(ranked[0][:2])
+        assert endpoint.post({"text": texts[0]}).json() == near([classify({"text": texts[0]})])[0]
+        assert endpoint.post(table, CSV).json() == best
+        for reply in (endpoint.post(table, CSV, accept=CSV), endpoint.post({"inputs": texts}, accept=CSV)):
+            header, *rows = reply.rows()
+            assert header == ["label", "score"]
+            assert [{"label": label, "score": float(score)} for label, score in rows] == best
+        assert endpoint.post("text\nwhy\n", CSV).rows()[0] == HEADER
+    with serving(model, response_format="huggingface", batch=True) as endpoint:
+        rows = endpoint.post("id,inputs\n1,my parcel\n", CSV).rows() + endpoint.post('2,"why, again"\n', CSV).rows()
+        assert [row[0] for row in rows] == ["label", *(entry["label"] for entry in best)]
+
+
+def test_a_header_named_inputs_is_no_text(endpoint):
+    assert [row[0] for row in endpoint.post("inputs\nmy parcel\n", CSV).rows()] == ["text", "my parcel"]
+
+
+def test_no_format_names_a_label_where_the_model_abstains(trained, endpoint, tmp_path):
+    answers = {text: endpoint.post([text]).json()[0] for text in ("my parcel", "why")}
+    confidence = {text: max(answer["scores"].values()) for text, answer in answers.items()}
+    unsure, sure = sorted(confidence, key=confidence.get)
+    (label,) = answers[sure]["labels"]
+    assert len(endpoint.post({"text": ""}).json()) == 3  # fast-bert's clients take the first pair unchecked
+
+    model = shutil.copytree(trained / "model", tmp_path / "model")
+    manifest = read_json(model / "bertsmith.json")
+    manifest["decisions"]["abstention"] = {"target_precision": 0.9, "cutoff": sum(confidence.values()) / 2}
+    (model / "bertsmith.json").write_text(json.dumps(manifest))
+    with serving(model) as own, serving(model, response_format="huggingface") as theirs:
+        for reply in (
+            own.post(f"text\n{unsure}\n{sure}\n", CSV),
+            own.post(f"{unsure}\n{sure}\n", "text/plain"),
+            own.post([unsure, sure], accept=CSV),
+        ):
+            _, declined, answered = reply.rows()
+            assert declined == [unsure, *[""] * 6] and answered[:2] == [sure, label]
+        assert own.post({"text": unsure}).json() == [] and own.post({"text": sure}).json()[0][0] == label
+        assert own.post([unsure]).json()[0]["scores"] == pytest.approx(answers[unsure]["scores"])
+
+        request = {"inputs": [unsure, sure]}
+        assert [each["label"] for each in theirs.post(request).json()] == [None, label]
+        assert [len(each) for each in theirs.post(request | {"parameters": {"top_k": 2}}).json()] == [0, 2]
+        assert [row[0] for row in theirs.post(request, accept=CSV).rows()] == ["label", "", label]
+
+
+def test_a_transform_stops_at_a_header_that_lacks_the_text(trained):
+    table = "key,body\nT1,late\n"
+    with serving(trained / "model", batch=True) as endpoint:
+        for _ in range(2):  # SageMaker tries again
+            endpoint.post(table, CSV).refused(400, "BERTSMITH_CSV_COLUMNS")
+        endpoint.post("my parcel\n", CSV).ok()
+        assert len(endpoint.post("Hello,world\nlate,again\n", CSV).rows()) == 2
+        endpoint.post("id,body\n1,late\n", CSV).refused(400, "no column 'text'")
+    with serving(trained / "model", batch=True, env={"BERTSMITH_CSV_COLUMNS": '["key", "text"]'}) as endpoint:
+        assert [row[0] for row in endpoint.post(table, CSV).rows()] == ["body", "late"]
+
+
+def test_the_names_of_charsets_are_not_remembered():
+    parser = RequestParser(Manifest(labels=("a",), max_seq_length=8), ServerOptions())
+    for charset in ("ISO-8859-1", '"windows-1252"', "latin---1"):
+        (record,) = parser.read(b"caf\xe9", f"text/plain; Charset={charset}", "").records
+        assert record.examples[0].text == "caf\xe9"
+    remembered = len(encodings._cache)
+    for stated in ("charset=unknown", "charset*=other''a"):
+        with pytest.raises(RequestError, match="Send UTF-8"):
+            parser.read(b"a", f"text/plain; {stated}", "")
+    assert len(encodings._cache) == remembered
 
 
 def test_an_object_with_the_models_columns_gets_a_prediction(tmp_path, out, bert):
@@ -275,8 +366,8 @@ def test_no_chunk_changes_the_number_of_lines(lines, kind, is_batch):
         reply = ResponseWriter(
             reader.read("".join(f"{line}\n" for line in lines).encode(), kind, "*/*"), manifest, options
         )
-    except RequestError:
-        assert not is_batch
+    except RequestError as error:
+        assert not is_batch or "BERTSMITH_CSV_COLUMNS" in str(error)
         return
     for index in range(len(reply.examples)):
         reply.add(index, {"labels": ["a"], "scores": {"a": 1.0}, "abstained": False, "truncated": False})

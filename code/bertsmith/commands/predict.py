@@ -12,6 +12,7 @@ from bertsmith.errors import merged, plural
 from bertsmith.files import scratch_folder
 from bertsmith.models.folders import UNFINISHED, open_model
 from bertsmith.process import log_error
+from bertsmith.serving.cut_rows import CutRows
 from bertsmith.serving.engines import choose_engine, load_workers
 from bertsmith.serving.files import check_file, write_predictions
 from bertsmith.serving.options import read_options
@@ -28,7 +29,10 @@ def predict(model: Path, file: str, out: Path | None, flags: Mapping[str, object
             log_error(f"Warning: {warning}")
         (predict_rows,) = load_workers(folder, manifest, choice)
         log_error(f"Predicting on {choice}.")
-        rows = write_predictions(checked, predict_rows)
+        counted = CutRows(predict_rows, manifest)
+        rows = write_predictions(checked, counted)
+    if cut := counted.warning():
+        log_error(f"Warning: {cut}")
     if out:
         log_error(f"Wrote {plural(rows, 'prediction')} to {out}.")
     return 0

@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import sys
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,16 +13,17 @@ from itertools import product
 from pathlib import Path
 from typing import Any, TextIO
 
-from bertsmith.data.formats.base import Stream
+from bertsmith.data.formats.base import Stream, normalize_name
 from bertsmith.data.formats.class_folders import FILE_COLUMN
-from bertsmith.data.formats.grid import could_be_header
+from bertsmith.data.formats.grid import USUAL_NAMES, could_be_header
 from bertsmith.data.rows import Example
 from bertsmith.data.sources import Part, Source, as_class_folders, find_named
 from bertsmith.data.table import Table, fault_in_rows
-from bertsmith.errors import Findings, UserError, names, quote, refuse_unknown_options, suggestion
+from bertsmith.errors import Fault, Findings, UserError, names, plural, quote, refuse_unknown_options, suggestion
 from bertsmith.files import escape_formula, replacing, require_writable
 from bertsmith.models.manifest import Manifest
 from bertsmith.serving.inputs import Predict, PredictOptions, best_scores, read_input, read_predict_options
+from bertsmith.serving.misspellings import known_keys, lookalikes, optional_columns
 from bertsmith.settings.resolve import merge
 from bertsmith.settings.schema import READING_KEYS, Settings
 from bertsmith.tasks import TASKS
@@ -88,6 +90,10 @@ def check_file(file: str | Source, manifest: Manifest, options: Mapping[str, obj
                 raise _no_column([given["id_col"]], table, "Set id_col.")
             if absent := [column for column in own.keep if table.header and column not in table.cells]:
                 raise _no_column(absent, table, "Correct keep.")
+            if "text_col" not in given:
+                _refuse_misspelt_columns(table, reading, manifest)
+            if table.keyed:
+                _refuse_misspelt_keys(table, reading)
             readings.append(reading)
             id_col = reading.manifest.id_col if table.has([reading.manifest.id_col or ""]) else id_col
     findings.raise_errors()
@@ -174,7 +180,7 @@ def _read_through(readings: list[Reading], findings: Findings) -> tuple[Table, R
         raise min(missing_columns, key=lambda failure: failure[0])[1]
     *others, last = malformed[0]
     findings.errors += others
-    raise UserError(last.message, last.file, last.row)
+    raise UserError(last.message, last.file, last.row, last.excerpt)
 
 
 def _is_doubtful(table: Table, reading: Reading, readings: list[Reading]) -> bool:
@@ -194,33 +200,83 @@ def _is_doubtful(table: Table, reading: Reading, readings: list[Reading]) -> boo
 def _no_column(missing: list[str], table: Table, fix: str) -> UserError:
     if not table.keyed:
         fix += " If the file has no header, name its columns by position, from 0."
+    columns = f"The columns are {names(table.header)}."
+    if not _has_names(table):
+        shape = f"The first row has {plural(len(table.header), 'field')}."
+        return UserError(f"No column {names(missing)}. {shape} {fix}", table.name, excerpt=columns)
     hint = suggestion(missing[0], [column for column in table.header if column not in table.cells])
-    return UserError(f"No column {names(missing)}.{hint} The columns are {names(table.header)}. {fix}", table.name)
+    return UserError(f"No column {names(missing)}.{hint} {columns} {fix}", table.name)
+
+
+def _has_names(table: Table) -> bool:
+    """Whether its header is surely not a row of data, which must stay out of the log."""
+    if table.keyed:  # but the keys of a lone JSON object may be texts
+        return bool(table.cells) or all(could_be_header([name]) for name in table.header)
+    is_familiar = bool(table.cells) or not USUAL_NAMES.isdisjoint(map(normalize_name, table.header))
+    return not table.header_row or (is_familiar and could_be_header(table.header))
+
+
+def _refuse_misspelt_columns(table: Table, reading: Reading, trained: Manifest) -> None:
+    """Where one of the model's text columns is absent, the column named text has been read in place of them all."""
+    for column in optional_columns(trained):
+        if column in reading.inputs or normalize_name(column) in map(normalize_name, table.header):
+            continue
+        if name := next(lookalikes(column, table.header, [*known_keys(trained), *reading.keep]), None):
+            cause = f"No column {quote(column)}, but there is {quote(name)}, which the model does not read."
+            raise UserError(f"{cause} Correct that name, or set text_col.", table.name)
+
+
+def _refuse_misspelt_keys(table: Table, reading: Reading) -> None:
+    """Records may differ in their keys. One that has values only where the model's column has none is that column."""
+    known = [*known_keys(reading.manifest), *reading.keep]
+    for column in optional_columns(reading.manifest):
+        for key in lookalikes(column, table.header, known):
+            if numbers := _rows_in_place_of(column, key, reading):
+                cause = f"There is no {quote(column)}, but a {quote(key)} that the model does not read,"
+                fix = "Correct that name or, if it is another column, name it in keep."
+                fault = fault_in_rows(table.name, numbers, cause, fix)
+                raise UserError(fault.message, fault.file, fault.row)
+
+
+def _rows_in_place_of(column: str, key: str, reading: Reading) -> list[int]:
+    """The rows that have a value under `key`; none if any row has one in the column as well."""
+    numbers, together = list[int](), False
+
+    def look(table: Table) -> None:
+        nonlocal together
+        for number, record in zip(table.locations.numbers.tolist(), records_of(table), strict=True):
+            if record.get(key):
+                together |= bool(record[column])
+                numbers.append(number)
+
+    replace(reading, keep=(key,)).run(Findings(), look)
+    return [] if together else numbers
 
 
 class _RowFaults:
-    MOST = 10_000  # rows remembered
-
     def __init__(self, candidate: Manifest) -> None:
-        self._manifest, self._first, self._refused, self._empty = candidate, "", list[int](), list[int]()
+        self._manifest = candidate
+        self._first: Fault | None = None
+        self._refused, self._empty = array("i"), array("i")  # row numbers
 
     def look(self, table: Table) -> None:
         for number, record in zip(table.locations.numbers.tolist(), records_of(table), strict=False):
             try:
                 example = read_input(self._manifest, record)
             except UserError as error:
-                self._first = self._first or error.fault.message
-                self._refused += [number] * (len(self._refused) < self.MOST)
+                self._first = self._first or error.fault
+                self._refused.append(number)
             else:
-                self._empty += [number] * (example.is_empty and len(self._empty) < self.MOST)
+                if example.is_empty:
+                    self._empty.append(number)
 
     def report(self, name: str, findings: Findings) -> None:
-        for numbers, faults, cause, outcome in (
-            (self._refused, findings.errors, "The input is invalid", f"The first error: {self._first}"),
-            (self._empty, findings.warnings, "There is no text", "These rows get an empty prediction."),
-        ):
-            if numbers:
-                faults.append(fault_in_rows(name, numbers, cause, outcome))
+        if first := self._first:
+            outcome = f"The first error: {first.message}"
+            findings.errors.append(fault_in_rows(name, self._refused, "The input is invalid", outcome, first.excerpt))
+        if self._empty:
+            outcome = "These rows get an empty prediction."
+            findings.warnings.append(fault_in_rows(name, self._empty, "There is no text", outcome))
 
 
 def write_predictions(checked: CheckedFile, predict: Predict) -> int:

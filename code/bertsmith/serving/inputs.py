@@ -16,6 +16,7 @@ from bertsmith.data.numbers import is_number
 from bertsmith.data.rows import Example
 from bertsmith.errors import UserError, names, quote
 from bertsmith.models.manifest import Manifest
+from bertsmith.serving.misspellings import known_keys, misspelling, optional_columns
 from bertsmith.settings.resolve import validated
 from bertsmith.settings.schema import Columns, Integer, Switch
 from bertsmith.settings.values import read_integer, whole_characters
@@ -56,12 +57,13 @@ def read_predict_options(manifest: Manifest, given: Mapping[str, object]) -> Pre
 def read_input(manifest: Manifest, item: object, max_new_tokens: object = None) -> Example:
     """`text` stands in for the model's own text columns. A numeric or categorical one that is absent is missing."""
     if not isinstance(item, str | Mapping):
-        raise UserError(f"An input must be a text or an object, but one is {quote(item)}.")
+        raise UserError("An input must be a text or an object.", excerpt=f"One is {quote(item)}.")
     if isinstance(item, str) and manifest.text_pair_col:
         raise UserError(
             f"This model reads pairs. Send an object with {names([*manifest.text_col, *manifest.other_cols])}."
         )
     record = {"text": item} if isinstance(item, str) else {str(key): value for key, value in item.items()}
+    _refuse_misspellings(record, manifest)
     pair = _texts(record, [(manifest.text_pair_col,), ("text_pair",)]) if manifest.text_pair_col else ""
     spec = TASKS[manifest.task]
     text = spec.prepare_text(_texts(record, [manifest.text_col, ("text",)]), manifest)
@@ -75,7 +77,7 @@ def read_inputs(manifest: Manifest, items: Iterable[object], max_new_tokens: obj
         try:
             yield read_input(manifest, item, max_new_tokens)
         except UserError as error:
-            raise UserError(f"Input {number}: {error.fault.message}") from None
+            raise UserError(f"Input {number}: {error.fault.message}", excerpt=error.fault.excerpt) from None
 
 
 def read_max_new_tokens(value: object) -> int | None:
@@ -87,6 +89,15 @@ def read_max_new_tokens(value: object) -> int | None:
     raise UserError(f"max_new_tokens is {quote(value)}, but must be a whole number from 1 to {MAX_NEW_TOKENS}.")
 
 
+def _refuse_misspellings(record: dict[str, Any], manifest: Manifest) -> None:
+    for column in optional_columns(manifest):
+        if key := misspelling(record, column, known_keys(manifest)):
+            raise UserError(
+                f"An input has no {quote(column)}, but has {quote(key)}, which the model does not read. "
+                f"Correct that name or, if the value is missing, send {quote(column)} as null."
+            )
+
+
 def _texts(record: dict[str, Any], candidates: list[tuple[str, ...]]) -> str:
     """The first set of columns that the record has, joined as in training."""
     for columns in candidates:
@@ -94,7 +105,7 @@ def _texts(record: dict[str, Any], candidates: list[tuple[str, ...]]) -> str:
             texts = [_text(look_up(record, column), column) for column in columns]
             return texts[0] if len(texts) == 1 else "\n".join(texts).strip()
     wanted = " or ".join(dict.fromkeys(map(names, candidates)))
-    raise UserError(f"An input has no {wanted}. Its keys are {names(record) or 'none'}.")
+    raise UserError(f"An input has no {wanted}.", excerpt=f"Its keys are {names(record) or 'none'}.")
 
 
 def _text(value: object, column: str) -> str:
@@ -103,7 +114,7 @@ def _text(value: object, column: str) -> str:
     if is_missing(value):
         return ""
     if not isinstance(value, Real):
-        raise UserError(f"{quote(column)} must be a text, but it is {quote(value)}.")
+        raise UserError(f"{quote(column)} must be a text.", excerpt=f"It is {quote(value)}.")
     return str(value)
 
 
@@ -112,10 +123,9 @@ def _cell(record: dict[str, Any], column: str, is_numeric: bool) -> str | float:
     if value is ABSENT or is_missing(value):
         return ""
     if isinstance(value, list | dict) or (is_numeric and not is_number(str(value))):
-        raise UserError(
-            f"{quote(column)} must be a {'number' if is_numeric else 'category'}, but it is {quote(value)}."
-        )
-    return float(value) if is_numeric and isinstance(value, Real) else str(value)
+        kind = "number" if is_numeric else "category"
+        raise UserError(f"{quote(column)} must be a {kind}.", excerpt=f"It is {quote(value)}.")
+    return float(value) if is_numeric and isinstance(value, Real) else whole_characters(str(value))
 
 
 def is_missing(value: object) -> bool:

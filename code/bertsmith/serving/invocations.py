@@ -56,7 +56,7 @@ class Invocations:
             return await self._answer(request, await self._receive(request, held), held)
         except RequestError as error:
             retry = {"Retry-After": "1"} if error.status == 503 else None
-            return JSONResponse({"error": str(error)}, error.status, retry)
+            return JSONResponse({"error": error.for_client}, error.status, retry)
         except ClientDisconnect:
             return Response(status_code=CLIENT_GONE)
         except Exception as error:
@@ -118,7 +118,7 @@ class Invocations:
         await self._predict(request, writer)
 
         # SageMaker passes no other header on, and clients may compare this one whole, so they have to ask.
-        version = f",version={self._version}" * (headers.get(ATTRIBUTES_HEADER) == "version")
+        version = f",version={self._version}" if headers.get(ATTRIBUTES_HEADER) == "version" else ""
         sent = {ATTRIBUTES_HEADER: writer.attributes + version, "Content-Length": str(size := writer.file.tell())}
         self._require_small(size)
         writer.file.seek(0)

@@ -52,7 +52,7 @@ class ServerOptions(BaseModel):
     output_labels_count: Integer | None = Field(None, ge=1)
     """The number of labels, each with its confidence, in a CSV response. Default: all."""
     response_format: Literal["bertsmith", "huggingface"] = "bertsmith"
-    """`huggingface` answers JSON with a label and a score, as Hugging Face's containers do."""
+    """`huggingface` answers with a label and a score, as Hugging Face's containers do."""
     summary_seconds: Number = Field(60, ge=0)
     """How often the log gets a summary of the requests; 0 is never."""
 

@@ -14,9 +14,18 @@ from bertsmith.data.sources import Part, Source
 from bertsmith.errors import merged, refuse_unknown_options
 from bertsmith.files import scratch_folder
 from bertsmith.models.folders import open_model
+from bertsmith.serving.cut_rows import CutRows
 from bertsmith.serving.engines import EngineName, choose_engine, load_workers
 from bertsmith.serving.files import CheckedFile, check_file, each_prediction, header_of, write_predictions
-from bertsmith.serving.inputs import Input, PredictOptions, best_scores, is_missing, read_inputs, read_predict_options
+from bertsmith.serving.inputs import (
+    Input,
+    Predict,
+    PredictOptions,
+    best_scores,
+    is_missing,
+    read_inputs,
+    read_predict_options,
+)
 from bertsmith.settings.schema import READING_KEYS
 from bertsmith.tasks.base import Cells, Prediction
 
@@ -63,17 +72,25 @@ class Predictor:
         For a DataFrame it is a DataFrame on the same index, with the columns that `bertsmith predict` writes.
         `top_k` limits the labels listed, `explain` adds the words behind each answer, and `keep` copies columns.
         """
+        counted = CutRows(self._predict, self._manifest)
+        answers: Prediction | list[Prediction] | pd.DataFrame
         if is_frame(inputs):
-            return self._predict_frame(inputs, options)
-        if isinstance(inputs, str | Mapping) or not isinstance(inputs, Iterable):
-            return self.predict([inputs], **options)[0]
+            answers = self._predict_frame(inputs, options, counted)
+        elif isinstance(inputs, str | Mapping) or not isinstance(inputs, Iterable):
+            (answers,) = self._predict_items([inputs], options, counted)
+        else:
+            answers = self._predict_items(inputs, options, counted)
+        _warn_of_cuts(counted)
+        return answers
+
+    def _predict_items(self, inputs: Iterable[object], options: Options, predict: Predict) -> list[Prediction]:
         refuse_unknown_options("predict on texts", options, ("top_k", "explain"))
         own = read_predict_options(self._manifest, options)
         items = ({"text": "", "text_pair": ""} if is_missing(item) else item for item in inputs)
         examples = (replace(example, explain=own.explain) for example in read_inputs(self._manifest, items))
-        return [best_scores(prediction, own.top_k) for prediction in self._predict(examples)]
+        return [best_scores(prediction, own.top_k) for prediction in predict(examples)]
 
-    def _predict_frame(self, frame: Frame, options: Mapping[str, object]) -> "pd.DataFrame":
+    def _predict_frame(self, frame: Frame, options: Mapping[str, object], predict: Predict) -> "pd.DataFrame":
         import pandas as pd
 
         refuse_unknown_options("predict on a table", options, (*PredictOptions.model_fields, *READING_KEYS))
@@ -83,7 +100,7 @@ class Predictor:
         with scratch_folder() as scratch:
             source = Source(FRAME, (Part(FRAME, write_frame(frame, scratch / FRAME)),))
             checked = _warning_of(check_file(source, self._manifest, options, None), stacklevel=4)
-            each_prediction(checked, self._predict, rows.append)
+            each_prediction(checked, predict, rows.append)
         answers = pd.DataFrame(rows, frame.index if isinstance(frame, pd.DataFrame) else None, header_of(checked))
         for name, values in columns_of(frame, {checked.id_col, *checked.options.keep}.intersection(answers.columns)):
             answers[name] = values.array  # with its own type, where a file would give text
@@ -92,7 +109,15 @@ class Predictor:
     def predict_file(self, file: str | os.PathLike[str], out: str | os.PathLike[str], **options: object) -> int:
         """As `bertsmith predict`, whose flags are the options. Returns the number of rows."""
         checked = _warning_of(check_file(os.fspath(file), self._manifest, options, Path(out)), stacklevel=3)
-        return write_predictions(checked, self._predict)
+        counted = CutRows(self._predict, self._manifest)
+        rows = write_predictions(checked, counted)
+        _warn_of_cuts(counted)
+        return rows
+
+
+def _warn_of_cuts(counted: CutRows) -> None:
+    if warning := counted.warning():
+        warnings.warn(warning, stacklevel=3)
 
 
 def _warning_of(checked: CheckedFile, stacklevel: int) -> CheckedFile:

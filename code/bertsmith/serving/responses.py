@@ -8,7 +8,9 @@ from collections.abc import Generator, Iterable
 from tempfile import SpooledTemporaryFile
 
 from bertsmith.data.rows import Example
+from bertsmith.errors import Fault
 from bertsmith.models.manifest import Manifest
+from bertsmith.serving import hugging_face
 from bertsmith.serving.inputs import best_scores
 from bertsmith.serving.options import ServerOptions
 from bertsmith.serving.requests import CSV, ParsedRequest, Record
@@ -24,8 +26,11 @@ class ResponseWriter:
     def __init__(self, request: ParsedRequest, manifest: Manifest, options: ServerOptions) -> None:
         self._request, self._spec, self._csv_labels = request, TASKS[manifest.task], options.output_labels_count
         self._as_hugging_face = options.response_format == "huggingface"
-        self._columns = ["text"]
-        if request.response_type == CSV:
+        self._may_abstain = manifest.decisions.abstention is not None
+        self._is_batch = options.batch
+        self._has_label_rows = self._as_hugging_face and not request.as_fast_bert
+        self._columns = list(hugging_face.COLUMNS) if self._has_label_rows else ["text"]
+        if request.response_type == CSV and not self._has_label_rows:
             if len(request.records) == 1 and not options.batch:
                 self._csv_labels = request.records[0].top_k or self._csv_labels
             self._columns += self._spec.response_cells(self._spec.empty_prediction(manifest), self._csv_labels)
@@ -61,37 +66,59 @@ class ResponseWriter:
             self._put(self._csv_line(self._columns) if is_csv else '{"header": true}', "\n")
         for record in self._request.records:
             if record.fault:
-                self._put(self._csv_line([record.raw]) if is_csv else json.dumps({"error": record.fault}), "\n")
+                self._put(self._placeholder(record), "\n")
                 continue
             is_list = not is_csv and self._is_list(record)
-            self._put("[" * is_list)
+            if is_list:
+                self._put("[")
             for place, example in enumerate(record.examples):
                 yield index
-                prediction, index = self._arrived.pop(index), index + 1
+                prediction = self._arrived.pop(index)
+                index += 1
                 if is_csv:
-                    cells = self._spec.response_cells(best_scores(prediction, record.top_k), self._csv_labels)
-                    self._put(self._csv_line([example.text, *(() if example.is_empty else cells.values())]), "\n")
+                    for row in self._csv_rows(record, example, prediction):
+                        self._put(self._csv_line(row), "\n")
+                    continue
+                text = json.dumps(self._answer(record, place, prediction), allow_nan=False)
+                if is_list:
+                    self._put(", " if place else "", text)
                 else:
-                    text = json.dumps(self._answer(record, place, prediction), allow_nan=False)
-                    self._put(", " * (is_list and place > 0), text, "\n" * (not is_list))
-            self._put("]\n" * is_list)
+                    self._put(text, "\n")
+            if is_list:
+                self._put("]\n")
+
+    def _placeholder(self, record: Record) -> str:
+        if self._request.response_type == CSV:
+            return self._csv_line([] if self._has_label_rows else [record.raw])
+        return json.dumps({"error": Fault(record.fault or "", excerpt=record.excerpt).with_excerpt()})
 
     def _is_list(self, record: Record) -> bool:
-        """transformers' pipeline wraps a lone input only if that is a text, and its answer is a single label."""
-        if self._as_hugging_face and record.shape in ("text", "object"):
-            return record.shape == "text" and record.top_k is None
+        if self._as_hugging_face:
+            return hugging_face.is_list(record)
         return record.shape in ("list", "text", "object")
+
+    def _declines(self, prediction: Prediction) -> bool:
+        """Any model abstains on an empty text, but only a model that was trained to has clients that expect it."""
+        return self._may_abstain and prediction["abstained"]
 
     def _answer(self, record: Record, place: int, prediction: Prediction) -> object:
         if record.shape == "pairs":
             assert self._spec.fast_bert_response
-            return self._spec.fast_bert_response(prediction, record.top_k)
+            return [] if self._declines(prediction) else self._spec.fast_bert_response(prediction, record.top_k)
         if self._as_hugging_face:
-            scores = best_scores(prediction, record.top_k or 1)["scores"]
-            ranked = [{"label": label, "score": score} for label, score in scores.items()]
-            return ranked if record.top_k else ranked[0]
+            return hugging_face.answer(record, prediction, self._declines(prediction))
         echoed = {"id": record.ids[place]} if place in record.ids else {}
         return echoed | best_scores(prediction, record.top_k)
+
+    def _csv_rows(self, record: Record, example: Example, prediction: Prediction) -> list[list[object]]:
+        has_no_answer = example.is_empty or bool(prediction.get("abstained"))
+        if self._has_label_rows:
+            is_alone = len(self.examples) == 1 and not self._is_batch
+            return [[]] if has_no_answer else hugging_face.csv_rows(record, prediction, is_alone)
+        if has_no_answer:
+            return [[example.text]]
+        cells = self._spec.response_cells(best_scores(prediction, record.top_k), self._csv_labels)
+        return [[example.text, *cells.values()]]
 
     def _put(self, *texts: str) -> None:
         self.file.write("".join(texts).encode(errors="replace"))

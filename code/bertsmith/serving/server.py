@@ -43,6 +43,7 @@ KEEP_ALIVE_SECONDS = 75  # longer than a proxy's, so that it never sends on a co
 CHUNK_SECONDS = 400  # SageMaker gives a batch transform's request 600
 CHUNK_MB = 6
 TRIAL_TEXT = "The parcel that I ordered has not come yet"
+LONG_TRIAL_REPEATS = 128  # three windows of 512 tokens
 
 
 def serve(model: Path, options: ServerOptions) -> None:
@@ -57,7 +58,7 @@ def serve(model: Path, options: ServerOptions) -> None:
             version = model_version(folder, manifest, choice.engine)
             batcher = _load(folder, manifest, choice, options)
         answer = invocations.Invocations(manifest, options, batcher, version, choice.engine)
-        chunk_mb = cache(partial(_chunk_megabytes, batcher, options, bool(choice.machine.gpus)))
+        chunk_mb = cache(partial(_chunk_megabytes, batcher, manifest, options, bool(choice.machine.gpus)))
         config = uvicorn.Config(
             _build_app(answer, chunk_mb),
             http=_Connection,
@@ -88,6 +89,11 @@ class _Server(uvicorn.Server):
             log_metrics(self._monitor.summary())
         # A signal may have come just before uvicorn put its own handlers in.
         return await super().on_tick(counter) or bool(stopping.requested())
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().shutdown(sockets)
+        if self._summary_seconds:  # a short transform would otherwise leave no counts
+            log_metrics(self._monitor.summary())
 
 
 class _Connection(H11Protocol):
@@ -154,12 +160,20 @@ def _load(folder: Path, manifest: Manifest, choice: Choice, options: ServerOptio
     return Batcher(workers, rows, BATCH_CHARACTERS[on_gpu])
 
 
-def _chunk_megabytes(batcher: Batcher, options: ServerOptions, on_gpu: bool) -> int:
+def _chunk_megabytes(batcher: Batcher, manifest: Manifest, options: ServerOptions, on_gpu: bool) -> int:
     """How much of a file this model answers in time on this machine, going by a trial."""
-    examples, start = [Example(TRIAL_TEXT)] * BATCH_ROWS[on_gpu], time.perf_counter()
-    batcher.submit(examples, lambda _, prediction: json.dumps(prediction)).result()
-    seconds_per_mb = (time.perf_counter() - start) * 2**20 / (len(examples) * len(TRIAL_TEXT))
+    trials = [[Example(TRIAL_TEXT)] * BATCH_ROWS[on_gpu]]
+    if manifest.long_text == "windows":  # they overlap, so a long text costs more than as many bytes of short ones
+        long = Example(" ".join([TRIAL_TEXT] * LONG_TRIAL_REPEATS))
+        trials.append([long] * (8 if on_gpu else 1))
+    seconds_per_mb = max(_seconds_per_mb(batcher, examples) for examples in trials)
     return int(min(CHUNK_SECONDS / seconds_per_mb, CHUNK_MB if on_gpu else 1, options.payload_bytes / 2**20))
+
+
+def _seconds_per_mb(batcher: Batcher, examples: list[Example]) -> float:
+    start = time.perf_counter()
+    batcher.submit(examples, lambda _, prediction: json.dumps(prediction)).result()
+    return (time.perf_counter() - start) * 2**20 / sum(len(example.text) for example in examples)
 
 
 def _build_app(answer: invocations.Invocations, chunk_mb: Callable[[], int]) -> Starlette:
