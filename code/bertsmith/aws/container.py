@@ -1,6 +1,7 @@
 """Inside a SageMaker job: its /opt/ml tree, and script mode. docs/sagemaker.md describes both."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,13 +14,20 @@ from typing import IO, Any
 
 from bertsmith import stopping
 from bertsmith.data.sources import SPLIT_NAMES
-from bertsmith.errors import Findings, JobError, UserError, first_line, names, quote
+from bertsmith.errors import Findings, JobError, UserError, first_line, names, nearest, quote
 from bertsmith.files import Hosts, Inputs, Outputs, if_present, read_json_object
 
 ROOT = "/opt/ml"
 TRAINING_CHANNELS = ("training", "train")
 FILES_CHANNEL = "files"  # what `submit` uploads beside data that is in S3 already
 OTHER_CHANNELS = (*SPLIT_NAMES["val"], *SPLIT_NAMES["test"], "model", "code", FILES_CHANNEL)
+# A channel whose name has a word like one of these was probably meant for us.
+MEANT_CHANNELS = {
+    **dict.fromkeys(TRAINING_CHANNELS, "training"),
+    **dict.fromkeys([*SPLIT_NAMES["val"], "eval", "evaluation"], "validation"),
+    **dict.fromkeys([*SPLIT_NAMES["test"], "testing", "holdout"], "test"),
+    "model": "model",
+}
 CACHE_VARIABLES = ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME")
 
 INSIDE = "BERTSMITH_IN_SCRIPT"  # so that the script can itself run `bertsmith train`
@@ -54,16 +62,32 @@ def job_inputs(findings: Findings) -> Inputs:
         found = f"Its channels are {names(channels)}." if channels else "It has no channels."
         raise UserError(f"The job has no channel named training. {found} Call fit({{'training': ...}}).")
     folder = channels.pop(training)
-    if unused := [name for name in channels if name not in OTHER_CHANNELS]:
-        findings.warn(f"The channel {names(unused)} is not used. Use training, validation, test or model.")
+    hyperparameters = base / "input/config/hyperparameters.json"
+    for name in channels:
+        if name not in OTHER_CHANNELS:
+            _judge_other_channel(name, hyperparameters, findings)
     return Inputs(
         folder=folder,
-        hyperparameters=base / "input/config/hyperparameters.json",
+        hyperparameters=hyperparameters,
         channels=channels,
         baked_models=(base / "code/pretrained_models",),
         hosts=hosts,
         instance_type=instance_type,
     )
+
+
+def _judge_other_channel(name: str, hyperparameters: Path, findings: Findings) -> None:
+    settings = hyperparameters.read_text(errors="replace") if hyperparameters.is_file() else ""
+    if os.environ.get(INSIDE) or re.search(rf"/{re.escape(name)}(?![\w.-])", settings):
+        return  # the user's script reads it, or a setting has its path
+    alike = (nearest(word, MEANT_CHANNELS, cutoff=0.8) for word in re.findall("[a-zA-Z]+", name))
+    if word := next(filter(None, alike), None):
+        findings.error(
+            f"The channel {quote(name)} would not be read. Put its files in the channel {MEANT_CHANNELS[word]}, "
+            "or leave it out."
+        )
+    else:
+        findings.warn(f"The channel {quote(name)} is not used. Use training, validation, test or model.")
 
 
 def job_outputs() -> Outputs:
