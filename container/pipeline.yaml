@@ -200,7 +200,12 @@ Resources:
               StringEquals:
                 sagemaker:TaggingAction: CreateEndpoint
           - Effect: Allow
-            Action: [sagemaker:UpdateEndpoint, sagemaker:InvokeEndpoint, sagemaker:DeleteEndpoint, sagemaker:AddTags]
+            Action:
+              - sagemaker:UpdateEndpoint
+              - sagemaker:InvokeEndpoint
+              - sagemaker:DeleteEndpoint
+              - sagemaker:AddTags
+              - sagemaker:DeleteTags
             Resource: !Sub arn:${AWS::Partition}:sagemaker:${AWS::Region}:${AWS::AccountId}:endpoint/*
             Condition:
               "Null":
@@ -238,7 +243,7 @@ Resources:
           - Effect: Allow
             Action: cloudformation:DescribeStacks
             Resource: !Ref AWS::StackId
-          - Effect: Allow # to choose the image that suits the instance type, and to register a model with it
+          - Effect: Allow # to choose the image that suits the instance type, find its digest, and register a model with it
             Action: [ecr:DescribeImages, ecr:BatchGetImage]
             Resource: !GetAtt Repository.Arn
           - Effect: Allow
@@ -345,6 +350,7 @@ Outputs:
   RepositoryUri:
     Value: !GetAtt Repository.RepositoryUri
   Image:
+    Description: Each push moves this tag. bertsmith looks up its digest; give the SageMaker SDK a commit's tag.
     Value: !Sub ${Repository.RepositoryUri}:latest
   Role:
     Value: !GetAtt ExecutionRole.Arn

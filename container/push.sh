@@ -19,7 +19,8 @@ if [[ $registry =~ \.ecr\.([a-z0-9-]+)\.amazonaws\. ]]; then
 fi
 commit=${CODEBUILD_RESOLVED_SOURCE_VERSION:-}
 commit=${commit:0:12}
-commit=${commit:-$(git describe --always --abbrev=12 --dirty --exclude '*')}
+# Uncommitted changes get the time too, so that no later push gives their tag to other code.
+commit=${commit:-$(git describe --always --abbrev=12 --dirty="-dirty$(date -u +%Y%m%d%H%M%S)" --exclude '*')}
 tag=$commit-torch$TORCH_VERSION-$TORCH_BUILD
 
 # First, so that a missing permission costs seconds.
@@ -51,7 +52,8 @@ push() {
 push "$SERVING_IMAGE" "$commit-serving" latest-serving
 echo "Pushed $REPOSITORY_URI:$commit-serving, also as latest-serving."
 
-# `submit --stack` chooses among the builds' moving tags by the instance type.
+# `submit --stack` chooses among the builds' moving tags by the instance type, and then names the digest.
 push "$IMAGE" "$tag" "latest-$TORCH_BUILD" latest
 echo "Pushed $REPOSITORY_URI:$tag, also as latest-$TORCH_BUILD and latest."
+echo "Give the SageMaker SDK a commit's tag, since the next push moves the others."
 [ "$TORCH_BUILD" != cpu ] || echo "That image cannot use a GPU. For one that can: make push TORCH_BUILD=cu126"

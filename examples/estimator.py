@@ -1,6 +1,8 @@
 """Train on spot instances and deploy, with version 2 of the SageMaker SDK.
 
 python examples/estimator.py IMAGE ROLE s3://bucket/tickets/ s3://bucket/jobs
+
+Give IMAGE by a commit's tag or a digest, since each push moves `latest`.
 """
 
 import sys
@@ -18,6 +20,7 @@ name = unique_name_from_base("bertsmith")
 estimator = Estimator(
     image,
     role,
+    base_job_name="bertsmith",  # the SDK would make an invalid one from a digest
     instance_count=1,
     instance_type="ml.g5.xlarge",
     output_path=output,

@@ -2,6 +2,8 @@
 
 python examples/model_trainer.py IMAGE ROLE tickets/
 python examples/model_trainer.py IMAGE ROLE s3://bucket/tickets/ s3://bucket/jobs
+
+Give IMAGE by a commit's tag or a digest, since each push moves `latest`.
 """
 
 import os
@@ -21,6 +23,7 @@ on_aws = data.startswith("s3://")
 trainer = ModelTrainer(
     training_image=image,
     role=role,
+    base_job_name="bertsmith",
     training_mode=Mode.SAGEMAKER_TRAINING_JOB if on_aws else Mode.LOCAL_CONTAINER,
     compute=Compute(instance_type="ml.g5.xlarge" if on_aws else "local_cpu", instance_count=1),
     output_data_config=OutputDataConfig(s3_output_path=output[0]) if on_aws else None,

@@ -25,10 +25,23 @@ from bertsmith import METRIC_DEFINITIONS
 FOLDER = "/opt/ml/processing"
 
 
+def by_digest(session, image):
+    """A version may be approved long after it was registered, and by then a tag may have moved to other code."""
+    if "@" in image:
+        return image
+    repository, _, tag = image.partition(":")
+    registry, _, name = repository.partition("/")
+    found = session.boto_session.client("ecr").describe_images(
+        registryId=registry.partition(".")[0], repositoryName=name, imageIds=[{"imageTag": tag or "latest"}]
+    )
+    return f"{repository}@{found['imageDetails'][0]['imageDigest']}"
+
+
 def build_pipeline(session, image, role, output):
     train_data, test_data = ParameterString("Train"), ParameterString("Test")
     min_score = ParameterFloat("MinScore", 0.8)
     machine = {"instance_count": 1, "instance_type": "ml.m5.2xlarge", "sagemaker_session": session}
+    machine["base_job_name"] = "bertsmith"  # the SDK would make an invalid one from a digest
 
     estimator = Estimator(image, role, output_path=output, metric_definitions=METRIC_DEFINITIONS, **machine)
     train = TrainingStep("Train", step_args=estimator.fit({"training": train_data}))
@@ -66,6 +79,7 @@ def build_pipeline(session, image, role, output):
 
 if __name__ == "__main__":
     image, role, train_data, output, test_data = sys.argv[1:]
-    pipeline = build_pipeline(PipelineSession(default_bucket=output.split("/")[2]), image, role, output)
+    session = PipelineSession(default_bucket=output.split("/")[2])
+    pipeline = build_pipeline(session, by_digest(session, image), role, output)
     pipeline.upsert(role)
     print(pipeline.start({"Train": train_data, "Test": test_data}).arn)

@@ -1,6 +1,8 @@
 """Search for a learning rate and a number of epochs, with version 2 of the SageMaker SDK.
 
 python examples/tuner.py IMAGE ROLE s3://bucket/tickets/ s3://bucket/jobs
+
+Give IMAGE by a commit's tag or a digest, since each push moves `latest`.
 """
 
 import sys

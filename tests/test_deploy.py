@@ -8,15 +8,27 @@ from itertools import chain, repeat
 
 import pytest
 
-from support.aws import BUCKET, IMAGE_URI, KEY, ROLE, RULES, SECRET, VPC, WHERE, assert_fits_the_service, hurry, refusal
-from support.data import LABELS
-from support.hosting import make_stack
+from support.aws import (
+    BUCKET,
+    IMAGE_URI,
+    KEY,
+    REPOSITORY,
+    ROLE,
+    RULES,
+    SECRET,
+    VPC,
+    WHERE,
+    assert_fits_the_service,
+    hurry,
+    refusal,
+)
+from support.data import LABELS, read_json
+from support.hosting import make_stack, unfinished_copy
 from support.running import predict, run, running
 from support.tiny import save_model
 
 pytestmark = pytest.mark.slow
 
-REPOSITORY = IMAGE_URI.removesuffix(":latest")
 BROKEN = ("--env", json.dumps({"BERTSMITH_ENGINE": SECRET}))  # the server quotes it, and does not start
 QUESTION = {"inputs": ["my parcel never came"]}
 
@@ -44,11 +56,11 @@ def put_archive(aws, folder, key, tmp_path):
     return f"s3://{BUCKET}/{key}"
 
 
-def describing_a_job(aws, image):
+def describing_a_job(aws, image, status="Completed"):
     aws.answers["DescribeTrainingJob"] = lambda request: (
         request
         | {
-            "TrainingJobStatus": "Completed",
+            "TrainingJobStatus": status,
             "RoleArn": ROLE,
             "VpcConfig": VPC,
             "AlgorithmSpecification": {"TrainingImage": image},
@@ -90,6 +102,85 @@ def test_a_jobs_archive_is_used_in_place_and_outlives_the_endpoint(deploy, aws, 
     assert hosting.leftovers() == ["jobs/june/output/model.tar.gz"]
 
 
+def containers(aws):
+    return [each["PrimaryContainer"] for each in aws.requests("CreateModel")]
+
+
+def test_an_update_merges_variables_and_null_removes_one(deploy, aws):
+    limit, later = {"BERTSMITH_MAX_RESPONSE_MB": "6"}, "another-secret"
+    results = [
+        deploy("--env", json.dumps(env)).ok()
+        for env in (
+            {"TOKEN": SECRET, "A": 1, "B": "2", "NEVER": None},
+            {"A": later, "B": None, "C": "", "TYPO": None},
+            {},
+            {"TOKEN": None, "A": None, "C": None},
+        )
+    ]
+    second = limit | {"TOKEN": SECRET, "A": later, "C": ""}
+    expected = [limit | {"TOKEN": SECRET, "A": "1", "B": "2"}, second, second, limit]
+    assert [each["Environment"] for each in containers(aws)] == expected
+    assert "keeps 'TOKEN'; sets 'A', 'C'; removes 'B'." in results[1].stdout and "'TYPO', which" in results[1].stdout
+    assert not any(secret in each.stdout + each.stderr for each in results for secret in (SECRET, later))
+
+
+def test_an_update_merges_tags_and_says_what_else_it_changes(deploy, aws):
+    deploy(tags='{"team": "support", "stage": "trial"}', role=f"{ROLE}-own").ok()
+    result = deploy(tags='{"cost": "7", "stage": null}', **make_stack(aws, ["latest-serving"])).ok()
+    assert f"--role changes from {ROLE}-own to {ROLE}." in result.stdout and "--image changes from" in result.stdout
+    sagemaker = aws.client("sagemaker")
+    on_endpoint = sagemaker.list_tags(ResourceArn=sagemaker.describe_endpoint(EndpointName="tickets")["EndpointArn"])
+    for tagged in (on_endpoint, aws.requests("CreateModel")[1], aws.requests("CreateEndpointConfig")[1]):
+        own = {tag["Key"]: tag["Value"] for tag in tagged["Tags"] if not tag["Key"].startswith("bertsmith:")}
+        assert own == {"team": "support", "cost": "7"}
+
+
+def test_a_push_changes_neither_an_endpoint_nor_what_it_rolls_back_to(deploy, aws):
+    tags = ["0123abc-torch2.13.0-cu126", "latest-cu126", "latest"]
+    stack = make_stack(aws, tags)
+    first = aws.digest_of("latest")
+    assert tags[0] in deploy(instance_type="ml.g4dn.xlarge").ok().stdout
+    second = aws.push(*tags)  # the same commit again, which leaves the first image with no tag
+    assert "keeps its image" in deploy(image=None).ok().stdout
+
+    aws.answers["InvokeEndpoint"] = lambda _: refusal("ModelError", "Received server error (500)", 424)
+    assert "has its earlier model" in deploy(**stack).stderr
+    assert [each["Image"] for each in containers(aws)] == [first, first, second]
+    restored = aws.requests("UpdateEndpoint")[-1]["EndpointConfigName"]
+    assert aws.client("sagemaker").describe_model(ModelName=restored)["PrimaryContainer"]["Image"] == first
+    amis = {each["ProductionVariants"][0]["InferenceAmiVersion"] for each in aws.requests("CreateEndpointConfig")}
+    assert amis == {"al2-ami-sagemaker-inference-gpu-3-1"}
+
+
+def test_an_update_that_needs_what_the_endpoint_lacks_is_refused_first(deploy, aws, hosting, trained, tmp_path):
+    unexported = shutil.copytree(trained / "model", tmp_path / "unexported", ignore=shutil.ignore_patterns("onnx"))
+    manifest = read_json(unexported / "bertsmith.json")
+    (unexported / "bertsmith.json").write_text(json.dumps(manifest | {"engine": "torch"}))
+    tags = ["0123abc-dirty20260101120000-serving", "latest-serving"]
+    stack = make_stack(aws, tags, ["latest-cpu", "latest"])
+    deploy("--env", '{"BERTSMITH_ENGINE": "onnx"}', **stack).ok()
+    before, unset = hosting.leftovers(), ("--env", '{"BERTSMITH_ENGINE": null}')
+    deploy(model=unexported, **stack).refused("onnx export, which this model lacks", unset[1])
+    deploy(*unset, model=unexported, image=aws.digest_of(tags[0])).refused("no ONNX export", "--stack")
+    aws.push(*tags)
+    deploy(*unset, model=unexported, image=None).refused("no ONNX export", "--stack")
+    assert hosting.leftovers() == before
+    deploy(*unset, model=unexported, **stack).ok()
+    assert containers(aws)[-1]["Image"] == aws.digest_of("latest-cpu")
+
+
+def test_an_unfinished_model_is_refused_in_every_form(deploy, aws, hosting, trained, tmp_path):
+    deploy().ok()
+    folder = unfinished_copy(trained / "model", tmp_path / "stopped")
+    place = put_archive(aws, folder, "jobs/june/output/model.tar.gz", tmp_path)
+    describing_a_job(aws, IMAGE_URI, "Stopped")
+    before = hosting.leftovers()
+    for model in (folder, tmp_path / "archive.tar.gz", place, "june"):
+        deploy(model=model).refused("unfinished", "--resume", place if model == "june" else str(model))
+    deploy("--dry-run", model=folder).refused("unfinished")
+    assert hosting.leftovers() == before and not aws.requests("UpdateEndpoint")
+
+
 def test_a_serverless_endpoint_stays_one(deploy, aws, hosting):
     deploy("--serverless", memory_gb=3).ok()
     deploy(max_concurrency=9).ok()
@@ -109,7 +200,7 @@ def test_a_serverless_endpoint_stays_one(deploy, aws, hosting):
 def test_the_image_and_the_ami_suit_the_instance(deploy, aws, trained, other, has_onnx, instance_type, build, ami):
     stack = make_stack(aws, ["latest-serving"], ["latest-cpu"], ["latest-cu126", "latest"])
     deploy(model=trained / "model" if has_onnx else other, instance_type=instance_type, **stack).ok()
-    assert aws.requests("CreateModel")[0]["PrimaryContainer"]["Image"] == f"{REPOSITORY}:latest-{build}"
+    assert aws.requests("CreateModel")[0]["PrimaryContainer"]["Image"] == aws.digest_of(f"latest-{build}")
     assert aws.requests("CreateEndpointConfig")[0]["ProductionVariants"][0].get("InferenceAmiVersion") == ami
 
 
@@ -257,10 +348,11 @@ def test_a_model_that_is_promoted_outlives_the_endpoint_that_it_came_from(deploy
 def test_an_update_from_a_job_takes_its_image_but_stays_in_its_own_network(deploy, aws, trained, tmp_path):
     deploy().ok()
     put_archive(aws, trained / "model", "jobs/june/output/model.tar.gz", tmp_path)
+    image = aws.push("newer")
     describing_a_job(aws, f"{REPOSITORY}:newer")
     deploy(model="june", **dict.fromkeys(WHERE)).ok()
     model = aws.requests("CreateModel")[1]
-    assert model["PrimaryContainer"]["Image"].endswith(":newer") and "VpcConfig" not in model
+    assert model["PrimaryContainer"]["Image"] == image and "VpcConfig" not in model
 
 
 def test_an_update_that_cannot_be_tried_keeps_the_earlier_model(deploy, aws, hosting):

@@ -13,7 +13,7 @@ from moto.cloudformation.models import cloudformation_backends
 from werkzeug.wrappers import Response
 
 from bertsmith import METRIC_DEFINITIONS
-from support.aws import BUCKET, IMAGE_URI, ROLE, assert_fits_the_service, hurry
+from support.aws import BUCKET, IMAGE_URI, REPOSITORY, ROLE, assert_fits_the_service, hurry
 from support.data import LABELS, ROOT, read_csv
 from support.hosting import run_training_job
 from support.running import run, run_cold
@@ -25,8 +25,9 @@ SDK3 = ROOT / ".venv-sdk3/bin/python"
 HURRIED = "import runpy, sys, time; time.sleep = lambda _: None; runpy.run_path(sys.argv.pop(1), {}, '__main__')"
 
 
-def run_example(name, aws, python=sys.executable, more=()):
-    arguments = [ROOT / "examples" / name, IMAGE_URI, ROLE, f"s3://{BUCKET}/data/", f"s3://{BUCKET}/jobs"]
+def run_example(name, aws, python=sys.executable, more=(), image=None):
+    image = image or aws.digest_of("latest")
+    arguments = [ROOT / "examples" / name, image, ROLE, f"s3://{BUCKET}/data/", f"s3://{BUCKET}/jobs"]
     return run_cold(*arguments, *more, command=[python, "-c", HURRIED], env=aws.env).ok()
 
 
@@ -37,7 +38,8 @@ def test_the_estimator_trains_on_spot_and_deploys(aws):
     assert_fits_the_service("CreateTrainingJob", job)
     assert job["EnableManagedSpotTraining"] and job["TrainingJobName"] in job["CheckpointConfig"]["S3Uri"]
     assert job["AlgorithmSpecification"]["MetricDefinitions"] == METRIC_DEFINITIONS
-    assert model["PrimaryContainer"]["Image"] == IMAGE_URI and aws.requests("DeleteEndpoint")
+    assert model["PrimaryContainer"]["Image"] == aws.digest_of("latest") and aws.requests("DeleteEndpoint")
+    aws.assert_all_fit_the_service()
 
 
 @pytest.mark.skipif(not SDK3.exists(), reason="needs make install-sdk3")
@@ -63,7 +65,7 @@ def test_the_tuner_aims_at_a_metric_that_is_defined(aws):
 
 def test_the_pipeline_registers_behind_its_gate(aws):
     aws.answers["StartPipelineExecution"] = lambda _: {"PipelineExecutionArn": "started"}
-    assert "started" in run_example("pipeline.py", aws, more=[f"s3://{BUCKET}/test.csv"]).stdout
+    assert "started" in run_example("pipeline.py", aws, more=[f"s3://{BUCKET}/test.csv"], image=IMAGE_URI).stdout
     train, evaluate, gate = json.loads(aws.requests("CreatePipeline")[0]["PipelineDefinition"])["Steps"]
     (register,), (refuse,) = gate["Arguments"]["IfSteps"], gate["Arguments"]["ElseSteps"]
     assert [step["Type"] for step in (train, evaluate, register, refuse)] == [
@@ -73,6 +75,8 @@ def test_the_pipeline_registers_behind_its_gate(aws):
         "Fail",
     ]
     assert register["Arguments"]["ModelApprovalStatus"] == "PendingManualApproval"
+    assert register["Arguments"]["InferenceSpecification"]["Containers"][0]["Image"] == aws.digest_of("latest")
+    assert IMAGE_URI not in aws.requests("CreatePipeline")[0]["PipelineDefinition"]
 
 
 def blocks(language, *first):
@@ -85,7 +89,8 @@ def blocks(language, *first):
 
 def test_the_manuals_sdk_code_runs(aws, tmp_path):
     code = [block for block in blocks("python", "sagemaker.md") if re.search("sagemaker|estimator|boto3", block)]
-    given = f"image_uri, role, repository = {IMAGE_URI!r}, {ROLE!r}, {IMAGE_URI.removesuffix(':latest')!r}\n"
+    images = {"image_uri": f"{REPOSITORY}:0123abc-torch2.13.0-cu126", "serving_uri": f"{REPOSITORY}:0123abc-serving"}
+    given = "".join(f"{name} = {value!r}\n" for name, value in (images | {"role": ROLE}).items())
     (tmp_path / "manual.py").write_text(given + "\n".join(code))
     aws.answers["InvokeEndpoint"] = lambda _: Response('[{"labels": ["delivery"]}]')
     done = {"ProcessingJobStatus": "Completed"}  # moto's description lacks the job's resources
@@ -95,7 +100,7 @@ def test_the_manuals_sdk_code_runs(aws, tmp_path):
     small, gpu, asynchronous = aws.requests("CreateEndpointConfig")
     assert gpu["ProductionVariants"][0]["InferenceAmiVersion"] and "AsyncInferenceConfig" in asynchronous
     images = {each["ModelName"]: each["PrimaryContainer"]["Image"] for each in aws.requests("CreateModel")}
-    assert images[small["ProductionVariants"][0]["ModelName"]].endswith(":latest-serving")
+    assert images[small["ProductionVariants"][0]["ModelName"]].endswith(":0123abc-serving")
     assert "delivery" in result.stdout and aws.requests("CreateTransformJob") and aws.requests("CreateProcessingJob")
 
 
@@ -126,12 +131,13 @@ def test_the_manuals_commands_run(aws, hosting, data, bert, tmp_path):
     lines = "".join(blocks("sh", "sagemaker.md")).replace("\\\n", "").replace(".venv/bin/", "").splitlines()
     commands = [shlex.split(line) for line in lines if re.match("aws |bertsmith (submit|deploy|transform) ", line)]
     first, *others = (arguments for program, *arguments in commands if program == "aws")
-    run_aws_cli(aws, first)
+    run_aws_cli(aws.without_repository(), first)
+    aws.push("0123abc-torch2.13.0-cu126", "latest-cu126", "latest")
     for program, *arguments in commands:
         if program == "bertsmith":
             run(*arguments, env=aws.env, before=partial(in_folder, tmp_path)).ok()
     assert len(commands) > 10 and read_csv(tmp_path / "answers.csv")[0]["predicted"] in LABELS
     for arguments in others:
         if "deploy" in arguments:  # moto cannot change a stack's conditions
-            aws.reset().answers["StartBuild"] = lambda _: {"build": {"id": "bertsmith:1"}}
+            aws.reset().without_repository().answers["StartBuild"] = lambda _: {"build": {"id": "bertsmith:1"}}
         run_aws_cli(aws, arguments)

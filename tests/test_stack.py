@@ -31,7 +31,7 @@ NOT_CALLED |= {"kms:Decrypt", "kms:GenerateDataKey", "kms:DescribeKey", "kms:Cre
 
 def deploy_stack(aws, **parameters):
     """Returns its outputs, and the statements of its submit policy and of its execution role."""
-    cloudformation, iam = aws.client("cloudformation"), aws.client("iam")
+    cloudformation, iam = aws.without_repository().client("cloudformation"), aws.client("iam")
     cloudformation.create_stack(
         StackName="bertsmith",
         TemplateBody=(ROOT / "container/pipeline.yaml").read_text(),
@@ -78,6 +78,7 @@ def needs(service, operation, path, body):
 def test_the_policy_grants_each_action_that_is_called_and_no_other(aws, hosting, data, bert, out, tmp_path):
     network = {"Subnets": RULES["subnets"], "SecurityGroups": RULES["security_groups"]}
     outputs, policy, role = deploy_stack(aws, KmsKeyArn=KEY, DataBucket=BUCKET, **network)
+    image = aws.push("0123abc-torch2.13.0-cu126", "latest-cu126", "latest")
     aws.client("s3").upload_file(data / "train.csv", BUCKET, "train.csv")
     aws.answers["CreateTrainingJob"] = lambda request: run_training_job(aws, request, tmp_path / "ml") and None
     flags = {"stack": "bertsmith", "tags": RULES["tags"], "env": aws.env, "before": hurry}
@@ -87,7 +88,7 @@ def test_the_policy_grants_each_action_that_is_called_and_no_other(aws, hosting,
     (job,) = aws.requests("CreateTrainingJob")
     run("deploy", job["TrainingJobName"], name="tickets", **flags).ok()
     assert hosting.ask("tickets", {"inputs": ["my parcel"]})[0]["labels"]
-    run("deploy", out / "model", name="tickets", **flags).ok()
+    run("deploy", out / "model", name="tickets", **flags | {"tags": '{"team": null}'}).ok()
     assert run("deploy", out / "model", *broken, name="tickets", **flags).status == 1
     run("transform", out / "model", data / "val.csv", out=out, **flags).ok()
     assert run("transform", out / "model", data / "val.csv", *broken, out=out, **flags).status == 1
@@ -99,6 +100,10 @@ def test_the_policy_grants_each_action_that_is_called_and_no_other(aws, hosting,
     assert all(key.startswith(f"bertsmith/{job['TrainingJobName']}/") for key in hosting.leftovers(outputs["Bucket"]))
     assert all(each["VpcConfig"] == VPC for each in (job, *aws.requests("CreateModel")))
     assert job["OutputDataConfig"]["KmsKeyId"] == KEY and job["RoleArn"] == outputs["Role"]
+    (version,) = aws.requests("CreateModelPackage")
+    containers = [each["PrimaryContainer"] for each in aws.requests("CreateModel")]
+    containers += version["InferenceSpecification"]["Containers"]
+    assert {job["AlgorithmSpecification"]["TrainingImage"], *(each["Image"] for each in containers)} == {image}
     needed = {need for call in aws.sent for need in needs(*call)}
     for action, resource in needed:
         patterns = [each for rule in policy if action in as_list(rule["Action"]) for each in as_list(rule["Resource"])]
@@ -111,6 +116,7 @@ def test_without_a_vpc_or_a_key_nobody_gets_rights_to_one(aws, data, bert, out):
     _, policy, role = deploy_stack(aws)
     assert not any(action.startswith("ec2:") or "*" in action for action in actions(policy + role))
     assert all(rule["Resource"].endswith("key/none") for rule in policy + role if "kms:" in str(rule["Action"]))
+    image = aws.push("latest")
     run("submit", data, out=out, model_name=bert, stack="bertsmith", env=aws.env, before=hurry)
     (job,) = aws.requests("CreateTrainingJob")
-    assert job["AlgorithmSpecification"]["TrainingImage"].endswith("/bertsmith:latest") and "VpcConfig" not in job
+    assert job["AlgorithmSpecification"]["TrainingImage"] == image and "VpcConfig" not in job

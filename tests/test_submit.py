@@ -17,10 +17,22 @@ from werkzeug.wrappers import Response
 
 from bertsmith import METRIC_DEFINITIONS
 from bertsmith.aws.instances import LARGE_DISK_GB, own_disk_gb
-from support.aws import BUCKET, IMAGE_URI, KEY, RULES, SECRET, VPC, WHERE, assert_fits_the_service, hurry, refusal
+from support.aws import (
+    BUCKET,
+    IMAGE_URI,
+    KEY,
+    REPOSITORY,
+    RULES,
+    SECRET,
+    VPC,
+    WHERE,
+    assert_fits_the_service,
+    hurry,
+    refusal,
+)
 from support.data import messages, read_json, write_messages
 from support.forms import LAYOUTS, save
-from support.hosting import make_stack, run_training_job
+from support.hosting import make_stack, run_training_job, unfinished_copy
 from support.reading import read
 from support.running import run, run_cold, running
 from support.tiny import save_model
@@ -154,8 +166,11 @@ def test_a_complete_job_without_a_model_is_no_success(submit, out):
     assert result.status == 1 and "/output/model.tar.gz" in result.stderr and not out.exists()
 
 
-def test_the_region_is_the_one_that_the_aws_cli_would_take(submit):
-    assert "region, eu-west-1, and --image is not" in submit(env={"AWS_REGION": "eu-west-1"}).stdout
+def test_the_region_is_the_one_that_the_aws_cli_would_take_and_must_be_the_images(submit, aws):
+    submit(env={"AWS_REGION": "eu-west-1"}).refused("SageMaker in eu-west-1", "--region us-east-1")
+    assert aws.calls == []
+    submit(env={"AWS_REGION": "eu-west-1"}, region="us-east-1")
+    assert aws.requests("CreateTrainingJob")
 
 
 def test_a_dry_run_prints_only_the_request_and_contacts_nothing(submit, aws, data, tmp_path):
@@ -270,7 +285,6 @@ def test_a_job_that_ran_out_of_time_gives_its_model_and_can_be_resumed(submit, a
     assert aws.requests("CreateTrainingJob")[1]["CheckpointConfig"]["S3Uri"] == "s3://tickets/first/checkpoints/"
 
 
-REPOSITORY = IMAGE_URI.removesuffix(":latest")
 CPU, CU126, CU130 = ([f"0123abc-torch2.13.0-{build}", f"latest-{build}"] for build in ("cpu", "cu126", "cu130"))
 
 
@@ -279,29 +293,52 @@ CPU, CU126, CU130 = ([f"0123abc-torch2.13.0-{build}", f"latest-{build}"] for bui
     [
         ([[*CPU, "latest"], CU126], None, "latest-cu126", "ml.g5.xlarge", "may hold older code"),
         ([CU126, [*CU130, "latest"]], None, "latest-cu130", "ml.g5.xlarge", None),
-        ([CPU, ["latest"]], None, "latest", "ml.g5.xlarge", "Warning: Cannot tell whether"),
+        ([CPU, ["latest"]], None, "latest", "ml.g5.xlarge", "no telling whether it can use a GPU"),
         ([CPU, CU126, [*CU130, "latest"]], "ml.c5.xlarge", "latest-cpu", "ml.c5.xlarge", None),
         ([CPU, CU126, CU130], "ml.p6-b200.48xlarge", "latest-cu130", "ml.p6-b200.48xlarge", None),
         ([[*CPU, "latest"]], None, "latest-cpu", "ml.m5.2xlarge", "The only current image is built for CPUs"),
         ([[CPU[0], "latest"], CU126[:1]], None, "latest", "ml.m5.2xlarge", "The only current image is built for CPUs"),
-        ([CPU], "ml.g5.2xlarge", "latest-cpu", "ml.g5.2xlarge", "Warning: The image is built for CPUs"),
-        ([CU130], "ml.p3.2xlarge", "latest-cu130", "ml.p3.2xlarge", "make push TORCH_BUILD=cu126"),
-        ([["latest"]], None, "latest", "ml.g5.xlarge", "Warning: Cannot tell whether"),
+        ([["latest"]], None, "latest", "ml.g5.xlarge", "no telling whether it can use a GPU"),
     ],
 )
 def test_a_stack_gives_the_image_that_suits_the_instance(submit, aws, images, named, tag, instance_type, phrase):
     log = submit(instance_type=named, **make_stack(aws, *images)).stdout
     (request,) = aws.requests("CreateTrainingJob")
-    assert request["AlgorithmSpecification"]["TrainingImage"] == f"{REPOSITORY}:{tag}"
+    assert request["AlgorithmSpecification"]["TrainingImage"] == aws.digest_of(tag)
     assert request["ResourceConfig"]["InstanceType"] == instance_type
     assert phrase in log.partition("Uploading")[0] if phrase else "image" not in log.partition("Settings")[0]
 
 
-def test_an_older_submit_policy_that_may_not_list_images_still_works(submit, aws):
-    flags = make_stack(aws)
+@pytest.mark.parametrize(
+    ("image", "instance_type", "phrase"), [(CPU, "ml.g5.2xlarge", "built for CPUs"), (CU130, "ml.p3.2xlarge", "cu130")]
+)
+def test_gpus_that_the_image_cannot_use_are_not_rented(submit, aws, image, instance_type, phrase):
+    submit(instance_type=instance_type, **make_stack(aws, image)).refused(phrase, "make push TORCH_BUILD=cu126")
+    assert not aws.objects() and not aws.requests("CreateTrainingJob")
+
+
+@pytest.mark.parametrize("name", [":latest", "", ":mine", "digest"])
+def test_a_job_names_the_digest_of_the_users_own_image(submit, aws, name):
+    image = aws.push("mine", "latest")
+    submit(image=image if name == "digest" else REPOSITORY + name)
+    assert aws.requests("CreateTrainingJob")[0]["AlgorithmSpecification"]["TrainingImage"] == image
+
+
+def test_without_access_to_ecr_only_a_tag_that_is_known_to_move_is_refused(submit, aws):
+    stack = make_stack(aws, [*CU126, "latest"])
     aws.answers["DescribeImages"] = lambda _: refusal("AccessDeniedException")
-    assert "deploy container/pipeline.yaml again" in submit(**flags).stdout
-    assert aws.requests("CreateTrainingJob")[0]["AlgorithmSpecification"]["TrainingImage"] == IMAGE_URI
+    submit(**stack).refused("ecr:DescribeImages", "a digest or a commit's tag")
+    submit(image=f"{REPOSITORY}:latest-cu126").refused("Each push changes")
+    assert not aws.objects()
+    assert "digest" not in submit(image=f"{REPOSITORY}:{CU126[0]}").stdout
+    assert "If that tag is pushed again" in submit(image=f"{REPOSITORY}:mine").stdout
+    images = [each["AlgorithmSpecification"]["TrainingImage"] for each in aws.requests("CreateTrainingJob")]
+    assert images == [f"{REPOSITORY}:{CU126[0]}", f"{REPOSITORY}:mine"]
+
+
+def test_an_image_that_ecr_does_not_list_is_left_to_sagemaker(submit, aws):
+    assert "ECR does not list" in submit(image=f"{REPOSITORY}:absent").stdout.partition("Uploading")[0]
+    assert aws.requests("CreateTrainingJob")[0]["AlgorithmSpecification"]["TrainingImage"] == f"{REPOSITORY}:absent"
 
 
 def test_the_instance_is_checked_even_without_the_model(submit, data):
@@ -311,12 +348,13 @@ def test_the_instance_is_checked_even_without_the_model(submit, data):
 def test_a_dry_run_goes_by_the_image_tag_and_warns_of_idle_gpus(submit, data):
     result = submit(data, "--dry-run", image=f"{REPOSITORY}:{CPU[0]}").ok()
     assert json.loads(result.stdout)["ResourceConfig"]["InstanceType"] == "ml.m5.2xlarge"
+    assert "a real run names its digest" in result.stderr
     result = submit(data, "--dry-run", instance_type="ml.g5.12xlarge").ok()
     assert "too small to keep 4 GPUs busy" in result.stderr and "use one ml.g5.xlarge" in result.stderr
 
 
 def test_a_companys_rules_reach_the_job_and_the_uploads(submit, aws, data):
-    secret = ("--env", json.dumps({"HF_TOKEN": SECRET, "DEBUG": 1}))
+    secret = ("--env", json.dumps({"HF_TOKEN": SECRET, "DEBUG": 1, "UNSET": None}))
     failed = {"TrainingJobStatus": "Failed", "FailureReason": f"The token {SECRET} is not valid"}
     describing(aws, failed | {"Environment": {"HF_TOKEN": SECRET}})
     assert "The token *** is" in submit("--follow", "earlier").stderr
@@ -417,6 +455,19 @@ def test_a_finished_model_is_registered_with_its_scores(submit, aws, out, tmp_pa
     assert version["InferenceSpecification"]["Containers"][0]["ModelDataUrl"].split("/", 3)[3] in stored
     statistics = json.loads(stored[version["ModelMetrics"]["ModelQuality"]["Statistics"]["S3Uri"].split("/", 3)[3]])
     assert statistics["metrics"]["val_f1_macro"]["value"] == scores["f1_macro"]
+
+
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_someone_elses_job_is_registered_by_digest_and_only_if_finished(submit, aws, trained, tmp_path, is_finished):
+    model = trained / "model" if is_finished else unfinished_copy(trained / "model", tmp_path / "stopped")
+    for name, folder in (("model", model), ("output", trained / "results")):
+        archive = shutil.make_archive(tmp_path / name, "gztar", folder)
+        aws.client("s3").upload_file(archive, BUCKET, f"bertsmith/june/output/{name}.tar.gz")
+    describing(aws, {"TrainingJobStatus": "Completed", "AlgorithmSpecification": {"TrainingImage": IMAGE_URI}})
+    result = submit("--follow", "june", register="tickets")
+    result.ok() if is_finished else result.refused("unfinished")
+    images = [each["InferenceSpecification"]["Containers"][0]["Image"] for each in aws.requests("CreateModelPackage")]
+    assert images == ([aws.digest_of("latest")] if is_finished else [])
 
 
 def test_a_failed_job_is_not_registered_and_a_missing_right_shows_at_once(submit, aws):

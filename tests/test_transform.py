@@ -10,10 +10,12 @@ import pytest
 
 from support.aws import BUCKET, IMAGE_URI, KEY, RULES, SECRET, VPC, WHERE, assert_fits_the_service, hurry, refusal
 from support.data import LABELS, messages, read_csv, write_csv, write_entities, write_numbers
+from support.hosting import unfinished_copy
 from support.running import predict, run, running
 
 pytestmark = pytest.mark.slow
 
+MARKER = "a-private-word"
 AWKWARD = ['two\nlines, "quoted"', "", "=1+1", "caf\u00e9 \u2028 \U0001f4e6", '{"inputs": []}']
 
 
@@ -46,6 +48,7 @@ def test_the_answers_are_those_of_predict(transform, aws, hosting, trained, rows
     run("predict", trained / "model", rows, out=tmp_path / "here.csv", **flags).ok()
     assert_same_predictions(out / "predictions.csv", tmp_path / "here.csv")
     (model,), (job,) = aws.requests("CreateModel"), aws.requests("CreateTransformJob")
+    assert model["PrimaryContainer"]["Image"] == aws.digest_of("latest")
     assert model["VpcConfig"] == VPC and job["Tags"] == [{"Key": "team", "Value": "support"}]
     assert job["TransformOutput"]["KmsKeyId"] == job["TransformResources"]["VolumeKmsKeyId"] == KEY
     assert job["TransformResources"]["InstanceCount"] == instances and hosting.leftovers() == []
@@ -182,6 +185,64 @@ def test_a_place_that_cannot_be_written_is_refused_before_the_job(transform, aws
         "Cannot write to s3://absent", "No job was started"
     )
     assert hosting.leftovers() == ["new.csv"]
+
+
+def test_an_unfinished_model_is_refused(transform, aws, trained, tmp_path):
+    transform(model=unfinished_copy(trained / "model", tmp_path / "stopped")).refused("unfinished")
+    assert aws.calls == []
+
+
+def test_an_earlier_file_moves_aside_but_only_for_new_answers(transform, out):
+    out.mkdir()
+    earlier = {"predictions.csv": "last week's", "predictions.earlier-1.csv": "last month's"}
+    for name, content in earlier.items():
+        (out / name).write_text(content)
+    assert transform("--env", json.dumps({"BERTSMITH_ENGINE": "steam"})).status == 1
+    assert {path.name: path.read_text() for path in out.iterdir()} == earlier
+    assert str(out / "predictions.earlier-2.csv") in transform().ok().stdout
+    assert [(out / f"predictions.earlier-{number}.csv").read_text() for number in (2, 1)] == list(earlier.values())
+    assert len(read_csv(out / "predictions.csv")) == 25
+
+
+def test_an_earlier_file_in_s3_is_kept_under_its_own_key(transform, aws):
+    s3 = aws.client("s3")
+    s3.put_object(Bucket=BUCKET, Key="answers.csv", Body=b"earlier", ServerSideEncryption="aws:kms", SSEKMSKeyId=KEY)
+    assert f"s3://{BUCKET}/answers.earlier-1.csv" in transform(out=f"s3://{BUCKET}/answers.csv").ok().stdout
+    stored = aws.objects()
+    assert stored["answers.earlier-1.csv"] == b"earlier" and b"predicted" in stored["answers.csv"]
+    assert s3.head_object(Bucket=BUCKET, Key="answers.earlier-1.csv")["SSEKMSKeyId"] == KEY
+
+
+def test_a_job_in_place_overwrites_no_earlier_answers(transform, aws):
+    aws.put("answers/may.csv.out", "earlier")
+    for month in ("may", "june"):
+        aws.put(f"new/{month}.csv", "text\nmy parcel\n")
+    transform(data=f"s3://{BUCKET}/new", out=f"s3://{BUCKET}/answers").refused("'may.csv.out'", "another --out")
+    assert not aws.requests("CreateTransformJob")
+    transform(data=f"s3://{BUCKET}/new/june.csv", out=f"s3://{BUCKET}/answers").ok()
+    assert list(stored := aws.objects("answers/")) == ["june.csv.out", "may.csv.out"]
+    assert stored["may.csv.out"] == b"earlier"
+
+
+@pytest.mark.parametrize("line", [{"text": [MARKER]}, {MARKER: "a"}, [[MARKER]]])
+def test_a_bad_row_is_named_and_not_quoted(transform, aws, line):
+    place = aws.put("a.jsonl", f'{{"text": "a"}}\n{json.dumps(line)}\n')
+    result = transform(data=place, out=f"s3://{BUCKET}/answers/").refused(f"{place}, row 2", "a text under 'text'")
+    assert MARKER not in result.stdout + result.stderr
+
+
+def test_an_answer_that_is_an_error_is_not_quoted(transform, aws):
+    describe = aws.answers["DescribeTransformJob"]
+
+    def spoil(request):
+        describe(request)
+        for key in filter(lambda key: key.endswith(".out"), aws.objects()):
+            aws.put(key, json.dumps({"SageMakerOutput": {"error": f"It is {MARKER}."}}))
+
+    aws.answers["DescribeTransformJob"] = spoil
+    result = transform()
+    assert result.status == 1 and "input 1. The server refused" in result.stderr
+    assert MARKER not in result.stdout + result.stderr
 
 
 def test_a_column_named_id_is_kept_without_a_flag(transform, tmp_path, out):

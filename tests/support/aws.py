@@ -1,5 +1,6 @@
 """moto's server on loopback, behind a layer that records each call and can answer in its place."""
 
+import hashlib
 import io
 import json
 import logging
@@ -11,12 +12,14 @@ import time
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from uuid import uuid4
 
 import boto3
 import botocore.session
 import regex
 from botocore.config import Config
 from moto.core.model_instances import reset_model_data
+from moto.ecr.models import ecr_backends
 from moto.moto_api._internal import moto_api_backend
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
@@ -24,6 +27,7 @@ from werkzeug.wrappers import Response
 
 ROLE = "arn:aws:iam::123456789012:role/bertsmith"
 IMAGE_URI = "123456789012.dkr.ecr.us-east-1.amazonaws.com/bertsmith:latest"
+REPOSITORY = IMAGE_URI.removesuffix(":latest")
 BUCKET = "tickets"
 WHERE = {"image": IMAGE_URI, "role": ROLE, "bucket": BUCKET}
 KEY = "arn:aws:kms:us-east-1:123456789012:key/1234abcd-12ab-34cd-56ef-1234567890ab"
@@ -63,6 +67,8 @@ class Aws:
         reset_model_data()
         self.answers.clear()
         self.client("s3").create_bucket(Bucket=BUCKET)
+        self.client("ecr").create_repository(repositoryName="bertsmith")
+        self.push("latest")
         self.calls.clear()
         self.sent.clear()
         return self
@@ -70,6 +76,27 @@ class Aws:
     def client(self, service):
         session = boto3.Session("testing", "testing", region_name="us-east-1")
         return session.client(service, endpoint_url=self.url, config=Config(user_agent_extra="the-test"))
+
+    def push(self, *tags):
+        """A new image, which takes those tags from any that had them. Returns its URI by digest."""
+        ecr, kind = self.client("ecr"), "application/vnd.docker.distribution.manifest.v2+json"
+        manifest = json.dumps({"schemaVersion": 2, "mediaType": kind, "config": {"digest": str(uuid4())}})
+        digest = f"sha256:{hashlib.sha256(manifest.encode()).hexdigest()}"
+        for image in ecr_backends["123456789012"]["us-east-1"].repositories["bertsmith"].images:
+            for tag in set(tags) & set(image.image_tags):  # moto would delete an image with its last tag
+                image.remove_tag(tag)
+        for tag in tags:
+            ecr.put_image(repositoryName="bertsmith", imageManifest=manifest, imageTag=tag, imageDigest=digest)
+        return f"{REPOSITORY}@{digest}"
+
+    def digest_of(self, tag):
+        found = self.client("ecr").describe_images(repositoryName="bertsmith", imageIds=[{"imageTag": tag}])
+        return f"{REPOSITORY}@{found['imageDetails'][0]['imageDigest']}"
+
+    def without_repository(self):
+        """For a stack that makes its own."""
+        self.client("ecr").delete_repository(repositoryName="bertsmith", force=True)
+        return self
 
     def requests(self, operation):
         return [body for name, body in self.calls if name == operation]

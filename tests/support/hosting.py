@@ -44,9 +44,17 @@ def make_stack(aws, *images):
     outputs = {name.title(): {"Value": value} for name, value in WHERE.items()}
     template = {"Resources": {"Queue": {"Type": "AWS::SQS::Queue"}}, "Outputs": outputs}
     aws.client("cloudformation").create_stack(StackName="mine", TemplateBody=json.dumps(template))
-    repositories = {"bertsmith": {"imageDetails": [{"imageTags": tags} for tags in images]}}
-    aws.answers["DescribeImages"] = lambda request: repositories[request["repositoryName"]]
+    aws.without_repository().client("ecr").create_repository(repositoryName="bertsmith")
+    for tags in images:
+        aws.push(*tags)
     return {"stack": "mine", **dict.fromkeys(WHERE)}
+
+
+def unfinished_copy(model, folder):
+    """As a job leaves it that was stopped in mid-training."""
+    manifest = shutil.copytree(model, folder) / "bertsmith.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"finished": False}))
+    return folder
 
 
 def in_process(model, env):

@@ -4,7 +4,7 @@ import json
 import shlex
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from botocore.exceptions import ClientError
@@ -23,7 +23,7 @@ from bertsmith.aws.clients import (
     undoing,
     wait_until,
 )
-from bertsmith.aws.destination import build_of
+from bertsmith.aws.images import Image
 from bertsmith.aws.instances import amis
 from bertsmith.aws.logs import show_tail
 from bertsmith.aws.model import Model, create_model, hosting_environment, model_request
@@ -44,6 +44,7 @@ from bertsmith.process import log
 
 # Tags. Only what has the first, with the endpoint's name, is ever changed or deleted.
 OWNER, UPLOADED, KMS_KEY = "bertsmith:endpoint", "bertsmith:uploaded", "bertsmith:kms-key"
+IMAGE_TAG = "bertsmith:image-tag"  # says which build a digest is, even after the tag has moved on
 SETTLED = ("InService", "Failed", "OutOfService", "UpdateRollbackFailed")
 ANSWER_SHOWN = 600  # characters
 
@@ -54,7 +55,7 @@ class Deployment:
 
     name: str
     endpoint_arn: str
-    options: Mapping[str, object]
+    options: Mapping[str, Any]
 
 
 def find_deployment(clients: Clients, options: DeployOptions) -> Deployment | None:
@@ -79,8 +80,9 @@ def find_deployment(clients: Clients, options: DeployOptions) -> Deployment | No
         env = {key: value for key, value in env.items() if key not in hosting_environment()}
     hide(env.values())
     uploaded = _uploaded(model, tags)
+    image = Image.parse(container["Image"])
     earlier = network_options(model) | {
-        "image": container["Image"],
+        "image": str(replace(image, tag=tags.get(IMAGE_TAG, image.tag))),
         "role": model["ExecutionRoleArn"],
         "bucket": uploaded and str(uploaded.parent.parent),
         "instance_type": variant.get("InstanceType"),
@@ -99,7 +101,8 @@ def build_requests(options: DeployOptions, model: Model, current: Deployment | N
     """By operation, in the order in which they are made."""
     name, owner = new_name(str(options.name)), {OWNER: str(options.name).lower()}
     # For the next deployment to read.
-    notes = optional(**{UPLOADED: not model.archive and "true", KMS_KEY: options.kms_key})
+    image_tag = Image.parse(options.image).tag
+    notes = optional(**{UPLOADED: not model.archive and "true", KMS_KEY: options.kms_key, IMAGE_TAG: image_tag})
     tags, variant = tag_list((options.tags or {}) | owner), {"VariantName": "AllTraffic", "ModelName": name}
     config = {"EndpointConfigName": name, "ProductionVariants": [variant | _hardware(options)], "Tags": tags}
     endpoint = {"EndpointName": options.name, "EndpointConfigName": name}
@@ -113,7 +116,7 @@ def build_requests(options: DeployOptions, model: Model, current: Deployment | N
 
 def _hardware(options: DeployOptions) -> Request:
     if not options.serverless:
-        ami, _ = amis(str(options.instance_type), build_of(str(options.image)))
+        ami, _ = amis(str(options.instance_type), Image.parse(options.image).build)
         instances = {"InstanceType": options.instance_type, "InitialInstanceCount": options.instance_count}
         return instances | optional(InferenceAmiVersion=ami)
     size = {"MemorySizeInMB": 1024 * options.memory_gb, "MaxConcurrency": options.max_concurrency}
@@ -140,13 +143,16 @@ def deploy(clients: Clients, options: DeployOptions, model: Model, current: Depl
         if current
         else f"The endpoint {endpoint} may still start, and is then billed. To remove all that was made:\n  {delete}"
     )
-    otherwise += f"\nIf that finds nothing, only {archive} may be left." * (not model.archive)
+    if not model.archive:
+        otherwise += f"\nIf that finds nothing, only {archive} may be left."
     with undoing(undo, otherwise), explained(f"deploy {endpoint}"):
         start = time.time()
         create_model(clients, options, model, requests["CreateModel"])
         create(sagemaker.create_endpoint_config, requests["CreateEndpointConfig"])
         if current:
             sagemaker.add_tags(ResourceArn=current.endpoint_arn, Tags=requests["CreateEndpointConfig"]["Tags"])
+            if removed := [key for key in current.options["tags"] if key not in (options.tags or {})]:
+                sagemaker.delete_tags(ResourceArn=current.endpoint_arn, TagKeys=removed)
             sagemaker.update_endpoint(**requests["UpdateEndpoint"])
             log(f"Updating {endpoint}, which takes some minutes. The earlier model answers meanwhile.")
         else:
@@ -204,7 +210,7 @@ def _try_request(clients: Clients, endpoint: str, trial: object) -> bool:
             raise JobError(f"Error: The endpoint started, but could not answer a request: {said}") from None
         log(f"Warning: Could not send it a request, so it is untested: {said}")
         return False
-    shown = answer.strip()[:ANSWER_SHOWN] + "..." * (len(answer) > ANSWER_SHOWN)
+    shown = f"{answer[:ANSWER_SHOWN]}..." if len(answer) > ANSWER_SHOWN else answer.strip()
     log(printable(f"Request: {body}\nAnswer:  {shown}"))
     return True
 

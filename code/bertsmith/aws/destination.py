@@ -1,29 +1,35 @@
 """Choosing the image, role, bucket and instance type, from the flags and the CloudFormation stack."""
 
-import re
 from collections.abc import Mapping
 
 from botocore.exceptions import ClientError
 
 from bertsmith.aws.clients import DENIED, Clients, code_of, explained, region_of
+from bertsmith.aws.images import NOT_FOUND, SERVING, Image, build_of, pinned
 from bertsmith.aws.instances import BUILDS, DEFAULT_CPU_TYPE, DEFAULT_GPU_TYPE, count_gpus, suitable_builds
 from bertsmith.aws.model import Model
 from bertsmith.aws.options import AwsOptions, Options, SubmitOptions, flag, with_defaults
+from bertsmith.aws.s3 import home
 from bertsmith.errors import UserError, quote
+from bertsmith.models.onnx_runtime import GRAPHS
 from bertsmith.process import log
-
-SERVING = "serving"  # the build without torch
 
 
 def for_training(clients: Clients | None, options: SubmitOptions) -> SubmitOptions:
     """Returns the options with an image, a role, a bucket and an instance type."""
     options, images = _with_stack(clients, options)
     _require(options, "image", "role", "bucket")
-    if build_of(str(options.image)) == SERVING:
+    _note_dry_run(options)
+    if Image.parse(options.image).build == SERVING:
         raise UserError("--image is the serving image, which cannot train. Give the full one.")
     if not (images := {build: uri for build, uri in (images or _named_image(options)).items() if build != SERVING}):
         return with_defaults(options, {"instance_type": DEFAULT_GPU_TYPE})
     return options.model_copy(update=_match(images, options.instance_type))
+
+
+def with_digest(clients: Clients, options: SubmitOptions) -> SubmitOptions:
+    """So that a push changes neither a job that waits or restarts, nor what is made from it."""
+    return options.model_copy(update={"image": pinned(clients, options.image).uri})
 
 
 def for_inference(
@@ -34,20 +40,44 @@ def for_inference(
     options = with_defaults(options, {"image": model.options.get("image")})  # which is known to open this model
     options = with_defaults(with_defaults(options, earlier or model.options), {"bucket": model.options.get("bucket")})
     _require(options, "image", "role")
-    if clients:
-        warn_of_region(clients, options)
+    if model.files:
+        home(options.bucket)  # a missing flag shows before any call
+    _note_dry_run(options)
     instance_type = options.instance_type or default_type
     if not getattr(options, "serverless", False):
         options = options.model_copy(update={"instance_type": instance_type})
-    images = images or _named_image(options)
-    needs_torch = bool(model.manifest and not model.has_onnx) or (options.env or {}).get("BERTSMITH_ENGINE") == "torch"
-    if SERVING in images and not (needs_torch or count_gpus(instance_type)):
-        return options.model_copy(update={"image": images[SERVING]})
-    if set(images) == {SERVING}:
-        cause = "this model needs torch" if needs_torch else f"so cannot use the GPU of an {instance_type}"
+    torch_cause = _why_torch(options, model)
+    if images:
+        options = options.model_copy(update={"image": _to_serve(images, instance_type, torch_cause)})
+    if clients:
+        options = options.model_copy(update={"image": str(pinned(clients, options.image))})
+    if not images and (named := _named_image(options)):  # only now is the build behind a plain `latest` known
+        _to_serve(named, instance_type, torch_cause)
+    return options
+
+
+def _why_torch(options: AwsOptions, model: Model) -> str | None:
+    """None where ONNX Runtime will do. A dry run may not know the model."""
+    engine = (options.env or {}).get("BERTSMITH_ENGINE")
+    if engine == "torch":
+        return "BERTSMITH_ENGINE asks for it"
+    if not model.manifest:
+        return None
+    if engine in GRAPHS and engine not in model.exports:
+        raise UserError(
+            f"BERTSMITH_ENGINE asks for the {engine} export, which this model lacks. "
+            """Give --env '{"BERTSMITH_ENGINE": null}'."""
+        )
+    return None if model.manifest.engine in model.exports else "this model needs torch, as it has no ONNX export"
+
+
+def _to_serve(images: dict[str, str], instance_type: str, torch_cause: str | None) -> str:
+    if SERVING in images and not (torch_cause or count_gpus(instance_type)):
+        return images[SERVING]
+    if not (full := {build: uri for build, uri in images.items() if build != SERVING}):
+        cause = torch_cause or f"so cannot use the GPU of an {instance_type}"
         raise UserError(f"The image is the serving one, which has no torch, and {cause}. Give --image or --stack.")
-    images.pop(SERVING, None)
-    return options.model_copy(update={"image": _match(images, instance_type)["image"]}) if images else options
+    return _match(full, instance_type)["image"]
 
 
 def warn_of_region(clients: Clients, options: AwsOptions) -> None:
@@ -61,13 +91,18 @@ def _require(options: AwsOptions, *keys: str) -> None:
         raise UserError(f"This needs {', '.join(missing)}. {other}")
 
 
+def _note_dry_run(options: AwsOptions) -> None:
+    if options.dry_run and not Image.parse(options.image).digest:
+        log("A dry run cannot ask ECR, so it names the image's tag where a real run names its digest.")
+
+
 def _named_image(options: AwsOptions) -> dict[str, str]:
-    return {build: str(options.image)} if (build := build_of(str(options.image))) else {}
+    return {build: str(options.image)} if (build := Image.parse(options.image).build) else {}
 
 
 def idles_gpus(options: SubmitOptions) -> bool:
     """Whether the image's tag shows that it cannot use the instance's GPUs."""
-    return build_of(str(options.image)) not in (None, *suitable_builds(str(options.instance_type)))
+    return Image.parse(options.image).build not in (None, *suitable_builds(str(options.instance_type)))
 
 
 def _match(images: dict[str, str], instance_type: str | None) -> dict[str, str]:
@@ -83,15 +118,15 @@ def _match(images: dict[str, str], instance_type: str | None) -> dict[str, str]:
     last = next(iter(images))
     preferred = (last,) if last in suitable and count_gpus(instance_type) else ()
     build = next(build for build in (*preferred, *suitable, *BUILDS) if build in images)
-    if build != last and build in suitable:
-        log(f"The last push was for {last}. This uses the {build} build, which may hold older code.")
     if build not in suitable:
         gpus = "GPU" if count_gpus(instance_type) == 1 else "GPUs"
-        push = f"run `make push TORCH_BUILD={suitable[0]}`, or " if suitable else ""
-        log(
-            f"Warning: The image is built for {'CPUs' if build == 'cpu' else build}, and cannot use the {gpus} of an "
-            f"{instance_type}, which you would still pay for. Press Ctrl-C, then {push}choose another --instance-type."
+        push = f", or run `make push TORCH_BUILD={suitable[0]}` and use that image" if suitable else ""
+        raise UserError(
+            f"The image is built for {'CPUs' if build == 'cpu' else build}, and cannot use the {gpus} of an "
+            f"{instance_type}, which you would still pay for. Choose another --instance-type{push}."
         )
+    if build != last:
+        log(f"The last push was for {last}. This uses the {build} build, which may hold older code.")
     return {"image": images[build], "instance_type": instance_type}
 
 
@@ -121,29 +156,17 @@ def _pushed_images(clients: Clients, latest: str) -> dict[str, str]:
             pages = clients.ecr.get_paginator("describe_images").paginate(repositoryName=repository.partition("/")[2])
             tag_sets = list(pages.search("imageDetails[].imageTags"))
         except ClientError as error:
-            if code_of(error) not in (*DENIED, "RepositoryNotFoundException"):
+            if code_of(error) not in (*DENIED, *NOT_FOUND):
                 raise
-            tag_sets = []
+            return {}  # looking up the digest of `latest` says so
     tag_sets.sort(key=lambda tags: "latest" not in tags)
     if tag_sets and "latest" in tag_sets[0] and not any(map(build_of, tag_sets[0])):
-        tag_sets = []  # pushed by hand, and newer than all that we know
+        log(f"Warning: `make push` did not push {latest}, so there is no telling whether it can use a GPU.")
+        return {}
     for tags in tag_sets:
         for build in filter(None, map(build_of, tags)):
             if f"latest-{build}" in tags:
                 images[build] = f"{repository}:latest-{build}"
-            elif "latest" in tags:  # pushed before each build had a moving tag
+            elif "latest" in tags:  # tagged by hand
                 images.setdefault(build, latest)
-    if not images:
-        log(
-            f"Warning: Cannot tell whether {latest} exists and can use a GPU. Push it with `make push`. "
-            "If you have, deploy container/pipeline.yaml again, so that its SubmitPolicy may list the images."
-        )
     return images
-
-
-def build_of(tag: str) -> str | None:
-    """From a tag that `make push` gave, alone or at the end of a URI."""
-    if re.search(rf"(?:^|:)(?:latest|[0-9a-f]{{7,}}(?:-dirty)?)-{SERVING}$", tag):
-        return SERVING
-    match = re.search(rf"(?:^|:)(?:latest|[\w-]+-torch[\d.]+)-({'|'.join(BUILDS)})$", tag)
-    return match[1] if match else None

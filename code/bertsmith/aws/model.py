@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from bertsmith.aws.clients import Clients, create, explained, if_found
+from bertsmith.aws.images import Image
 from bertsmith.aws.options import AwsOptions
 from bertsmith.aws.requests import Request, checked, is_new_name, network, network_options, optional, tag_list
 from bertsmith.aws.s3 import S3Path, download, home, is_s3, upload
 from bertsmith.errors import UserError, quote
 from bertsmith.files import scratch_folder
-from bertsmith.models.folders import UNFINISHED, files_of_model, open_model
+from bertsmith.models.folders import files_of_model, open_model
 from bertsmith.models.manifest import Manifest
 from bertsmith.models.onnx_runtime import GRAPHS, ONNX_FOLDER
-from bertsmith.process import log
 
 ARCHIVE = "model.tar.gz"
 RESPONSE_MB, SERVERLESS_RESPONSE_MB = 6, 4  # SageMaker's limits
@@ -27,7 +27,7 @@ _JOB_NAME = re.compile(r"[a-zA-Z0-9](-*[a-zA-Z0-9]){0,62}")
 @dataclass(frozen=True)
 class Model:
     manifest: Manifest | None = None  # a dry run cannot look into S3
-    has_onnx: bool = False
+    exports: tuple[str, ...] = ()  # the engines beside torch that can run it
     files: Mapping[str, Path] = field(default_factory=dict)  # of one on this machine, by their names in an archive
     archive: S3Path | None = None  # of one that is in S3 already
     options: Mapping[str, object] = field(default_factory=dict)  # those of the job that trained it
@@ -44,12 +44,21 @@ def is_local(place: str) -> bool:
 @contextmanager
 def open_local(path: Path) -> Iterator[Model]:
     with open_model(path) as (checkpoint, manifest):
-        if not manifest.finished:
-            log(UNFINISHED)
+        require_finished(manifest, path)
         root = checkpoint.parent if checkpoint.name == "model_out" else checkpoint
         paths = {*files_of_model(root), *filter(Path.is_file, map(root.joinpath, manifest.checksums))}
         files = {each.relative_to(root).as_posix(): each for each in sorted(paths)}
-        yield Model(manifest, f"{ONNX_FOLDER}/{GRAPHS.get(manifest.engine)}" in files, files)
+        exports = tuple(engine for engine, graph in GRAPHS.items() if f"{ONNX_FOLDER}/{graph}" in files)
+        yield Model(manifest, exports, files)
+
+
+def require_finished(manifest: Manifest, place: Path | S3Path) -> None:
+    if not manifest.finished:
+        raise UserError(
+            "This model is unfinished: its training was stopped. To finish it, run the same `train` again, "
+            "or `submit` with --resume and the job's name.",
+            str(place),
+        )
 
 
 @contextmanager
@@ -71,7 +80,8 @@ def open_remote(clients: Clients | None, place: str, options: AwsOptions) -> Ite
             model = stack.enter_context(open_local(scratch / ARCHIVE))
         except UserError as error:
             inside = Path(error.fault.file or ARCHIVE).name
-            raise UserError(error.fault.message, str(archive) + f", {inside}" * (inside != ARCHIVE)) from None
+            where = str(archive) if inside == ARCHIVE else f"{archive}, {inside}"
+            raise UserError(error.fault.message, where) from None
         if is_new_name(archive.parent.name):  # an endpoint's upload, which goes when that is updated
             yield replace(model, options={"bucket": str(archive.parent.parent)})
         else:
@@ -92,7 +102,7 @@ def hosting_environment(is_serverless: bool = False) -> dict[str, str]:
 def model_request(
     options: AwsOptions, name: str, model: Model, environment: Mapping[str, str], tags: Mapping[str, str]
 ) -> Request:
-    container = {"Image": options.image, "ModelDataUrl": str(model.place(options, name))}
+    container = {"Image": Image.parse(options.image).uri, "ModelDataUrl": str(model.place(options, name))}
     request = {
         "ModelName": name,
         "ExecutionRoleArn": options.role,

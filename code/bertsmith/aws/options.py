@@ -17,15 +17,26 @@ def _read_ids(value: object) -> list[str]:
     return [item.strip() for item in str(value).split(",") if item.strip()] if items is None else items
 
 
-def _read_pairs(value: object) -> dict[str, str]:
-    """A number or a truth value stays as it was written."""
+def _read_object(value: object) -> dict[str, str | bool | None]:
+    """A number stays as it was written."""
     try:
         pairs = json.loads(str(value), parse_int=str, parse_float=str)
     except (ValueError, RecursionError):
         pairs = None
-    if not isinstance(pairs, dict) or not all(isinstance(each, str | bool) for each in pairs.values()):
+    if not isinstance(pairs, dict) or not all(isinstance(each, str | bool | None) for each in pairs.values()):
         raise ValueError("""must be one JSON object of names and texts, as in '{"name": "value"}'""")
+    return pairs
+
+
+def _read_pairs(value: object) -> dict[str, str]:
+    """Those that have a value."""
+    pairs = {name: each for name, each in _read_object(value).items() if each is not None}
     return {name: each if isinstance(each, str) else json.dumps(each) for name, each in pairs.items()}
+
+
+def null_names(value: object) -> list[str]:
+    """Those that --env or --tags asks to remove."""
+    return [name for name, each in _read_object(value).items() if each is None]
 
 
 def read_env(value: object) -> dict[str, str]:
@@ -57,7 +68,7 @@ class AwsOptions(BaseModel):
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
 
     image: Text | None = None
-    """The image's URI in ECR."""
+    """The image's URI in ECR. A tag stands for the digest that it has now."""
     role: Text | None = None
     """The ARN of the role that SageMaker runs the image as."""
     bucket: Text | None = None
@@ -111,6 +122,10 @@ class DeployOptions(AwsOptions):
     """What to serve on. Default: ml.m5.large."""
     name: Text | None = None
     """The endpoint's name. If it exists, it is updated, and keeps every option that is not given again."""
+    tags: Pairs | None = None
+    """Tags for all that is created in SageMaker, as a JSON object. An update keeps the others, and null removes one."""
+    env: Pairs | None = Field(None, repr=False)
+    """The container's environment variables, as a JSON object. An update keeps the others, and null removes one."""
     serverless: Switch = False
     """Pay by the request, in place of an instance."""
     memory_gb: Integer = Field(2, ge=1, le=6)

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from bertsmith.aws.clients import Clients, create, if_found
-from bertsmith.aws.model import archive_of, hosting_environment
+from bertsmith.aws.images import pinned
+from bertsmith.aws.model import archive_of, hosting_environment, require_finished
 from bertsmith.aws.requests import Request, checked, optional, tag_list
 from bertsmith.aws.s3 import upload
-from bertsmith.files import METRICS, read_json_object, scratch_folder, write_json
+from bertsmith.files import METRICS, local_outputs, read_json_object, scratch_folder, write_json
+from bertsmith.models.manifest import read_manifest
 from bertsmith.process import log
 
 STATISTICS = "model_quality.json"
@@ -53,6 +55,11 @@ def find_group(clients: Clients, group: str) -> Mapping[str, Any] | None:
 def register(
     clients: Clients, group: str, job: Mapping[str, Any], tags: Mapping[str, str] | None, results: Path
 ) -> None:
+    """`results` is the job's own, with its model fetched beside it."""
+    require_finished(read_manifest(local_outputs(results.parent).model), archive_of(job))
+    # A job that `submit` did not start may name a tag.
+    image = pinned(clients, job["AlgorithmSpecification"]["TrainingImage"])
+    job = {**job, "AlgorithmSpecification": {"TrainingImage": image.uri}}
     metrics = read_json_object(results / METRICS)
     scores = {
         f"{split}_{name}": value

@@ -123,7 +123,8 @@ def _faults(value: Any, shape: Any, title: str) -> Iterator[str]:
     limits = shape.metadata
     if isinstance(value, str | list | tuple | dict) and len(value) > limits.get("max", len(value)):
         unit = "characters" if isinstance(value, str) else "entries"
-        advice = " A setting may stand in config/training_config.json instead." * ("HyperParameter" in shape.name)
+        is_setting = "HyperParameter" in shape.name
+        advice = " A setting may stand in config/training_config.json instead." if is_setting else ""
         yield f"{title} is longer than SageMaker's limit of {limits['max']:,} {unit}.{advice}"
     if shape.type_name == "structure":
         for key, member in value.items():

@@ -1,6 +1,6 @@
 """Running a batch transform. The job, its model and its folder in S3 share one new name."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import ceil
 from pathlib import Path
@@ -19,7 +19,7 @@ from bertsmith.aws.clients import (
     undoing,
     wait_until,
 )
-from bertsmith.aws.destination import build_of
+from bertsmith.aws.images import Image
 from bertsmith.aws.instances import amis, count_gpus
 from bertsmith.aws.logs import show_tail
 from bertsmith.aws.model import ARCHIVE, Model, create_model, model_request
@@ -43,6 +43,7 @@ class Lines:
     longest: int = 0  # line, in bytes
     files: Mapping[str, Path] = field(default_factory=dict)  # to upload
     in_place: tuple[S3Path, S3Path] | None = None  # or else the input and the output, which are the user's own
+    names: Sequence[str] = ()  # of the files in that input
 
 
 def build_requests(options: TransformOptions, name: str, model: Model, lines: Lines) -> dict[str, Request]:
@@ -51,7 +52,7 @@ def build_requests(options: TransformOptions, name: str, model: Model, lines: Li
     payload_mb = max(ceil(lines.longest / 1e6), GPU_PAYLOAD_MB if count_gpus(instance_type) else CPU_PAYLOAD_MB)
     if payload_mb > MAX_PAYLOAD_MB:
         raise UserError(f"A row has {payload_mb} MB, and SageMaker takes {MAX_PAYLOAD_MB}. Shorten or remove it.")
-    _, ami = amis(instance_type, build_of(str(options.image)))
+    _, ami = amis(instance_type, Image.parse(options.image).build)
     generates = model.manifest and TASKS[model.manifest.task].generates  # a megabyte of prompts would take days
     job = {
         "TransformJobName": name,
@@ -84,7 +85,7 @@ def build_requests(options: TransformOptions, name: str, model: Model, lines: Li
 def start(clients: Clients, options: TransformOptions, name: str, model: Model, lines: Lines) -> None:
     requests = build_requests(options, name, model, lines)
     count = requests["CreateTransformJob"]["TransformResources"]["InstanceCount"]
-    fewer = " Each instance needs a file of its own." * (count < options.instance_count)
+    fewer = " Each instance needs a file of its own." if count < options.instance_count else ""
     log(f"The job will run {options.image} on {count} x {options.instance_type}.{fewer}")
     folder = home(options.bucket) / name if model.files or lines.files else None
     leftovers = f"the job and the model {name} in SageMaker" + (f", and {folder / ''}" if folder else "")

@@ -13,6 +13,7 @@ from bertsmith.aws.instances import DEFAULT_ENDPOINT_TYPE
 from bertsmith.aws.model import Model, is_local, open_local, open_remote
 from bertsmith.aws.options import AwsOptions, DeployOptions, flag, split_flags
 from bertsmith.aws.requests import print_requests, require_valid
+from bertsmith.aws.update import log_changes, with_merged_pairs
 from bertsmith.commands.prepare import Flags
 from bertsmith.errors import UserError
 from bertsmith.models.manifest import Manifest
@@ -35,12 +36,17 @@ def deploy(place: str | None, flags: Flags) -> int:
             return 0
         with opened(str(place), options) as (clients, model):
             current = endpoints.find_deployment(clients, options) if clients else None
+            if current:
+                options = with_merged_pairs(options, current.options, flags)
             options = for_inference(clients, options, model, current.options if current else {}, DEFAULT_ENDPOINT_TYPE)
             _require_one_kind(options, set(flags))
+            if current:
+                log_changes(options, current.options)
             if clients and model.manifest:
                 endpoints.deploy(clients, options, model, current, _trial_request(model.manifest))
                 return 0
             requests = endpoints.build_requests(options, model, current)
+    log_error("A dry run cannot look for the endpoint. One that exists is updated, and keeps its other options.")
     print_requests(requests)
     return 0
 

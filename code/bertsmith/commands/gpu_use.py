@@ -77,4 +77,4 @@ def _fewer_gpus(cluster: Cluster, gpus: int) -> str:
         return f"use {plural(hosts, 'instance')}"
     if cluster.instance_type:
         return f"use one {smaller_type(cluster.instance_type, gpus)}"
-    return f"set processes to {gpus}" + " on a single host" * (cluster.hosts > 1)
+    return f"set processes to {gpus} on a single host" if cluster.hosts > 1 else f"set processes to {gpus}"

@@ -8,23 +8,25 @@ import io
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 from bertsmith import stopping
+from bertsmith.aws import earlier_answers
 from bertsmith.aws import transform as jobs
 from bertsmith.aws.clients import Clients, explained
 from bertsmith.aws.destination import for_inference
 from bertsmith.aws.instances import DEFAULT_TRANSFORM_TYPE
 from bertsmith.aws.options import TransformOptions, flag, split_flags
 from bertsmith.aws.requests import PREFIX, new_name, optional, print_requests, require_valid
-from bertsmith.aws.s3 import S3Path, download, is_s3, list_objects, try_upload, upload
+from bertsmith.aws.s3 import S3Path, download, is_s3, list_objects, size_of, try_upload, upload
 from bertsmith.aws.sample import MAX_LISTED, copy_sample, guess_listing, list_data
 from bertsmith.commands.deploy import opened
 from bertsmith.commands.prepare import Flags
 from bertsmith.data.rows import Example
-from bertsmith.errors import JobError, UserError, merged, plural, quote
-from bertsmith.files import PREDICTIONS, scratch_folder
+from bertsmith.errors import JobError, UserError, merged, names, plural, quote
+from bertsmith.files import PREDICTIONS, replacing, scratch_folder
 from bertsmith.models.manifest import Manifest
 from bertsmith.process import log
 from bertsmith.serving.files import CheckedFile, check_file, each_prediction, write_predictions
@@ -78,6 +80,9 @@ def transform(place: str, data: str, out: str | None, flags: Flags) -> int:
         if clients and model.manifest:
             if isinstance(target, S3Path):
                 _require_reachable(clients, target, options.kms_key, by_us=not in_place)
+            if in_place and not options.follow:
+                with explained(f"look into {in_place[1]}", "No job was started."):
+                    earlier_answers.require_none(clients.s3, in_place[1], lines.names)
             if not options.follow:
                 jobs.start(clients, options, name, model, lines)
             _finish(clients, name, checked, model.manifest, target, scratch / "answers")
@@ -98,6 +103,7 @@ def _require_reachable(clients: Clients, target: S3Path, kms_key: str | None, by
     with explained(f"write to {target if by_us else target.parent / ''}", "No job was started."):
         if by_us:
             try_upload(clients.s3, target, kms_key)
+            size_of(clients.s3, target)  # keeping an earlier file takes the right to read it
         else:
             next(list_objects(clients.s3, target), None)
 
@@ -116,11 +122,15 @@ def _finish(
                 for part in parts:
                     download(clients.s3, part, folder / part.name)
                 try:
-                    rows = _write_answers(checked, manifest, [folder / part.name for part in parts], answers)
+                    with replacing(checked.out) as draft:
+                        fetched = [folder / part.name for part in parts]
+                        rows = _write_answers(replace(checked, out=draft), manifest, fetched, answers)
+                        earlier_answers.keep_file(checked.out, draft)
                 except JobError as error:
                     kept = f"Its model in SageMaker, and {answers.parent / ''}, are kept until then."
                     raise JobError(f"{error}\n{again} {kept}", error.status) from None
                 if isinstance(target, S3Path):
+                    earlier_answers.keep_object(clients.s3, target)
                     upload(clients.s3, {target.name: checked.out}, target.parent, output.get("KmsKeyId"))
             log(f"Wrote {plural(rows, 'prediction')} to {target}.")
         else:
@@ -196,9 +206,11 @@ def _write_answers(checked: CheckedFile, manifest: Manifest, parts: list[Path], 
                 line = json.loads(next(files[number % len(files)], b"{}"))
                 answer = line.get("SageMakerOutput", line)
                 request = _request(_as_input(example, manifest), number, manifest)
-                if not answer or "error" in answer or any(line.get(key, sent) != sent for key, sent in request.items()):
-                    cause = answer.get("error", "DATA and MODEL must be the ones that the job was started with.")
-                    raise JobError(f"Error: {origin} has no answer for input {number + 1}. {cause}")
+                missing = f"Error: {origin} has no answer for input {number + 1}."
+                if not answer or any(line.get(key, sent) != sent for key, sent in request.items()):
+                    raise JobError(f"{missing} DATA and MODEL must be the ones that the job was started with.")
+                if "error" in answer:  # which may quote the row
+                    raise JobError(f"{missing} The server refused it, and the file there says why.")
                 yield {key: value for key, value in answer.items() if key != "id"}
 
         return write_predictions(checked, look_up)
@@ -220,16 +232,17 @@ def _in_place(
             raise UserError(
                 f"SageMaker would also read {quote(others[0])}. Move that away. {NOT_IN_PLACE}", str(source)
             )
-        names = [name for name, size in listing.sizes.items() if size]
-        content_type = _content_type(names, source)
+        files = [name for name, size in listing.sizes.items() if size]
+        content_type = _content_type(files, source)
         copy_sample(clients.s3, listing, folder)
-    copied = [name for name in names if (folder / name).is_file()]
+    copied = [name for name in files if (folder / name).is_file()]
     longest = max(_check_lines(folder / name, content_type, manifest, str(listing.path(name))) for name in copied)
-    return jobs.Lines(content_type, len(names), 2 * longest, in_place=(listing.uri, output))  # it is only a sample
+    longest *= 2  # it is only a sample
+    return jobs.Lines(content_type, len(files), longest, in_place=(listing.uri, output), names=files)
 
 
-def _content_type(names: list[str], source: S3Path) -> str:
-    kinds = {CONTENT_TYPES.get(Path(name).suffix.lower()) for name in names}
+def _content_type(files: list[str], source: S3Path) -> str:
+    kinds = {CONTENT_TYPES.get(Path(name).suffix.lower()) for name in files}
     if len(kinds) != 1 or not (kind := kinds.pop()):
         raise UserError(f"To be used in place, its files must be all .csv or all .jsonl. {NOT_IN_PLACE}", str(source))
     return kind
@@ -247,8 +260,21 @@ def _check_lines(path: Path, content_type: str, manifest: Manifest, name: str) -
         raise UserError(f"{cause} {NOT_IN_PLACE}", name)
     for row, record in enumerate(parsed.records, 1 + parsed.header):
         if record.fault:
-            raise UserError(f"{record.fault} {NOT_IN_PLACE}", name, row)
+            cause = f"The server would refuse this row. {_row_rules(content_type, manifest)}"
+            raise UserError(f"{cause} {NOT_IN_PLACE}", name, row)
     reader = csv.reader(io.StringIO(body.decode(errors="replace") if content_type == CSV else "", newline=""))
     if row := next((row for row, _ in enumerate(reader, 1) if reader.line_num > row), 0):
         raise UserError(f"A cell has several lines, where SageMaker would cut it. {NOT_IN_PLACE}", name, row)
     return max(map(len, body.split(b"\n")))
+
+
+def _row_rules(content_type: str, manifest: Manifest) -> str:
+    """In place of the server's own words, which may quote the row."""
+    if content_type == CSV:
+        form = "a field for each name in the header, with quotes around any that holds a comma"
+    else:
+        texts = filter(None, [*manifest.text_col, manifest.text_pair_col])
+        form = f"one JSON object, with a text under {names(texts)}"
+    numeric = [column.name for column in manifest.columns if column.kind == "numeric"]
+    numbers = f" {names(numeric)} must hold a number or nothing." if numeric else ""
+    return f"It must be UTF-8, and hold {form}.{numbers}"
