@@ -40,7 +40,7 @@ JOBS = {
     "lora": {"lora_rank": 2},
     "pairs": {"text_pair_col": "reply", "folds": 0, "train_size": 0.7},
     "grouped": {"group_col": "user", "folds": 2},
-    "retrained": {},
+    "retrained": {"lr": 1e-4},
 }
 
 
@@ -92,7 +92,7 @@ def prepare(name, job):
 def store(name, job):
     """The finished model with its answers, and the checkpoint of the same job stopped in its second epoch."""
     rows = prepare(name, job)
-    settings = JOBS[name] | {"epochs": 3, "global_batch_size": 16, "lr": 0.01, "dropout": 0}
+    settings = {"epochs": 3, "global_batch_size": 16, "lr": 0.01, "dropout": 0} | JOBS[name]
     train = {"model_name": job / "start", **settings}
     run("train", job / "data", out=job / "finished", **train).ok()
     assert run("train", job / "data", out=job / "stopped", **train, **plant(planting.signal_in_update, 5)).status == 143

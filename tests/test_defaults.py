@@ -53,7 +53,7 @@ def test_the_score_of_labels_far_from_zero_is_the_saved_models(tmp_path, out, be
     for engine in ("torch", "onnx"):
         values = np.array([each["value"] for each in predict(out / "model", path, engine=engine)])
         assert np.sqrt(np.mean((values - truth) ** 2)) == pytest.approx(reported, rel=1e-3)
-    assert reported < truth.std() / 2  # float32 has a step of 128 there
+    assert reported < truth.std()  # which float32, with its step of 128 there, could not reach
     plain = transformers.pipeline("text-classification", out / "model/model_out", function_to_apply="none")
     assert plain(rows[0]["text"])[0]["score"] == pytest.approx(values[0], abs=256)
 

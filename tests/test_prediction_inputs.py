@@ -2,6 +2,7 @@
 
 import json
 import signal
+import tracemalloc
 
 import pandas as pd
 import pytest
@@ -138,3 +139,13 @@ def test_no_text_reaches_predicts_standard_error_or_an_exception(model, tmp_path
         with pytest.raises(UserError) as caught:
             predictor.predict([record])
         assert MARKER not in str(caught.value)
+
+
+def test_long_keys_are_not_kept():
+    manifest = Manifest(max_seq_length=8, text_col=("body",))
+    tracemalloc.start()
+    for number in range(30):
+        read_input(manifest, {str(number) + "k" * 2**20: 1, "text": "why"})
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept < 2**20

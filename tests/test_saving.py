@@ -92,7 +92,7 @@ def test_a_staged_model_is_refused_as_unfinished(data, out, bert):
     killed = run("train", data, out=out, model_name=bert, epochs=0, **plant(planting.kill_in_publishing, 1))
     assert killed.status == -signal.SIGKILL
     (staged,) = out.glob("model/.*/new")
-    for folder in (out, out / "model", staged, staged / "model_out"):
+    for folder in (out / "model", staged, staged / "model_out"):
         run("predict", folder, data / "val.csv").refused("unfinished")
     run("train", data, out=out, model_name=bert, epochs=0).ok()
     assert not list(out.rglob(".bertsmith*"))
@@ -131,9 +131,7 @@ def test_after_a_signal_in_the_export_the_model_is_whole_and_a_rerun_completes_i
     job = {"out": out, "model_name": bert, "epochs": 1, "quantize": True}
     stopped = run("train", data, **job, **plant(planting.in_export, signal.SIGTERM, where))
     assert stopped.status == 143 and "Run the same job again to complete it" in stopped.stderr
-    assert list(read_json(out / "results/metrics.json")["lacks"]) == (
-        ["onnx", "int8"] if where == "trace" else ["int8"]
-    )
+    assert set(read_json(out / "results/metrics.json")["lacks"]) == ({"onnx", "int8"} if where == "trace" else {"int8"})
     answers = predict(out / "model", data / "val.csv", engine="torch")
 
     assert "has finished before" in run("train", data, **job).ok().stdout

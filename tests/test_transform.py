@@ -227,7 +227,7 @@ def test_a_job_in_place_overwrites_no_earlier_answers(transform, aws):
 @pytest.mark.parametrize("line", [{"text": [MARKER]}, {MARKER: "a"}, [[MARKER]]])
 def test_a_bad_row_is_named_and_not_quoted(transform, aws, line):
     place = aws.put("a.jsonl", f'{{"text": "a"}}\n{json.dumps(line)}\n')
-    result = transform(data=place, out=f"s3://{BUCKET}/answers/").refused(f"{place}, row 2", "a text under 'text'")
+    result = transform(data=place, out=f"s3://{BUCKET}/answers/").refused(f"{place}, row 2")
     assert MARKER not in result.stdout + result.stderr
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from botocore.exceptions import ClientError
 
-from bertsmith.aws.clients import DENIED, Clients, code_of, explained, region_of
+from bertsmith.aws.clients import DENIED, Clients, code_of, explained
 from bertsmith.aws.images import NOT_FOUND, SERVING, Image, build_of, pinned
 from bertsmith.aws.instances import BUILDS, DEFAULT_CPU_TYPE, DEFAULT_GPU_TYPE, count_gpus, suitable_builds
 from bertsmith.aws.model import Model
@@ -80,11 +80,6 @@ def _to_serve(images: dict[str, str], instance_type: str, torch_cause: str | Non
     return _match(full, instance_type)["image"]
 
 
-def warn_of_region(clients: Clients, options: AwsOptions) -> None:
-    if region_of(options.image) not in (None, clients.region):
-        log(f"Warning: SageMaker needs the image to be in its own region, {clients.region}, and --image is not.")
-
-
 def _require(options: AwsOptions, *keys: str) -> None:
     if missing := [flag(key) for key in keys if not getattr(options, key)]:
         other = "A dry run cannot ask a stack." if options.dry_run else "Or give --stack, as docs/sagemaker.md shows."
@@ -98,11 +93,6 @@ def _note_dry_run(options: AwsOptions) -> None:
 
 def _named_image(options: AwsOptions) -> dict[str, str]:
     return {build: str(options.image)} if (build := Image.parse(options.image).build) else {}
-
-
-def idles_gpus(options: SubmitOptions) -> bool:
-    """Whether the image's tag shows that it cannot use the instance's GPUs."""
-    return Image.parse(options.image).build not in (None, *suitable_builds(str(options.instance_type)))
 
 
 def _match(images: dict[str, str], instance_type: str | None) -> dict[str, str]:

@@ -26,7 +26,7 @@ from bertsmith.aws.clients import (
     patiently,
     printable,
 )
-from bertsmith.aws.destination import warn_of_region
+from bertsmith.aws.destination import with_digest
 from bertsmith.aws.instances import LARGE_DISK_GB, own_disk_gb
 from bertsmith.aws.logs import TrainingLog
 from bertsmith.aws.model import archive_of
@@ -115,6 +115,10 @@ def _volume_gb(options: SubmitOptions, data_bytes: int) -> int:
         raise UserError(
             f"The data is larger than the {disk} GB disk of an {options.instance_type}. Choose a larger type."
         )
+    if disk < min(options.volume_gb or 0, LARGE_DISK_GB):
+        raise UserError(
+            f"An {options.instance_type} has a fixed disk of {disk} GB. Lower --volume-gb, or choose a larger type."
+        )
     if disk < min(wanted, LARGE_DISK_GB):
         log(f"Warning: An {options.instance_type} has a fixed disk of {disk} GB, and this job may need {wanted:,}.")
     return min(wanted, disk)
@@ -138,7 +142,8 @@ def submit_job(
     if options.group:  # so that a missing permission shows now, and not after the training
         with explained(f"look for the group {quote(options.group)}", "No job was started."):
             find_group(clients, options.group)
-    warn_of_region(clients, options)
+    options = with_digest(clients, options)
+    request["AlgorithmSpecification"]["TrainingImage"] = options.image
     log(f"The job will run {options.image} on {options.instance_count} x {options.instance_type}.")
     if bundle.files:
         with explained(f"upload to {folder / 'input/'}", "No job was started."):

@@ -9,14 +9,14 @@ from pathlib import Path
 from bertsmith import stopping
 from bertsmith.aws.bundle import gather
 from bertsmith.aws.clients import Clients, connect, explained
-from bertsmith.aws.destination import for_training, idles_gpus
+from bertsmith.aws.destination import for_training
 from bertsmith.aws.options import SubmitOptions, flag, split_flags
 from bertsmith.aws.requests import require_valid
 from bertsmith.aws.s3 import S3Path, is_s3
 from bertsmith.aws.sample import Listing, Sample, copy_sample, guess_listing, list_data
 from bertsmith.aws.submit import follow_and_fetch, print_job, submit_job
 from bertsmith.commands.check import log_summary, run_checks, settings_lines
-from bertsmith.commands.gpu_use import Cluster, check_cluster, rented
+from bertsmith.commands.gpu_use import check_cluster, rented
 from bertsmith.commands.prepare import Checked, Flags, check_inputs, resolve_settings
 from bertsmith.errors import Fault, Findings, UserError, names
 from bertsmith.files import Inputs, local_inputs, locked, scratch_folder
@@ -96,7 +96,6 @@ def _checked(
     mirror: Path,
 ) -> Settings:
     cluster = rented(str(options.instance_type), options.instance_count)
-    cluster = Cluster(cluster.hosts, 0) if idles_gpus(options) else cluster
     findings, checked, prepared = Findings(), Checked(None, None), None
     resolved = resolve_settings(inputs, flags, findings)
     log("\n".join(settings_lines(resolved)))

@@ -25,15 +25,17 @@ from bertsmith.aws.sample import MAX_LISTED, copy_sample, guess_listing, list_da
 from bertsmith.commands.deploy import opened
 from bertsmith.commands.prepare import Flags
 from bertsmith.data.rows import Example
-from bertsmith.errors import JobError, UserError, merged, names, plural, quote
-from bertsmith.files import PREDICTIONS, replacing, scratch_folder
+from bertsmith.errors import JobError, UserError, merged, plural, quote
+from bertsmith.files import PREDICTIONS, scratch_folder
 from bertsmith.models.manifest import Manifest
 from bertsmith.process import log
+from bertsmith.serving.cut_rows import CutRows
 from bertsmith.serving.files import CheckedFile, check_file, each_prediction, write_predictions
 from bertsmith.serving.inputs import read_input
 from bertsmith.serving.options import ServerOptions
 from bertsmith.serving.requests import CSV, JSON_LINES, LIST_KEYS, RequestError, RequestParser
 from bertsmith.settings.schema import READING_KEYS
+from bertsmith.staging import replacing
 from bertsmith.tasks import TASKS
 from bertsmith.tasks.base import Prediction
 
@@ -213,7 +215,11 @@ def _write_answers(checked: CheckedFile, manifest: Manifest, parts: list[Path], 
                     raise JobError(f"{missing} The server refused it, and the file there says why.")
                 yield {key: value for key, value in answer.items() if key != "id"}
 
-        return write_predictions(checked, look_up)
+        counted = CutRows(look_up, manifest)
+        rows = write_predictions(checked, counted)
+    if cut := counted.warning():
+        log(f"Warning: {cut}")
+    return rows
 
 
 def _in_place(
@@ -260,21 +266,8 @@ def _check_lines(path: Path, content_type: str, manifest: Manifest, name: str) -
         raise UserError(f"{cause} {NOT_IN_PLACE}", name)
     for row, record in enumerate(parsed.records, 1 + parsed.header):
         if record.fault:
-            cause = f"The server would refuse this row. {_row_rules(content_type, manifest)}"
-            raise UserError(f"{cause} {NOT_IN_PLACE}", name, row)
+            raise UserError(f"{record.fault} {NOT_IN_PLACE}", name, row, record.excerpt)
     reader = csv.reader(io.StringIO(body.decode(errors="replace") if content_type == CSV else "", newline=""))
     if row := next((row for row, _ in enumerate(reader, 1) if reader.line_num > row), 0):
         raise UserError(f"A cell has several lines, where SageMaker would cut it. {NOT_IN_PLACE}", name, row)
     return max(map(len, body.split(b"\n")))
-
-
-def _row_rules(content_type: str, manifest: Manifest) -> str:
-    """In place of the server's own words, which may quote the row."""
-    if content_type == CSV:
-        form = "a field for each name in the header, with quotes around any that holds a comma"
-    else:
-        texts = filter(None, [*manifest.text_col, manifest.text_pair_col])
-        form = f"one JSON object, with a text under {names(texts)}"
-    numeric = [column.name for column in manifest.columns if column.kind == "numeric"]
-    numbers = f" {names(numeric)} must hold a number or nothing." if numeric else ""
-    return f"It must be UTF-8, and hold {form}.{numbers}"

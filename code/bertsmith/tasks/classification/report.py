@@ -186,7 +186,9 @@ def write_test_result(path: Path, store: Store, predictions: PredictionArrays, l
     def records() -> Iterator[Cells]:
         for row, (source, truth) in enumerate(zip(store.records(), _truths(store, label_set), strict=True)):
             scores = dict(zip(label_set.labels, predictions.scores[row].astype(np.float32), strict=True))
-            record: Cells = {"text": source["text"], "ground_truth": truth, **ranked_cells(scores, TOP_LABELS)}
+            ranking = ranked_cells(scores, TOP_LABELS)
+            answer = dict.fromkeys(ranking) if predictions.abstained[row] else ranking
+            record: Cells = {"text": source["text"], "ground_truth": truth, **answer}
             yield record | ({"id": source["id"]} if "id" in source else {})
 
     write_csv(path, records())

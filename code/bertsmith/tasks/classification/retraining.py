@@ -8,10 +8,11 @@ import numpy as np
 import torch
 
 from bertsmith.data.rows import Example, LabelSet
-from bertsmith.data.table import Mask
+from bertsmith.data.table import Mask, Matrix
 from bertsmith.errors import names, plural
 from bertsmith.job import Job
 from bertsmith.models.manifest import Manifest
+from bertsmith.tasks.classification.calibration import fit_thresholds
 from bertsmith.tasks.classification.evaluate import SplitResult
 from bertsmith.tasks.classification.metrics import difference_interval, label_metrics, score, widened
 from bertsmith.tasks.classification.model import load_torch_pipeline
@@ -62,19 +63,28 @@ def compare_with_earlier(
 ) -> tuple[Contest, Comparison] | None:
     """The contest is over all of the job's labels, since that is what either model would have to answer."""
 
-    def load() -> Callable[[Sequence[Example]], Sequence[Mask]]:
+    def load() -> Callable[[Sequence[Example]], Sequence[Matrix]]:
         pipeline = load_torch_pipeline(job.start.folder, earlier, device)
-        return lambda examples: list(pipeline.predict_arrays(examples)[0].chosen)
+
+        def answer(examples: Sequence[Example]) -> Sequence[Matrix]:
+            arrays, _ = pipeline.predict_arrays(examples)
+            return list(np.stack([arrays.chosen, arrays.scores], axis=1))
+
+        return answer
 
     if (answers := earlier_answers(job, earlier, result.store, load)) is None:
         return None
     position = {label: index for index, label in enumerate(earlier.labels)}
-    padded = np.pad(np.array(answers)[result.scored], ((0, 0), (0, 1)))  # the last column is for labels that it lacks
-    before = padded[:, [position.get(label, -1) for label in label_set.all_names]]
-    truth, after = result.truth, widened(result.cross_fitted.chosen, result.truth)
+    padded = np.pad(np.array(answers)[result.scored], ((0, 0), (0, 0), (0, 1)))  # for the labels that it lacks
+    aligned = padded[:, :, [position.get(label, -1) for label in label_set.all_names]]
+    truth, served = result.truth, aligned[:, 0] > 0
+    before, after = served, widened(result.cross_fitted.chosen, truth)
+    if job.settings.min_label_precision:  # it gives up F1 on purpose, so both get the thresholds that suit F1
+        own = np.pad(result.cross_fitted.scores, ((0, 0), (0, len(label_set.unseen))))
+        before, after = (each > fit_thresholds(each, truth) for each in (aligned[:, 1], own))
     scores = score(truth, after).f1_macro, score(truth, before).f1_macro
     contest = Contest("macro F1", len(truth), *scores, difference_interval(truth, after, before))
-    return contest, _compare_by_label(earlier.labels, before, result, label_set)
+    return contest, _compare_by_label(earlier.labels, served, result, label_set)
 
 
 def _compare_by_label(
