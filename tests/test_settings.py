@@ -12,7 +12,7 @@ from bertsmith.settings import reference
 from bertsmith.settings.resolve import merge
 from bertsmith.settings.schema import Settings
 from bertsmith.settings.values import parse_list
-from support.data import ROOT, write_folder, write_job
+from support.data import ROOT, messages, write_folder, write_job, write_messages
 from support.running import run, run_cold
 
 
@@ -91,6 +91,26 @@ def test_unknown_keys():
     _, errors, warnings = resolve(epoch="3", learning_rate="1", team="search", **platform)
     assert [error.split()[-1] for error in errors] == ["epochs?", "lr?"]
     assert len(warnings) == 1 and "'team'" in warnings[0]
+
+
+@pytest.mark.parametrize("origin", ["flag", "argument"])
+@pytest.mark.parametrize(("key", "advice"), [("lora", "lora_rank?"), ("team", "Remove"), ("eval_batch_size", "Remove")])
+def test_an_unknown_flag_or_argument_is_an_error(origin, key, advice):
+    merge({origin: {key: "8"}}, findings := Findings())
+    assert [advice in error.message for error in findings.errors] == [True] and not findings.warnings
+
+
+def test_the_config_file_is_read_beside_the_data_too(tmp_path, bert):
+    write_messages(tmp_path / "tickets.csv", messages(30))
+    config = json.dumps({"epochs": 7, "model_name": str(bert), "team": "search"})
+    (tmp_path / "training_config.json").write_text(config)
+    assert "epochs = 7 (training_config.json)" in run("check", tmp_path).ok().stdout
+    run("check", tmp_path, lora=8).refused("Unknown setting 'lora' (flag)", "lora_rank")
+    (tmp_path / "config").mkdir()
+    (tmp_path / "config/training_config.json").write_text(config)
+    run("check", tmp_path).ok()
+    (tmp_path / "config/training_config.json").write_text('{"epochs": 2}')
+    run("check", tmp_path).refused("Differs from config/training_config.json")
 
 
 def test_later_sources_win_and_the_log_opens_with_each_origin(tmp_path, bert):

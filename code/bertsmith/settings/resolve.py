@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -13,6 +14,9 @@ from bertsmith.settings.values import is_null, unwrap
 
 KEYS = tuple(Settings.model_fields)
 PLATFORM_PREFIXES = ("sagemaker_", "_tuning_objective_metric")
+CONFIG = "training_config.json"
+CONFIG_PLACES = (f"config/{CONFIG}", CONFIG)  # in the data folder
+TYPED_ORIGINS = ("flag", "argument")  # meant for us alone, whereas a job's files also hold other programs' keys
 
 # Other trainers' names for our settings. To ignore one would train a quietly different model.
 OTHER_NAMES = {
@@ -52,12 +56,7 @@ class Resolved:
 
 
 def resolve(inputs: Inputs, flags: Mapping[str, object], findings: Findings) -> Resolved:
-    files = {
-        "training_config.json": None if inputs.train_file else inputs.folder / "config/training_config.json",
-        "hyperparameters": inputs.hyperparameters,
-    }
-    if not inputs.train_file and (inputs.folder / "training_config.json").exists():
-        findings.warn("Not read from here. Move it into config/.", "training_config.json")
+    files = {CONFIG: _find_config(inputs, findings), "hyperparameters": inputs.hyperparameters}
     sources: dict[str, Mapping[str, object]] = {}
     unreadable = False
     for origin, path in files.items():
@@ -67,6 +66,16 @@ def resolve(inputs: Inputs, flags: Mapping[str, object], findings: Findings) -> 
             unreadable |= origin not in sources
     resolved = merge({**sources, inputs.flags_origin: flags}, findings)
     return Resolved(resolved.settings, resolved.origins, frozenset(KEYS)) if unreadable else resolved
+
+
+def _find_config(inputs: Inputs, findings: Findings) -> Path | None:
+    if inputs.train_file:
+        return None
+    found = [path for place in CONFIG_PLACES if (path := inputs.folder / place).exists()]
+    with findings.collecting():
+        if len(found) > 1 and read_json_object(found[0]) != read_json_object(found[1]):
+            raise UserError(f"Differs from {CONFIG_PLACES[0]}. Keep only the one that is meant.", CONFIG)
+    return next(iter(found), None)
 
 
 def merge(sources: Mapping[str, Mapping[str, object]], findings: Findings) -> Resolved:
@@ -115,8 +124,15 @@ def _judge_unknown(key: str, value: object, origin: str, findings: Findings) -> 
         return []
     plain = key.strip().lower().replace("-", "_")
     meant = OTHER_NAMES.get(plain) or nearest(plain, KEYS, cutoff=0.8)
-    if meant is None or plain.endswith(HARMLESS):
-        findings.warn(f"Unknown setting {quote(key)} ({origin}) is ignored.")
+    if plain.endswith(HARMLESS):
+        meant = None
+    elif meant is None and origin in TYPED_ORIGINS:
+        meant = next((known for known in KEYS if known.startswith(f"{plain}_")), None)
+    if meant is None:
+        if origin in TYPED_ORIGINS:
+            findings.error(f"Unknown setting {quote(key)} ({origin}). Remove it. `--help` lists the settings.")
+        else:
+            findings.warn(f"Unknown setting {quote(key)} ({origin}) is ignored.")
         return []
     findings.error(f"Unknown setting {quote(key)} ({origin}). Did you mean {meant}?")
     return [meant]
