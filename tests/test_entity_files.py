@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pandas as pd
 import pyarrow as pa
@@ -12,7 +13,9 @@ from bertsmith.data.formats.conll import is_conll
 from bertsmith.errors import Findings
 from bertsmith.files import local_inputs
 from bertsmith.settings.schema import Settings
+from bertsmith.tasks.ner.annotations import Entity
 from bertsmith.tasks.ner.dataset import ENTITIES, read_dataset
+from bertsmith.tasks.ner.spelling import merge_types, spelled_as
 from support.data import public_data, write_csv, write_entities, write_jsonl
 from support.running import check
 
@@ -160,7 +163,7 @@ def test_random_spans_come_back_in_either_unit(tmp_path):
 
 def test_offsets_that_fit_either_unit_are_not_guessed_quietly(tmp_path):
     path = write_jsonl(tmp_path / "rows.jsonl", [{"text": "\U0001f600東京大阪", "label": [[2, 4, "LOC"]]}])
-    assert "Set offset_unit" in read(path)[1].warnings[0].message
+    assert "Set offset_unit" in read(path)[1].errors[0].message
     assert_read(path, [("\U0001f600東京大阪", [("東京", "LOC")])], offset_unit="utf-16")
 
 
@@ -170,15 +173,16 @@ def test_offsets_that_fit_either_unit_are_not_guessed_quietly(tmp_path):
         (
             {"label": [[0, 7, "A"], [4, 12, "B"]]},
             "warnings",
-            "Spans overlap, such as 'Ann Lee' ('A') and",
+            "is 'Ann Lee' ('A') and",
             ["Lee left"],
         ),
-        ({"label": [[0, 6, "A"]]}, "warnings", "cuts through a word or token, such as 'Ann Le'", ["Ann Le"]),
-        ({"label": [{"start": 0, "end": 3, "label": "A", "text": "Lee"}]}, "warnings", "'Lee' for 'Ann'", ["Ann"]),
+        ({"label": [[0, 6, "A"]]}, "warnings", "The first is 'Ann Le' in", ["Ann Le"]),
+        ({"label": [{"start": 0, "end": 3, "label": "A", "text": "Anne"}]}, "warnings", "'Anne' for 'Ann'", ["Ann"]),
+        ({"label": [{"start": 0, "end": 3, "label": "A", "text": "Lee"}]}, "errors", "not at its offsets", None),
         (
             {"label": ["O", "I-A", "B-B"]},
             "warnings",
-            "does not follow from the one before, such as 'I-A' after 'O'",
+            "'I-A' after 'O'",
             ["Lee", "left"],
         ),
         ({"label": ["B-A", "O", "S-A"]}, "warnings", "'O' after 'B-A'", ["Ann", "left"]),
@@ -192,13 +196,14 @@ def test_offsets_that_fit_either_unit_are_not_guessed_quietly(tmp_path):
         ({"label": [[0, 2.5, "A"]]}, "errors", "cannot be read", None),
         ({"label": "[[0, 3, __import__('os')]]"}, "errors", "cannot be read", None),
         ({"label": ["B-A", "O"]}, "errors", "3 tokens with 2 tags", None),
-        ({"label": ["B-A"], "tokens": ["Bob"]}, "errors", "not in the text, such as 'Bob'", None),
+        ({"label": ["B-A"], "tokens": ["Bob"]}, "errors", "The first is 'Bob'", None),
     ],
 )
 def test_faults_are_named_with_their_row(tmp_path, record, kind, phrase, kept):
     records = [{"text": "Bo is here", "label": [[0, 3, "A"]]}, {"text": "Ann Lee left"} | record]
     rows, findings = read(write_jsonl(tmp_path / "rows.jsonl", records))
-    (fault,) = (each for each in getattr(findings, kind) if phrase in each.message)
+    (fault,) = (each for each in getattr(findings, kind) if phrase in each.with_excerpt())
+    assert not re.search("Ann|Lee|Bob", fault.message)
     assert (fault.file, fault.row) == ("rows.jsonl", 2) and rows[0][1] == [("Bo", "A")]
     assert kind == "errors" or [[text for text, _ in spans] for _, spans in rows[1:]] == [kept] * bool(kept)
 
@@ -216,6 +221,28 @@ def test_faults_are_named_with_their_row(tmp_path, record, kind, phrase, kept):
 def test_conll_comments_headers_and_orders_of_columns(tmp_path, content):
     (tmp_path / "train.conll").write_text(content)
     assert_read(tmp_path, [("Ann left #rome", [("Ann", "PER")])])
+
+
+def test_spans_that_each_tag_a_word_are_joined(tmp_path):
+    spans = [[0, 3, "B-PER"], [4, 7, "I-PER"], [8, 12, "O"], [13, 17, "B-LOC"]]
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"text": "Ann Lee left Rome", "label": spans}])
+    assert_read(path, [("Ann Lee left Rome", [("Ann Lee", "PER"), ("Rome", "LOC")])])
+
+
+def test_a_tag_continues_an_entity_in_any_spelling(tmp_path):
+    (tmp_path / "train.conll").write_text("Ann B-PER\nLee I-Per\nleft O\n")
+    assert_read(tmp_path, [("Ann Lee left", [("Ann Lee", "PER")])])
+
+
+def test_types_get_one_spelling_unless_both_are_known():
+    def rows(*labels):
+        return [None, [Entity(at, at + 1, label) for at, label in enumerate(labels)]]
+
+    splits = {"train": rows("PER", "per", "PER"), "val": rows("Per", "Per", "Per"), "test": None}
+    one = {"train": rows(*["PER"] * 3), "val": rows(*["PER"] * 3), "test": None}
+    assert merge_types(splits, tuple, Findings()) == one
+    assert merge_types(splits, lambda: ["O", "B-PER", "B-per"], Findings()) == splits
+    assert spelled_as(["Per", "LOC", "loc"], rows("PER", "loc", "LOC"), Findings()) == rows("Per", "loc", "LOC")
 
 
 def test_text_that_only_resembles_conll_is_not_read_so(tmp_path):

@@ -44,8 +44,9 @@ def test_any_table_in_any_form_reads_back_the_same(tmp_path_factory, name, body)
     findings = Findings()
     given = {"encoding": "utf-16-be"} if name == "unmarked-be.csv" else {}  # chardet needs more letters than these
     table = read_part(Part(name, path), "train", Settings(id_col="id", **given), findings)
-    if findings.warnings:  # the one true ambiguity: a text whose lines each look like a row
-        assert "set quoting" in findings.warnings[0].message
+    if doubts := findings.errors + findings.warnings:  # the one true ambiguity: a text whose lines look like rows
+        assert "set quoting" in doubts[0].message
+        findings = Findings()
         table = read_part(Part(name, path), "train", Settings(id_col="id", quoting="double", **given), findings)
     assert not findings.errors
     assert [list(row) for row in zip(*(column.to_pylist() for column in table.cells.values()), strict=True)] == rows
@@ -97,7 +98,7 @@ def test_the_bundled_samples_saved_again(reading, sample, name):
 def test_windows_code_pages_are_detected_and_the_guess_is_shown(reading, encoding, text):
     result = reading(delimited([*ROWS, [text, "a"]]).encode(encoding))
     assert result.texts()[-1] == text
-    assert "set encoding" in result.warnings
+    assert "set encoding" in result.warnings and result.warnings.isascii() and not result.excerpts.isascii()
 
 
 def test_a_given_encoding_wins_and_a_wrong_one_names_the_line(reading):
@@ -170,10 +171,34 @@ def test_quoting_or_its_absence(reading, content, texts):
     assert reading(content).texts() == texts
 
 
-def test_a_quote_that_may_swallow_rows_is_a_warning_with_the_setting(reading):
+def test_a_quote_that_may_swallow_rows_stops_with_the_setting(reading):
     content = 'text,label\n"late,a\nrude",b\nfine,a\n'
-    assert "row 2" in reading(content).warnings and "quoting to none" in reading(content).warnings
+    assert "row 2" in reading(content).errors and "quoting to none" in reading(content).errors
     assert len(reading(content, quoting="none").texts()) == 3
+    assert len(reading(content, quoting="double").texts()) == 2
+
+
+@pytest.mark.parametrize("quoted", ["plain", '"quoted, rightly"'])
+@pytest.mark.parametrize(
+    ("task", "label", "lost"),
+    [
+        ("classification", lambda n: "abc"[n % 3], 55),
+        ("classification", lambda n: "inside" if 40 <= n < 95 else "abc"[n % 3], 55),
+        ("regression", lambda n: n / 7, 55),
+        ("regression", lambda n: n / 7, 2),
+        ("ner", lambda n: f"O B-T{n}", 55),
+    ],
+)
+def test_two_stray_quotes_never_lose_rows(reading, quoted, task, label, lost):
+    texts = [quoted, *(f"text {n}" for n in range(1, 170))]
+    texts[40], texts[40 + lost] = '"so late', 'screen 15"'
+    content = "text,label\n" + "".join(f"{text},{label(n)}\n" for n, text in enumerate(texts))
+    assert "row 42: A quote spans lines that look like rows" in reading(content, task=task).errors
+
+
+@pytest.mark.parametrize("text", ["Hi,\nthanks", "eggs,\nham,\ntea,\njam,\noil,\nsalt", "Ann, Rome\n" * 8 + "bye"])
+def test_a_text_of_several_lines_is_no_stray_quote(reading, text):
+    assert reading(delimited([*ROWS, [text, "a"]])).texts()[-1] == text
 
 
 def test_an_unclosed_quote_in_a_quoted_file_names_its_row(reading):
@@ -203,7 +228,7 @@ def test_rows_are_numbered_as_a_spreadsheet_shows_them(reading):
 def test_leftovers_of_joining_files(reading):
     result = reading("text,label\nlate,a\n\ufefftext,label\nrude,b\nnan,a\n")
     assert result.classes() == ["a", "b", "a"]
-    assert "row 3: The header is repeated" in result.warnings and "row 5: The text is a placeholder" in result.warnings
+    assert "row 3: The header is repeated" in result.notes and "row 5: The text is a placeholder" in result.warnings
     assert "row 3" in reading("text,label\nlate,a\nlabel,text\nb,rude\n").errors
 
 
@@ -241,7 +266,7 @@ def test_a_broken_json_line_is_named(reading, line):
 def test_half_an_emoji_in_json(reading):
     result = reading('{"text": "cut \\ud83d", "label": "a"}\n{"text": "x", "label": "b"}', "data.jsonl")
     assert result.texts()[0] == "cut \ufffd"
-    assert "row 1" in result.warnings
+    assert "row 1" in result.notes
 
 
 def test_a_json_object_of_splits(reading, tmp_path):
@@ -289,10 +314,12 @@ def test_typed_parquet_columns(reading):
 
 
 def test_a_workbook_with_typed_cells_and_several_sheets(reading, tmp_path):
-    content = workbook(Help=[["Fill in the next sheet"]], Data=[HEADER, ["x", 1], [12, 2.0], ["z"]], Old=ROWS)
-    result = reading(content, "book.xlsx")
+    sheets = {"Help": [["Fill in the next sheet"]], "Data": [HEADER, ["x", 1], [12, 2.0], ["z"]]}
+    result = reading(workbook(**sheets), "book.xlsx")
     assert (result.texts(), result.classes()) == (["x", "12"], ["1", "2"])
-    assert "not 'Help', 'Old'" in result.warnings and "row 4" in result.warnings
+    assert "not 'Help'" in result.warnings and "row 4" in result.warnings
+    assert "as in 'book.xlsx#Data+Old'" in reading(workbook(**sheets, Old=ROWS), "book.xlsx").errors
+    assert read(tmp_path / "book.xlsx#Data+Old").texts() == ["x", "12", "late", "rude"]
     assert read(tmp_path / "book.xlsx#Old").texts() == ["late", "rude"]
     assert "Did you mean 'Old'?" in read(tmp_path / "book.xlsx#Olde").errors
 
@@ -346,9 +373,9 @@ def test_swallowed_rows_are_found_among_properly_quoted_cells(reading, delimiter
         return "".join(delimiter.join(row[::order]) + "\n" for row in [*rows, *([text, "b"] for text in texts)])
 
     stray = content('"open', "lost", 'a screen of 15"')
-    assert "look like rows, with labels, in 1 row (603)" in reading(stray).warnings
-    assert not reading(stray, quoting="double").warnings
-    assert not reading(content()).warnings
+    assert "look like rows in 1 row (603)" in reading(stray).errors
+    for result in (reading(stray, quoting="double"), reading(content())):
+        assert not result.errors and not result.warnings
 
 
 def test_a_backslash_escapes_only_a_quote_or_itself_and_only_inside_quotes(reading):
@@ -391,11 +418,24 @@ def test_a_mark_and_a_utf8_label_file_win_over_the_encoding_setting(tmp_path, ma
     assert (result.labels, result.texts("val")) == (["thé", "café"], ["naïve"])
 
 
-def test_records_that_prodigy_did_not_accept(reading):
-    answers = enumerate(["accept", "reject", "ignore", "accept"])
-    content = json_lines({"text": f"t{n}", "label": "ab"[n % 2], "answer": answer} for n, answer in answers)
-    assert "reject or ignore in 2 rows (2, 3)" in reading(content, "data.jsonl").warnings
-    assert "Prodigy" not in reading(content, "data.jsonl", label_col="answer").warnings
+@pytest.mark.parametrize("name", ["lines.jsonl", "plain.csv", "table.parquet", "book.xlsx"])
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_rows_that_prodigy_did_not_accept_are_left_out(reading, name, task):
+    answers = ["accept", "reject", "ignore", "accept"]
+    content = FORMS[name]([[*HEADER, "answer"], *([f"t{n}", str(n % 2), each] for n, each in enumerate(answers))])
+    result = reading(content, name, task=task)
+    assert result.texts() == ["t0", "t3"] and "reject or ignore in 2 rows" in result.warnings
+    assert reading(content, name, label_col="answer").classes() == answers
+    assert len(reading(content, name, task=task, categorical_cols="answer").texts()) == 4
+
+
+def test_an_answer_of_another_kind_leaves_nothing_out(reading):
+    for answers in (["reject", "Paris", "42"], [[{"start": 1}]] * 3):
+        columns = {"text": ["x", "y", "z"], "label": ["a", "b", "a"], "answer": answers}
+        assert len(reading(parquet_file(columns), "a.parquet").texts()) == 3
+        assert len(reading(json_lines(pa.table(columns).to_pylist()), "a.jsonl").texts()) == 3
+    by_position = reading("text,answer\nx,accept\ny,reject\n", label_col="1")
+    assert by_position.classes() == ["accept", "reject"]
 
 
 def test_a_label_studio_export(reading):

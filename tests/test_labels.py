@@ -1,9 +1,10 @@
 import pytest
 
 from bertsmith.tasks.classification.label_set import write_label_file
-from support.data import write_csv
+from support.data import messages, read_csv, write_csv
 from support.forms import json_lines, save
 from support.reading import read
+from support.running import run
 
 
 @pytest.fixture
@@ -21,7 +22,7 @@ def folder(tmp_path):
 
 
 def test_labels_are_text(folder):
-    cells = ["NA", "None", "007", "True", "nan", "a, b", "[SPAM]"]
+    cells = ["007", "7", "True", "a, b", "[SPAM]"]
     reading = read(folder(cells))
     assert reading.classes() == cells
     assert "Single-label" in reading.notes
@@ -219,10 +220,12 @@ def test_a_negative_id_is_no_header(folder):
     assert read(folder(["-1", "1"], listed=["-1,neg", "0,flat", "1,pos"])).classes() == ["neg", "pos"]
 
 
-def test_a_first_line_that_may_be_a_header(folder):
-    listed = ["sentiment", "neg", "pos"]
-    assert "labels.csv, row 1: The first line may be a header" in read(folder(["0", "1"], listed=listed)).warnings
-    assert "header" not in read(folder(["0", "2"], listed=listed)).warnings
+@pytest.mark.parametrize("ids", ["012", "02", "12"])
+def test_ids_that_a_header_would_shift_stop_the_job(folder, ids):
+    errors = read(folder(ids, listed=["team", "red", "green", "blue"])).errors
+    assert "labels.csv, row 1: The first line may be a header" in errors and "(0,team)" in errors
+    assert read(folder(ids, listed=["red", "green", "blue"])).classes()[-1] == "blue"
+    assert read(folder(ids, listed=["0,team", "1,red", "2,green", "3,blue"])).classes()[-1] == "green"
 
 
 @pytest.mark.parametrize("listed", [['{"names": ["a", "b"]}'], ['[{"name": "a"}]'], ['{"id": 0}', '{"id": 1}']])
@@ -237,12 +240,36 @@ def test_a_label_file_headed_by_the_position_of_the_label_column(tmp_path):
     assert read(tmp_path, text_col="0", label_col="1").labels == ["ham", "spam"]
 
 
-@pytest.mark.parametrize("missing", ["NA", "nan", "None", "null", "N/A", "#N/A", "\\N", "<NA>", "?", ".", "-1", "-100"])
-def test_a_missing_label_never_becomes_a_class_without_a_word(folder, missing):
+NEVER_CLASSES = ["nan", "NaN", "#N/A", "\\N", "<NA>", "NULL", "NaT", "#REF!"]
+MAYBE_CLASSES = ["NA", "None", "none", "N/A", "?", ".", "-1", "-100"]
+
+
+@pytest.mark.parametrize("missing", NEVER_CLASSES)
+@pytest.mark.parametrize("cells", [["a", "b"], ["a", "b", "a|b"]])
+def test_what_only_a_tool_would_write_is_unlabelled(folder, missing, cells):
+    reading = read(folder([missing, *cells]))
+    assert reading.labels == ["a", "b"] and len(reading.texts()) == len(cells)
+    assert "train.csv, row 2" in reading.warnings and len(reading.dataset.unlabelled) == 1
+
+
+@pytest.mark.parametrize("missing", MAYBE_CLASSES)
+def test_what_may_be_a_class_or_a_gap_stops_the_job(folder, missing):
+    errors = read(folder(["a", "b", missing])).errors
+    assert "train.csv, row 4" in errors and "label_file" in errors
+
+
+def test_na_among_regions_is_a_class_even_beside_gaps(folder):
+    assert read(folder(["EU", "NA", "nan", "APAC"])).classes() == ["EU", "NA", "APAC"]
+
+
+def test_a_class_may_be_called_missing(folder):
+    assert read(folder(["late", "missing"])).classes() == ["late", "missing"]
+
+
+@pytest.mark.parametrize("missing", NEVER_CLASSES + MAYBE_CLASSES)
+def test_the_training_rows_or_the_label_file_settle_a_placeholder(folder, missing):
     reading = read(folder(["a", "b"], val=["a", missing, "b"]))
     assert reading.classes("val") == ["a", "b"] and "val.csv, row 3" in reading.warnings
-    reading = read(folder(["a", "b", missing]))
-    assert reading.classes() == ["a", "b", missing] and "for a missing value" in reading.warnings
     reading = read(folder(["a", "b", missing], listed=["a", "b"]))
     assert reading.classes() == ["a", "b"] and "count as unlabelled" in reading.warnings
     reading = read(folder(["a", "b", missing], listed=["a", "b", missing]))
@@ -270,7 +297,8 @@ def test_missing_values_in_indicator_columns_are_empty_cells(folder):
     ("labels", "task"),
     [
         ([round(1 + n / 10, 1) for n in range(41)] * 2, "regression"),
-        ([n / 37 for n in range(37)], "regression"),
+        ([n / 37 for n in range(37)], None),
+        ([1000 + 10 * n for n in range(30)] * 10, None),
         ([f"{n},5" for n in range(30)], "regression"),
         ([n * n + 18 for n in range(30)] * 2, "regression"),
         ([["O", "B-PER"], ["B-LOC", "I-LOC", "O"]], "ner"),
@@ -287,7 +315,20 @@ def test_missing_values_in_indicator_columns_are_empty_cells(folder):
 )
 def test_the_wrong_task_is_noticed(tmp_path, labels, task):
     path = save(tmp_path / "a.jsonl", json_lines({"text": f"text {n}", "label": each} for n, each in enumerate(labels)))
-    assert [name for name in ("regression", "ner") if f"the task {name}" in read(path).warnings] == [task] * bool(task)
+    errors = read(path).errors
+    assert f"set task to {task}" in errors if task else not errors
+
+
+def test_a_label_file_says_that_decimals_are_classes(folder):
+    grades = [f"{n / 10:.1f}" for n in range(10, 51)]
+    assert "label_file" in read(folder(grades * 2), multi_label=False).errors
+    assert read(folder(grades * 2, listed=grades)).labels == grades
+
+
+@pytest.mark.parametrize("steps", [5, 10, 40])
+def test_fractions_are_a_soft_target(folder, steps):
+    reading = read(folder([str(n / steps) for n in range(steps + 1)], ["rude"]), label_col="rude")
+    assert reading.targets()[1] == {"rude": pytest.approx(1 / steps)} and "regression" in reading.notes
 
 
 def test_a_missing_label_column_beside_tags_names_the_task(tmp_path):
@@ -309,5 +350,69 @@ def test_every_label_with_too_few_rows_is_counted_as_rare(folder):
     assert "32 rare labels" in read(folder(cells)).warnings
 
 
-def test_na_in_one_of_rs_logical_columns_is_warned_of(folder):
-    assert "for a missing value" in read(folder(["TRUE", "FALSE", "NA"])).warnings
+def test_na_in_one_of_rs_logical_columns_stops_the_job(folder):
+    assert "for a missing value" in read(folder(["TRUE", "FALSE", "NA"])).errors
+
+
+@pytest.mark.parametrize("separator", ["|", ";", ",", ", ", " | "])
+def test_joined_labels_that_also_occur_alone_are_multi_label(folder, separator):
+    cells = ["billing", "bug", separator.join(["Billing", "bug"]), separator.join(["bug", "login"]), "billing"]
+    reading = read(folder(cells, val=[separator.join(["login", "billing"])]))
+    assert reading.classes() == ["billing", "bug", "billing+bug", "bug+login", "billing"]
+    assert reading.classes("val") == ["billing+login"] and reading.dataset.label_set.multi_label
+
+
+def test_a_name_whose_pieces_never_occur_alone_is_one_label(folder):
+    cells = ["Toys, Games", "Books", "Home, Garden"]
+    reading = read(folder(cells))
+    assert reading.classes() == cells and not reading.dataset.label_set.multi_label
+    assert read(folder([*cells, "Books|Toys, Games"])).classes()[-1] == "Books+Toys, Games"
+
+
+@pytest.mark.parametrize(
+    "cells", [["Toys, Games", "Games", "Home, Garden"], ["a", "a|b"], ["1", "2", "2,5", "5"]], ids=str
+)
+def test_labels_that_may_be_joined_stop_until_multi_label_decides(folder, cells):
+    assert "set multi_label to true" in read(folder(cells)).errors
+    assert read(folder(cells), multi_label=False).classes() == cells
+    assert any("+" in each for each in read(folder(cells), multi_label=True).classes())
+    assert read(folder(cells, listed=cells)).classes() == cells
+
+
+def test_spellings_of_a_label_are_one_in_every_split(folder):
+    reading = read(folder(["Billing", "billing", "bug", "billing"], val=["BILLING", "BILLING", "BILLING", "Bug"]))
+    assert reading.classes() == ["billing", "billing", "bug", "billing"]
+    assert reading.classes("val") == ["billing"] * 3 + ["bug"] and "'Billing' as 'billing'" in reading.notes
+    assert read(folder(["a", "A|a", "b", "a|b"], val=["a"])).targets()[1] == {"a": 1}
+
+
+def test_the_label_file_chooses_the_spelling_or_keeps_both(folder):
+    cells = ["Billing", "billing", "bug"]
+    assert read(folder(cells, listed=["BILLING", "Bug"])).classes() == ["BILLING", "BILLING", "Bug"]
+    assert read(folder(cells, listed=cells)).classes() == cells
+    assert "'BILLING', which labels.csv lacks" in read(folder([*cells, "BILLING"], listed=cells)).errors
+    assert read(folder(["toys, games", "a, b"], listed=["Toys, Games", "A, B"])).classes() == ["Toys, Games", "A, B"]
+
+
+@pytest.mark.parametrize("pair", [("a b", "a_b"), ("ab", "a  b"), ("ab", "ab."), ("CardFee", "card-fee"), ("ß", "SS")])
+def test_labels_that_are_alike(folder, pair):
+    assert len(read(folder([*pair, "other"])).labels) == 2
+
+
+@pytest.mark.parametrize(
+    "pair", [("1", "-1"), ("A", "A-"), ("C-", "C--"), ("score_1", "score_-1"), ("1 2", "12"), ("C", "C#")]
+)
+def test_labels_that_only_look_alike(folder, pair):
+    assert read(folder(pair)).classes() == list(pair)
+
+
+@pytest.mark.parametrize("listed", [None, ["Late", "late", "wrong"]])
+def test_evaluate_reads_labels_as_the_model_spells_them(folder, tmp_path, out, bert, listed):
+    rows = [[text, ["late", "Late", "late", "wrong"][n % 4]] for n, (text, _) in enumerate(messages(24))]
+    write_csv(tmp_path / "train.csv", [["text", "label"], *rows])
+    run("train", folder(None, listed=listed), out=out, model_name=bert, epochs=0, folds=0).ok()
+    cells = [("late", "accept"), ("Late", "accept"), ("WRONG", "accept"), ("late", "reject"), ("nan", "accept")]
+    records = ({"text": "why " * n, "label": cell, "answer": answer} for n, (cell, answer) in enumerate(cells, 1))
+    run("evaluate", out, save(tmp_path / "new.jsonl", json_lines(records)), out=tmp_path / "scored").ok()
+    truth = [row["ground_truth"] for row in read_csv(tmp_path / "scored/predictions.csv")]
+    assert list(filter(None, truth)) == ["late", "Late" if listed else "late", "wrong"]

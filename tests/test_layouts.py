@@ -126,10 +126,18 @@ def test_a_fault_in_a_class_folder_names_its_file(tmp_path):
     save(data / "pos/wide.txt", "très bien".encode("utf-16"))
     reading = read(data)
     assert {"Le café était déjà froid", "très bien"} < set(reading.texts())
-    for phrase in ("data/neg/empty.txt, row 1: The text is empty", "legacy.txt: Not UTF-8", "gets the label 'pos'"):
+    for phrase in ("data/neg/empty.txt, row 1: The text is empty", "legacy.txt: Not UTF-8"):
         assert phrase in reading.warnings
+    assert "gets the label 'pos'" in reading.notes
     save(data / "pos/scan.pdf", b"%PDF-1.4")
     assert "data/pos/scan.pdf: A PDF file" in read(data).errors
+
+
+def test_two_levels_of_folders_that_could_each_be_the_labels(tmp_path):
+    write_files(tmp_path, ["2023/ham/1.txt", "2023/spam/2.txt", "2024/ham/3.txt", "2024/spam/4.txt"])
+    assert "list the classes in label_file" in read(tmp_path).errors
+    save(tmp_path / "labels.csv", "2023\n2024\n")
+    assert read(tmp_path).classes() == ["2023", "2023", "2024", "2024"]
 
 
 def test_tables_in_subfolders_are_still_parts(tmp_path):

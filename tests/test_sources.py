@@ -124,11 +124,18 @@ def test_unused_data_files_are_named(tmp_path):
         save(tmp_path / name, delimited(part(number)))
     save(tmp_path / "names.txt", "a\nb\n")
     result = read(tmp_path, label_file="names.txt")
-    assert "training data: 'train2.csv'." in result.warnings
+    assert "more training data: 'train2.csv'. Set train_file" in result.errors
     assert "Not used: 'test.csv', 'val_sample.csv'." in result.notes
-    assert "Not used" not in read(tmp_path, train_file="train.csv").warnings
+    assert read(tmp_path, train_file="train.csv").texts() == BOTH[:2]
     assert "Not used" not in read(tmp_path / "train.csv").notes
     assert read(tmp_path, train_file="train*").texts() == BOTH
+
+
+def test_the_training_file_in_another_format_is_no_further_part(tmp_path):
+    save(tmp_path / "train.csv", delimited(part(0)))
+    save(tmp_path / "train.xlsx", FORMS["book.xlsx"](part(0)))
+    result = read(tmp_path)
+    assert result.texts() == BOTH[:2] and "Not used: 'train.xlsx'" in result.notes
 
 
 def test_a_label_in_the_names_of_partition_folders(tmp_path):

@@ -27,6 +27,17 @@ class Reading:
         return "\n".join(map(str, self.findings.notes))
 
     @property
+    def logged(self):
+        """All that a log would show."""
+        counts = self.dataset.label_counts() if self.dataset else ""
+        return f"{self.errors}\n{self.warnings}\n{self.notes}\n{counts}"
+
+    @property
+    def excerpts(self):
+        faults = (*self.findings.errors, *self.findings.warnings, *self.findings.notes)
+        return "\n".join(filter(None, (fault.excerpt for fault in faults)))
+
+    @property
     def labels(self):
         assert not self.errors
         return list(self.dataset.label_set.labels)
@@ -47,5 +58,5 @@ class Reading:
 
 
 def read(data, **settings):
-    findings = Findings()
-    return Reading(TASKS["classification"].read(Settings(**settings), local_inputs(data), findings), findings)
+    findings, settings = Findings(), Settings(**settings)
+    return Reading(TASKS[settings.task].read(settings, local_inputs(data), findings), findings)

@@ -43,9 +43,8 @@ def write_frame(frame: Frame, path: Path) -> Path:
             for batch in batches:
                 writer.write_batch(batch)
     except pa.ArrowException as error:
-        raise UserError(
-            f"Cannot be read ({first_line(error)}). Give only the columns that are needed.", path.name
-        ) from None
+        message = f"Cannot be read ({type(error).__name__}). Give only the columns that are needed."
+        raise UserError(message, path.name, excerpt=f"Arrow says: {first_line(error)}.") from None
     return path
 
 

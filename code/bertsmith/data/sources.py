@@ -22,7 +22,7 @@ _DATA_FILE = re.compile(
 # Hidden files, Spark's and Office's leavings, the markers of a synced folder, and our own side files.
 _NOT_DATA = re.compile(
     r"[._].*|~\$.*|.*\.(crc|md|sagemaker-upload\w+)|thumbs\.db|desktop\.ini"
-    r"|labels\.(csv|txt)|labels_metadata\.json|config|finetuned",
+    r"|labels\.(csv|txt)|labels_metadata\.json|training_config\.json|config|finetuned",
     re.IGNORECASE,
 )
 _PAPERS = re.compile(r"(readme|licen[sc]e)(\.(txt|rst|html|pdf))?|(?-i:LICEN[SC]E-[A-Z]+)", re.IGNORECASE)
@@ -261,16 +261,26 @@ def report_unused_files(
         ]
         unused = [path for path in present if path.resolve() not in used]
         # Whoever sets train_file has chosen among them.
-        parts = [
-            path for path in unused if not settings.train_file and _FURTHER_PART.fullmatch(_stem(path) or path.name)
-        ]
+        parts = [] if settings.train_file else _further_parts(unused, present)
         if parts:
-            fix = "To train on several files, set train_file to a folder of them or a glob such as 'train*'."
-            findings.warn(f"Not used, though named like training data: {names(path.name for path in parts)}. {fix}")
+            findings.error(
+                f"Named like more training data: {names(path.name for path in parts)}. Set train_file to a glob such "
+                "as 'train*' to train on all the files, or to the one file that is meant."
+            )
         if is_corpus and folder == inputs.folder and not settings.train_file:
             _report_skipped_in_corpus(folder, used, findings)
         if others := [path.name for path in unused if path not in parts]:
             findings.note(f"Not used: {names(others)}. To use one, set train_file, val_file or test_file.")
+
+
+def _further_parts(unused: list[Path], present: list[Path]) -> list[Path]:
+    """As train2.csv is beside train.csv. But train.xlsx or train/ is what that file was made from."""
+
+    def stem(path: Path) -> str:
+        return _stem(path) or path.name
+
+    used = {stem(path) for path in present if path not in unused}
+    return [path for path in unused if _FURTHER_PART.fullmatch(stem(path)) and stem(path) not in used]
 
 
 def _report_skipped_in_corpus(folder: Path, used: set[Path], findings: Findings) -> None:

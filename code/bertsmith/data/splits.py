@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -11,8 +11,9 @@ import pyarrow as pa
 
 from bertsmith.data.formats import ReadPart, read_part
 from bertsmith.data.formats.base import normalize_name, section_for
+from bertsmith.data.number_checks import check_notation
 from bertsmith.data.sources import SPLIT_NAMES, Part, Source, find_sources
-from bertsmith.data.table import TEXT, RowLocations, Table
+from bertsmith.data.table import TEXT, RowLocations, Table, describe_columns
 from bertsmith.errors import Findings, UserError, names, quote, suggestion
 from bertsmith.files import Inputs
 from bertsmith.settings.schema import Settings
@@ -41,14 +42,25 @@ def read_tables(
     settings: Settings, inputs: Inputs, findings: Findings, reader: ReadPart = read_part
 ) -> dict[str, Table]:
     splits = read_splits(settings, inputs, findings, partial(_read_parts, reader))
-    return {split: _joined(name, [table for _, table in pairs]) for split, (name, pairs) in splits.items() if pairs}
+    tables = {split: _joined(name, [table for _, table in pairs]) for split, (name, pairs) in splits.items() if pairs}
+    _check_numbers(tables, settings, findings)
+    return tables
 
 
 def read_table(source: Source, settings: Settings, findings: Findings, reader: ReadPart = read_part) -> Table | None:
     """Rows to score, which must have labels."""
     pairs = _read_parts(reader, source, "test", settings, findings, needs_labels=True)
     _report_unused_sections(pairs, findings)
-    return _joined(source.name, [table for _, table in pairs]) if pairs else None
+    if not pairs:
+        return None
+    table = _joined(source.name, [table for _, table in pairs])
+    _check_numbers({"test": table}, settings, findings)
+    return table
+
+
+def _check_numbers(tables: Mapping[str, Table], settings: Settings, findings: Findings) -> None:
+    for column in settings.number_cols:
+        check_notation(tables, column, column in settings.numeric_cols, findings)
 
 
 def _beside_training(split: str, training: Pairs, settings: Settings) -> Source | None:
@@ -105,8 +117,10 @@ def require_columns(
         fix += ' Write several columns as a list: ["a", "b"].'
     if len(table.header) == 1 and not table.keyed:
         fix += " If it has more columns than that, set delimiter."
-        fix += " If it is unlabelled text, set task to masked_lm or causal_lm." * table.name.endswith(".txt")
-    findings.error(f"No column {names(absent)}.{hints} The columns are {names(table.header)}. {fix}", table.name)
+        if table.name.endswith(".txt"):
+            fix += " If it is unlabelled text, set task to masked_lm or causal_lm."
+    columns, excerpt = describe_columns(table)
+    findings.error(f"No column {names(absent)}.{hints} {columns} {fix}", table.name, excerpt=excerpt)
 
 
 def _hint(name: str, table: Table, is_label: bool) -> str:
@@ -126,7 +140,9 @@ def _report_unused_sections(pairs: Pairs, findings: Findings) -> None:
         if unused := [section for section in tables[0].sections if section not in used]:
             example = quote(f"{path.name}#{used[0]}+{unused[0]}")
             message = f"Reading {names(used)}, and not {names(unused)}. To choose, name the file as in {example}."
-            findings.warn(message, path.name)
+            is_chosen = next(part.section for part, _ in pairs if part.path == path) is not None
+            report = findings.note if is_chosen else findings.warn
+            report(message, path.name)
 
 
 def _joined(name: str, tables: list[Table]) -> Table:

@@ -1,5 +1,6 @@
 """A file's cells as text, with the place that each row came from."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from bertsmith.errors import SHOWN, Fault, listing
+from bertsmith.errors import SHOWN, Fault, listing, names, plural
 from bertsmith.settings.schema import Quoting
 
 Indices = NDArray[np.integer[Any]]
@@ -20,6 +21,8 @@ Matrix = NDArray[np.floating]
 
 
 TEXT = pa.large_string()
+MAX_NAME_WORDS = 3
+_PROSE = re.compile(r"[!?,@\u3001\u3002\uff01\uff0c\uff1f]|\.$|[^\x00-\x7f]{12}")
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,7 @@ class Table:
     keyed: bool = False  # its columns always have names, so it cannot lack a header
     plain: bool = False  # its rows are the lines of a text
     header_row: int = 0  # in a delimited file or a sheet, unless it has no header
+    doubtful_header: bool = False  # it may be a row of data
     class_names: tuple[str, ...] = ()  # where the file stores its labels as ids into these
     format: FileFormat = FileFormat()
 
@@ -96,6 +100,19 @@ class Table:
 
 def fault_in_rows(file: str, numbers: Sequence[int], cause: str, fix: str, excerpt: str | None = None) -> Fault:
     return RowLocations.of(file, numbers).fault(np.arange(len(numbers)), cause, fix, excerpt)
+
+
+def describe_columns(table: Table) -> tuple[str, str | None]:
+    """A sentence for a message, and its excerpt. What was taken for the names of columns may be texts."""
+    sentence = f"The columns are {names(table.header)}."
+    if table.doubtful_header or not could_be_names(table.header):
+        return f"It has {plural(len(table.header), 'column')}, which `check` on a terminal lists.", sentence
+    return sentence, None
+
+
+def could_be_names(keys: Sequence[str]) -> bool:
+    """Whether these could name columns or parts. A JSON object may have texts for its keys."""
+    return all(len(key.split()) <= MAX_NAME_WORDS and not _PROSE.search(key) for key in keys)
 
 
 def join_texts(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:

@@ -21,6 +21,7 @@ from bertsmith.data.formats.delimited import DELIMITERS, read_delimited
 from bertsmith.data.formats.fasttext import is_fasttext, read_fasttext
 from bertsmith.data.formats.grid import USUAL_NAMES, could_be_header, find_header
 from bertsmith.data.formats.json import read_json
+from bertsmith.data.formats.prodigy import accepted_rows
 from bertsmith.data.formats.text import choose_encoding, open_text, read_plain
 from bertsmith.data.formats.unsupported import refuse_binary, refuse_textual
 from bertsmith.data.sources import Part
@@ -70,6 +71,7 @@ def read_part(
         raise UserError(f"Cannot be read: {error.strerror or first_line(error)}.", part.name) from None
     if part.section is not None and table.section is None:
         raise UserError(f"Only a workbook or a JSON object has parts. Remove #{part.section}.", part.name)
+    table = accepted_rows(table, request)
     given = settings.model_dump(include={"header", "encoding", "delimiter", "quoting"})
     if part.suffix == ".txt":  # only its delimiter tells such a table from lines of text
         given["delimiter"] = table.format.delimiter

@@ -15,13 +15,14 @@ import pyarrow as pa
 
 from bertsmith.data import limits
 from bertsmith.data.sources import SPLIT_NAMES
-from bertsmith.data.table import TEXT, RowLocations, Table, fault_in_rows
+from bertsmith.data.table import TEXT, RowLocations, Table, could_be_names, fault_in_rows
 from bertsmith.errors import Fault, Findings, UserError, names, quote, suggestion
 from bertsmith.settings.schema import Settings
 from bertsmith.settings.values import whole_characters
 
 BATCH_CHARACTERS = 4_000_000
 BATCH_ROWS = 16_384
+ANSWER = "answer"  # in which Prodigy says whether a row's label is right
 _SCORE = re.compile(r"1(\.0*)?|0(\.\d*)?|[\d.]+e-\d+")
 
 
@@ -57,6 +58,11 @@ class ReadRequest:
         return tuple(dict.fromkeys((*(self.stream.columns if self.stream else columns), *self.nested)))
 
     @property
+    def extra(self) -> tuple[str, ...]:
+        """Columns that no setting names, but that say which rows count. They play no part in finding the header."""
+        return () if self.stream or ANSWER in map(normalize_name, self.wanted) else (ANSWER,)
+
+    @property
     def is_predicting(self) -> bool:
         return bool(self.stream and not self.stream.is_corpus)
 
@@ -86,17 +92,27 @@ class ReadRequest:
                 raise UserError(f"{len(found)} columns are named {quote(column)}. Rename all but one.", self.name)
             if found:
                 positions[column] = found[0]
-                if header[found[0]] != column:
-                    self.findings.note(f"The column {quote(header[found[0]])} is used as {quote(column)}.", self.name)
-        return positions
+                self._note_other_name(header[found[0]], column)
+        unused = {name: index for index, name in enumerate(header) if index not in positions.values()}
+        return positions | {column: unused[column] for column in self.extra if column in unused}
+
+    def _note_other_name(self, name: str, column: str) -> None:
+        if normalize_name(name) != normalize_name(column):  # then the header may be a row of data
+            excerpt = f"It is headed {quote(name)}."
+            self.findings.note(f"The column {quote(column)} is found by its position.", self.name, excerpt=excerpt)
+        elif name != column:
+            self.findings.note(f"The column {quote(name)} is used as {quote(column)}.", self.name)
 
     def choose_section(self, sections: Sequence[str]) -> str | None:
         """The section asked for, or else the one named after the split."""
         if self.section is None:
             return section_for(self.split, sections)
         if self.section not in sections:
-            hint = suggestion(self.section, sections)
-            raise UserError(f"Has no part {quote(self.section)}.{hint} Its parts are {names(sections)}.", self.name)
+            message = f"Has no part {quote(self.section)}.{suggestion(self.section, sections)}"
+            parts = f"Its parts are {names(sections)}."
+            if could_be_names(sections):
+                raise UserError(f"{message} {parts}", self.name)
+            raise UserError(message, self.name, excerpt=parts)
         return self.section
 
 
@@ -217,7 +233,7 @@ class TableBuilder:
         mended = list(map(whole_characters, cells))
         for number, cell, after in zip(self._numbers[-len(cells) :], cells, mended, strict=True):
             if after != cell:
-                self.warn(number, "Half of a character is missing", "It is read as U+FFFD.")
+                self.note(number, "Half of a character is missing", "It is read as U+FFFD.")
         return mended
 
 

@@ -10,7 +10,7 @@ from bertsmith.data import limits
 from bertsmith.data.formats.base import ReadRequest, TableBuilder
 from bertsmith.data.formats.text import choose_encoding
 from bertsmith.data.formats.unsupported import refuse_binary
-from bertsmith.data.sources import is_table_file
+from bertsmith.data.sources import LABEL_FILE, is_table_file
 from bertsmith.data.table import RowLocations, Table
 from bertsmith.errors import Findings, UserError, names, plural, quote
 
@@ -35,8 +35,8 @@ def read_class_folders(request: ReadRequest, documents: Sequence[Path]) -> Table
             f"There are only {plural(len(kept), 'file')}, and each is read as one text. {fix}", request.name
         )
     if guessed := decoding.warnings:
-        more = f" The same goes for {plural(len(guessed) - 1, 'other file')}." * (len(guessed) > 1)
-        request.findings.warn(guessed[0].message + more, guessed[0].file)
+        more = f" The same goes for {plural(len(guessed) - 1, 'other file')}." if len(guessed) > 1 else ""
+        request.findings.warn(guessed[0].message + more, guessed[0].file, excerpt=guessed[0].excerpt)
     table = builder.finish(columns)
     locations = RowLocations(tuple(kept), np.arange(len(table)), np.ones(len(table), np.int32))
     return replace(table, locations=locations, keyed=True)
@@ -45,7 +45,8 @@ def read_class_folders(request: ReadRequest, documents: Sequence[Path]) -> Table
 def _choose(request: ReadRequest, places: list[Path]) -> list[Path]:
     """The files that are texts. The others are named."""
     findings, has_classes = request.findings, any(len(place.parts) > 1 for place in places)
-    findings.note(f"Each file is one text{', and its folder is its label' * has_classes}.", request.name)
+    labelling = ", and its folder is its label" if has_classes else ""
+    findings.note(f"Each file is one text{labelling}.", request.name)
 
     def is_text(place: Path) -> bool:
         return (len(place.parts) > 1 or not has_classes) and not is_table_file(place)
@@ -57,18 +58,29 @@ def _choose(request: ReadRequest, places: list[Path]) -> list[Path]:
     places = list(filter(is_text, places))
     if request.stream:
         return places
-    if deep := next((place for place in places if len(place.parts) > 2), None):
-        fix = "If the inner folders are the labels, give the folder that holds them."
-        findings.warn(
-            f"There are folders within the classes: {quote(deep)} gets the label {quote(deep.parts[0])}. {fix}",
-            request.name,
-        )
+    _check_depth(request, places)
     if unlabelled := {place.parts[0] for place in places}.intersection(UNLABELLED):
         findings.warn(
             f"The texts in {names(sorted(unlabelled))} are left out as unlabelled. If that is a class, rename it.",
             request.name,
         )
     return [place for place in places if place.parts[0] not in unlabelled]
+
+
+def _check_depth(request: ReadRequest, places: list[Path]) -> None:
+    """In 2023/spam/1.txt and 2024/spam/2.txt, either level may be the labels."""
+    deep = [place for place in places if len(place.parts) > 2]
+    if not deep:
+        return
+    folders = {place.parts[:2] for place in deep}
+    inner_names_recur = len({inner for _, inner in folders}) < len(folders)
+    has_label_file = request.settings.label_file or (request.path / LABEL_FILE).is_file()
+    cause = f"There are folders within the classes: {quote(deep[0])} gets the label {quote(deep[0].parts[0])}."
+    if inner_names_recur and request.split == "train" and not has_label_file:
+        fix = "If that is right, list the classes in label_file. If not, move the inner folders to the top."
+        request.findings.error(f"{cause} {fix}", request.name)
+    else:
+        request.findings.note(cause, request.name)
 
 
 def _read_document(request: ReadRequest, path: Path, name: str, findings: Findings) -> str:

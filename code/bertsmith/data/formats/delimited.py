@@ -17,15 +17,16 @@ from pathlib import PurePath
 from bertsmith.data import limits
 from bertsmith.data.formats.base import ReadRequest
 from bertsmith.data.formats.grid import NumberedRow, find_header, read_grid
+from bertsmith.data.formats.stray_quotes import find_swallowed
 from bertsmith.data.formats.text import request_lines
 from bertsmith.data.table import FileFormat, Table, fault_in_rows
-from bertsmith.errors import Findings, quote
+from bertsmith.errors import quote
 from bertsmith.settings.schema import Quoting
 
 QUOTING_NOTES = {"none": "Quotes are read as part of the text.", "backslash": 'A quote in a text is written \\".'}
 SWALLOWED_FIX = (
-    'They are read as one text. If the quotes are stray, wrap each text in quotes and write its own as "", '
-    "or set quoting to none; if it is one text, set quoting to {}."
+    'If the quotes are stray, wrap those texts in quotes and write their own as "", or set quoting to none if no cell '
+    "is meant to be quoted. If it is one text, set quoting to {}."
 )
 
 
@@ -43,7 +44,8 @@ class Dialect:
     delimiter: str
     quoting: Quoting = "double"
     spaced: bool = False  # a space follows each delimiter
-    doubtful: bool = False  # a cell spans lines, and neither a setting nor a warning has dealt with that
+    doubtful: bool = False  # a cell spans lines, and no setting says that it may
+    unclear_row: int | None = None  # of the first such cell, if the file reads as well without quoting
 
     def standard(self, lines: Iterable[str]) -> Iterable[str]:
         return _without_escapes(lines, self) if self.quoting == "backslash" else lines
@@ -90,8 +92,16 @@ def read_delimited(request: ReadRequest, encoding: str) -> Table:
         return _records(islice(lines(), int(hinted), None), dialect, request.name)
 
     table = read_grid(records(), request)
-    if dialect.doubtful:
-        _report_swallowed(records(), table, dialect, request)
+    if dialect.doubtful and (swallowed := find_swallowed(records(), table, dialect.delimiter, request)):
+        cause, fix = "A quote spans lines that look like rows", SWALLOWED_FIX.format(dialect.quoting)
+        request.findings.errors.append(fault_in_rows(request.name, swallowed, cause, fix))
+    elif dialect.unclear_row:
+        outcome, other = ("separate rows", "double") if dialect.quoting == "none" else ("one text", "none")
+        message = (
+            f"A quote here spans lines that could each be a row. They are read as {outcome}; "
+            f"if that is wrong, set quoting to {other}."
+        )
+        request.findings.warn(message, request.name, dialect.unclear_row)
     return replace(table, format=FileFormat(delimiter=dialect.delimiter))
 
 
@@ -100,37 +110,6 @@ def _records(lines: Iterator[str], dialect: Dialect, name: str) -> Iterator[Numb
         if isinstance(row, csv.Error) and "field limit" in str(row):
             raise limits.cell_too_long(name, number)
         yield number, None if isinstance(row, csv.Error) else row
-
-
-def _report_swallowed(records: Iterator[NumberedRow], table: Table, dialect: Dialect, request: ReadRequest) -> None:
-    """Two stray quotes make valid CSV of the rows between them, so only the labels inside give them away."""
-    column = request.settings.label_col[0]
-    if request.stream or column not in table.cells:
-        return
-    position = replace(request, findings=Findings()).locate(table.header)[column]
-    labels = {label.strip() for label in table.cells[column].unique().to_pylist()} - {""}
-    spanning = ((number, row) for number, row in records if row and ("\n" in (text := "".join(row)) or "\r" in text))
-    numbers = [number for number, row in spanning if _holds_rows(row, position, labels, dialect.delimiter)]
-    if numbers:
-        cause, fix = "A quote spans lines that look like rows, with labels,", SWALLOWED_FIX.format(dialect.quoting)
-        request.findings.warnings.append(fault_in_rows(request.name, numbers, cause, fix))
-
-
-def _holds_rows(row: list[str], position: int, labels: set[str], delimiter: str) -> bool:
-    for index, cell in enumerate(row):
-        if index == position or position >= len(row) or ("\n" not in cell and "\r" not in cell):
-            continue
-        lines = cell.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-        # A text may hold the separator, so a label is counted from the end of the line that is on its side.
-        inner, place, least = (
-            (lines[:-1], position - len(row), len(row) - index)
-            if position > index
-            else (lines[1:], position, index + 1)
-        )
-        split = [line.split(delimiter) for line in inner if line.strip()]
-        if 2 * sum(len(fields) >= least and fields[place].strip() in labels for fields in split) >= max(1, len(split)):
-            return True
-    return False
 
 
 def choose_dialect(lines: Lines, request: ReadRequest) -> Dialect:
@@ -232,13 +211,7 @@ def _choose_quoting(lines: Lines, dialect: Dialect, rows: list[list[str]], reque
     if best.spanning and dialect.delimiter != NO_DELIMITER:
         # Either a stray quote swallows whole rows, or a text holds lines that look like rows.
         stray = dialect.delimiter == "\t" and not well_quoted
-        outcome, other = ("separate rows", "double") if stray else ("one text", "none")
-        message = (
-            f"A quote here spans lines that could each be a row. They are read as {outcome}; "
-            f"if that is wrong, set quoting to {other}."
-        )
-        request.findings.warn(message, request.name, best.spanning[0])
-        return unquoted if stray else replace(chosen, doubtful=False)
+        return replace(unquoted if stray else chosen, unclear_row=best.spanning[0])
     return chosen
 
 

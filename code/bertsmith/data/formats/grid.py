@@ -9,7 +9,7 @@ from itertools import chain, islice
 from bertsmith.data import limits
 from bertsmith.data.formats.base import ReadRequest, TableBuilder, normalize_name
 from bertsmith.data.table import Table
-from bertsmith.errors import UserError, plural, quote
+from bertsmith.errors import UserError, plural
 
 SAMPLE_ROWS = 100
 MAX_TITLE_ROWS = 10  # that fill every column; more of them are data
@@ -65,7 +65,19 @@ def read_grid(records: Iterator[NumberedRow], request: ReadRequest, rectangular:
         request.findings.note("There is no header, so the columns are named 0, 1, ...", request.name)
     builder = TableBuilder(request, list(positions), is_packed=rectangular)
     _collect(chain(start, records), shape, list(positions.values()), builder, bool(request.stream))
-    return replace(builder.finish(shape.names), header_row=shape.header_row)
+    is_doubtful = bool(shape.header_row) and not _is_surely_header(shape, sample, request)
+    return replace(builder.finish(shape.names), header_row=shape.header_row, doubtful_header=is_doubtful)
+
+
+def _is_surely_header(shape: Layout, sample: list[tuple[int, list[str]]], request: ReadRequest) -> bool:
+    """Without a name that is looked for, it takes cells that read as names, of which none recurs as a label would."""
+    below = [cells for number, cells in sample if number > shape.header_row]
+    repeated = {name for cells in below for name, cell in zip(shape.header, cells, strict=False) if cell == name}
+    own = [name for name in shape.header if name and name not in repeated]
+    if find_header([own], {*USUAL_NAMES, *request.wanted})[1]:
+        return True
+    named = list(filter(None, shape.header))
+    return len(named) > 1 and own == named and could_be_header([name.rstrip(" #") for name in named])
 
 
 def _has_content(cells: Sequence[str]) -> bool:
@@ -109,7 +121,7 @@ def _refuse_data_above(
     full = [row for row, cells in rows if _used_width(cells) >= _used_width(header)]
     if headed or len(full) > MAX_TITLE_ROWS:
         message = (
-            f"The header {quote(', '.join(header))} is here, but another table starts above it, in row "
+            "The header is here, but another table starts above it, in row "
             f"{(headed or full)[0]}. Give the file one header, at the top, or remove the rows above this one."
         )
         raise UserError(message, request.name, number)
@@ -177,7 +189,7 @@ def _spills(cells: list[str], named: int, positions: list[int]) -> bool:
 
 def _repeated_header(number: int, same_order: bool, builder: TableBuilder) -> None:
     if same_order:
-        builder.warn(number, "The header is repeated", "This happens when files are joined. It is left out.")
+        builder.note(number, "The header is repeated", "This happens when files are joined. It is left out.")
     else:
         fix = "The rows below it have their columns in another order. Give the joined files as separate parts."
         builder.refuse(number, "There is a second, different header", fix)

@@ -22,7 +22,7 @@ from bertsmith.data.formats.base import (
 )
 from bertsmith.data.formats.grid import NumberedRow, read_grid
 from bertsmith.data.formats.text import open_text, read_lines
-from bertsmith.data.table import Table
+from bertsmith.data.table import Table, could_be_names
 from bertsmith.errors import UserError, names, quote
 
 NumberedRecords = Iterator[tuple[int, Any]]  # a record may be the JSONDecodeError that stands in its place
@@ -30,17 +30,13 @@ NumberedRecords = Iterator[tuple[int, Any]]  # a record may be the JSONDecodeErr
 
 SAMPLE_RECORDS = 1000
 MAX_NESTED_NAMES = 200
+MAX_LONE_KEYS = 5
 ABSENT = object()
-UNACCEPTED = (
-    "Prodigy's answer is reject or ignore",
-    "The label is still used as if it were right; keep only the records whose answer is accept.",
-)
-BINARY_ANSWERS = "Every record has the same label, so the answer is what there is to learn. Set label_col to answer."
+KEYED_BY_TEXT = 'Its keys seem to be texts. Write an object for each, as {"text": ..., "label": ...}.'
 DOUBTFUL = (
     "A label has a confidence below 0.5",
     "Ground Truth lists every label that any worker chose, and all are used. Remove those that you do not trust.",
 )
-IGNORED = ("The answer is ignore", "It is trained as a class. If these records were skipped, remove them.")
 
 _fold = lru_cache(maxsize=4096)(normalize_name)
 
@@ -69,6 +65,8 @@ def _read_document(document: Any, request: ReadRequest) -> Table:
     sections = {} if is_one_record else sections_of(document)
     section = request.choose_section(list(sections))
     if section is None and len(sections) > 1:
+        if not could_be_names(list(sections)):
+            raise UserError(KEYED_BY_TEXT, request.name)
         example = f"{request.name}#{next(iter(sections))}"
         raise UserError(f"Has the parts {names(sections)}. Name one, as in {quote(example)}.", request.name)
     section = section or next(iter(sections), None)
@@ -107,8 +105,8 @@ def _read_records(records: Callable[[], NumberedRecords], request: ReadRequest) 
     wanted, label_col = request.wanted, request.label_col
     keys = _keys(first, request) if isinstance(first, dict) else wanted
     label_index = wanted.index(label_col) if label_col else None
-    unaccepted, labels = list[int](), set[str]()
-    builder, header, found = TableBuilder(request, wanted), dict[str, None](), set[str]()
+    builder = TableBuilder(request, (*wanted, *request.extra))
+    header, found = dict[str, None](), set[str]()
     for number, record in records():
         if isinstance(record, JSONDecodeError):
             builder.refuse(number, f"The line is not valid JSON ({record.msg})", "Write one whole object per line.")
@@ -133,22 +131,16 @@ def _read_records(records: Callable[[], NumberedRecords], request: ReadRequest) 
             values = list(map(as_nested, values))
         elif label_index is not None:
             values[label_index] = as_labels(values[label_index])
-        if "answer" in record and not (request.stream or request.nested):
-            if "answer" not in map(_fold, wanted):
-                unaccepted += [number] * (record["answer"] in ("reject", "ignore"))
-                labels.update([str(record.get("label"))] * (len(labels) < 2))
-            elif record["answer"] == "ignore":
-                builder.warn(number, *IGNORED)
         if len(found) < len(wanted):
             found.update(column for column, value in zip(wanted, values, strict=True) if value is not ABSENT)
+        values += [cell if isinstance(cell := record.get(key), str) else "" for key in request.extra]
         add_typed(builder, number, [as_written(value) for value in values])
-    for number in unaccepted:
-        builder.warn(
-            number, UNACCEPTED[0], BINARY_ANSWERS if len(labels) == 1 and label_col == "label" else UNACCEPTED[1]
-        )
+    kept = [column for column in wanted if column in found] + [key for key in request.extra if key in header]
     if len(found) < len(wanted) and isinstance(first, dict):  # for the message that offers other names
         header.update(dict.fromkeys(islice(_dotted_names(first), MAX_NESTED_NAMES)))
-    return replace(builder.finish(list(header), [column for column in wanted if column in found]), keyed=True)
+    table = builder.finish(list(header), kept)
+    # One object with none of the columns may map each text to its label.
+    return replace(table, keyed=True, doubtful_header=len(table) == 1 and not found and len(header) > MAX_LONE_KEYS)
 
 
 def _keys(first: dict[str, Any], request: ReadRequest) -> list[str]:
@@ -262,6 +254,8 @@ def document_records(document: Any, name: str) -> list[Any]:
         return [columns, *document["data"]]
     if values and all(isinstance(value, list) for value in values):
         if len(set(map(len, values))) > 1:
+            if not could_be_names(list(document)):
+                raise UserError(KEYED_BY_TEXT, name)
             sizes = names(f"{key}: {len(value)}" for key, value in document.items())
             raise UserError(f"Its columns differ in length ({sizes}). Give each one a value for every row.", name)
         return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]

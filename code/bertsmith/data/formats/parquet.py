@@ -33,6 +33,9 @@ def _read(file: Any, request: ReadRequest) -> Table:
     limits.require_columns(len(paths), request.name)
     header = [".".join(path) for path in paths]
     chosen = {column: paths[index] for column, index in request.locate(header).items()}
+    for column in request.extra:  # another kind of answer may be a list of objects, which no cell can hold
+        if column in chosen and pa.types.is_nested(file.schema_arrow.field(chosen[column][0]).type):
+            del chosen[column]
     label_col = request.label_col or ""
     if label_col and label_col not in chosen:  # spaCy's cats, as a struct
         structs = (

@@ -76,8 +76,8 @@ def _legacy_encoding(path: Path, name: str, sample: bytes, utf8_ratio: float, fi
             name,
         )
     example = re.search(r"\S{0,20}[^\x00-\x7f]\S{0,20}", text)
-    shown = f", which gives {quote(example[0])}" if example else ""
-    findings.warn(f"Not UTF-8. Read as {encoding}{shown}. If that is wrong, set encoding.", name)
+    excerpt = f"That gives {quote(example[0])}." if example else None
+    findings.warn(f"Not UTF-8. Read as {encoding}. If that is wrong, set encoding.", name, excerpt=excerpt)
     return encoding
 
 

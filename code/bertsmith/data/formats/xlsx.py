@@ -14,7 +14,7 @@ from bertsmith.data.formats.base import ReadRequest, cell_text
 from bertsmith.data.formats.grid import SAMPLE_ROWS, find_header, read_grid
 from bertsmith.data.formats.unsupported import refuse_zipped
 from bertsmith.data.table import Table
-from bertsmith.errors import UserError, first_line
+from bertsmith.errors import UserError, first_line, names, quote
 
 
 def read_workbook(request: ReadRequest) -> Table:
@@ -29,9 +29,8 @@ def read_workbook(request: ReadRequest) -> Table:
     except (UserError, MemoryError):
         raise
     except Exception as error:  # zipfile, the XML parser and openpyxl each have their own
-        raise UserError(
-            f"A damaged or incomplete xlsx workbook ({first_line(error)}). Save it again.", request.name
-        ) from None
+        message = f"A damaged or incomplete xlsx workbook ({type(error).__name__}). Save it again."
+        raise UserError(message, request.name, excerpt=f"The reader says: {first_line(error)}.") from None
     return replace(table, section=title, sections=tuple(filled))
 
 
@@ -54,9 +53,16 @@ def _first_rows(sheet: Any) -> list[list[str]]:
 
 
 def _likeliest(sheets: dict[str, Any], filled: list[str], request: ReadRequest) -> str:
-    """The first sheet that has the most of the wanted columns, since one of instructions often comes first."""
+    """The sheet that has the most of the wanted columns, since one of instructions often comes first."""
 
     def fit(title: str) -> tuple[int, bool]:
         return find_header(_first_rows(sheets[title]), request.wanted)[1], sheets[title].sheet_state == "visible"
 
-    return max(filled or sheets, key=fit)
+    fits = {title: fit(title) for title in filled or sheets}
+    best = max(fits, key=fits.__getitem__)
+    rivals = [title for title in fits if fits[title] == fits[best]]
+    if len(rivals) > 1 and fits[best][0] >= min(2, len(request.wanted)):
+        one, both = quote(f"{request.name}#{best}"), quote(f"{request.name}#{best}+{rivals[1]}")
+        message = f"The sheets {names(rivals)} each have the columns. Name one, as in {one}, or several, as in {both}."
+        raise UserError(message, request.name)
+    return best

@@ -1,21 +1,22 @@
-"""Checks on a classifier's labels as a whole: their spelling and rarity, and whether they are classes at all."""
+"""Checks on a classifier's labels as a whole: their rarity, and whether they are classes at all."""
 
 import re
-import unicodedata
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 from itertools import islice
 
 import numpy as np
 
 from bertsmith.data.rows import LabelSet, Rows
-from bertsmith.errors import Findings, listing, names, plural, quote, suggestion
+from bertsmith.data.table import Table
+from bertsmith.errors import Findings, UserError, listing, names, plural, quote, suggestion
+from bertsmith.tasks.classification.label_joins import find_joining
 from bertsmith.tasks.classification.label_set import rows_with
-from bertsmith.tasks.classification.labels import SEPARATORS, LabelForm, placeholders_among, read_list
+from bertsmith.tasks.classification.label_strays import ENOUGH_TO_JUDGE
+from bertsmith.tasks.classification.labels import LabelForm, placeholders_among, read_list
 
 RARE_ROWS, RARE_RATIO = 10, 5  # fewer rows than this, while another label has this many times more
-ENOUGH_TO_JUDGE = 20
 MAX_FRACTIONS, MAX_WHOLE_NUMBERS = 5, 20  # different labels, past which numbers look like measurements
+MIN_CODE_ROWS = 5  # that each whole number has, on average, where they may be the codes of classes
 
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _TAG = re.compile(r"O|[BIESLU]-\S+")
@@ -24,25 +25,50 @@ _SPAN = re.compile(
 )
 
 
-def check_task(cells: Collection[str], form: LabelForm, is_stated: bool, name: str, findings: Findings) -> None:
+def check_task(cells: Collection[str], form: LabelForm, is_stated: bool, table: Table, findings: Findings) -> None:
     """`cells` are the label column's different ones. With `is_stated`, the user has said that they are labels."""
     sample = list(islice(sorted(cells), 0, None, 1 + len(cells) // 200))
     entities = [cell for cell in sample if _SPAN.match(cell) or _is_tag_list(cell)] if form.kind == "names" else []
     if 3 * len(entities) > len(sample):
-        findings.warn(
-            f"The labels look like tags for words or spans, as {quote(entities[0])} does. That is the task ner. "
-            "A classifier learns only what a whole text is about. To find entities, set task to ner.",
-            name,
+        message = (
+            "The labels look like tags for words or spans. That is the task ner. "
+            "A classifier learns only what a whole text is about. To find entities, set task to ner."
         )
-    elif not is_stated and _are_measurements(set(cells) - set(placeholders_among(cells))):
-        outcome = (
-            "each is the soft target of one label" if form.multi_label else "each is a class, and their order is lost"
+        excerpt = f"One is {quote(entities[0])}."
+        if not is_stated:
+            raise UserError(f"{message} If they are labels, list them in label_file.", table.name, excerpt=excerpt)
+        findings.warn(message, table.name, excerpt=excerpt)
+    elif not is_stated and _are_measurements(numbers := set(cells) - set(placeholders_among(cells))):
+        _report_measurements(sorted(numbers), form, table, findings)
+
+
+def _report_measurements(numbers: list[str], form: LabelForm, table: Table, findings: Findings) -> None:
+    found = f"The labels are {len(numbers):,} different numbers, such as {names(numbers[:3])}."
+    regression = "To predict a number is the task regression, so set task to regression."
+    if form.kind == "indicators":
+        findings.note(f"{found} Each is the soft target of one label. {regression}", table.name)
+        return
+    message = (
+        f"{found} As classes, their order would be lost. {regression} If they are classes, list them in label_file."
+    )
+    are_whole = all(float(cell.replace(",", ".")).is_integer() for cell in numbers)
+    if not are_whole:
+        findings.error(message, table.name)
+    elif len(table) < MIN_CODE_ROWS * len(numbers):
+        findings.error_of_all_rows(message, table.name)
+    else:
+        findings.warn(message, table.name)
+
+
+def check_joined(cells: Collection[str], form: LabelForm, table: Table, findings: Findings) -> None:
+    """For cells that are read as single classes, though nobody has said that they are."""
+    if joining := find_joining([cell for cell in cells if cell not in form.verbatim]):
+        message = (
+            f"The labels may be joined by {quote(joining.separator)}: {joining.alone:,} of the "
+            f"{plural(joining.pieces, 'piece')} that this would give also occur alone. If a row can have several "
+            "labels, set multi_label to true. If each cell is one class, set it to false."
         )
-        findings.warn(
-            f"The labels are {len(cells):,} different numbers, such as {names(sample, 3)}. To predict a number is "
-            f"the task regression. Here {outcome}. Set task to regression, or group the numbers into a few ranges.",
-            name,
-        )
+        findings.error_of_all_rows(message, table.name)
 
 
 def _is_tag_list(cell: str) -> bool:
@@ -68,8 +94,8 @@ def check_labels(splits: Mapping[str, Rows], label_set: LabelSet, findings: Find
     if cause := _nothing_to_learn(train, label_set):
         findings.error_of_all_rows(f"{cause}, so there is nothing to learn. Add rows, or check label_col.", train.name)
         return
-    _check_kind(train, label_set, findings)
-    _check_spelling(list(splits.values()), label_set.all_names, findings)
+    if label_set.multi_label and len(label_set.labels) > 1 and train.positives.sum(axis=1).max() <= 1:
+        findings.warn("No row has more than one label. If each has exactly one, set multi_label to false.", train.name)
     _check_rarity(train, label_set, findings)
     _check_coverage(splits, label_set, findings)
 
@@ -88,41 +114,6 @@ def _nothing_to_learn(train: Rows, label_set: LabelSet) -> str | None:
     ):
         return "Almost every row has a label of its own"
     return None
-
-
-def _check_kind(train: Rows, label_set: LabelSet, findings: Findings) -> None:
-    labels = set(label_set.labels)
-    if label_set.multi_label:
-        if len(labels) > 1 and train.positives.sum(axis=1).max() <= 1:
-            findings.warn(
-                "No row has more than one label. If each has exactly one, set multi_label to false.", train.name
-            )
-        return
-    pieces = ({piece.strip() for piece in re.split(f"[{SEPARATORS}]", label)} for label in label_set.labels)
-    if joined := [index for index, parts in enumerate(pieces) if len(parts) > 1 and parts & labels]:
-        cause = f"The label looks like several labels joined together, as {quote(label_set.labels[joined[0]])} does,"
-        fix = "Each is trained as one class; if they are lists of labels, set multi_label to true."
-        if (rows := rows_with(train.positives, joined)).size:
-            findings.warnings.append(train.locations.fault(rows, cause, fix))
-
-
-def _check_spelling(splits: list[Rows], all_names: tuple[str, ...], findings: Findings) -> None:
-    counts = sum((rows.label_counts for rows in splits), np.zeros(len(all_names), int))
-    alike = defaultdict(list)
-    for index in np.flatnonzero(counts).tolist():
-        plain = unicodedata.normalize("NFKC", all_names[index]).casefold()
-        alike[re.sub(r"(?<=\D)[\s_-]+(?=.)|\s+|(?<=\D)\.$", "", plain)].append(index)
-
-    def warn(indices: list[int], cause: str, fix: str) -> None:
-        rows = next(rows for rows in splits if rows.label_counts[indices].any())
-        findings.warnings.append(rows.locations.fault(rows_with(rows.positives, indices), cause, fix))
-
-    for group in alike.values():
-        if len(group) > 1:
-            group.sort(key=lambda index: -counts[index])
-            spellings = listing([f"{quote(all_names[index])} ({plural(counts[index], 'row')})" for index in group])
-            cause = f"The labels {spellings} differ only in case or spacing. The rarer spelling is used"
-            warn(group[1:], cause, "They are trained as different labels; if they are one, spell them alike.")
 
 
 def _check_rarity(train: Rows, label_set: LabelSet, findings: Findings) -> None:
@@ -155,7 +146,7 @@ def _check_coverage(splits: Mapping[str, Rows], label_set: LabelSet, findings: F
 def check_measured(train: Rows, val: Rows, label_set: LabelSet, findings: Findings) -> None:
     unmeasured = np.flatnonzero((train.label_counts > 0) & (val.label_counts == 0))
     if labels := [label_set.all_names[index] for index in unmeasured]:
-        fix = " Add more texts that differ from each other, or set val_file." * (val.name == train.name)
+        fix = " Add more texts that differ from each other, or set val_file." if val.name == train.name else ""
         them = "it" if len(labels) == 1 else "them"
         findings.warn(
             f"No validation row has {names(labels, 20)}, so the score does not measure {them}.{fix}", val.name

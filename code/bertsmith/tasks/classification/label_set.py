@@ -4,7 +4,7 @@ import csv
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,13 +19,13 @@ from bertsmith.data.formats.json import DECODER
 from bertsmith.data.formats.text import choose_encoding, is_plain_utf8, read_lines
 from bertsmith.data.rows import LabelSet
 from bertsmith.data.sources import Part
+from bertsmith.data.spelling import folded, merge_spellings
 from bertsmith.data.table import Indices, Table
 from bertsmith.errors import SHOWN, Findings, UserError, listing, names, plural, quote, suggestion
 from bertsmith.settings.schema import Settings
-from bertsmith.tasks.classification.labels import LabelForm, ParsedLabels, clean_label, placeholders_among
+from bertsmith.tasks.classification.labels import LabelForm, ParsedLabels, clean_label
 
 HEADINGS = {"label", "labels", "label name", "label_name", "name", "names", "class", "classes", "category", "intent"}
-REGIONS = {"EU", "EMEA", "APAC", "LATAM", "APJ", "SA", "AF", "OC", "ZA"}  # beside which NA is North America or Namibia
 _NUMBER = re.compile(r"-?\d+")
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 
@@ -47,14 +47,15 @@ def read_label_file(part: Part, settings: Settings, in_use: Collection[str], fin
     from_json = _json_rows("".join(lines), part.name)
     rows = _text_rows(lines, in_use) if from_json is None else from_json
     if has_header := from_json is None and _has_header(rows, settings, in_use):
-        findings.note(f"The first line, {quote(', '.join(rows.pop(0)))}, is a header.", part.name)
+        findings.note("The first line is a header.", part.name, excerpt=f"It is {quote(', '.join(rows.pop(0)))}.")
     if not rows:
         raise UserError("The label file is empty. List one label per line, or remove the file.", part.name)
 
     columns = list(zip(*rows, strict=True))
     numbered = next((column for column in columns if len(columns) > 1 and _are_numbers(column)), None)
     named = [column for column in columns if column is not numbered]
-    labels = max(named, key=lambda column: sum(cell in in_use for cell in column))
+    spellings = set(map(folded, in_use))
+    labels = max(named, key=lambda column: sum((cell in in_use) + (folded(cell) in spellings) for cell in column))
     if repeated := [label for label, count in Counter(labels).items() if count > 1]:
         raise UserError(f"Lists {names(repeated)} more than once. List each label once.", part.name)
     if not all(labels) or any("\n" in label or "\r" in label for label in labels):
@@ -125,11 +126,13 @@ def _json_rows(text: str, name: str) -> list[Sequence[str]] | None:
 
 def _text_rows(lines: list[str], in_use: Collection[str]) -> list[Sequence[str]]:
     lines = [line.rstrip() for line in lines if clean_label(line).strip(DELIMITERS)]  # a leading tab is an empty cell
+    spellings = set(map(folded, in_use))
     whole = [
         clean_label(line[1:-1].replace('""', '"')) if _QUOTED.fullmatch(line) else line
         for line in map(clean_label, lines)
     ]
-    if not any(label in in_use for label, line in zip(whole, lines, strict=True) if not line.startswith("\t")):
+    unindented = (label for label, line in zip(whole, lines, strict=True) if not line.startswith("\t"))
+    if not any(label in in_use or ("\t" not in label and folded(label) in spellings) for label in unindented):
         for delimiter in DELIMITERS:
             rows = [[clean_label(cell) for cell in next(csv.reader([line], delimiter=delimiter))] for line in lines]
             if len(set(map(len, rows))) == 1 and len(rows[0]) > 1:
@@ -169,43 +172,6 @@ def make_label_set(
 def class_names(tables: Mapping[str, Table]) -> tuple[str, ...]:
     """Those that a file stores beside its label ids."""
     return next((tuple(map(clean_label, table.class_names)) for table in tables.values() if table.class_names), ())
-
-
-def without_placeholders(
-    parsed: Mapping[str, ParsedLabels],
-    tables: Mapping[str, Table],
-    label_file: LabelFile | None,
-    settings: Settings,
-    findings: Findings,
-) -> dict[str, ParsedLabels]:
-    """NA may be a class or a missing label. The label file decides, or else whether the training rows have it."""
-    result, named = dict(parsed), {*class_names(tables), *(label_file.labels if label_file else ())}
-    trained = () if label_file else parsed["train"].names
-    for split, each in parsed.items():
-        suspects, locations = set(placeholders_among({*each.names, *trained, *named})) - named, tables[split].locations
-        if not (found := [index for index, name in enumerate(each.names) if name in suspects]):
-            continue
-        shown = names(each.names[index] for index in found)
-        cause = f"The label is {shown}, which many tools write for a missing value,"
-        missing = [index for index in found if each.names[index] not in trained and settings.format_version > 1]
-        if (rows := rows_with(each.values, missing)).size:
-            fix = "These rows count as unlabelled. If it is a class, list it in the label file."
-            findings.warnings.append(locations.fault(rows, cause, fix))
-            kept = np.setdiff1d(np.arange(len(each.names)), missing)
-            values, labelled = each.values[:, kept], each.labelled.copy()
-            labelled[rows] &= np.diff(values.indptr)[rows] > 0
-            result[split] = ParsedLabels([each.names[index] for index in kept], values, labelled, each.blank)
-        elif split == "train" and suspects == {"NA"} and REGIONS.intersection(trained):
-            findings.note(
-                "The label 'NA' is read as a class, because other labels are regions too.", tables[split].name
-            )
-        elif split == "train" and (rows := rows_with(each.values, found)).size:
-            fix = (
-                "It is trained as a label. If these rows are unlabelled, empty the cells, or write a label file "
-                "without it. If it is a class, a label file that lists it ends this warning."
-            )
-            findings.warnings.append(locations.fault(rows, cause, fix))
-    return result
 
 
 def align(parsed: ParsedLabels, order: Sequence[str]) -> sparse.csr_array:
@@ -269,6 +235,28 @@ def respell(
     return respelled
 
 
+def unify_spellings(
+    parsed: Mapping[str, ParsedLabels], known: Collection[str], findings: Findings
+) -> dict[str, ParsedLabels]:
+    """Labels that differ only in case or spacing get the `known` spelling, or else the training rows' usual one."""
+    trained = count_rows([parsed["train"]] if "train" in parsed else [])
+    counts = {name: trained[name] for each in parsed.values() for name in each.names}
+    meant = merge_spellings(counts, known, findings)
+    return {
+        split: replace(each, names=[meant.get(name, name) for name in each.names]) for split, each in parsed.items()
+    }
+
+
+def count_rows(parsed: Iterable[ParsedLabels]) -> Counter[str]:
+    """For each name, the rows that have it."""
+    counts = Counter[str]()
+    for each in parsed:
+        own = np.bincount(each.values.indices, minlength=len(each.names))
+        for name, count in zip(each.names, own.tolist(), strict=True):
+            counts[name] += count
+    return counts
+
+
 def _number(name: str) -> str | None:
     match = _WHOLE.fullmatch(name)
     return match[1] if match else None
@@ -281,7 +269,7 @@ def _whole_numbers(used: list[str], label_file: LabelFile | None, findings: Find
     meant = {name: by_number[_number(name)] for name in used if name not in known and _number(name) in by_number}
     if meant:
         pairs = listing([f"{quote(name)} as {quote(label)}" for name, label in meant.items()])
-        findings.warn(
+        findings.note(
             f"Reading the label {pairs}, which is how {label_file.name if label_file else 'other rows'} spell it."
         )
     return meant
@@ -300,12 +288,15 @@ def _ids(used: list[str], label_file: LabelFile, findings: Findings) -> dict[str
             f"If they count from 1, write each line as id,name (1,{label_file.labels[0]})."
         )
         findings.error(message, label_file.name)
-    elif label_file.may_have_header and set(by_id) - set(numbers.values()) == {str(count - 1)}:
+    elif label_file.may_have_header and str(count - 2) in numbers.values() and str(count - 1) not in numbers.values():
         message = (
-            f"The first line may be a header: id 0 is read as {quote(by_id[first])}, and no row has the last line, "
-            f"{quote(label_file.labels[-1])}. If it is a header, every name is off by one; remove that line."
+            f"The first line may be a header: id 0 would be {quote(by_id[first])}, and no row has the last line, "
+            f"{quote(label_file.labels[-1])}. If it is a header, remove it. If it is a label, write each line as "
+            f"id,name (0,{by_id[first]})."
         )
-        findings.warn(message, label_file.name, 1)
+        # The rows outside a sample may have that id.
+        report = findings.warn if findings.is_sample else findings.error
+        report(message, label_file.name, 1)
     else:
         findings.note(f"The labels are ids into this file: {first} is {quote(by_id[first])}.", label_file.name)
     return {name: by_id[number] for name, number in numbers.items() if number in by_id}

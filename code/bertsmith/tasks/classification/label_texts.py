@@ -39,7 +39,7 @@ def read_label_texts(settings: Settings, inputs: Inputs, label_set: LabelSet, fi
     if len(labels) == 1 or len({re.sub(r"\d+", "", label) for label in labels}) > 1:  # not SKU_1, SKU_2 and so on
         pairs += [(label, words) for label in labels if label not in described and (words := as_words(label))]
     if part and not described:
-        findings.warn("Describes no label. Write a label and its description on each line.", part.name)
+        findings.error("Describes no label. Write a label and its description on each line.", part.name)
     if not pairs:
         return None
     if part and described:
@@ -88,6 +88,7 @@ def _read_pairs(part: Part, labels: Sequence[str], findings: Findings) -> list[t
             pairs = list(zip(table.cells[label].to_pylist(), table.cells[text].to_pylist(), strict=True))
             has_header = label == "0" and not table.header_row and clean_label(pairs[0][0]) not in labels
             if has_header:
-                findings.note(f"The first line, {quote(', '.join(pairs[0]))}, is read as a header.", part.name)
+                excerpt = f"It is {quote(', '.join(pairs[0]))}."
+                findings.note("The first line is read as a header.", part.name, excerpt=excerpt)
             return pairs[has_header:]
     raise UserError("Needs two columns, called label and description.", part.name)

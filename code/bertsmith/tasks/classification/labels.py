@@ -12,10 +12,13 @@ from typing import Literal
 import numpy as np
 from scipy import sparse
 
+from bertsmith.data.numbers import is_number
+from bertsmith.data.spelling import folded
 from bertsmith.data.table import Indices, Mask, Table, distinct
 from bertsmith.errors import Findings, names, quote
 from bertsmith.settings.schema import Settings
 from bertsmith.settings.values import SWITCH_WORDS, parse_list
+from bertsmith.tasks.classification.label_joins import SEPARATORS, find_joining
 
 VECTOR_FIX = (
     "A list of 0/1 values needs a label file with one name for each position, and the same length in every "
@@ -24,31 +27,19 @@ VECTOR_FIX = (
 _OBJECT = re.compile(r"""\[?\s*\{\s*("[^"]*"|'[^']*')\s*:""")
 
 
-SEPARATORS = "|;,"
 # What pandas, R, SQL, spreadsheets and statistics packages write for a missing value, in lower case.
-PLACEHOLDERS = {
-    *(
-        "nan",
-        "na",
-        "n/a",
-        "n.a.",
-        "<na>",
-        "nat",
-        "none",
-        "null",
-        "(null)",
-        "<null>",
-        "nil",
-        "\\n",
-        "undefined",
-        "missing",
-    ),
-    *("#n/a", "#na", "#null!", "#ref!", "#name?", "#value!", "#div/0!", "#num!", "-", "--", ".", "?", "(blank)"),
-    *("<missing>", "(empty)", "-nan", "1.#qnan", "#n/a n/a", "#nv"),
-    *("unlabeled", "unlabelled", "-1", "-1.0", "-99", "-100", "-999", "-9999"),
+NEVER_CLASSES = {
+    *("nan", "-nan", "<na>", "null", "(null)", "<null>", "\\n", "(blank)", "<missing>", "(empty)", "1.#qnan"),
+    *("#n/a", "#na", "#null!", "#ref!", "#name?", "#value!", "#div/0!", "#num!", "#n/a n/a", "#nv"),
+    *("unlabeled", "unlabelled"),
+}
+# People also name classes so.
+PLACEHOLDERS = NEVER_CLASSES | {
+    *("na", "n/a", "n.a.", "nat", "none", "nil", "undefined", "missing", "-", "--", ".", "?"),
+    *("-1", "-1.0", "-99", "-100", "-999", "-9999"),
 }
 GENERIC_COLUMNS = {"label", "labels"}
-MAX_GRADES = 11  # a column with more levels between 0 and 1 holds shares of votes, not classes
+MAX_GRADES = 5  # a column with more levels between 0 and 1 holds shares of votes, not classes
 _CHOICES = re.compile(r"""\{\s*["']choices["']\s*:\s*(\[.*\])\s*\}""", re.DOTALL)
 _BOUND = r"\s*[-+]?(?:[\d.]+(?:e[-+]?\d+)?|inf|∞)\s*"
 _INTERVAL = re.compile(rf"[\[(]{_BOUND}[,;]{_BOUND}[\])]", re.IGNORECASE)
@@ -73,7 +64,9 @@ def choose_form(settings: Settings, cells: Collection[str], listed: Sequence[str
 
     if len(columns) > 1:
         return LabelForm("indicators", *decide(True, f"label_col names {len(columns)} columns"))
-    holds, verbatim = f"the column {quote(columns[0])} holds", frozenset(listed) | _intervals(cells)
+    holds = f"the column {quote(columns[0])} holds"
+    spellings = set(map(folded, listed))
+    verbatim = frozenset(listed) | _intervals(cells) | {cell for cell in cells if listed and folded(cell) in spellings}
     if asked is not False and _is_lone_indicator(columns[0], cells, listed, asked):
         multi_label, why = decide(True, f"{holds} values from 0 to 1")
         return LabelForm("indicators", multi_label, f"{why}, and the column's name is the only label")
@@ -89,18 +82,22 @@ def choose_form(settings: Settings, cells: Collection[str], listed: Sequence[str
     lists = [cell for cell, items in unlisted.items() if items is not None and len(items) != 1]
     if len(unlisted) == len(cells) and not plain:  # only where every cell is one does a list of one count
         lists += [cell for cell in unlisted if asked or is_plainly_a_list(cell)]
+    separator = settings.label_separator
     if lists:
-        multi_label, why = decide(True, f"{holds} bracketed lists, such as {quote(lists[0])}")
+        multi_label, why = decide(True, f"{holds} bracketed lists")
         if _are_vectors([read_list(cell) for cell in cells], len(listed)):
             return LabelForm("vectors", multi_label, why)
     elif settings.label_separator:
         multi_label, why = decide(True, "label_separator is given")
-    elif joined := next((cell for cell in plain if _joins_listed(cell, frozenset(listed))), None):
+    elif joined := next((cell for cell in plain if _joins_listed(cell, spellings, len(listed))), None):
         multi_label, why = decide(True, f"{holds} several of the label file's labels, as in {quote(joined)}")
+    elif not listed and (joining := find_joining(plain)) and joining.is_clear:
+        multi_label, why = decide(True, f"{holds} joined labels, most of which also occur alone")
+        separator = joining.separator
     else:
         multi_label, why = decide(False, f"{holds} one label per row")
-    found = (separator for separator in SEPARATORS if any(separator in cell for cell in plain))
-    separator = (settings.label_separator or next(found, None)) if multi_label else None
+    found = (mark for mark in SEPARATORS if any(mark in cell for cell in plain))
+    separator = (separator or next(found, None)) if multi_label else None
     return LabelForm("names", multi_label, why, separator, bool(lists), verbatim)
 
 
@@ -177,11 +174,12 @@ def _are_vectors(lists: Sequence[list[str] | None], labels: int) -> bool:
     return regular and all(read_indicator(item) is not None for items in lists for item in items or ())
 
 
-def _joins_listed(cell: str, listed: frozenset[str]) -> bool:
+def _joins_listed(cell: str, spellings: set[str], count: int) -> bool:
     """As one class such a cell would be an error, so to read it as a set takes nothing away."""
     parts = [part.strip() for part in re.split(f"[{SEPARATORS}]", cell)]
-    are_ids = all(part.isdecimal() and len(part) < 9 and int(part) < len(listed) for part in parts)
-    return len(parts) > 1 and (listed.issuperset(parts) or (are_ids and not any(map(str.isdecimal, listed))))
+    are_ids = all(part.isdecimal() and len(part) < 9 and int(part) < count for part in parts)
+    are_names = spellings.issuperset(map(folded, parts))
+    return len(parts) > 1 and (are_names or (are_ids and not any(map(str.isdecimal, spellings))))
 
 
 @dataclass(frozen=True)
@@ -226,8 +224,9 @@ def _parse_column(
 
     _report_padding(cells, codes, table, findings)
     for fix, bad in refused.items():
-        cause = f"Cannot use the label cell {names([cells[code] for code in bad], limit=3)}"
-        findings.errors.append(table.locations.fault(np.flatnonzero(np.isin(codes, bad)), cause, fix))
+        excerpt = f"It holds {names([cells[code] for code in bad], limit=3)}."
+        places = np.flatnonzero(np.isin(codes, bad))
+        findings.errors.append(table.locations.fault(places, "Cannot use the label cell", fix, excerpt))
     if blank_means_none and blank[codes].any():
         fix = "They count as rows to which no label applies; remove any that are just not labelled yet."
         findings.warnings.append(table.locations.fault(np.flatnonzero(blank[codes]), "The label cell is empty", fix))
@@ -245,10 +244,10 @@ def _report_padding(cells: list[str], codes: Indices, table: Table, findings: Fi
     if padded := [
         code for code, cell in enumerate(cells) if cell != clean_label(cell) != "" and spellings[clean_label(cell)] > 1
     ]:
-        example = cells[padded[0]]
-        cause = f"A label differs from another only by spacing, as {quote(example)} from {quote(clean_label(example))},"
+        cause = "A label differs from another only by the spaces around it, or in how an accent is stored,"
         rows = np.flatnonzero(np.isin(codes, padded))
-        findings.warnings.append(table.locations.fault(rows, cause, "They are read as one label."))
+        excerpt = f"The first is {quote(cells[padded[0]])}."
+        findings.notes.append(table.locations.fault(rows, cause, "They are read as one label.", excerpt))
 
 
 def _read_cell(cell: str, form: LabelForm, listed: Sequence[str]) -> dict[str, float]:
@@ -300,17 +299,19 @@ def _parse_indicators(table: Table, columns: Sequence[str], findings: Findings) 
         empty = np.array([not cell.strip() or cell.strip().lower() in PLACEHOLDERS for cell in cells], bool)
         bad = np.isnan(values) & ~empty
         if bad.any():
-            shown = names([cells[code] for code in np.flatnonzero(bad)], limit=3)
-            cause = f"The label column {quote(column)} holds {shown}, which is not a yes/no value,"
+            wrong = [cells[code] for code in np.flatnonzero(bad)]
+            shown = names(wrong, limit=3)
+            held, excerpt = (shown, None) if all(map(is_number, wrong)) else ("text", f"It holds {shown}.")
+            cause = f"The label column {quote(column)} holds {held}, which is not a yes/no value,"
             fix = "Use 0/1, true/false, yes/no or a fraction between 0 and 1."
-            findings.errors.append(table.locations.fault(np.flatnonzero(bad[codes]), cause, fix))
+            findings.errors.append(table.locations.fault(np.flatnonzero(bad[codes]), cause, fix, excerpt))
         has_zeros |= bool((values == 0).any())
         blank |= empty[codes]
         refused |= bad[codes]
         parsed.append(sparse.csc_array(np.nan_to_num(values)[codes, None]))
     matrix = sparse.hstack(parsed, format="csr")
     if blank.any() and matrix.nnz and not has_zeros:
-        findings.warn(
+        findings.note(
             "The label columns hold no 0, so their empty cells, and any such as NA or -1, are read as 0.", table.name
         )
         blank[:] = False

@@ -5,11 +5,12 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from bertsmith.data.spelling import folded
 from bertsmith.data.table import Table
 from bertsmith.data.tags import Tag, chunks, parse_tag
 from bertsmith.errors import Findings, plural, quote
@@ -21,50 +22,53 @@ START_KEYS = ("start", "start_offset", "startOffset", "start_char", "BeginOffset
 END_KEYS = ("end", "end_offset", "endOffset", "end_char", "EndOffset")
 LABEL_KEYS = ("label", "labels", "type", "Type", "entity_group", "entity_type", "entity", "tag")
 TEXT_KEYS = ("text", "Text", "name", "word")
+_TAG = re.compile(r"O|[BI]-.+")
 _ASTRAL = re.compile("[\U00010000-\U0010ffff]")
 
-# Each has its kind, its cause with a place for the first example, and its fix.
-UNREADABLE = (
-    "errors",
-    "The entities cannot be read, such as {},",
+
+class Problem(NamedTuple):
+    cause: str
+    fix: str
+    is_error: bool = False
+
+
+UNREADABLE = Problem(
+    "The entities cannot be read",
     'Write them as [[start, end, "TYPE"], ...], or as a list with a tag for each token.',
+    is_error=True,
 )
-OUTSIDE = (
-    "errors",
-    "A span is empty or lies outside its text, such as {},",
-    "Correct its offsets, which count from 0.",
+OUTSIDE = Problem("A span is empty or lies outside its text", "Correct its offsets, which count from 0.", is_error=True)
+UNEVEN = Problem("The tokens and the tags differ in number", "Give each token one tag.", is_error=True)
+NOT_IN_TEXT = Problem("A token is not in the text", "To read only the tokens, set text_col to tokens.", is_error=True)
+UNNAMED = Problem(
+    "A tag is a number with no name", "List the tags in order in label_file, one on each line.", is_error=True
 )
-UNEVEN = ("errors", "The tokens and the tags differ in number, such as {},", "Give each token one tag.")
-NOT_IN_TEXT = ("errors", "A token is not in the text, such as {},", "To read only the tokens, set text_col to tokens.")
-UNNAMED = (
-    "errors",
-    "A tag is a number with no name, such as {},",
-    "List the tags in order in label_file, one on each line.",
+SHIFTED = Problem(
+    "A span's own text is in the text, but not at its offsets,",
+    "Correct the offsets, or restore the text to what it was when it was labelled.",
+    is_error=True,
 )
-OTHER_TEXT = (
-    "warnings",
-    "A span's own text is not the text at its offsets, such as {},",
+OTHER_TEXT = Problem(
+    "A span's own text is not the text at its offsets",
     "The offsets are used. Check that the text has not been changed since it was labelled.",
 )
-OVERLAP = ("warnings", "Spans overlap, such as {},", "A word can have only one tag, so the longer span is kept.")
-CUT_WORD = (
-    "warnings",
-    "A span cuts through a word or token, such as {},",
-    "Check its offsets: the end is that of the character after the entity.",
+OVERLAP = Problem("Spans overlap", "A word can have only one tag, so the longer span is kept.")
+CUT_WORD = Problem(
+    "A span cuts through a word or token", "Check its offsets: the end is that of the character after the entity."
 )
-OUT_OF_ORDER = (
-    "warnings",
-    "A tag does not follow from the one before, such as {},",
+OUT_OF_ORDER = Problem(
+    "A tag does not follow from the one before",
     "It is read as it would be by seqeval: an entity begins or ends there. Correct it if that is wrong.",
 )
-TAG_AS_TYPE = (
-    "warnings",
-    "A span's type looks like a tag, such as {},",
-    "It is trained as a type of its own. Give each entity one span, with its bare type.",
+TAG_AS_TYPE = Problem(
+    "A span's type looks like a tag",
+    "It is trained as a type of its own. If it is a tag, give each entity one span, with its bare type.",
 )
-SEVERAL = ("warnings", "A text has several annotations, such as {},", "The last is used. Keep only the right one.")
+SEVERAL = Problem("A text has several annotations that differ", "The last is used. Keep only the right one.")
+# Their examples are only numbers. Those of the rest quote the texts, and so are excerpts.
+WITH_NUMBERS = (OUTSIDE, UNEVEN, UNNAMED)
 
-Flag = Callable[[tuple[str, str, str], int, str], None]  # is given a fault, its row, and an example
+Flag = Callable[[Problem, int, str], None]  # is given a problem, its row, and an example
 
 
 class Entity(NamedTuple):
@@ -86,11 +90,12 @@ def read_entities(
     table: Table, settings: Settings, tag_names: Callable[[], Sequence[str]], findings: Findings
 ) -> list[list[Entity] | None]:
     """Each row's, in order and apart; None for a row without labels. `tag_names` is called if the tags are ids."""
-    rows, examples = defaultdict[tuple[str, str, str], list[int]](list), dict[tuple[str, str, str], str]()
+    rows = defaultdict[Problem, list[int]](list)
+    examples = dict[Problem, str]()
 
-    def flag(fault: tuple[str, str, str], row: int, example: str) -> None:
-        rows[fault].append(row)
-        examples.setdefault(fault, example)
+    def flag(problem: Problem, row: int, example: str) -> None:
+        rows[problem].append(row)
+        examples.setdefault(problem, example)
 
     texts, spans, tags = table.cells[settings.text_col[0]].to_pylist(), {}, {}
     for row, cell in enumerate(table.cells[settings.label_col[0]].to_pylist()):
@@ -113,13 +118,55 @@ def read_entities(
         fix = "Write each sentence as one row, with lists of its tokens and its tags, or write a CoNLL file."
         findings.error(f"Each row has only one word, and entities run across rows. {fix}", table.name)
         return [None] * len(texts)
+    if _are_words(tags, texts):
+        findings.error("The tags are words of a text. Check text_col and label_col.", table.name)
+        return [None] * len(texts)
     if _counts_utf16(table, texts, spans, settings, findings):
         spans = {row: _from_utf16(texts[row], each) for row, each in spans.items()}
+    if _are_tagged_words(spans):
+        findings.note("Each span is a word with a tag such as B-PER, so they are joined into entities.", table.name)
+        spans = {row: _joined(texts[row], each) for row, each in spans.items()}
     spans |= _from_tags(table, texts, tags, tag_names, flag)
     entities = [_checked(text, spans[row], row, flag) if row in spans else None for row, text in enumerate(texts)]
-    for (kind, cause, fix), numbers in rows.items():
-        fault = table.locations.fault(np.unique(numbers), cause.format(examples[kind, cause, fix]), fix)
-        getattr(findings, kind).append(fault)
+    for problem, numbers in rows.items():
+        example, places = examples[problem], np.unique(numbers)
+        if problem in WITH_NUMBERS:
+            fault = table.locations.fault(places, f"{problem.cause}, such as {example},", problem.fix)
+        else:
+            fault = table.locations.fault(places, problem.cause, problem.fix, f"The first is {example}.")
+        (findings.errors if problem.is_error else findings.warnings).append(fault)
+    return entities
+
+
+def _are_words(tags: dict[int, list[str]], texts: list[str]) -> bool:
+    """As when label_col names a copy of the texts, or the two columns are swapped. Each word would be a type."""
+    suspects = sum(own == texts[row].split() or _is_tag_list(texts[row]) for row, own in tags.items())
+    return 2 * suspects > len(tags)
+
+
+def _is_tag(name: str) -> bool:
+    return _TAG.fullmatch(name) is not None
+
+
+def _is_tag_list(text: str) -> bool:
+    return all(map(_is_tag, re.findall(r"[\w-]+", text) or [""]))
+
+
+def _are_tagged_words(spans: dict[int, list[Span]]) -> bool:
+    """B-cell alone may be a type."""
+    labels = {span.label for each in spans.values() for span in each}
+    return all(map(_is_tag, labels)) and any(label.startswith("I-") for label in labels)
+
+
+def _joined(text: str, words: list[Span]) -> list[Span]:
+    entities = list[Span]()
+    for word in sorted(words, key=lambda span: span.start):
+        tag = parse_tag(word.label)
+        last = entities[-1] if entities else None
+        if last and tag == Tag("I", last.label) and not text[last.end : word.start].strip():
+            entities[-1] = last._replace(end=word.end, text=None)
+        elif tag.label:
+            entities.append(word._replace(label=tag.label))
     return entities
 
 
@@ -137,7 +184,7 @@ def _items(content: Any, row: int, flag: Flag) -> list[Any] | None:
             return [dict(zip(content, values, strict=True)) for values in zip(*content.values(), strict=True)]
         case [{"result": _}, *_]:  # Label Studio
             done = [each["result"] for each in content if "result" in each and not each.get("was_cancelled")]
-            if len(done) > 1:
+            if len({frozenset(map(_span, result)) for result in done}) > 1:
                 flag(SEVERAL, row, f"one with {len(done)}")
             return list(done[-1]) if done else None
         case list() | None:
@@ -185,8 +232,9 @@ def _counts_utf16(
     )
     if plain == utf16:
         cause = "It is unclear whether the offsets count an emoji as one character or, as doccano does, as two,"
-        fix = "It is counted as one. Set offset_unit to utf-16 or code_points."
-        findings.warnings.append(table.locations.fault(np.array(differing), cause, fix))
+        fault = table.locations.fault(np.array(differing), cause, "Set offset_unit to code_points or utf-16.")
+        # The rows outside a sample may settle it.
+        (findings.warnings if findings.is_sample else findings.errors).append(fault)
     elif utf16 < plain:
         changed = plural(len(differing), "row")
         findings.note(f"The offsets count UTF-16 units, as doccano's do. They are converted in {changed}.", table.name)
@@ -217,12 +265,13 @@ def _from_tags(
     names = dict(zip(different, different, strict=True))
     if different and all(re.fullmatch(r"-?\d+", tag) for tag in different):
         names = {str(index): name for index, name in enumerate(tag_names())}
-    parsed, by_row = {tag: parse_tag(name) for tag, name in names.items()}, dict[int, list[Tag]]()
+    parsed = {tag: parse_tag(name) for tag, name in names.items()}
+    by_row = dict[int, list[Tag]]()
     for row, cells in written.items():
         if unnamed := [tag for tag in cells if tag not in parsed]:
             flag(UNNAMED, row, unnamed[0])
         else:
-            by_row[row] = [parsed[tag] for tag in cells]
+            by_row[row] = list(accumulate((parsed[tag] for tag in cells), _spelled_as_begun))
     has_ends = any(tag.prefix in "ES" for tags in by_row.values() for tag in tags)
     # In IOB1, B only parts an entity from one of the same type before it.
     pairs = (pair for tags in by_row.values() for pair in pairwise([parse_tag("O"), *tags]))
@@ -241,6 +290,12 @@ def _from_tags(
             found = (Span(places[first][0], places[last][1], label, None) for first, last, label in chunks(tags))
             spans[row] = [span for span in found if texts[row][span.start : span.end].strip()]
     return spans
+
+
+def _spelled_as_begun(before: Tag, tag: Tag) -> Tag:
+    """I-Per continues B-PER."""
+    is_respelled = tag.prefix in "IE" and tag.label != before.label and folded(tag.label) == folded(before.label)
+    return tag._replace(label=before.label) if is_respelled else tag
 
 
 def _out_of_order(tags: list[Tag], has_ends: bool) -> Iterator[str]:
@@ -265,10 +320,12 @@ def _checked(text: str, spans: list[Span], row: int, flag: Flag) -> list[Entity]
         if not (0 <= start < end <= len(text) and (found := text[start:end]).strip()):
             flag(OUTSIDE, row, f"{start} to {end} in a text of {plural(len(text), 'character')}")
             continue
-        if re.fullmatch(r"O|[BI]-.+", label):
+        if _is_tag(label):
             flag(TAG_AS_TYPE, row, quote(label))
         if own_text is not None and own_text.split() != found.split() and own_text != label:
-            flag(OTHER_TEXT, row, f"{quote(own_text)} for {quote(found)}")
+            # Some tools give an entity's usual name, such as Lee for Mr Lee.
+            is_shifted = own_text.strip() in text and own_text.strip() not in found
+            flag(SHIFTED if is_shifted else OTHER_TEXT, row, f"{quote(own_text)} for {quote(found)}")
         start, end = end - len(found.lstrip()), start + len(found.rstrip())  # a double click selects the space too
         if is_inside_word(text, start) or is_inside_word(text, end):
             flag(CUT_WORD, row, f"{quote(text[start:end])} in {quote(text[max(0, start - 10) : end + 10])}")

@@ -7,12 +7,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from bertsmith.data import formats
-from bertsmith.data.formats.base import Stream, normalize_name
+from bertsmith.data.formats.base import ANSWER, Stream, normalize_name
 from bertsmith.data.formats.conll import COLUMNS as CONLL_COLUMNS
 from bertsmith.data.sources import Part
 from bertsmith.data.table import TEXT, Table
@@ -24,7 +23,7 @@ from bertsmith.tasks.ner.words import join_tokens
 TOKENS = "\0tokens"  # in the table that `read_part` returns, under a name that no file's column has
 TEXT_NAMES, TOKEN_NAMES = ("data.text", "source"), ("tokens", "words")
 LABEL_NAMES = ("ner_tags", "entities", "spans", "ents", "label", "labels", "tags", "ner", "annotations", "completions")
-ANSWER, ANNOTATION_ID = "answer", "annotation_id"  # by which Prodigy and Label Studio show that a row has been read
+ANNOTATION_ID = "annotation_id"  # by which Label Studio shows that a row has been read, as Prodigy does by its answer
 
 _PYTHON = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[()]|\b(?:True|False|None)\b|(?<=})\s+(?={)""")
 _AS_JSON = {"(": "[", ")": "]", "True": "true", "False": "false", "None": "null"}
@@ -50,7 +49,7 @@ def read_part(part: Part, split: str, settings: Settings, findings: Findings, st
     only_tokens = any(name in table.cells for name in TOKEN_NAMES) and (
         text_col in TOKEN_NAMES or text_col not in table.cells
     )
-    table = _with_text(_accepted(table, findings), text_col)
+    table = _with_text(table, text_col)
     kept = (text_col, TOKENS, settings.id_col, settings.group_col)
     cells = {name: column for name, column in table.cells.items() if name in kept}
     if present := [name for name in labels if name in table.cells]:
@@ -65,16 +64,6 @@ def read_part(part: Part, split: str, settings: Settings, findings: Findings, st
         if chosen != label_col and table.header != CONLL_COLUMNS:
             findings.note(f"The entities are read from the column {quote(chosen)}.", table.name)
     return replace(table, cells=cells)
-
-
-def _accepted(table: Table, findings: Findings) -> Table:
-    if ANSWER not in table.cells:
-        return table
-    refused = pc.is_in(table.cells[ANSWER], pa.array(["reject", "ignore"], TEXT)).to_numpy()
-    if refused.any():
-        cause = "Prodigy's answer is reject or ignore"
-        findings.warnings.append(table.locations.fault(np.flatnonzero(refused), cause, "Left out."))
-    return table.keep(~refused)
 
 
 def _with_text(table: Table, text_col: str, in_part: bool = False) -> Table:
@@ -136,7 +125,7 @@ def read_structure(cell: str) -> Any:
         with suppress(ValueError):
             return json.loads(_PYTHON.sub(as_json, cell), strict=False)
     except RecursionError:
-        raise ValueError(cell) from None
+        raise ValueError("nested too deeply") from None
     if cell.lstrip("[ ").startswith(("{", "(")) or (items := parse_list(cell)) is None:
-        raise ValueError(cell)
+        raise ValueError("not a list or an object")
     return items

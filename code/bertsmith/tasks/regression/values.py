@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from bertsmith.data.numbers import read_number, thousands_mark
+from bertsmith.data.numbers import CURRENCIES, read_number, thousands_mark
 from bertsmith.data.rows import Rows
 from bertsmith.data.table import Matrix, Table, distinct
 from bertsmith.errors import Findings, plural, quote
@@ -22,7 +22,6 @@ from bertsmith.tasks.labelled import (
 
 VALUE = "value"  # in Rows.lists and in the store: one for each row, NaN if it has no label
 MAX_VALUE = 1e30  # the model computes in float32
-MIN_RELATIVE_SPREAD = 1e-4  # and so has about seven digits
 OUTLIER_RANGES = 10  # times the range of the middle nine tenths
 
 
@@ -37,9 +36,10 @@ def read_values(tables: Mapping[str, Table], settings: Settings, findings: Findi
             written, of_row = cells[split]
             values = np.array([_number(cell, thousands) for cell in written])[of_row]
             if (bad := np.flatnonzero(np.isinf(values))).size:
-                cause = f"The label is not a number, such as {quote(written[of_row[bad[0]]])},"
+                cause = "The label is not a number"
                 fix = "Correct it, or leave it empty. If the labels are classes, set task to classification."
-                findings.errors.append(table.locations.fault(bad, cause, fix))
+                excerpt = f"The first is {quote(written[of_row[bad[0]]])}."
+                findings.errors.append(table.locations.fault(bad, cause, fix, excerpt))
             labels = RowLabels(np.isfinite(values), np.isnan(values), sparse.csr_array((len(table), 0)))
         lists = {VALUE: pa.ListArray.from_arrays(np.arange(len(table) + 1, dtype=np.int32), values)}
         rows[split] = make_rows(table, split, labels, settings, findings, lists=lists)
@@ -60,7 +60,9 @@ def _thousands(cells: list[str], table: Table, findings: Findings) -> str:
     if with_comma and mark != ",":
         findings.note(f"The labels have decimal commas, as {quote(with_comma[0])} does.", table.name)
     elif with_comma and not any(re.search(r"\.|,.*,", cell) for cell in cells):
-        findings.warn(
+        is_money = any(sign in with_comma[0] for sign in CURRENCIES)  # which seldom has three decimal places
+        report = findings.note if is_money else findings.warn
+        report(
             f"The label {quote(with_comma[0])} is read as {_number(with_comma[0], mark):.0f}, because every comma has "
             "three digits after it. If those are decimal commas, write them as points.",
             table.name,
@@ -90,12 +92,6 @@ def check_values(splits: Mapping[str, Rows], findings: Findings) -> None:
         return
     least, most, mean, std = map(format_number, (values.min(), values.max(), values.mean(), values.std()))
     findings.note(f"The labels run from {least} to {most}, with mean {mean} and standard deviation {std}.", train.name)
-    if values.std() < MIN_RELATIVE_SPREAD * abs(values.mean()):
-        findings.warn(
-            "The labels differ only in their last digits, and the saved model computes with about seven. "
-            f"Subtract a constant, such as {least}, from all of them.",
-            train.name,
-        )
     if len(np.unique(values)) == 2 and len(values) > 2:
         findings.warn(
             f"The {plural(len(values), 'row')} have only two different labels. For a probability of each, set task to "
