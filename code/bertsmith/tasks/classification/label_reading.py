@@ -57,7 +57,9 @@ def read_labels(
     if form.kind in ("names", "scores"):
         parsed = unify_spellings(parsed, known, findings)
     if form.kind == "names":
-        parsed = without_placeholders(parsed, tables, listed, findings)
+        # A checkpoint of format 1 resumes only with the validation rows that it began with.
+        mended = {"train": parsed["train"]} if settings.format_version == 1 else parsed
+        parsed = parsed | without_placeholders(mended, tables, listed, findings)
     return make_label_set(parsed, tables, form, label_file, findings), parsed
 
 
