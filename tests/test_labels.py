@@ -362,6 +362,13 @@ def test_joined_labels_that_also_occur_alone_are_multi_label(folder, separator):
     assert reading.classes("val") == ["billing+login"] and reading.dataset.label_set.multi_label
 
 
+def test_an_empty_cell_among_joined_labels_has_two_readings(folder):
+    cells = ["a", "b", "a|b"]
+    assert "row 5: The labels are joined, and the cell is empty" in read(folder([*cells, ""])).errors
+    assert read(folder([*cells, ""]), multi_label=True).classes() == ["a", "b", "a+b", ""]
+    assert read(folder([*cells, "unlabelled"])).classes() == ["a", "b", "a+b"]
+
+
 def test_a_name_whose_pieces_never_occur_alone_is_one_label(folder):
     cells = ["Toys, Games", "Books", "Home, Garden"]
     reading = read(folder(cells))

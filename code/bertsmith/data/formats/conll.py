@@ -102,7 +102,7 @@ def _layout(lines: list[list[str]], request: ReadRequest) -> Layout:
         fix = "If one holds other tags, set label_col to its position, counted from 0."
         raise UserError(f"No column has tags such as O and B-PER. {fix}", request.name)
     tags = "" if tag is None or request.stream else f" and the tags in column {tag}"
-    choice = " To read other tags, set label_col to their column." * (len(tagged) > 1 and bool(tags))
+    choice = " To read other tags, set label_col to their column." if len(tagged) > 1 and tags else ""
     request.findings.note(
         f"Read as CoNLL, with the words in column {word}{tags}, counted from 0.{choice}", request.name
     )

@@ -12,7 +12,7 @@ from bertsmith.errors import Findings, UserError, listing, names, plural, quote,
 from bertsmith.tasks.classification.label_joins import find_joining
 from bertsmith.tasks.classification.label_set import rows_with
 from bertsmith.tasks.classification.label_strays import ENOUGH_TO_JUDGE
-from bertsmith.tasks.classification.labels import LabelForm, placeholders_among, read_list
+from bertsmith.tasks.classification.labels import LabelForm, ParsedLabels, placeholders_among, read_list
 
 RARE_ROWS, RARE_RATIO = 10, 5  # fewer rows than this, while another label has this many times more
 MAX_FRACTIONS, MAX_WHOLE_NUMBERS = 5, 20  # different labels, past which numbers look like measurements
@@ -69,6 +69,16 @@ def check_joined(cells: Collection[str], form: LabelForm, table: Table, findings
             "labels, set multi_label to true. If each cell is one class, set it to false."
         )
         findings.error_of_all_rows(message, table.name)
+
+
+def check_empty_sets(parsed: ParsedLabels, table: Table, findings: Findings) -> None:
+    """For joined labels that nobody has said are sets. An empty cell may then just be waiting for its labels."""
+    if (rows := np.flatnonzero(parsed.labelled & (np.diff(parsed.values.indptr) == 0))).size:
+        fix = (
+            "If no label applies to these rows, set multi_label to true. If they are not labelled yet, write "
+            "unlabelled in those cells, or remove the rows."
+        )
+        findings.errors.append(table.locations.fault(rows, "The labels are joined, and the cell is empty", fix))
 
 
 def _is_tag_list(cell: str) -> bool:

@@ -12,7 +12,7 @@ from bertsmith.errors import Findings, UserError, names, quote
 from bertsmith.files import Inputs
 from bertsmith.settings.schema import Settings
 from bertsmith.tasks.base import StoredModel
-from bertsmith.tasks.classification.label_checks import check_joined, check_task
+from bertsmith.tasks.classification.label_checks import check_empty_sets, check_joined, check_task
 from bertsmith.tasks.classification.label_placeholders import without_placeholders
 from bertsmith.tasks.classification.label_set import (
     LabelFile,
@@ -52,7 +52,10 @@ def read_labels(
     if form.kind == "names":
         parsed = respell(parsed, tables, label_file, findings)
         refuse_texts(parsed, tables, known, settings.text_col, findings)
-        if not (form.multi_label or known) and settings.multi_label is None:
+        is_guessed = settings.multi_label is None and not (known or settings.label_separator or form.bracketed)
+        if is_guessed and form.multi_label:
+            check_empty_sets(parsed["train"], tables["train"], findings)
+        elif is_guessed:
             check_joined(cells["train"] - {""}, form, tables["train"], findings)
     if form.kind in ("names", "scores"):
         parsed = unify_spellings(parsed, known, findings)
