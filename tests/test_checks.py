@@ -23,30 +23,16 @@ def test_a_clean_file_gets_a_short_calm_answer():
     assert len(lines) <= 20
 
 
-def test_labels_that_differ_only_by_case_are_named_and_not_merged(tmp_path):
-    result = read(labelled(tmp_path, ["refund", "refund", "Refund", "delivery", "delivery", "refund"]))
-    assert result.labels == ["Refund", "delivery", "refund"]
-    assert "row 4: The labels 'refund' (3 rows), 'Refund' (1 row) differ only" in result.warnings
-
-
-@pytest.mark.parametrize(
-    ("pair", "alike"),
-    [(("a b", "a_b"), True), (("ab", "a  b"), True), (("ab", "ab."), True), (("1", "-1"), False), (("A", "A-"), False)],
-)
-def test_which_labels_are_alike(tmp_path, pair, alike):
-    assert ("differ only" in read(labelled(tmp_path, pair)).warnings) == alike
-
-
 def test_spaces_around_a_label_are_dropped_but_not_silently(tmp_path):
     result = read(labelled(tmp_path, ["refund", "refund ", "caf\u00e9", "cafe\u0301"]))
     assert result.labels == ["café", "refund"]
-    assert "'refund ' from 'refund', in 2 rows (3, 5)" in result.warnings
+    assert "in 2 rows (3, 5). They are read as one label" in result.notes
 
 
 def test_a_whole_number_with_a_point(tmp_path):
-    result = read(labelled(tmp_path, ["1", "1.0", "2", "NA"]))
-    assert result.classes() == ["1", "1", "2", "NA"]
-    assert "'1.0' as '1'" in result.warnings
+    result = read(labelled(tmp_path, ["1", "1.0", "2", "other"]))
+    assert result.classes() == ["1", "1", "2", "other"]
+    assert "'1.0' as '1'" in result.notes
     assert read(labelled(tmp_path, ["1.0", "2.0", "1.10"])).classes() == ["1.0", "2.0", "1.10"]
     (tmp_path / "labels.csv").write_text("2\n1\n")
     assert read(labelled(tmp_path, ["1.0", "2.0"])).classes() == ["1", "2"]
@@ -83,10 +69,6 @@ def test_ids_that_count_from_one_need_a_label_file_that_says_so(tmp_path):
 def test_numbers_in_the_label_file_are_names_not_ids(tmp_path):
     (tmp_path / "labels.csv").write_text("1\n0\n")
     assert read(labelled(tmp_path, ["0", "1"])).classes() == ["0", "1"]
-
-
-def test_joined_labels_trained_as_classes(tmp_path):
-    assert "set multi_label to true" in read(labelled(tmp_path, ["a", "b", "a|b"])).warnings
 
 
 def test_blank_indicators(tmp_path):

@@ -234,6 +234,14 @@ def test_a_tag_continues_an_entity_in_any_spelling(tmp_path):
     assert_read(tmp_path, [("Ann Lee left", [("Ann Lee", "PER")])])
 
 
+def test_types_are_merged_across_the_splits(tmp_path):
+    for split, labels in {"train": ["PER", "per", "PER"], "val": ["Per"]}.items():
+        records = [{"text": f"Ann left {split} {'a' * n}", "label": [[0, 3, each]]} for n, each in enumerate(labels)]
+        write_jsonl(tmp_path / f"{split}.jsonl", records)
+    dataset = read_dataset(Settings(task="ner"), local_inputs(tmp_path), Findings())
+    assert dataset.label_counts() == {"train": {"PER": 3}, "val": {"PER": 1}}
+
+
 def test_types_get_one_spelling_unless_both_are_known():
     def rows(*labels):
         return [None, [Entity(at, at + 1, label) for at, label in enumerate(labels)]]

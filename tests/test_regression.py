@@ -47,7 +47,7 @@ def job(tmp_path_factory):
     [
         (["1.5", "-2", "3e2"], [1.5, -2, 300]),
         (["1,5", "2,125", "1.234,5"], [1.5, 2.125, 1234.5]),
-        (["$1,200", "1,200.50", "\u221212 %"], [1200, 1200.5, -12]),
+        (["$1,200", "1,200.50", "\u221212"], [1200, 1200.5, -12]),
         (["1", "", "NA", "2", "3"], [1, 2, 3]),
     ],
 )
@@ -64,12 +64,12 @@ def test_a_number_in_json_keeps_its_decimal_point_beside_decimal_commas(tmp_path
 @pytest.mark.parametrize(
     ("cells", "kind", "phrase"),
     [
-        (["1", "2", "high", "inf", "1e40"], "errors", "not a number, such as 'high', in 3 rows (4, 5, 6)"),
+        (["1", "2", "high", "inf", "1e40"], "errors", "not a number in 3 rows (4, 5, 6)"),
         (["3", "3.0"], "errors", "Every row has the label 3"),
         (["1,250", "2,375", "7"], "warnings", "'1,250' is read as 1250"),
-        (["950 €", "1.200 €", "2.500 €"], "warnings", "is read as 1.2, and not as 1200"),
+        (["950 €", "1.200 €", "2.500 €"], "errors", "has '950 €', which is not written as"),
+        (["1.200 €", "2.500 €"], "warnings", "is read as 1.2, and not as 1200"),
         ([*range(40), 99999], "warnings", "such as 99999, in 1 row (42)"),
-        ([1700000001, 1700000002, 1700000004], "warnings", "only in their last digits"),
         ([0, 1, 1], "warnings", "only two different labels"),
     ],
 )

@@ -62,6 +62,14 @@ def describing(aws, *stages):
     aws.answers["DescribeTrainingJob"] = answer
 
 
+def test_a_config_file_beside_the_data_goes_up_too(submit, aws, data):
+    (data / "training_config.json").write_text('{"epochs": 1}')
+    describing(aws, {"TrainingJobStatus": "InProgress", "SecondaryStatus": "Training"})
+    with submit(start=running) as command:
+        command.wait_for("[Training]").send(signal.SIGINT).result()
+    assert any(key.endswith("/training_config.json") for key in aws.objects())
+
+
 def test_a_job_goes_up_runs_and_comes_back(submit, aws, data, tmp_path, out, bert):
     (data / "config").mkdir()
     (data / "config/training_config.json").write_text('{"epochs": 1, "finetuned_model": "mine", "lr": 1}')

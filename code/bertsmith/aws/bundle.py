@@ -14,10 +14,11 @@ from bertsmith.errors import Findings, UserError
 from bertsmith.files import Inputs
 from bertsmith.models.folders import files_of_model, files_of_tokenizer
 from bertsmith.models.source import given_path
+from bertsmith.settings.resolve import CONFIG_PLACES
 from bertsmith.settings.schema import MODEL_KEYS, Settings
 from bertsmith.tasks import TASKS
 
-SIDE_FILES = ("config/training_config.json", "labels_metadata.json", LABEL_FILE)
+SIDE_FILES = (*CONFIG_PLACES, "labels_metadata.json", LABEL_FILE)
 
 
 @dataclass

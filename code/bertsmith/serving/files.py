@@ -15,11 +15,11 @@ from typing import Any, TextIO
 
 from bertsmith.data.formats.base import Stream, normalize_name
 from bertsmith.data.formats.class_folders import FILE_COLUMN
-from bertsmith.data.formats.grid import USUAL_NAMES, could_be_header
+from bertsmith.data.formats.grid import could_be_header
 from bertsmith.data.rows import Example
 from bertsmith.data.sources import Part, Source, as_class_folders, find_named
-from bertsmith.data.table import Table, fault_in_rows
-from bertsmith.errors import Fault, Findings, UserError, names, plural, quote, refuse_unknown_options, suggestion
+from bertsmith.data.table import Table, describe_columns, fault_in_rows
+from bertsmith.errors import Fault, Findings, UserError, names, quote, refuse_unknown_options, suggestion
 from bertsmith.files import escape_formula, require_writable
 from bertsmith.migration import for_format
 from bertsmith.models.manifest import Manifest
@@ -204,20 +204,9 @@ def _is_doubtful(table: Table, reading: Reading, readings: list[Reading]) -> boo
 def _no_column(missing: list[str], table: Table, fix: str) -> UserError:
     if not table.keyed:
         fix += " If the file has no header, name its columns by position, from 0."
-    columns = f"The columns are {names(table.header)}."
-    if not _has_names(table):
-        shape = f"The first row has {plural(len(table.header), 'field')}."
-        return UserError(f"No column {names(missing)}. {shape} {fix}", table.name, excerpt=columns)
-    hint = suggestion(missing[0], [column for column in table.header if column not in table.cells])
-    return UserError(f"No column {names(missing)}.{hint} {columns} {fix}", table.name)
-
-
-def _has_names(table: Table) -> bool:
-    """Whether its header is surely not a row of data, which must stay out of the log."""
-    if table.keyed:  # but the keys of a lone JSON object may be texts
-        return bool(table.cells) or all(could_be_header([name]) for name in table.header)
-    is_familiar = bool(table.cells) or not USUAL_NAMES.isdisjoint(map(normalize_name, table.header))
-    return not table.header_row or (is_familiar and could_be_header(table.header))
+    columns, excerpt = describe_columns(table)
+    hint = "" if excerpt else suggestion(missing[0], [column for column in table.header if column not in table.cells])
+    return UserError(f"No column {names(missing)}.{hint} {columns} {fix}", table.name, excerpt=excerpt)
 
 
 def _refuse_misspelt_columns(table: Table, reading: Reading, trained: Manifest) -> None:

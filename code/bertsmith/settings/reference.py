@@ -19,7 +19,7 @@ You can give a setting in three places. These all set the same thing:
 
 | Place | Example |
 | --- | --- |
-| `config/training_config.json` in the data folder | `{"max_seq_length": 128}` |
+| `training_config.json`, in the data folder or its `config/` | `{"max_seq_length": 128}` |
 | A SageMaker job's hyperparameters | `hyperparameters={"max_seq_length": 128}` |
 | A flag | `--max-seq-length 128` |
 
@@ -35,9 +35,9 @@ never evaluated as code. JSON quotes around a value make no difference.
 | Columns | `label`, `["a", "b"]` or `['a', 'b']` |
 | Any | `None`, `null` or an empty string selects the default. For `lr_schedule`, it selects `none` |
 
-An unknown key is an error if it looks like a misspelling or is another trainer's name for one of our settings, such
-as `learning_rate`, and the message names the right key. Any other unknown key gets a warning. SageMaker's own keys
-are ignored.
+An unknown flag or Python argument is an error. In the file or the hyperparameters, an unknown key is an error if it
+looks like a misspelling or is another trainer's name for one of our settings, such as `learning_rate`. Any other gets
+a warning there. SageMaker's own keys are ignored.
 
 Below, an *update* is one optimizer step, and a *replica* is one training process, usually one per GPU.
 """

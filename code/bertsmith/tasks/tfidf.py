@@ -10,6 +10,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from bertsmith.data.store import Store
 from bertsmith.data.table import Indices
+from bertsmith.settings.schema import LITTLE_DATA
 
 # These keep a baseline to seconds.
 MAX_ROWS, MAX_CELLS, MAX_CHARACTERS = 50_000, 3_000_000, 20_000_000
@@ -38,7 +39,8 @@ def fit_tfidf(train: Store, training_rows: Indices, scored: Store, outputs: int)
     vectorizer = TfidfVectorizer(
         analyzer="word" if spaced else "char",
         token_pattern=r"[^\s!-/:-@\[-`{-~]+|[!?]" if spaced else None,  # \w would cut words at Indic vowel signs
-        ngram_range=(1, 2),
+        # On little data nearly every pair of words is unique, and they drown the words themselves.
+        ngram_range=(1, 1) if spaced and len(texts) <= LITTLE_DATA else (1, 2),
         sublinear_tf=True,
         max_features=MAX_WEIGHTS // outputs,
     )

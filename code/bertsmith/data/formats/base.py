@@ -116,7 +116,7 @@ class ReadRequest:
         return self.section
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=4096)
 def _normalized(name: str) -> str:
     return re.sub(r"[\s_\ufeff]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()
 

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from itertools import islice
 from json import JSONDecodeError
 from typing import Any
@@ -37,8 +37,6 @@ DOUBTFUL = (
     "A label has a confidence below 0.5",
     "Ground Truth lists every label that any worker chose, and all are used. Remove those that you do not trust.",
 )
-
-_fold = lru_cache(maxsize=4096)(normalize_name)
 
 
 # Numbers stay as written, so that the label 1.10 is not 1.1. pandas writes a missing value as NaN.
@@ -172,7 +170,7 @@ def look_up(record: dict[str, Any], column: str) -> Any:
     if column in record:
         return record[column]
     for key, value in record.items():
-        if _fold(key) == _fold(column):
+        if normalize_name(key) == normalize_name(column):
             return value
     parent, dot, rest = column.partition(".")
     inner = look_up(record, parent) if dot else None

@@ -37,6 +37,7 @@ from bertsmith.tasks.ner import require_offsets
 from bertsmith.tasks.ner.annotations import Entity, read_entities
 from bertsmith.tasks.ner.columns import read_part, read_structure
 from bertsmith.tasks.ner.featurizer import WordFeaturizer, words_of
+from bertsmith.tasks.ner.spelling import merge_types, spelled_as
 from bertsmith.tasks.ner.words import WORD, find_all, is_inside_word
 from bertsmith.tasks.partition import mark_repeats, partition_rows
 from bertsmith.tasks.retraining import check_labels_stay, earlier_model
@@ -109,6 +110,7 @@ def read_dataset(settings: Settings, inputs: Inputs, findings: Findings) -> Enti
     entities = {split: _entities(table, settings, tag_names, findings) for split, table in tables.items()}
     if entities.get("train") is None:
         return None
+    entities = merge_types(entities, tag_names, findings)
     found = {split: {each.label for row in rows or () for each in row or ()} for split, rows in entities.items()}
     label_set = LabelSet(
         tuple(sorted(found["train"])), False, tuple(sorted(set().union(*found.values()) - found["train"]))
@@ -135,6 +137,7 @@ def read_for_evaluation(model: StoredModel, findings: Findings) -> tuple[LabelSe
     entities = _entities(
         table, model.settings, partial(_read_tag_names, model.settings, model.inputs, findings), findings
     )
+    entities = spelled_as(labels, entities, findings)
     found = {each.label for row in entities or () for each in row or ()}
     label_set = LabelSet(labels, False, tuple(sorted(found - set(labels))))
     require_labelled(rows := _rows(table, "test", entities, label_set, model.settings, findings), findings)
@@ -207,10 +210,6 @@ def _check_types(splits: Mapping[str, Rows], label_set: LabelSet, findings: Find
     if rare := [f"{quote(label)} {count}" for label, count in counts.items() if count < RARE_ENTITIES]:
         fix = f"A type needs {RARE_ENTITIES} or more to be learned at all. Add some, or merge types."
         findings.warn(f"There are very few entities of some types: {listing(rare)}. {fix}", train.name)
-    folded = Counter(label.casefold() for label in label_set.all_names)
-    if alike := [label for label in label_set.all_names if folded[label.casefold()] > 1]:
-        fix = "They are trained as different types; if they are one, spell them alike."
-        findings.warn(f"The types {names(alike)} differ only in case. {fix}", train.name)
     for rows in splits.values():
         _check_unseen(rows, label_set, findings)
 
