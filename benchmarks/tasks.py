@@ -7,6 +7,7 @@ import math
 import random
 import re
 import tempfile
+import time
 from pathlib import Path
 
 from running import MINILM, read_metrics, read_rows, run, run_bertsmith, run_trainer, write_rows
@@ -76,6 +77,16 @@ def windows(data, _):
     for policy in ("truncate", "windows"):
         settings = {"label_col": "Category", "max_seq_length": 128, "long_text": policy, "train_size": 0.7}
         show_accuracy(f"BBC, {policy}", train(data / "bbc-news/bbc_news_train.csv", model_name=SMALL_BERT, **settings))
+
+
+def windows_cost(data, _):
+    """Of the default, with the default model, beside reading only the first window."""
+    for policy in ("truncate", "windows"):
+        settings = {"label_col": "Category", "long_text": policy, "train_size": 0.7, "epochs": 0}
+        start = time.perf_counter()
+        metrics = train(data / "bbc-news/bbc_news_train.csv", **settings)
+        cut = sum(metrics["truncated_rows"].values())
+        show_accuracy(f"BBC, {policy}, in {time.perf_counter() - start:.0f} s with {cut} rows cut", metrics)
 
 
 def columns(data, _):
@@ -222,7 +233,7 @@ def decoder(data, folder):
 
 
 def main():
-    runs = (perplexity, masked, japanese, windows, columns, pairs, chinese, entities, numbers)
+    runs = (perplexity, masked, japanese, windows, windows_cost, columns, pairs, chinese, entities, numbers)
     runs = {each.__name__: each for each in (*runs, trainer_entities, trainer_numbers, speed, full, lora, decoder)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds the public sets")

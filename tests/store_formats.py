@@ -40,7 +40,7 @@ JOBS = {
     "lora": {"lora_rank": 2},
     "pairs": {"text_pair_col": "reply", "folds": 0, "train_size": 0.7},
     "grouped": {"group_col": "user", "folds": 2},
-    "retrained": {"lr": 1e-4},
+    "retrained": {"lr": 1e-4},  # only until format 2, which scored the rows that the starting model had seen
 }
 
 
@@ -106,6 +106,6 @@ if __name__ == "__main__":
     target = Path(__file__).parent / "stored" / sys.argv[1]
     assert not list(target.parent.glob(f"{target.name}.*")), "that archive exists"
     with tempfile.TemporaryDirectory() as folder:
-        for each in sys.argv[2:] or JOBS:
+        for each in sys.argv[2:] or JOBS.keys() - {"retrained"}:
             store(each, Path(folder, each))
         shutil.make_archive(target, "xztar", folder)

@@ -134,3 +134,8 @@ def test_a_later_candidate_that_cannot_run_the_job_is_refused(tmp_path, data, ou
     own = {"out": out} if command == "train" else {}
     run(command, data, model_candidates=[str(bert), str(short)], max_seq_length=32, **own).refused("at most 16 tokens")
     run(command, data, model_candidates=[str(bert), str(decoder)], pooling="mean", **own).refused("cannot be saved")
+
+
+def test_a_corpus_that_the_default_model_cannot_read_stops_the_job(tmp_path, baked):
+    path, env = write_russian(tmp_path / "rows.csv"), baked("distilbert/distilbert-base-uncased")
+    run("check", path, env=env, task="masked_lm").refused("does not know", "model_name")

@@ -12,7 +12,7 @@ import pytest
 from support.data import ROOT
 from support.running import PATIENCE
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 NUMBER = re.compile(r"(?<=version )[0-9a-f]{12}|\d[\d.]*(?:e-\d+)?")
 
 

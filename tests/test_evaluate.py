@@ -141,7 +141,9 @@ def test_unknown_labels_that_an_abstaining_model_answers_fail_the_gate(tmp_path,
     assert result.refused("should have abstained on").stdout.count("does not have the label") == 1
     assert "new.csv, " + str(file) not in result.stdout
     page = (tmp_path / "scores/report.html").read_text()
-    assert "because it does not know their label" in page and "rows that are compared" in page
+    assert "because it does not know their label" in page
+    metrics = read_json(tmp_path / "scores/metrics.json")
+    assert metrics["against"]["rows"] == metrics["verdict"]["rows"] <= 30  # those whose label both models know
 
 
 def test_the_results_never_replace_the_file_that_is_scored(tmp_path, trained):

@@ -227,8 +227,11 @@ def test_rows_are_numbered_as_a_spreadsheet_shows_them(reading):
 
 def test_leftovers_of_joining_files(reading):
     result = reading("text,label\nlate,a\n\ufefftext,label\nrude,b\nnan,a\n")
-    assert result.classes() == ["a", "b", "a"]
-    assert "row 3: The header is repeated" in result.notes and "row 5: The text is a placeholder" in result.warnings
+    assert result.classes() == ["a", "b"]
+    assert (
+        "row 3: The header is repeated" in result.notes
+        and "row 5: The text is empty, or a placeholder" in result.warnings
+    )
     assert "row 3" in reading("text,label\nlate,a\nlabel,text\nb,rude\n").errors
 
 

@@ -118,7 +118,9 @@ def test_one_file_is_enough(tmp_path, out, bert):
 def test_the_best_epoch_is_saved_and_patience_stops_the_run(tmp_path, out, bert):
     data = write_folder(tmp_path / "data", train=60)
     # Labelled against the training rows, so that validation only gets worse.
-    write_messages(data / "val.csv", [(text, [LABELS[LABELS.index(labels[0]) - 1]]) for text, labels in messages(30)])
+    write_messages(
+        data / "val.csv", [(text, [LABELS[LABELS.index(labels[0]) - 1]]) for text, labels in messages(30, 1)]
+    )
     settings = LEARNS | {"epochs": 20, "early_stopping_patience": 6, "head_init": "random"}
     result = run("train", data, out=out, model_name=bert, **settings).ok()
     metrics = read_json(out / "results/metrics.json")

@@ -9,7 +9,7 @@ from sklearn.preprocessing import StandardScaler
 
 from support.data import LABELS, messages, read_csv, read_json, write_csv, write_folder
 from support.reference import weights_of
-from support.running import run
+from support.running import predict, run
 from support.tiny import FAMILIES, save_model
 
 HEADS = {"roberta": "classifier.out_proj", "xlm-roberta": "classifier.out_proj", "xlnet": "logits_proj"}
@@ -64,12 +64,11 @@ def test_the_probe_is_a_logistic_regression(tmp_path, out, family, multi_label, 
 @pytest.mark.parametrize("family", ["bert", "distilbert", "gpt2"])
 def test_epochs_0_fits_the_head_and_leaves_the_encoder(tmp_path, out, family):
     data = write_csv(tmp_path / "train.csv", [("text", "label"), *[("parcel", "a"), ("my invoice", "b")] * 200]).parent
-    write_csv(data / "val.csv", [("text", "label"), ("parcel parcel", "a"), ("my my invoice", "b")])
     start = save_model(tmp_path / "start", family)
-    result = run("train", data, out=out, model_name=start, epochs=0).ok()
-    metrics = read_json(out / "results/metrics.json")
-    assert (metrics["steps"], metrics["val"]["accuracy"], result.values("val_accuracy")[-1]) == (0, 1, 1)
-    assert metrics["val"]["loss"] < 0.3
+    run("train", data, out=out, model_name=start, epochs=0, train_size=1).ok()
+    assert read_json(out / "results/metrics.json")["steps"] == 0
+    first, second = predict(out / "model", write_csv(tmp_path / "rows.csv", [["text"], ["parcel"], ["my invoice"]]))
+    assert min(first["scores"]["a"], second["scores"]["b"]) > 0.75
     saved = {name.partition(".")[2]: tensor for name, tensor in weights_of(out / "model/model_out").items()}
     assert all(torch.equal(saved[name], tensor) for name, tensor in weights_of(start).items())
 

@@ -161,3 +161,8 @@ def test_entity_models_are_compared_on_the_types_that_both_know(tmp_path, earlie
     metrics = read_json(tmp_path / "both/metrics.json")
     assert (metrics["against"]["own_lacks"], metrics["against"]["other_lacks"]) == (["DOC"], ["FILE"])
     assert abs(metrics["against"]["difference"]) < 0.15 < metrics["per_label"]["FILE"]["f1"]
+
+
+def test_labels_keep_the_earlier_models_spelling(tmp_path, earlier):
+    path = write(tmp_path / "rows.jsonl", [(text, label.title()) for text, label in TASKS["classification"][0](30, 3)])
+    assert check(path, model_name=earlier("classification") / "model")["labels"] == LABELS

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from bertsmith import migration
 from bertsmith.data.inherit import inherit
-from bertsmith.data.sources import find_sources
+from bertsmith.data.sources import find_label_file, find_sources
+from bertsmith.data.spelling import merge_spellings
 from bertsmith.errors import Findings
 from bertsmith.files import Inputs
 from bertsmith.models.config import default_length
@@ -33,6 +34,8 @@ def read_inheriting(
     reading, promises = _reading(resolved, model, earlier, inputs), _promises(resolved, earlier)
     changes, of_data = reading | promises, Findings(is_sample=findings.is_sample)
     dataset = spec.read(settings.model_copy(update=changes), inputs, of_data)
+    if dataset and not find_label_file(settings, inputs, Findings()):
+        dataset = _spelled_as(earlier, dataset, of_data)
     if promises and dataset and dataset.label_set and set(dataset.label_set.labels).isdisjoint(earlier.labels):
         changes, of_data = reading, Findings(is_sample=findings.is_sample)  # the file is for another task
         dataset = spec.read(settings.model_copy(update=changes), inputs, of_data)
@@ -42,6 +45,16 @@ def read_inheriting(
     findings.extend(of_data)
     origins = {**resolved.origins, **dict.fromkeys(changes, "the starting model")}
     return replace(resolved, settings=settings.model_copy(update=changes), origins=origins), dataset
+
+
+def _spelled_as(earlier: Manifest, dataset: Dataset, findings: Findings) -> Dataset:
+    """Or `Billing` would be a new label, and `billing` would vanish."""
+    if (label_set := dataset.label_set) is None:
+        return dataset
+    meant = merge_spellings(dict.fromkeys(label_set.labels, 1), earlier.labels, findings)
+    labels = tuple(meant.get(label, label) for label in label_set.labels)
+    ids = {number: meant.get(label, label) for number, label in label_set.ids.items()}
+    return replace(dataset, label_set=replace(label_set, labels=labels, ids=ids))  # type: ignore[type-var]
 
 
 def _reading(resolved: Resolved, model: ModelSource, manifest: Manifest, inputs: Inputs) -> dict[str, object]:

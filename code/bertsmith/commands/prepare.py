@@ -75,7 +75,8 @@ def check_inputs(resolved: Resolved, inputs: Inputs, scratch: Path, findings: Fi
         with findings.collecting():
             language = dataset.language() if dataset and settings.format_version > 1 else None
             model = find_default_model(settings, language, inputs, scratch, findings)
-            settings = settings.model_copy(update={"model_name": model.title})
+            model = replace(model, may_lack_the_language=True) if spec.is_corpus else model
+            settings = _with_model(settings, model.title)
     models = [model] if model else []
     for number, name in enumerate(settings.model_candidates[1:] if model else ()):
         with findings.collecting():

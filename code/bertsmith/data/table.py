@@ -105,7 +105,8 @@ def fault_in_rows(file: str, numbers: Sequence[int], cause: str, fix: str, excer
 def describe_columns(table: Table) -> tuple[str, str | None]:
     """A sentence for a message, and its excerpt. What was taken for the names of columns may be texts."""
     sentence = f"The columns are {names(table.header)}."
-    if table.doubtful_header or not could_be_names(table.header):
+    has_only_phrases = table.keyed and not table.cells and all(" " in key for key in table.header)
+    if table.doubtful_header or has_only_phrases or not could_be_names(table.header):
         return f"It has {plural(len(table.header), 'column')}, which `check` on a terminal lists.", sentence
     return sentence, None
 

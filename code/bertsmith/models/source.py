@@ -37,7 +37,7 @@ class ModelSource:
     checkpoint: Location
     tokenizer: Location
     has_weights: bool = True
-    lacks_the_language: bool = False  # the English default, for want of the multilingual one
+    may_lack_the_language: bool = False  # an English default, which nobody chose for these texts
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def find_default_model(
             f"{cause}, but the default model knows only English, and {MULTILINGUAL_MODEL} is not available here. "
             "Set model_name to a model for the language."
         )
-        return replace(find_model(settings, inputs, scratch, findings), lacks_the_language=True)
+        return replace(find_model(settings, inputs, scratch, findings), may_lack_the_language=True)
     findings.note(f"{cause}, so the model is {MULTILINGUAL_MODEL}. To use another, set model_name.")
     return find_model(settings.model_copy(update={"model_name": MULTILINGUAL_MODEL}), inputs, scratch, findings)
 

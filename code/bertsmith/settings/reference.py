@@ -35,6 +35,8 @@ never evaluated as code. JSON quotes around a value make no difference.
 | Columns | `label`, `["a", "b"]` or `['a', 'b']` |
 | Any | `None`, `null` or an empty string selects the default. For `lr_schedule`, it selects `none` |
 
+A flag for columns may be repeated, as in `--text-col title --text-col body`. For other flags the last one wins.
+
 An unknown flag or Python argument is an error. In the file or the hyperparameters, an unknown key is an error if it
 looks like a misspelling or is another trainer's name for one of our settings, such as `learning_rate`. Any other gets
 a warning there. SageMaker's own keys are ignored.

@@ -150,13 +150,17 @@ def _rows(
 
 def _check_targets(settings: Settings, val_rows: int, findings: Findings) -> None:
     if settings.target_precision and not val_rows:
-        findings.error("target_precision needs validation rows to choose its cut-off on. Set val_file, or add rows.")
+        findings.error(
+            "target_precision needs validation rows to choose its cut-off on. Set val_file, add rows, or set it to 0."
+        )
     elif settings.target_precision and val_rows * (1.001 - settings.target_precision) < MIN_MISTAKES:
         findings.warn(
             f"{plural(val_rows, 'validation row')} are too few to set the cut-off for target_precision accurately."
         )
     if settings.min_label_precision and not val_rows:
-        findings.error("min_label_precision needs validation rows to choose thresholds on. Set val_file, or add rows.")
+        findings.error(
+            "min_label_precision needs validation rows to choose thresholds on. Set val_file, add rows, or set it to 0."
+        )
 
 
 def _learns(settings: Settings, label_set: LabelSet, earlier: Manifest | None) -> bool:

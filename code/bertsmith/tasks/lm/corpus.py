@@ -26,6 +26,7 @@ from bertsmith.settings.schema import Settings
 from bertsmith.tasks.base import Tokenized
 
 PIECE_CHARACTERS = 50_000
+UNREADABLE = 0.25  # of the tokens: more unknown ones than emoji and names would explain
 _WORD_END = re.compile(r"\S(?=\s)")
 
 
@@ -72,7 +73,7 @@ class Corpus:
             holds_out = split == "train" and "val" not in self.splits
             chunker = _Chunker(settings, tokenizer, config, writers[split], writers["val"] if holds_out else None)
             chunker.read(texts, split)
-            chunker.report(texts.name, findings)
+            chunker.report(texts.name, model, findings)
         for writer in writers.values():
             writer.close()
         if empty := [texts.name for split, texts in self.splits.items() if not writers[split].rows]:
@@ -152,7 +153,7 @@ class _Chunker:
             self._text = ""
         self._emit(self._ids)
 
-    def report(self, name: str, findings: Findings) -> None:
+    def report(self, name: str, model: ModelSource, findings: Findings) -> None:
         if self._cut_rows:
             cut = f"{plural(self._cut_rows, 'line')} of {self._rows:,} cut to {self._max_length} tokens"
             findings.warn(f"{cut}. To train on all of the text, set line_by_line to false.", name)
@@ -164,7 +165,8 @@ class _Chunker:
             )
         if self._unknown > MAX_UNKNOWN * self._tokens:
             share = self._unknown / self._tokens
-            findings.warn(f"The model's tokenizer does not know {share:.0%} of the tokens. {OTHER_MODEL}", name)
+            report = findings.error if model.may_lack_the_language and share > UNREADABLE else findings.warn
+            report(f"The model's tokenizer does not know {share:.0%} of the tokens. {OTHER_MODEL}", name)
 
     def _sink(self, is_plain: bool) -> Callable[[list[str]], None]:
         def take(texts: list[str]) -> None:
