@@ -102,7 +102,7 @@ def test_nothing_to_learn(tmp_path):
 def test_the_share_that_is_cut_and_the_length_that_would_do(tmp_path, bert):
     table(tmp_path, [("late " * words, "ab"[words % 2]) for words in range(1, 101)])
     report = check(tmp_path, model_name=bert, max_seq_length=82, train_size=1)
-    assert "20.0% of the training rows; a length of 101 would fit 99%" in str(report["warnings"])
+    assert "20.0% of the rows; a length of 101 would fit 99%" in str(report["warnings"])
     assert report["plan"]["tokens"] == sum(min(words + 2, 82) for words in range(1, 101))
 
 

@@ -12,7 +12,19 @@ from urllib.request import ProxyHandler, Request, build_opener
 import pytest
 
 from support.aws import BUCKET, ROLE, WHERE, hurry
-from support.data import LABELS, ROOT, SAMPLE, read_csv, read_json, val_scores, write_csv, write_folder, write_job
+from support.data import (
+    LABELS,
+    ROOT,
+    SAMPLE,
+    public_data,
+    read_csv,
+    read_json,
+    val_scores,
+    write_csv,
+    write_folder,
+    write_imdb_job,
+    write_job,
+)
 from support.hosting import Hosting, in_docker
 from support.reference import update_error, weights_of
 from support.running import predict, run, run_cold
@@ -206,10 +218,10 @@ def test_the_serving_image_has_no_torch_and_reads_every_format(trained, tmp_path
     run_cold("predict", "/model", "/data/a.parquet", command=docker, engine="torch").refused("full image")
 
 
-@pytest.mark.parametrize("image", [IMAGE, SERVING_IMAGE])
-def test_the_image_serves_a_read_only_model_on_the_port_it_is_given(trained, image):
+def served_answer(model, image):
+    """To fast-bert's request, from a read-only folder and on the port that the server is given."""
     name = f"bertsmith-serve-{os.getpid()}"
-    options = [f"--volume={trained}/model:/opt/ml/model:ro", "--env=SAGEMAKER_BIND_TO_PORT=9000", "-p=127.0.0.1::9000"]
+    options = [f"--volume={model}:/opt/ml/model:ro", "--env=SAGEMAKER_BIND_TO_PORT=9000", "-p=127.0.0.1::9000"]
     with subprocess.Popen(
         ["docker", "run", "--rm", "--name", name, *options, image, "serve"], stdout=subprocess.PIPE
     ) as process:
@@ -217,11 +229,34 @@ def test_the_image_serves_a_read_only_model_on_the_port_it_is_given(trained, ima
             assert any(line.startswith(b"Serving ") for line in process.stdout)
             address = run_cold("port", name, "9000", command=["docker"]).stdout.strip()
             request = Request(f"http://{address}/invocations", b'{"text": "a"}', {"Content-Type": "application/json"})
-            assert len(json.load(build_opener(ProxyHandler({})).open(request))) == 3
+            answer = json.load(build_opener(ProxyHandler({})).open(request))
         finally:
             subprocess.Popen(["docker", "stop", name], stdout=subprocess.DEVNULL)
             process.communicate(timeout=60)
     assert process.returncode == 143
+    return answer
+
+
+def test_the_serving_image_serves_a_read_only_model_on_the_port_it_is_given(trained):
+    assert len(served_answer(trained / "model", SERVING_IMAGE)) == 3
+
+
+def test_fast_berts_samples_train_on_two_replicas_into_one_folder_and_are_served(tmp_path, out, bert):
+    toxic = public_data("fast-bert-samples/multi_label_toxic_comments")
+    labels, short = (
+        (toxic / "labels.csv").read_text().split(),
+        {"processes": "2", "epochs": "1", "max_seq_length": "32"},
+    )
+    write_imdb_job(tmp_path / "imdb", **short)
+    files = {"train_file": "train_sample.csv", "val_file": "val_sample.csv", "text_col": "comment_text"}
+    channel = write_job(tmp_path / "toxic", short | files | {"label_col": json.dumps(labels), "multi_label": "True"})
+    shutil.copytree(toxic, channel, dirs_exist_ok=True)
+    for job, expected in (("imdb", ["0", "1"]), ("toxic", labels)):
+        shutil.copytree(bert, tmp_path / job / "input/data/model")
+        result = train_sh(out, INPUT=tmp_path / job / "input").ok()
+        assert "on 2 replicas" in result.stdout and result.stderr == ""
+        assert {label for label, _ in served_answer(out / "model", IMAGE)} == set(expected)
+    assert read_json(out / "output/data/earlier/1/model/bertsmith.json")["labels"] == ["0", "1"]
 
 
 def test_the_serving_image_stands_behind_deploy_and_transform(aws, trained, out):

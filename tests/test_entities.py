@@ -228,8 +228,9 @@ def test_folds_retraining_with_a_new_type_and_evaluate(job, tmp_path):
     assert "head is kept for 'DOC', 'THING'" in result.stdout
     metrics = read_json(tmp_path / "new/results/metrics.json")
     assert metrics["folds"] == 2 and metrics["per_label"]["KEY"]["f1"] > 0.8 and metrics["val"]["f1_micro"] > 0.8
+    path = write_jsonl(tmp_path / "later.jsonl", ({"text": f"{text} help", "label": spans} for text, spans in rows))
     result = run("evaluate", job, path, against=tmp_path / "new", out=tmp_path / "scores", min_score=0.99)
-    assert result.status == 2 and "micro F1 is" in result.stderr and "It is worse than" in result.stdout
+    assert result.status == 2 and "micro F1 is" in result.stderr and "this model lacks 'KEY'" in result.stdout
     changed = read_csv(tmp_path / "scores/changed_rows.csv")
     assert sum("KEY" in row["before"] for row in changed) > 20 and not any("KEY" in row["after"] for row in changed)
 

@@ -77,7 +77,7 @@ def test_a_row_of_1487_tokens_beside_columns_is_cut_and_the_job_resumes_exactly(
     rows = write_rich(tmp_path / "rows.csv", 15)
     rows.write_text(rows.read_text() + f"{'late ' * 1485},why,3,d,delivery\n")
     job = {"model_name": bert, "numeric_cols": "amount", "categorical_cols": "team", "train_size": 1}
-    job |= {"global_batch_size": 8, "epochs": 2}
+    job |= {"global_batch_size": 8, "epochs": 2, "max_seq_length": 512}
     assert "cut to 512 tokens" in run("train", rows, out=tmp_path / "a", **job).ok().stdout
     assert run("train", rows, out=tmp_path / "b", **job, **plant(planting.signal_in_update, 2)).status == 143
     assert "Resuming at update 1" in run("train", rows, out=tmp_path / "b", **job).ok().stdout

@@ -152,7 +152,7 @@ def test_the_candidate_whose_probe_validates_best_is_trained(tmp_path, out, enco
     run("train", path, out=out, model_candidates=[str(blind), str(encoder)], folds=2, epochs=1).ok()
     worse, better = metrics(out)["candidates"]
     assert worse["val"]["f1_macro"] < better["val"]["f1_macro"] and (worse["chosen"], better["chosen"]) == (False, True)
-    assert read_json(out / "model/model_config.json")["model_name"] == str(encoder)
+    assert read_json(out / "model/model_config.json")["model_name"] == encoder.name
     assert f"{worse['val']['f1_macro']:.3f}" in (report := (out / "results/report.html").read_text())
     assert "blind" in report
     run("check", path, model_candidates=[str(encoder), "./absent"]).refused("model_candidates './absent'")

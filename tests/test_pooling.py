@@ -111,7 +111,7 @@ def test_an_update_matches_plain_pytorch_with_label_smoothing(tmp_path, fast_pat
     rows, start = messages(7), save_sentence_encoder(tmp_path / "start")
     path = write_messages(tmp_path / "rows.csv", rows)
     run("train", path, out=tmp_path / "probe", model_name=start, epochs=0, train_size=1).ok()
-    sgd = {"optimizer_type": "sgd", "lr": 0.5, "lr_schedule": "none", "epochs": 1, "dropout": 0, "train_size": 1}
+    sgd = {"optimizer_type": "sgd", "lr": 0.05, "lr_schedule": "none", "epochs": 1, "dropout": 0, "train_size": 1}
     layout = {"grad_accumulation_steps": 2, "fast_path": fast_path, "label_smoothing": 0.1}
     run("train", path, out=tmp_path / "out", model_name=tmp_path / "probe/model", **sgd, **layout).ok()
 
@@ -121,7 +121,7 @@ def test_an_update_matches_plain_pytorch_with_label_smoothing(tmp_path, fast_pat
     targets = torch.tensor([LABELS.index(label) for _, (label,) in rows])
     torch.nn.functional.cross_entropy(logits, targets, label_smoothing=0.1).backward()
     torch.nn.utils.clip_grad_norm_([*encoder.parameters(), *head], 1.0)
-    torch.optim.SGD(encoder.parameters(), lr=0.5).step()
+    torch.optim.SGD(encoder.parameters(), lr=0.05).step()
     names = [name for name in weights_of(start) if "layer.0" in name or "embeddings" in name]
     after = weights_of(tmp_path / "out/model/model_out")
     actual = {name: after[f"bert.{name}"] for name in names}

@@ -164,7 +164,7 @@ def test_check_and_evaluate_give_what_the_commands_do(tmp_path, trained, bert):
     scores = bertsmith.evaluate(trained / "model", frame_of(45, 1))
     assert scores.metrics == read_json(tmp_path / "command/metrics.json") and "<iframe" in scores._repr_html_()
     with pytest.raises(bertsmith.UserError, match="below min_score"):
-        bertsmith.evaluate(trained / "model", frame_of(9).assign(label="login"), tmp_path / "kept", min_score=0.9)
+        bertsmith.evaluate(trained / "model", frame_of(9, 4).assign(label="login"), tmp_path / "kept", min_score=0.9)
     assert len(read_csv(tmp_path / "kept/predictions.csv")) == 9
 
 

@@ -35,7 +35,7 @@ from support.forms import LAYOUTS, save
 from support.hosting import make_stack, run_training_job, unfinished_copy
 from support.reading import read
 from support.running import run, run_cold, running
-from support.tiny import save_model
+from support.tiny import as_fast_bert_saves, save_model
 
 pytestmark = pytest.mark.slow
 
@@ -291,6 +291,21 @@ def test_a_job_that_ran_out_of_time_gives_its_model_and_can_be_resumed(submit, a
     assert (out / "model/model_out/model.safetensors").is_file()
     submit(resume=name)
     assert aws.requests("CreateTrainingJob")[1]["CheckpointConfig"]["S3Uri"] == "s3://tickets/first/checkpoints/"
+
+
+def test_a_fetched_model_moves_the_earlier_one_aside(submit, aws, trained, tmp_path, out):
+    as_fast_bert_saves(out / "model", ["a", "b"])
+    save(out / "results/to_label.csv", "edited")
+    describing(aws, {"TrainingJobStatus": "Completed"})
+    for folder, name in (("model", "model"), ("results", "output")):
+        archive = shutil.make_archive(tmp_path / name, "gztar", trained / folder)
+        aws.client("s3").upload_file(archive, BUCKET, f"bertsmith/job/output/{name}.tar.gz")
+    result = run("submit", follow="job", out=out, env=aws.env, before=hurry).ok()
+    assert f"Moved the earlier model and results to {out / 'earlier/1'}" in result.stdout
+    assert (out / "earlier/1/model/model_out/pytorch_model.bin").is_file()
+    assert (out / "earlier/1/results/to_label.csv").read_text() == "edited"
+    assert read_json(out / "results/metrics.json") == read_json(trained / "results/metrics.json")
+    assert not (out / "results/to_label.csv").exists() and not list(out.glob("model/model_out/*.bin"))
 
 
 CPU, CU126, CU130 = ([f"0123abc-torch2.13.0-{build}", f"latest-{build}"] for build in ("cpu", "cu126", "cu130"))

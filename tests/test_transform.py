@@ -100,7 +100,7 @@ def test_a_folder_in_s3_is_used_in_place(transform, aws, hosting, tmp_path):
     ("name", "content", "phrase"),
     [
         ("a.csv", 'text\n"two\nlines"\n', "several lines"),
-        ("a.csv", "ticket;text\n1;a\n", "comma-separated header"),
+        ("a.csv", "ticket;text\n1;a\n", "header needs commas"),
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', "row 2"),
         ("a.xlsx", "PK", "all .csv or all .jsonl"),
     ],

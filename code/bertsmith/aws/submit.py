@@ -115,10 +115,6 @@ def _volume_gb(options: SubmitOptions, data_bytes: int) -> int:
         raise UserError(
             f"The data is larger than the {disk} GB disk of an {options.instance_type}. Choose a larger type."
         )
-    if disk < min(options.volume_gb or 0, LARGE_DISK_GB):
-        raise UserError(
-            f"An {options.instance_type} has a fixed disk of {disk} GB. Lower --volume-gb, or choose a larger type."
-        )
     if disk < min(wanted, LARGE_DISK_GB):
         log(f"Warning: An {options.instance_type} has a fixed disk of {disk} GB, and this job may need {wanted:,}.")
     return min(wanted, disk)
@@ -198,13 +194,15 @@ def _conclude(clients: Clients, job: Mapping[str, Any], out: Path) -> None:
 
 def _fetch_outputs(clients: Clients, model: S3Path, outputs: Outputs) -> bool:
     """Returns whether a model was saved. An unfinished one never replaces a finished one."""
-    with scratch_folder() as results, staging_folder(outputs.model) as staged:
+    with scratch_folder() as results, scratch_folder() as fetched:
         has_results = fetch(clients.s3, model.parent / "output.tar.gz", results, METRICS)
-        has_model = fetch(clients.s3, model, staged, MANIFEST)
-        is_finished = has_model and read_manifest(staged).finished
+        has_model = fetch(clients.s3, model, fetched, MANIFEST)
+        is_finished = has_model and read_manifest(fetched).finished
         saves = is_finished or (has_model and not holds_finished_model(outputs.model))
         if saves:
-            save_model(staged, outputs)
+            with staging_folder(outputs.model) as staged:
+                link_into(staged, fetched.iterdir())
+                save_model(staged, outputs)
             log(f"The {'model' if is_finished else 'unfinished model'} is in {outputs.model}, and at {model}.")
         if has_results:
             folder = outputs.results if saves else folder_for_rejected(outputs)

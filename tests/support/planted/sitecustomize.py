@@ -11,4 +11,4 @@ if "LOCAL_RANK" in os.environ and "PLANT" in os.environ:
     from support import planting
 
     name, *arguments = os.environ["PLANT"].split()
-    getattr(planting, name)(*map(int, arguments))
+    getattr(planting, name)(*(int(each) if each.isdecimal() else each for each in arguments))
