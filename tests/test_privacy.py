@@ -124,3 +124,16 @@ def test_hashed_categories_still_decide_the_answer(tmp_path, out, bert):
         tmp_path / "new.csv", [("text", "sender"), *(("why", f"{label}@example.com") for label in LABELS[:2])]
     )
     assert [each["labels"] for each in predict(out / "model", new)] == [["billing"], ["delivery"]]
+
+
+def test_a_text_without_spaces_or_a_span_is_not_taken_for_a_label(tmp_path, bert):
+    sentence = "我的包裹到现在还没有送到请帮我查一下"
+    path = write_csv(tmp_path / "a.csv", [("text", "label"), *((a, b) for a, (b,) in messages(30)), ("why", sentence)])
+    result = run("check", path, model_name=bert).refused("row 32", "seems to hold a text")
+    assert sentence not in result.stdout + result.stderr
+
+    rows = [{"text": f"{MARKER}{'x' * n} is late", "label": [[0, 9 + n, f"{MARKER}{'x' * n}"]]} for n in range(30)]
+    result = run("check", write_jsonl(tmp_path / "b.jsonl", rows), task="ner", model_name=bert).refused(
+        "type of its own"
+    )
+    assert MARKER not in result.stdout + result.stderr

@@ -25,7 +25,9 @@ from support.data import (
     write_jsonl,
     write_messages,
 )
+from support.forms import save
 from support.running import check, run
+from support.tiny import save_language_model
 
 MAKERS = {
     "classification": lambda count, seed: [(text, label) for text, (label,) in messages(count, seed)],
@@ -153,3 +155,20 @@ def test_a_job_that_learns_nothing_records_nothing(tmp_path, bert, task):
     run("train", first, out=tmp_path / "a", model_name=bert, task=task, folds=0, epochs=4, lr=3e-3).ok()
     run("train", second, out=tmp_path / "b", model_name=tmp_path / "a/model", task=task, folds=0, epochs=0).ok()
     assert np.array_equal(*(np.load(tmp_path / name / "model/trained_rows.npy") for name in "ab"))
+
+
+@pytest.mark.parametrize("line_by_line", [True, False])
+def test_a_language_model_is_not_scored_on_lines_that_it_trains_on(tmp_path, line_by_line):
+    lines = [f"{text} {' '.join(FILLER)}" for text, _ in different_rows("classification", 40)]
+    job = {
+        "model_name": save_language_model(tmp_path / "start", "gpt2"),
+        "task": "causal_lm",
+        "line_by_line": line_by_line,
+    }
+    scores = {}
+    for name, val in {"clean": lines[30:], "leaky": lines[25:], "copy": lines[:30]}.items():
+        save(tmp_path / name / "train.txt", "\n".join(lines[:30])), save(tmp_path / name / "val.txt", "\n".join(val))
+        run("train", tmp_path / name, out=tmp_path / name, epochs=0, **job).ok()
+        metrics = read_json(tmp_path / name / "results/metrics.json")
+        scores[name] = metrics["val"], metrics["repeated_rows"]["val"]
+    assert scores["leaky"] == (scores["clean"][0], 5) and scores["copy"] == ({}, 30)

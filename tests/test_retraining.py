@@ -75,9 +75,10 @@ def test_a_language_model_that_ends_clearly_worse_is_not_saved(tmp_path, out):
     job = {"task": "causal_lm", "block_size": 32, **LEARNS}
     run("train", tmp_path / "a", out=tmp_path / "a", model_name=start, **job).ok()
     (tmp_path / "other.txt").write_text("invoice parcel " * 500)
-    run("train", tmp_path / "other.txt", out=out, model_name=tmp_path / "a/model", val_file=val, **job).refused(
-        "clearly worse"
-    )
+    for rows in ({"val_file": val}, {"test_file": val, "train_size": 1}):
+        run("train", tmp_path / "other.txt", out=out, model_name=tmp_path / "a/model", **rows, **job).refused(
+            "clearly worse"
+        )
 
 
 @pytest.mark.parametrize(
@@ -166,3 +167,18 @@ def test_entity_models_are_compared_on_the_types_that_both_know(tmp_path, earlie
 def test_labels_keep_the_earlier_models_spelling(tmp_path, earlier):
     path = write(tmp_path / "rows.jsonl", [(text, label.title()) for text, label in TASKS["classification"][0](30, 3)])
     assert check(path, model_name=earlier("classification") / "model")["labels"] == LABELS
+
+
+def test_too_few_new_rows_keep_the_earlier_thresholds(tmp_path, out, bert):
+    first = write_folder(tmp_path / "first", 60, 40, multi_label=True)
+    run("train", first, out=first, model_name=bert, epochs=0).ok()
+    run("train", first / "train.csv", out=out, model_name=first / "model", epochs=0).ok()
+    before, after = (read_json(each / "model/bertsmith.json")["decisions"] for each in (first, out))
+    assert before["thresholds"] and after == before
+
+
+def test_a_loss_on_the_test_rows_counts_though_validation_shows_a_gain(tmp_path, out, earlier):
+    (make, spoil), folder = TASKS["classification"], earlier("classification")
+    path = write(tmp_path / "rows.jsonl", [(text, spoil(label)) for text, label in make(150, 2)])
+    job = {"model_name": folder / "model", "test_file": folder / "val.jsonl", "train_size": 0.7}
+    run("train", path, out=out, **job, **LEARNS).refused("clearly worse")

@@ -202,3 +202,27 @@ def test_free_memory_heeds_a_containers_limit(tmp_path, files):
     assert free_memory(tmp_path) == 2000
     (tmp_path / next(iter(files))).write_text("max\n")
     assert free_memory(tmp_path) > 10**8
+
+
+def test_a_rerun_loses_neither_an_export_nor_an_edit(data, out, bert):
+    job = {"out": out, "model_name": bert, "epochs": 0}
+    run("train", data, **job).ok()
+    whole = contents(out / "model")
+    assert "earlier/1" in run("train", data, **job, **plant(planting.in_export, "raise")).ok().stdout
+    assert contents(out / "earlier/1/model") == whole
+
+    (out / "model/model_out/README.md").write_text("my words")
+    run("train", data, **job).ok()
+    assert (out / "earlier/2/model/model_out/README.md").read_text() == "my words"
+
+
+def test_a_stopped_retraining_in_place_says_where_to_complete_it_from(occupied, trained):
+    job = {"out": occupied, "epochs": 1}
+    stopped = run(
+        "train", trained / "data", model_name=occupied / "model", **job, **plant(planting.in_export, signal.SIGTERM)
+    )
+    assert stopped.status == 143 and f"but from {occupied / 'earlier/1/model'}" in stopped.stderr
+    assert (
+        "has finished before"
+        in run("train", trained / "data", model_name=occupied / "earlier/1/model", **job).ok().stdout
+    )

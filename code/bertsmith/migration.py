@@ -85,8 +85,23 @@ def as_begun(resolved: Resolved, version: int) -> Resolved:
     return replace(resolved, settings=for_format(resolved.settings.model_copy(update=values), version), origins=origins)
 
 
+def model_format(version: int) -> int:
+    """Of the model that a job of this format saves. Only format 1's models read their input by rules of their own."""
+    return 1 if version == 1 else Settings.format_version
+
+
+def keeps_validation_rows(settings: Settings) -> bool:
+    """A job that began in an old format goes on with all of them, even those that repeat a training row."""
+    return settings.format_version in OLD_FORMATS
+
+
+def keeps_placeholder_labels(settings: Settings) -> bool:
+    """In its validation rows, where format 1 read NA and the like as a class."""
+    return settings.format_version == 1
+
+
 def old_holdout_rule(settings: Settings) -> HoldoutRule | None:
-    """For a job that began in an old format. Such a job also keeps all the rows of its validation file."""
+    """For a job that began in an old format."""
     return {1: _holdout_of_format_1, 2: _holdout_of_format_2}.get(settings.format_version)
 
 

@@ -6,8 +6,10 @@ leaves the old model or the new.
 """
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
@@ -26,8 +28,9 @@ from bertsmith.models.folders import ARRIVING, BESIDE_MODEL_OUT, files_of_checkp
 from bertsmith.models.manifest import MANIFEST, Manifest, read_manifest
 from bertsmith.models.onnx_runtime import ONNX_FOLDER
 from bertsmith.process import log
-from bertsmith.staging import fsync_folder, link_into, publishing, staging_folder
+from bertsmith.staging import fsync_folder, link_into, publishing, replacing, staging_folder
 
+CARD, CONFIG = "model_out/README.md", "model_out/config.json"
 # fast-bert put test_result.csv in both.
 MODEL_FILES = ("model_out", ONNX_FOLDER, *BESIDE_MODEL_OUT, "labels_metadata.json", TEST_RESULT)
 RESULT_FILES = (METRICS, REPORT, VAL_PREDICTIONS, TEST_RESULT, SUSPECT_LABELS, TO_LABEL)
@@ -46,16 +49,48 @@ def holds_finished_model(folder: Path) -> bool:
         return holds_model(folder)
 
 
-def save_model(staged: Path, outputs: Outputs) -> None:
+@dataclass(frozen=True)
+class Earlier:
+    """Where an earlier model and its results have gone."""
+
+    folder: Path
+    is_spare: bool  # they are those of the same job, and are needed only until the new model has all that they had
+
+    def announce(self) -> None:
+        log(f"Moved the earlier {' and '.join(sorted(path.name for path in self.folder.iterdir()))} to {self.folder}.")
+
+    def conclude(self, is_replaced: bool) -> None:
+        """Once the job is over. A spare goes if the new model has taken its place in full."""
+        if self.is_spare and is_replaced:
+            shutil.rmtree(self.folder)
+            with suppress(OSError):  # it holds others
+                self.folder.parent.rmdir()
+        elif self.is_spare:
+            self.announce()
+
+
+def save_model(staged: Path, outputs: Outputs) -> Earlier | None:
     """`staged` is a whole model, in a staging folder of `outputs.model`. The results folder is left without results."""
     settle(outputs.model)
-    if not _is_rerun(outputs.model, read_manifest(staged)) or _were_edited(outputs.results):
-        _keep_earlier(outputs, {"model": _model_files(outputs.model), "results": _result_files(outputs.results)})
+    is_spare = _is_rerun(outputs.model, read_manifest(staged)) and not _were_edited(outputs.results)
+    earlier = None
+    if not is_spare or (outputs.model / ONNX_FOLDER).exists():
+        files = {"model": _model_files(outputs.model), "results": _result_files(outputs.results)}
+        earlier = _set_aside(outputs, files, is_spare)
     for path in _result_files(outputs.results):  # first, so that they never describe the wrong model
         path.unlink()
     fsync_folder(staged)
     staged.rename(outputs.model / ARRIVING)
     settle(outputs.model)
+    return earlier
+
+
+def write_card(folder: Path, write: Callable[[Path], None]) -> None:
+    """It gets the time of the model's config, so that an edit shows."""
+    with replacing(folder / CARD) as card:
+        write(card)
+        written = (folder / CONFIG).stat().st_mtime_ns
+        os.utime(card, ns=(written, written))
 
 
 def settle(folder: Path) -> None:
@@ -81,17 +116,20 @@ def folder_for_rejected(outputs: Outputs) -> Path:
     """For the results of a job that saves no model. Those of a model that stays must stay too."""
     folder = (outputs.root or outputs.results) / "rejected" if holds_model(outputs.model) else outputs.results
     if _were_edited(folder):
-        _keep_earlier(outputs, {folder.name: _result_files(folder)})
+        _set_aside(outputs, {folder.name: _result_files(folder)}, is_spare=False)
     return folder
 
 
 def _is_rerun(folder: Path, new: Manifest) -> bool:
-    """Whether the model there is an earlier stage of the new one, or the very same."""
+    """Whether the model there is an earlier stage of the new one, or the very same, and nobody has added to it."""
     try:
         old = read_manifest(folder)
     except UserError:
         return False
-    return old.run == new.run and (not old.finished or _weights(old) == _weights(new))
+    if old.run != new.run or (old.finished and _weights(old) != _weights(new)):
+        return False
+    unchecked = [path for path in folder.glob("model_out/*") if f"model_out/{path.name}" not in old.checksums]
+    return all(path == folder / CARD and not _differ_in_time([path, folder / CONFIG]) for path in unchecked)
 
 
 def _weights(manifest: Manifest) -> dict[str, str]:
@@ -99,7 +137,11 @@ def _weights(manifest: Manifest) -> dict[str, str]:
 
 
 def _were_edited(results: Path) -> bool:
-    return len({path.stat().st_mtime_ns for path in _result_files(results)}) > 1
+    return _differ_in_time(_result_files(results))
+
+
+def _differ_in_time(paths: list[Path]) -> bool:
+    return len({path.stat().st_mtime_ns for path in paths if path.exists()}) > 1
 
 
 def _model_files(folder: Path) -> list[Path]:
@@ -112,17 +154,20 @@ def _result_files(folder: Path) -> list[Path]:
     return [folder / name for name in RESULT_FILES if (folder / name).is_file()]
 
 
-def _keep_earlier(outputs: Outputs, files: Mapping[str, list[Path]]) -> None:
+def _set_aside(outputs: Outputs, files: Mapping[str, list[Path]], is_spare: bool) -> Earlier | None:
     """In the next numbered folder, with a subfolder for each key."""
     if not (files := {name: paths for name, paths in files.items() if paths}):
-        return
+        return None
     shelf = _lasting_folder(outputs) / "earlier"
     with staging_folder(shelf) as staging:
         for name, paths in files.items():
             link_into(staging / name, paths)
         kept = next(path for number in count(1) if not os.path.lexists(path := shelf / str(number)))
         staging.rename(kept)
-    log(f"Moved the earlier {' and '.join(files)} to {kept}.")
+    earlier = Earlier(kept, is_spare)
+    if not is_spare:
+        earlier.announce()
+    return earlier
 
 
 def _lasting_folder(outputs: Outputs) -> Path:

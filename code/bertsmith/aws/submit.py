@@ -46,6 +46,7 @@ from bertsmith.aws.s3 import S3Path, fetch, home, upload
 from bertsmith.errors import JobError, UserError, quote
 from bertsmith.files import METRICS, REPORT, Outputs, local_outputs, require_writable, scratch_folder
 from bertsmith.models.manifest import MANIFEST, read_manifest
+from bertsmith.models.onnx_runtime import ONNX_FOLDER
 from bertsmith.outputs import folder_for_rejected, holds_finished_model, publishing_results, save_model
 from bertsmith.process import log
 from bertsmith.staging import link_into, staging_folder
@@ -202,7 +203,9 @@ def _fetch_outputs(clients: Clients, model: S3Path, outputs: Outputs) -> bool:
         if saves:
             with staging_folder(outputs.model) as staged:
                 link_into(staged, fetched.iterdir())
-                save_model(staged, outputs)
+                earlier = save_model(staged, outputs)
+            if earlier:
+                earlier.conclude(is_replaced=has_results and (outputs.model / ONNX_FOLDER).exists())
             log(f"The {'model' if is_finished else 'unfinished model'} is in {outputs.model}, and at {model}.")
         if has_results:
             folder = outputs.results if saves else folder_for_rejected(outputs)

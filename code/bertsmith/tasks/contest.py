@@ -1,6 +1,6 @@
 """A retrained model competes with the one that it started from, on the same rows, and must not be clearly worse."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, TypeVar
@@ -17,7 +17,8 @@ from bertsmith.process import log
 from bertsmith.report import format_number
 from bertsmith.tasks.base import Evaluation, Task
 
-CONTEST = "contest"  # among a task's final evaluations: the one on which the earlier model competes
+SAMPLE = "sample"  # among a task's final evaluations: training rows, only for the contest
+ENOUGH_ROWS = 30
 SAMPLE_ROWS, BLOCK = 1000, 256
 
 Answer = TypeVar("Answer")
@@ -46,16 +47,29 @@ class Contest:
         return f"The model is clearly worse than the one that it started from. {self.sentence} {fix}"
 
 
-def contest_rows(
+def evaluate_sample(
     task: Task, network: Any, stores: Mapping[str, Store], evaluations: Mapping[str, Evaluation]
-) -> Evaluation:
-    """With its store. Where nothing is scored, some training rows will do: the new model has just learned from them."""
-    for split in ("val", "test"):
-        if (each := evaluations.get(split)) and (store := each.store or stores[split]).scored.any():
-            return replace(each, store=store)
+) -> dict[str, Evaluation]:
+    """Where too little is scored to show a loss, some training rows will: the new model has just learned from them."""
+    if any(
+        rows.store and rows.store.scored.sum() >= ENOUGH_ROWS for rows in contest_rows(stores, evaluations).values()
+    ):
+        return {}
     train = stores["train"]
     sample = train.take(np.sort(np.random.default_rng(0).permutation(len(train))[:SAMPLE_ROWS]))
-    return replace(task.evaluate(network, sample), store=sample)
+    return {SAMPLE: replace(task.evaluate(network, sample), store=sample)}
+
+
+def contest_rows(stores: Mapping[str, Store], evaluations: Mapping[str, Evaluation]) -> dict[str, Evaluation]:
+    """Each evaluation that has scored rows, with its store."""
+    with_stores = {name: replace(each, store=each.store or stores[name]) for name, each in evaluations.items()}
+    return {name: each for name, each in with_stores.items() if each.store and each.store.scored.any()}
+
+
+def deciding(contests: Iterable[Contest | None]) -> Contest | None:
+    """A clear loss on any rows, and otherwise the first."""
+    held = list(filter(None, contests))
+    return next((each for each in held if each.rejection), held[0] if held else None)
 
 
 def earlier_answers(

@@ -16,7 +16,7 @@ from bertsmith.job import Job, Metrics
 from bertsmith.report import Concern, Headline, ReportData, format_number, learning_curves, write_page
 from bertsmith.tasks.base import Cells, Evaluation, Results, StoredModel, Task
 from bertsmith.tasks.comparing import CHANGED_HEADER, describe_lacks, log_findings, match_labels, match_rows, row_counts
-from bertsmith.tasks.contest import CONTEST, Contest, contest_rows
+from bertsmith.tasks.contest import Contest, evaluate_sample
 from bertsmith.tasks.metrics import Interval, Metric
 from bertsmith.tasks.verdict import left_out, mostly_missed, no_score, rejected, score_lines, standing
 
@@ -113,7 +113,7 @@ def evaluate_splits(
     rest = (split for split in ("val", "test") if split in stores and split not in evaluations)
     evaluations |= {split: task.evaluate(network, stores[split]) for split in rest}
     if competes:
-        evaluations[CONTEST] = contest_rows(task, network, stores, evaluations)
+        evaluations |= evaluate_sample(task, network, stores, evaluations)
     return evaluations
 
 

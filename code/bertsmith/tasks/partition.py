@@ -12,6 +12,7 @@ from bertsmith.data.holdout import Holdout, choose_holdout
 from bertsmith.data.rows import Rows
 from bertsmith.data.table import Indices, Mask
 from bertsmith.errors import Findings, plural
+from bertsmith.files import TRAINED_ROWS
 from bertsmith.models.source import ModelSource
 from bertsmith.models.trained_rows import TrainedRows
 from bertsmith.settings.schema import Settings
@@ -50,7 +51,7 @@ def partition_rows(
     for split in (split for split in ("val", "test") if split in splits):
         rows = splits[split]
         repeated = (trained_on.holds(rows) | _shares_a_group(rows, train, learned)) & rows.labelled
-        if split == "val" and migration.old_holdout_rule(settings):
+        if split == "val" and migration.keeps_validation_rows(settings):
             _report_repeats(rows, repeated, "This job began with them, so they inflate its score.", findings)
             continue
         repeated_rows[split] = int(repeated.sum())
@@ -70,6 +71,10 @@ def partition_rows(
 
 def mark_repeats(model: StoredModel, rows: Rows, findings: Findings) -> Rows:
     """For `evaluate`."""
+    if model.folder.name == "model_out" and not model.folder.with_name(TRAINED_ROWS).exists():
+        findings.warn(
+            f"The model {model.title} has no record of its training rows. If any are here, its score is too high."
+        )
     repeated = TrainedRows.of_model(model.folder).holds(rows) & rows.labelled
     if repeated.any():
         cause = f"The model {model.title} was trained on the text"
@@ -82,7 +87,8 @@ def _hold_out(train: Rows, seen: Mask, settings: Settings, findings: Findings) -
     if (seen & holdout.scored).any():  # only in a job that an earlier release began
         findings.warn("The starting model was trained on the validation rows too, which inflates the score.")
     elif seen.any():
-        findings.note(f"The starting model was trained on {plural(int(seen.sum()), 'row')}, so those are not scored.")
+        report = findings.note if holdout.scored.any() else findings.warn
+        report(f"The starting model was trained on {plural(int(seen.sum()), 'row')}, so those are not scored.")
     if scored := int(holdout.scored.sum()):
         how = f"scored by cross-validation in {holdout.folds.max() + 1} folds" if holdout.folds.size else "held out"
         findings.note(f"There is no validation file, so {plural(scored, 'row')} will be {how}.", train.name)

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bertsmith import stopping
+from bertsmith import migration, stopping
 from bertsmith.errors import first_line
 from bertsmith.files import METRICS, REPORT, TRAINED_ROWS, write_json
 from bertsmith.hardware import free_memory
@@ -24,7 +24,7 @@ from bertsmith.models.manifest import MANIFEST, Manifest, write_manifest
 from bertsmith.models.onnx_runtime import GRAPHS, ONNX_FOLDER
 from bertsmith.models.pooling import add_pooling_layer
 from bertsmith.models.trained_rows import TrainedRows
-from bertsmith.outputs import folder_for_rejected, publishing_results, save_model
+from bertsmith.outputs import Earlier, folder_for_rejected, publishing_results, save_model, write_card
 from bertsmith.process import log
 from bertsmith.report import ReportData
 from bertsmith.settings.schema import FILE_KEYS, MODEL_KEYS
@@ -51,13 +51,14 @@ class Export:
         self._fitted, self._job, self._finished = fitted, fitted.job, finished
         self.results = results
         self.lacks: dict[str, str] = {}  # why, for each optional part that is not there
+        self.earlier: Earlier | None = None
         self._engines: dict[str, object] = {}  # for metrics.json
 
     def save(self) -> None:
         outputs = self._job.outputs
         with staging_folder(outputs.model) as staged:
             manifest = self._write_model(staged)
-            save_model(staged, outputs)
+            self.earlier = save_model(staged, outputs)
         log(f"Saved epoch {self._fitted.state.saved_epoch} to {outputs.model}.")
 
         steps = {
@@ -72,9 +73,11 @@ class Export:
 
         self._add_baselines()
         self._add_onnx(manifest)
-        with self._optional("card"), replacing(outputs.model / "model_out/README.md") as card:
-            self.results.write_card(card, self._public_report())
+        with self._optional("card"):
+            write_card(outputs.model, lambda path: self.results.write_card(path, self._public_report()))
         self._write_results(outputs.results)
+        if self.earlier:
+            self.earlier.conclude(is_replaced=not self.lacks)
 
     def reject(self) -> Path:
         """Writes only the results, and returns their folder."""
@@ -109,7 +112,7 @@ class Export:
         manifest = Manifest(
             **dict(job.prepared.feature_config),
             **self.results.manifest,
-            format_version=job.format_version,
+            format_version=migration.model_format(job.format_version),
             finished=self._finished,
             run=job.run,
             checksums=take_checksums(folder),

@@ -39,8 +39,7 @@ def run(job: Job, replica: Replica) -> None:
     export.save()
     _log_lines(export.results)
     if stopping.requested():
-        lacks = f" It lacks: {', '.join(export.lacks)}. Run the same job again to complete it." if export.lacks else ""
-        raise stopping.Stopped(f"The trained model is saved in {job.outputs.model}.{lacks}")
+        raise stopping.Stopped(f"The trained model is saved in {job.outputs.model}.{_how_to_complete(job, export)}")
     _log_ending(fitted.job, export.results)
 
 
@@ -50,6 +49,15 @@ def _save_unfinished(fitted: Fitted, results: Results) -> stopping.Stopped:
         return stopped(fitted, f"The finished model in {folder} is left as it is.")
     Export(fitted, replace(results, rejection=None), finished=False).save()
     return stopped(fitted, "The best model so far is saved, marked as unfinished.")
+
+
+def _how_to_complete(job: Job, export: Export) -> str:
+    if not export.lacks:
+        return ""
+    advice = f" It lacks: {', '.join(export.lacks)}. Run the same job again to complete it"
+    if export.earlier and job.start.folder.resolve().is_relative_to(job.outputs.model.resolve()):
+        return f"{advice}, but from {export.earlier.folder / 'model'}, where its starting model is now."
+    return f"{advice}."
 
 
 def _log_lines(results: Results) -> None:

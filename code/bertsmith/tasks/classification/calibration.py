@@ -1,6 +1,6 @@
 """Fitting the postprocessing on validation rows: calibration, multi-label thresholds and when to abstain."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 
 import numpy as np
 from scipy import optimize
@@ -45,10 +45,11 @@ class CalibrationOptions:
     target_precision: float | None
     calibrates: bool
     min_label_precision: float | None = None
+    inherited: Decisions = field(default_factory=Decisions)  # what stands where there are too few rows to calibrate
 
 
 def fit_decisions(options: CalibrationOptions, logits: Matrix, distances: Matrix, targets: Matrix) -> Decisions:
-    decisions, truth = Decisions(), targets >= POSITIVE
+    decisions, truth = options.inherited, targets >= POSITIVE
     sample = np.random.default_rng(0).permutation(len(logits))[
         : max(MIN_CALIBRATION_ROWS, MAX_CELLS // logits.shape[1])
     ]
@@ -59,7 +60,8 @@ def fit_decisions(options: CalibrationOptions, logits: Matrix, distances: Matrix
         decisions = Decisions(temperature=temperature, offsets=tuple(offsets), thresholds=tuple(thresholds))
     elif options.calibrates:
         decisions = Decisions(temperature=fit_temperature(logits[sample], targets[sample]))
-    if least := options.min_label_precision:
+    # Thresholds that many rows chose for this precision are better than any that a few would choose.
+    if (least := options.min_label_precision) and least != decisions.min_label_precision:
         scores = postprocess(decisions, True, logits, distances).scores
         lowest = tuple(lowest_threshold(*columns, least) for columns in zip(scores.T, truth.T, strict=False))
         decisions = decisions.model_copy(update={"thresholds": lowest, "min_label_precision": least})
@@ -77,11 +79,13 @@ def cross_fit(options: CalibrationOptions, logits: Matrix, distances: Matrix, ta
     parts = []
     for fold in folds:
         rest = np.setdiff1d(np.arange(len(logits)), fold)
-        decisions = fit_decisions(options, logits[rest], distances[rest], targets[rest]) if rest.size else Decisions()
+        decisions = (
+            fit_decisions(options, logits[rest], distances[rest], targets[rest]) if rest.size else options.inherited
+        )
         parts.append(postprocess(decisions, options.multi_label, logits[fold], distances[fold]))
     order = np.argsort(np.concatenate(folds))
     return PredictionArrays(
-        *(np.concatenate([getattr(part, field.name) for part in parts])[order] for field in fields(PredictionArrays))
+        *(np.concatenate([getattr(part, each.name) for part in parts])[order] for each in fields(PredictionArrays))
     )
 
 

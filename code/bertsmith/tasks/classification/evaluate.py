@@ -103,14 +103,19 @@ def calibrate_and_score(
     stores: Mapping[str, Store],
     evaluations: Mapping[str, Evaluation],
     settings: Settings,
+    inherited: Decisions,
 ) -> ClassifierMetrics:
     """Decisions are fitted on the validation rows. The main metric is on the test rows, if enough have labels."""
-    decisions, cross_fitted = Decisions(), dict[str, PredictionArrays]()
+    decisions, cross_fitted = inherited, dict[str, PredictionArrays]()
     stores = {**stores, **{split: each.store for split, each in evaluations.items() if each.store}}
     if val := evaluations.get("val"):
         rows = len(stores["val"])
         options = CalibrationOptions(
-            label_set.multi_label, settings.target_precision, rows >= MIN_CALIBRATION_ROWS, settings.min_label_precision
+            label_set.multi_label,
+            settings.target_precision,
+            rows >= MIN_CALIBRATION_ROWS,
+            settings.min_label_precision,
+            inherited,
         )
         targets = stores["val"].targets(np.arange(rows), len(label_set.all_names))
         decisions = fit_decisions(options, val.logits, val.distances, targets)
@@ -226,7 +231,8 @@ def log_lines(scored: ClassifierMetrics, state: TrainState) -> Iterator[str]:
     elif before > after + NOTABLE_LOSS:
         yield f"Warning: Fine-tuning lowered macro F1 from {before:.3f} to {after:.3f}. Lower lr, or set epochs to 0."
     if (val := scored.splits.get("val")) and len(val.store) < MIN_CALIBRATION_ROWS:
-        yield f"Scores are not calibrated, because that needs at least {MIN_CALIBRATION_ROWS} validation rows."
+        outcome = "not calibrated" if scored.decisions.temperature == 1 else "calibrated as the starting model's were"
+        yield f"Scores are {outcome}, because a calibration needs at least {MIN_CALIBRATION_ROWS} validation rows."
     yield from score_lines(scored)
 
 

@@ -1,5 +1,6 @@
 """Refusing texts in the label column, before they become names of labels. Those go into logs and into the model."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
@@ -19,6 +20,8 @@ OWN_LABELS = "Almost every row has a label of its own, so there is nothing to le
 SWAPPED = "The labels are more varied than the texts, and longer. Check that text_col and label_col are not swapped."
 STRAY_FIX = "Check label_col, and that no cell has shifted. If it is a label, list it in the label file."
 
+_UNSPACED = re.compile("[\u0e00-\u0e7f\u3040-\u30ff\u4e00-\u9fff]")
+
 
 def refuse_texts(
     parsed: Mapping[str, ParsedLabels],
@@ -30,7 +33,7 @@ def refuse_texts(
     """A text gives itself away by being in only one row. `listed` are known to be labels."""
     counts = count_rows(parsed.values())
     labels = {*listed, *(name for name, count in counts.items() if count > 1)}
-    longest = max((len(label.split()) for label in labels), default=0)
+    longest = max(map(_count_words, labels), default=0)
     for split, each in parsed.items():
         table = tables[split]
         lone = [index for index, name in enumerate(each.names) if name not in labels and not is_number(name)]
@@ -42,12 +45,17 @@ def refuse_texts(
             if not findings.is_sample:
                 raise UserError(OWN_LABELS, table.name)
             continue
-        long = [index for index in lone if len(each.names[index].split()) >= max(SENTENCE_WORDS, 2 * longest + 1)]
+        long = [index for index in lone if _count_words(each.names[index]) >= max(SENTENCE_WORDS, 2 * longest + 1)]
         swapped = np.intersect1d(rows_with(each.values, lone), _rows_whose_text_is_one_of(labels, table, text_col))
         if (strays := np.union1d(rows_with(each.values, long), swapped)).size:
             first = each.names[each.values[[strays[0]]].indices[0]]
             fault = table.locations.fault(strays, "The label cell seems to hold a text", STRAY_FIX)
             raise UserError(fault.message, fault.file, fault.row, f"The first is {quote(first)}.")
+
+
+def _count_words(name: str) -> int:
+    """Chinese, Japanese and Thai have no spaces, and about two characters to a word."""
+    return max(len(name.split()), len(_UNSPACED.findall(name)) // 2)
 
 
 def _are_swapped(parsed: ParsedLabels, table: Table, text_col: Sequence[str]) -> bool:

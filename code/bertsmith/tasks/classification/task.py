@@ -56,8 +56,13 @@ from bertsmith.tasks.classification.next_steps import Unlabelled, write_suspect_
 from bertsmith.tasks.classification.postprocessing import drift_reference, postprocess, to_scores
 from bertsmith.tasks.classification.probe import LinearProbe
 from bertsmith.tasks.classification.report import write_card, write_predictions, write_report, write_test_result
-from bertsmith.tasks.classification.retraining import Comparison, LabelChanges, compare_with_earlier
-from bertsmith.tasks.contest import CONTEST, Contest, contest_rows
+from bertsmith.tasks.classification.retraining import (
+    Comparison,
+    LabelChanges,
+    compare_with_earlier,
+    inherited_decisions,
+)
+from bertsmith.tasks.contest import SAMPLE, Contest, contest_rows, deciding, evaluate_sample
 from bertsmith.tasks.export import export_examples
 from bertsmith.tasks.health import COLLAPSED, is_flat, require_finite, require_moderate, sample_rows, spread
 from bertsmith.tasks.retraining import earlier_model
@@ -173,7 +178,7 @@ class ClassificationTask:
         if "test" in self._stores:
             evaluations["test"] = self.evaluate(network, self._stores["test"], centroids)
         if self._earlier:
-            evaluations[CONTEST] = contest_rows(self, network, self._stores, evaluations)
+            evaluations |= evaluate_sample(self, network, self._stores, evaluations)
         stores = filter(None, [self._extra(UNLABELLED), self._stores.get("test")])
         self._unlabelled = [self._read_unlabelled(network, store) for store in stores if not store.labelled.all()]
         self._centroids = centroids
@@ -199,9 +204,10 @@ class ClassificationTask:
 
     def summarize(self, network: Classifier, evaluations: Mapping[str, Evaluation], state: TrainState) -> Results:
         job, label_set = self._job, self._label_set
-        splits = {split: each for split, each in evaluations.items() if split != CONTEST}
-        scored = calibrate_and_score(label_set, self._stores, splits, job.settings)
-        contest, comparison = self._compare_with_earlier(scored, evaluations.get(CONTEST)) or (None, None)
+        splits = {split: each for split, each in evaluations.items() if split != SAMPLE}
+        inherited = inherited_decisions(self._earlier, label_set, job.settings.min_label_precision)
+        scored = calibrate_and_score(label_set, self._stores, splits, job.settings, inherited)
+        contest, comparison = self._compare_with_earlier(scored, evaluations)
         val = (scored.splits["val"], splits["val"]) if "val" in splits else None
         manifest = {
             "labels": label_set.labels,
@@ -239,12 +245,18 @@ class ClassificationTask:
         )
 
     def _compare_with_earlier(
-        self, scored: ClassifierMetrics, rows: Evaluation | None
-    ) -> tuple[Contest, Comparison] | None:
-        if not (self._earlier and rows and rows.store):
-            return None
-        result = scored.splits.get("val") or score_split(rows.store, rows, scored.decisions, None, self._label_set)
-        return compare_with_earlier(self._job, self._earlier, result, self._label_set, self._replica.device)
+        self, scored: ClassifierMetrics, evaluations: Mapping[str, Evaluation]
+    ) -> tuple[Contest | None, Comparison | None]:
+        if not self._earlier:
+            return None, None
+        comparisons = dict[Contest, Comparison]()
+        for name, rows in contest_rows(self._stores, evaluations).items():
+            assert rows.store
+            result = scored.splits.get(name) or score_split(rows.store, rows, scored.decisions, None, self._label_set)
+            if held := compare_with_earlier(self._job, self._earlier, result, self._label_set, self._replica.device):
+                comparisons.setdefault(*held)
+        contest = deciding(comparisons)
+        return contest, comparisons[contest] if contest else None
 
     @cached_property
     def _featurize(self) -> Featurizer:

@@ -1,4 +1,4 @@
-"""A language model's text. It is streamed twice, to check it and to tokenize it, and never held in memory."""
+"""A language model's text. It is streamed, to check it and to tokenize it, and never held in memory."""
 
 import re
 from collections import Counter
@@ -10,6 +10,7 @@ from math import floor
 from pathlib import Path
 from typing import Any
 
+from bertsmith import migration
 from bertsmith.data.checks import MAX_UNKNOWN, OTHER_MODEL
 from bertsmith.data.featurizer import FeatureConfig, SpecialTokens
 from bertsmith.data.formats import read_part
@@ -24,6 +25,7 @@ from bertsmith.files import Inputs
 from bertsmith.models.source import ModelSource
 from bertsmith.settings.schema import Settings
 from bertsmith.tasks.base import Tokenized
+from bertsmith.tasks.lm.repeats import find_repeats
 
 PIECE_CHARACTERS = 50_000
 UNREADABLE = 0.25  # of the tokens: more unknown ones than emoji and names would explain
@@ -69,18 +71,33 @@ class Corpus:
                     "The tokenizer has no mask token, which masked_lm needs. Set tokenizer_name to another."
                 )
         writers = {split: TokenWriter(scratch / f"{split}.arrow") for split in dict.fromkeys([*self.splits, "val"])}
+        scored = [split for split in self.splits if split != "train"]
+        if migration.keeps_validation_rows(settings):
+            scored = [split for split in scored if split != "val"]
+        others = {split: partial(self._read, split, settings) for split in scored}
+        repeats = find_repeats(partial(self._read, "train", settings), others, settings.line_by_line)
+        repeated, truncated = dict[str, int](), dict[str, int]()
         for split, texts in self.splits.items():
             holds_out = split == "train" and "val" not in self.splits
             chunker = _Chunker(settings, tokenizer, config, writers[split], writers["val"] if holds_out else None)
-            chunker.read(texts, split)
+            chunker.read(texts, split, repeats.get(split))
             chunker.report(texts.name, model, findings)
+            truncated[split] = chunker.cut_rows
+            if split in repeats:
+                repeated[split] = chunker.repeated_lines
         for writer in writers.values():
             writer.close()
-        if empty := [texts.name for split, texts in self.splits.items() if not writers[split].rows]:
-            raise UserError("Has no tokens for the model to predict. Add text, or check the tokenizer.", empty[0])
+        for split, texts in self.splits.items():
+            if not (writers[split].rows or repeated.get(split)):
+                raise UserError("Has no tokens for the model to predict. Add text, or check the tokenizer.", texts.name)
         if "val" not in self.splits and writers["val"].rows:
             findings.note(f"There is no validation file, so {plural(writers['val'].rows, 'row')} will be held out.")
-        return Tokenized({split: writer.path for split, writer in writers.items() if writer.rows}, config)
+        stores = {split: writer.path for split, writer in writers.items() if writer.rows}
+        return Tokenized(stores, config, repeated_rows=repeated, truncated_rows=truncated)
+
+    def _read(self, split: str, settings: Settings, sink: Callable[[list[str]], None]) -> None:
+        for part in self.splits[split].parts:
+            stream_texts(part, split, settings, Findings(), sink)
 
 
 def read_corpus(settings: Settings, inputs: Inputs, findings: Findings) -> Corpus | None:
@@ -144,18 +161,24 @@ class _Chunker:
         self._separator = [token for token in separators if token is not None][:1]
         self._text, self._ids = "", Ids()  # what waits for the rest of its word, and of its block
         self._is_new_document = False
-        self._rows = self._cut_rows = self._tokens = self._unknown = 0
+        self.cut_rows = self.repeated_lines = 0
+        self._rows = self._tokens = self._unknown = 0
 
-    def read(self, texts: Texts, split: str) -> None:
+    def read(self, texts: Texts, split: str, is_repeat: Callable[[str], bool] | None) -> None:
         for part, is_plain in texts.parts.items():
-            stream_texts(part, split, self._settings, Findings(), self._sink(is_plain))
+            stream_texts(part, split, self._settings, Findings(), self._sink(is_plain, is_repeat))
             self._run_on(next(self._tokenized([self._text])), ends=True)
             self._text = ""
         self._emit(self._ids)
 
     def report(self, name: str, model: ModelSource, findings: Findings) -> None:
-        if self._cut_rows:
-            cut = f"{plural(self._cut_rows, 'line')} of {self._rows:,} cut to {self._max_length} tokens"
+        if self.repeated_lines:
+            outcome = "Left out of the score." if self._rows else "Nothing else is left, so this file gives no score."
+            findings.warn(
+                f"The training text has {plural(self.repeated_lines, 'line')} of this one too. {outcome}", name
+            )
+        if self.cut_rows:
+            cut = f"{plural(self.cut_rows, 'line')} of {self._rows:,} cut to {self._max_length} tokens"
             findings.warn(f"{cut}. To train on all of the text, set line_by_line to false.", name)
         if self._spelled_special and self._splits_special:
             findings.warn(
@@ -168,14 +191,19 @@ class _Chunker:
             report = findings.error if model.may_lack_the_language and share > UNREADABLE else findings.warn
             report(f"The model's tokenizer does not know {share:.0%} of the tokens. {OTHER_MODEL}", name)
 
-    def _sink(self, is_plain: bool) -> Callable[[list[str]], None]:
+    def _sink(self, is_plain: bool, is_repeat: Callable[[str], bool] | None) -> Callable[[list[str]], None]:
         def take(texts: list[str]) -> None:
+            if is_repeat:
+                new = [text for text in texts if not is_repeat(text)]
+                self.repeated_lines += len(texts) - len(new)
+                if not any(map(str.strip, texts := new)):
+                    return None
             if is_plain and not self._settings.line_by_line:
                 return self._read_on("\n".join(texts) + "\n")
             texts = [text for text in texts if text.strip()]
             for text, ids in zip(texts, self._tokenized(texts), strict=True):
                 if self._settings.line_by_line:
-                    self._cut_rows += len(ids) > self._room
+                    self.cut_rows += len(ids) > self._room
                     self._emit(ids[: self._room], text)
                 else:
                     self._run_on(ids, ends=True)

@@ -30,6 +30,7 @@ TEMPLATES = Path(__file__).with_name("templates")
 VALIDATION = -1  # in place of an epoch, so that its masks never change
 SAMPLE_ROWS = 4
 MAX_LOSS_INCREASE = 2.0  # a loss this far above the start's, in nats, on rows that were trained on
+START = "start"  # among the final evaluations: the starting model on the test rows, if there are no others
 CLEARLY_WORSE = 1.1  # times the start's perplexity
 MASKED_SHARE, SWAPPED_SHARE = 0.8, 0.1  # of the targets, as in BERT; the rest stay as they are
 
@@ -131,16 +132,24 @@ class LanguageModelTask:
             )
 
     def evaluate_final(self, network: Any, val: Evaluation | None) -> dict[str, Evaluation]:
-        test = self._stores.get("test")
-        return ({"val": val} if val else {}) | ({"test": self.evaluate(network, test)} if test else {})
+        evaluations = {"val": val} if val else {}
+        if test := self._stores.get("test"):
+            evaluations["test"] = self.evaluate(network, test)
+        if test and not val and self._job.start.has_weights and self._job.prepared.schedule.steps:
+            start = load_model(self._job.start, MODEL_CLASSES[self._job.settings.task]).model
+            evaluations[START] = self.evaluate(LanguageModel(start.to(self._replica.device), None), test)
+        return evaluations
 
     def summarize(self, network: Any, evaluations: Mapping[str, Evaluation], state: TrainState) -> Results:
         summary = {split: evaluations[split].metrics if split in evaluations else {} for split in ("val", "test")}
         results = Results(summary=summary, write_card=_write_card, write_report=_write_report)
-        before, after = state.start.get("perplexity"), summary["val"].get("perplexity")
+        title, start, end = "Validation", state.start, summary["val"]
+        if START in evaluations:
+            title, start, end = "Test", evaluations[START].metrics, summary["test"]
+        before, after = start.get("perplexity"), end.get("perplexity")
         if not (before and after and state.steps):
             return results
-        change = f"Validation perplexity went from {before:,.2f} to {after:,.2f}."
+        change = f"{title} perplexity went from {before:,.2f} to {after:,.2f}."
         if after > CLEARLY_WORSE * before:
             rejection = f"The model is clearly worse than the one that it started from. {change} Lower lr or epochs."
             return replace(results, rejection=rejection)

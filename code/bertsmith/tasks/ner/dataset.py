@@ -119,6 +119,10 @@ def read_dataset(settings: Settings, inputs: Inputs, findings: Findings) -> Enti
         message = f"There are {count:,} types of entity, and the limit is {MAX_TYPES:,}. Is label_col right?"
         findings.error(message, tables["train"].name)
         return None
+    entity_count = sum(len(row or ()) for row in entities["train"] or ())
+    if entity_count >= 2 * RARE_ENTITIES and len(label_set.labels) > 0.9 * entity_count:  # then the types are texts
+        findings.error("Almost every entity has a type of its own. Check label_col.", tables["train"].name)
+        return None
     every = {
         split: _rows(table, split, entities[split], label_set, settings, findings) for split, table in tables.items()
     }
@@ -142,8 +146,8 @@ def read_for_evaluation(model: StoredModel, findings: Findings) -> tuple[LabelSe
     label_set = LabelSet(labels, False, tuple(sorted(found - set(labels))))
     require_labelled(rows := _rows(table, "test", entities, label_set, model.settings, findings), findings)
     if found and found.isdisjoint(labels):
-        message = f"The entity types are {names(sorted(found), 5)}, but the model's are {names(labels, 5)}."
-        raise UserError(f"{message} Check the model and label_col.", table.name)
+        message = f"No entity type is one of the model's, which are {names(labels, 5)}. Check the model and label_col."
+        raise UserError(message, table.name, excerpt=f"The file's are {names(sorted(found), 5)}.")
     _check_unseen(rows, label_set, findings)
     return label_set, mark_repeats(model, rows, findings)
 

@@ -23,7 +23,7 @@ from bertsmith.models.manifest import Manifest
 from bertsmith.models.packed.kernels import PackedOptions
 from bertsmith.models.source import StartingModel
 from bertsmith.tasks.base import Autocast, Evaluation, Results
-from bertsmith.tasks.contest import CONTEST, Contest, earlier_answers
+from bertsmith.tasks.contest import SAMPLE, Contest, contest_rows, deciding, earlier_answers
 from bertsmith.tasks.evaluate import Scored, contest_of, evaluate_splits, training_results
 from bertsmith.tasks.export import export_examples, export_onnx
 from bertsmith.tasks.health import require_finite, require_sound, sample_rows, spread
@@ -120,7 +120,7 @@ class EntityTask:
 
     def summarize(self, network: TokenClassifier, evaluations: Mapping[str, Evaluation], state: TrainState) -> Results:
         """Puts the shift of O into the head's bias, so that the saved model needs nothing beside it."""
-        splits = {split: each for split, each in evaluations.items() if split != CONTEST}
+        splits = {split: each for split, each in evaluations.items() if split != SAMPLE}
         shift, answers, head = 0.0, {}, output_layer(network.model)
         if val := splits.get("val"):
             answers["val"] = self._answers(store := val.store or self._stores["val"], val.logits)
@@ -129,9 +129,12 @@ class EntityTask:
                 head.bias.data[0] -= shift
         if test := splits.get("test"):
             answers["test"] = self._answers(self._stores["test"], shifted(test.logits, shift))
-        contest = None
-        if (rows := evaluations.get(CONTEST)) and rows.store:
-            contest = self._contest(answers.get("val") or self._answers(rows.store, rows.logits))
+        rivalled = contest_rows(self._stores, evaluations) if self._earlier else {}
+        contest = deciding(
+            self._contest(answers.get(name) or self._answers(rows.store, shifted(rows.logits, shift)))
+            for name, rows in rivalled.items()
+            if rows.store
+        )
 
         def score(fits_baselines: bool) -> Scored:
             return score_splits(answers, splits, self._label_set, self._stores["train"] if fits_baselines else None)

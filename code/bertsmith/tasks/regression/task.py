@@ -23,7 +23,7 @@ from bertsmith.models.packed.kernels import PackedOptions
 from bertsmith.models.pooling import is_mean_pooled
 from bertsmith.models.source import StartingModel
 from bertsmith.tasks.base import Autocast, Evaluation, Results
-from bertsmith.tasks.contest import CONTEST, Contest, earlier_answers
+from bertsmith.tasks.contest import SAMPLE, Contest, contest_rows, deciding, earlier_answers
 from bertsmith.tasks.evaluate import Scored, contest_of, evaluate_splits, training_results
 from bertsmith.tasks.export import export_examples, export_onnx
 from bertsmith.tasks.health import require_finite, require_sound, sample_rows, spread
@@ -169,10 +169,13 @@ class RegressionTask:
     def summarize(self, network: Regressor, evaluations: Mapping[str, Evaluation], state: TrainState) -> Results:
         """Leaves the network giving values in their own units."""
         keeps_head = torch.equal(self._head.weight.cpu(), self._starting_weights)
+        has_learned = bool(state.saved_epoch or network.columns or not keeps_head)
         offset = self._to_own_units(network)
-        splits = {split: each for split, each in evaluations.items() if split != CONTEST}
+        splits = {split: each for split, each in evaluations.items() if split != SAMPLE}
         stores = {split: each.store or self._stores[split] for split, each in splits.items()}
         margin = interval_margin(val.logits - stores["val"].flat(VALUE)) if (val := splits.get("val")) else None
+        if margin is None and self._earlier and not has_learned:  # the same weights make the same errors
+            margin = self._earlier.interval_margin
         column = self._job.settings.label_col[0]
 
         def score(fits_baselines: bool) -> Scored:
@@ -184,11 +187,12 @@ class RegressionTask:
                 summary={**results.summary, "pooling": "mean" if is_mean_pooled(self.loaded.model.config) else "first"},
                 manifest={"interval_margin": margin, "value_offset": offset},
                 write_model_files=partial(save_columns, classifier=network),
-                has_learned=bool(state.saved_epoch or network.columns or not keeps_head),
+                has_learned=has_learned,
                 export_onnx=self._export_onnx,
             )
 
-        return training_results(self._job, score, self._contest(evaluations.get(CONTEST)), finish)
+        contest = deciding(map(self._contest, contest_rows(self._stores, evaluations).values()))
+        return training_results(self._job, score, contest, finish)
 
     def _to_own_units(self, network: Regressor) -> float | None:
         """Returns the head's new bias, if float32 cannot hold enough of it."""
@@ -199,8 +203,8 @@ class RegressionTask:
             rescale(network.columns, self._std, 0.0)
         return offset
 
-    def _contest(self, rows: Evaluation | None) -> Contest | None:
-        if not ((earlier := self._earlier) and rows and rows.store):
+    def _contest(self, rows: Evaluation) -> Contest | None:
+        if not ((earlier := self._earlier) and rows.store):
             return None
 
         def load() -> Callable[[Sequence[Example]], list[float]]:
