@@ -16,6 +16,7 @@ from support.tiny import save_language_model, save_model
 DEFAULT_MODEL = Settings().model_name
 
 
+@pytest.mark.slow
 def test_a_cue_past_the_models_limit_is_read_unless_a_length_is_given(tmp_path):
     short, rng = save_model(tmp_path / "start", max_position_embeddings=32), random.Random(0)
     rows = [(" ".join([*rng.choices(FILLER, k=40), CUES[label]]), [label]) for label in LABELS * 50]
@@ -36,6 +37,7 @@ def test_evaluate_counts_the_rows_that_it_cut(tmp_path, trained):
     assert read_json(tmp_path / "scores/metrics.json")["truncated_rows"] == {"test": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pooling", ["first", "mean"])
 def test_the_score_of_labels_far_from_zero_is_the_saved_models(tmp_path, out, bert, pooling):
     for split, seed in (("train", 0), ("val", 1)):

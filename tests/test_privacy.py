@@ -99,6 +99,7 @@ def test_a_file_without_its_header_is_not_quoted(tmp_path, bert):
     assert_unmarked(tmp_path, result.stdout, result.stderr)
 
 
+@pytest.mark.slow
 def test_the_report_and_a_terminal_quote_the_row_that_a_log_only_names(tmp_path, out, bert):
     path = write_split("classification", tmp_path, "train")
     assert (

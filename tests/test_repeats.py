@@ -44,6 +44,7 @@ def write(path, rows):
     return write_jsonl(path, ({"text": text, "label": label} for text, label in rows))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", MAKERS)
 def test_repeats_change_no_score_and_no_fit(tmp_path, bert, task):
     rows = different_rows(task, 140)
@@ -140,6 +141,7 @@ def rows_of(texts):
     return Rows("rows", pa.chunked_array([texts], TEXT), None, nothing, np.ones(count, bool), locations, None, {})
 
 
+@pytest.mark.slow
 def test_a_large_record_raises_no_false_alarm():
     words = np.random.default_rng(0).integers(97, 123, (400_000, 12), np.uint8).view("S12").ravel().astype(str).tolist()
     trained, new = words[:250_000], words[250_000:]
@@ -148,6 +150,7 @@ def test_a_large_record_raises_no_false_alarm():
     assert np.flatnonzero(record.holds(rows_of([*new, trained[7]]))).tolist() == [len(new)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", MAKERS)
 def test_a_job_that_learns_nothing_records_nothing(tmp_path, bert, task):
     rows = different_rows(task, 160)
@@ -157,6 +160,7 @@ def test_a_job_that_learns_nothing_records_nothing(tmp_path, bert, task):
     assert np.array_equal(*(np.load(tmp_path / name / "model/trained_rows.npy") for name in "ab"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line_by_line", [True, False])
 def test_a_language_model_is_not_scored_on_lines_that_it_trains_on(tmp_path, line_by_line):
     lines = [f"{text} {' '.join(FILLER)}" for text, _ in different_rows("classification", 40)]

@@ -21,6 +21,8 @@ from support.data import (
 from support.running import check, run
 from support.tiny import save_language_model
 
+pytestmark = pytest.mark.slow
+
 LEARNS = {"lr": 3e-3, "global_batch_size": 8, "dropout": 0, "epochs": 6}
 ROTATED = dict(zip(LABELS, LABELS[1:] + LABELS[:1], strict=True))
 TASKS = {  # rows, and how to spoil a label

@@ -45,6 +45,7 @@ def test_another_runs_model_and_results_move_aside_together(occupied, data, bert
     assert (occupied / "earlier/2/results/suspect_labels.csv").read_text() == "corrected"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("save", [as_fast_bert_saves, lambda folder, labels: save_model(folder, labels=labels)])
 def test_a_model_of_fast_bert_or_transformers_moves_aside_too(data, out, bert, save):
     before = contents(save(out / "model", LABELS))
@@ -126,6 +127,7 @@ def test_a_kill_at_each_step_of_saving_leaves_the_old_model_or_the_new_and_loses
     assert [name for name, _ in itertools.groupby(seen)] == [old, new]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["trace", "quantize"])
 def test_after_a_signal_in_the_export_the_model_is_whole_and_a_rerun_completes_it(data, out, bert, where):
     job = {"out": out, "model_name": bert, "epochs": 1, "quantize": True}
@@ -141,6 +143,7 @@ def test_after_a_signal_in_the_export_the_model_is_whole_and_a_rerun_completes_i
     assert not (out / "earlier").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "lacks", "cause"),
     [
@@ -164,6 +167,7 @@ def test_a_failure_in_anything_optional_costs_only_that(data, out, bert, fault, 
     assert len(predict(out / "model", data / "val.csv")) == 9
 
 
+@pytest.mark.slow
 def test_a_kill_in_the_export_leaves_the_model_and_says_what_it_lacks(data, out, bert):
     with running("train", data, out=out, model_name=bert, epochs=0, **plant(planting.in_export, "hang")) as job:
         job.wait_for("Exporting the model to ONNX")
@@ -204,6 +208,7 @@ def test_free_memory_heeds_a_containers_limit(tmp_path, files):
     assert free_memory(tmp_path) > 10**8
 
 
+@pytest.mark.slow
 def test_a_rerun_loses_neither_an_export_nor_an_edit(data, out, bert):
     job = {"out": out, "model_name": bert, "epochs": 0}
     run("train", data, **job).ok()
@@ -216,6 +221,7 @@ def test_a_rerun_loses_neither_an_export_nor_an_edit(data, out, bert):
     assert (out / "earlier/2/model/model_out/README.md").read_text() == "my words"
 
 
+@pytest.mark.slow
 def test_a_stopped_retraining_in_place_says_where_to_complete_it_from(occupied, trained):
     job = {"out": occupied, "epochs": 1}
     stopped = run(
