@@ -10,7 +10,7 @@ import transformers
 from bertsmith.models.source import MULTILINGUAL_MODEL
 from bertsmith.settings.schema import Settings
 from support.data import CUES, FILLER, LABELS, messages, number_rows, read_csv, read_json, write_csv, write_messages
-from support.running import check, predict, run
+from support.running import check, predict, run, run_cold
 from support.tiny import save_language_model, save_model
 
 DEFAULT_MODEL = Settings().model_name
@@ -116,7 +116,7 @@ def write_russian(path):
 
 def test_texts_that_the_only_model_at_hand_cannot_read_stop_the_job_unless_it_is_named(tmp_path, baked):
     path, env = write_russian(tmp_path / "rows.csv"), baked(DEFAULT_MODEL)
-    run("check", path, env=env).refused("does not know", "model_name")
+    run_cold("check", path, env=env).refused("does not know", "model_name")  # with no cache of the hub
     run("check", path, env=env, model_name=DEFAULT_MODEL).ok()
 
 
