@@ -135,8 +135,9 @@ def test_retraining_keeps_the_pooling_and_adds_no_second_layer(data, tmp_path, o
     assert "head is kept" in run("train", data, out=out, model_name=first / "model", epochs=0).ok().stdout
     torch.testing.assert_close(*(weights_of(each / "model/model_out") for each in (out, first)), rtol=0, atol=1e-5)
 
+    learns = {"epochs": 8, "lr": 3e-3, "global_batch_size": 8, "dropout": 0}  # or the earlier model would win
     assert (
-        "head is new" in run("train", data, out=out, model_name=first / "model", epochs=0, pooling="first").ok().stdout
+        "head is new" in run("train", data, out=out, model_name=first / "model", pooling="first", **learns).ok().stdout
     )
     assert (
         pooling(out) == "first"
