@@ -107,9 +107,9 @@ def work(job: Job, local_rank: int, scratch: Path) -> None:
     try:
         run(job, replica)
     except stopping.Stopped:
-        dist.all_reduce(torch.tensor(stopping.requested()), dist.ReduceOp.MAX, ending)
+        dist.all_reduce(torch.tensor(stopping.requested()), dist.ReduceOp.MAX, group=ending)
         raise
-    dist.all_reduce(signal_number := torch.tensor(0), dist.ReduceOp.MAX, ending)
+    dist.all_reduce(signal_number := torch.tensor(0), dist.ReduceOp.MAX, group=ending)
     if signal_number:
         stopping.request(int(signal_number))
         raise stopping.Stopped("Run the same job again to resume.")
