@@ -36,7 +36,8 @@ class Classifier(Network):
         else:
             logits = self._padded(windows)
         logits = logits.float()
-        if tokens.window_lengths is not None:
+        # Usually each row has one window, and to pool those would only add operations.
+        if tokens.window_lengths is not None and len(logits) > len(tokens.token_ids):
             logits = self._pool_windows(logits, tokens.window_lengths)
         if self.columns and tokens.column_ids is not None and tokens.column_values is not None:
             features = dense(tokens.column_ids, tokens.column_values, self.columns.in_features)
@@ -57,7 +58,7 @@ class Classifier(Network):
         if given.ndim == 3:  # a decoder's head scores every token, and the model keeps the last that is not padding
             lasts = [int(np.flatnonzero(ids != self.pad_id).max(initial=0)) for ids in tokens.each_window().token_ids]
             given = given[list(range(len(given))), lasts]
-        if tokens.window_lengths is not None:
+        if tokens.window_lengths is not None and len(given) > len(tokens.token_ids):
             grid, counts = by_row(given, tokens.window_lengths, 0.0)
             given = grid.sum(1) / counts
         return logits, given.float()
