@@ -97,7 +97,7 @@ def _tokenizer_location(name: str, inputs: Inputs) -> Location:
     for path in _places(name, inputs):
         if os.path.isdir(path) and has_tokenizer(path):
             return path
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1 or any(map(os.path.exists, _places(name, inputs))):
+    if is_path(name) or any(map(os.path.exists, _places(name, inputs))):
         raise UserError(f"tokenizer_name {quote(name)} is not a folder with a tokenizer's files. Correct it.")
     return name
 
@@ -131,6 +131,11 @@ def description_folder(location: Location) -> Path:
 
 def weights_folder(location: Location) -> Path:
     return location if isinstance(location, Path) else _hub().fetch_weights(location)
+
+
+def is_path(name: str) -> bool:
+    """Whether it cannot be a name on the hub."""
+    return name.startswith(("/", ".", "~")) or name.count("/") > 1
 
 
 def _home_expanded(name: str) -> Path:
@@ -168,7 +173,7 @@ def _named_location(name: str, inputs: Inputs, scratch: Path, key: str = "model_
                 f"{key} {quote(name)} leads to {path}, which is not a folder with a config.json. "
                 + describe_contents(unpacked)
             )
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+    if is_path(name):
         raise UserError(f"{key} {quote(name)} is not a local folder. Correct the path, or give a hub name.")
     try:
         _hub().fetch_config(name)

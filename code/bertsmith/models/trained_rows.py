@@ -49,6 +49,11 @@ class TrainedRows:
         return found | migration.in_old_record(rows, self.fingerprints)
 
 
+def lacks_record(checkpoint: Path) -> bool:
+    """Whether it lies in a trained model's folder that has none, as fast-bert's do."""
+    return checkpoint.name == "model_out" and not checkpoint.with_name(TRAINED_ROWS).exists()
+
+
 def _kinds(rows: Rows) -> list[Fingerprints]:
     """From the strictest."""
     if rows.cells:

@@ -12,9 +12,8 @@ from bertsmith.data.holdout import Holdout, choose_holdout
 from bertsmith.data.rows import Rows
 from bertsmith.data.table import Indices, Mask
 from bertsmith.errors import Findings, plural
-from bertsmith.files import TRAINED_ROWS
 from bertsmith.models.source import ModelSource
-from bertsmith.models.trained_rows import TrainedRows
+from bertsmith.models.trained_rows import TrainedRows, lacks_record
 from bertsmith.settings.schema import Settings
 from bertsmith.tasks.base import StoredModel
 
@@ -71,7 +70,7 @@ def partition_rows(
 
 def mark_repeats(model: StoredModel, rows: Rows, findings: Findings) -> Rows:
     """For `evaluate`."""
-    if model.folder.name == "model_out" and not model.folder.with_name(TRAINED_ROWS).exists():
+    if lacks_record(model.folder):
         findings.warn(
             f"The model {model.title} has no record of its training rows. If any are here, its score is too high."
         )

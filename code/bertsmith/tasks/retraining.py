@@ -4,10 +4,10 @@ from collections.abc import Collection
 from pathlib import Path
 
 from bertsmith.errors import Findings, names
-from bertsmith.files import TRAINED_ROWS
 from bertsmith.models.folders import describe_saved
 from bertsmith.models.manifest import Manifest
 from bertsmith.models.source import ModelSource, StartingModel
+from bertsmith.models.trained_rows import lacks_record
 from bertsmith.settings.schema import Settings, TaskName
 
 
@@ -35,8 +35,7 @@ def check_labels_stay(
 def check_starting_model(settings: Settings, model: ModelSource, findings: Findings) -> None:
     if not (earlier := earlier_model(model, settings.task)):
         return
-    checkpoint = Path(model.checkpoint)
-    if checkpoint.name == "model_out" and not checkpoint.with_name(TRAINED_ROWS).exists():
+    if lacks_record(Path(model.checkpoint)):
         findings.warn(
             "The starting model has no record of its training rows. If any are scored here, the score is too high."
         )

@@ -23,6 +23,7 @@ from bertsmith.models.lora import has_adapters, merged
 from bertsmith.models.manifest import MANIFEST, Manifest, write_manifest
 from bertsmith.models.onnx_runtime import GRAPHS, ONNX_FOLDER
 from bertsmith.models.pooling import add_pooling_layer
+from bertsmith.models.source import is_path
 from bertsmith.models.trained_rows import TrainedRows
 from bertsmith.outputs import Earlier, folder_for_rejected, publishing_results, save_model, write_card
 from bertsmith.process import log
@@ -221,8 +222,7 @@ class Export:
 
 def _without_path(name: str) -> str:
     """A name on the hub stays whole."""
-    is_local = name.startswith(("/", ".", "~")) or name.count("/") > 1 or os.path.exists(name)
-    return Path(name).name if is_local else name
+    return Path(name).name if is_path(name) or os.path.exists(name) else name
 
 
 def _require_memory(checkpoint: Path) -> None:
