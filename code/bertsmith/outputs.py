@@ -24,21 +24,19 @@ from bertsmith.files import (
     Outputs,
     read_json_object,
 )
-from bertsmith.models.folders import ARRIVING, BESIDE_MODEL_OUT, files_of_checkpoint
-from bertsmith.models.manifest import MANIFEST, Manifest, read_manifest
-from bertsmith.models.onnx_runtime import ONNX_FOLDER
+from bertsmith.models.folders import files_of_checkpoint
+from bertsmith.models.layout import ARRIVING, CHECKPOINT, MANIFEST, Layout
+from bertsmith.models.manifest import Manifest, read_manifest
 from bertsmith.process import log
 from bertsmith.staging import fsync_folder, link_into, publishing, replacing, staging_folder
 
-CARD, CONFIG = "model_out/README.md", "model_out/config.json"
-# fast-bert put test_result.csv in both.
-MODEL_FILES = ("model_out", ONNX_FOLDER, *BESIDE_MODEL_OUT, "labels_metadata.json", TEST_RESULT)
+FAST_BERT_FILES = ("labels_metadata.json", TEST_RESULT)  # it put the second among the results too
 RESULT_FILES = (METRICS, REPORT, VAL_PREDICTIONS, TEST_RESULT, SUSPECT_LABELS, TO_LABEL)
 
 
 def holds_model(folder: Path) -> bool:
     """Ours, fast-bert's, or a plain transformers checkpoint."""
-    return any(os.path.exists(folder / name) for name in (ARRIVING, "model_out", "config.json"))
+    return any(os.path.exists(folder / name) for name in (ARRIVING, CHECKPOINT, "config.json"))
 
 
 def holds_finished_model(folder: Path) -> bool:
@@ -74,7 +72,7 @@ def save_model(staged: Path, outputs: Outputs) -> Earlier | None:
     settle(outputs.model)
     is_spare = _is_rerun(outputs.model, read_manifest(staged)) and not _were_edited(outputs.results)
     earlier = None
-    if not is_spare or (outputs.model / ONNX_FOLDER).exists():
+    if not is_spare or Layout.of(outputs.model).onnx.exists():
         files = {"model": _model_files(outputs.model), "results": _result_files(outputs.results)}
         earlier = _set_aside(outputs, files, is_spare)
     for path in _result_files(outputs.results):  # first, so that they never describe the wrong model
@@ -87,9 +85,10 @@ def save_model(staged: Path, outputs: Outputs) -> Earlier | None:
 
 def write_card(folder: Path, write: Callable[[Path], None]) -> None:
     """It gets the time of the model's config, so that an edit shows."""
-    with replacing(folder / CARD) as card:
+    layout = Layout.of(folder)
+    with replacing(layout.card) as card:
         write(card)
-        written = (folder / CONFIG).stat().st_mtime_ns
+        written = layout.config.stat().st_mtime_ns
         os.utime(card, ns=(written, written))
 
 
@@ -128,8 +127,9 @@ def _is_rerun(folder: Path, new: Manifest) -> bool:
         return False
     if old.run != new.run or (old.finished and _weights(old) != _weights(new)):
         return False
-    unchecked = [path for path in folder.glob("model_out/*") if f"model_out/{path.name}" not in old.checksums]
-    return all(path == folder / CARD and not _differ_in_time([path, folder / CONFIG]) for path in unchecked)
+    layout = Layout.of(folder)
+    added = {path for path in layout.checkpoint.glob("*") if layout.name_of(path) not in old.checksums}
+    return added <= {layout.card} and not _differ_in_time([*added, layout.config])
 
 
 def _weights(manifest: Manifest) -> dict[str, str]:
@@ -146,8 +146,9 @@ def _differ_in_time(paths: list[Path]) -> bool:
 
 def _model_files(folder: Path) -> list[Path]:
     plain = files_of_checkpoint(folder) if (folder / "config.json").is_file() else []
-    ours = [folder / name for name in MODEL_FILES if (folder / name).exists()]
-    return [*ours, *(path for path in plain if path.parent == folder)]
+    layout = Layout.of(folder)
+    ours = [layout.checkpoint, layout.onnx, *layout.side_files, *(folder / name for name in FAST_BERT_FILES)]
+    return [*filter(Path.exists, ours), *(path for path in plain if path.parent == folder)]
 
 
 def _result_files(folder: Path) -> list[Path]:

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from bertsmith.hardware import free_memory
-from bertsmith.models.folders import open_model
+from bertsmith.models.saved import SavedModel
 from bertsmith.staging import publishing, replacing
 from support import planting
 from support.data import LABELS, messages, read_json, write_folder, write_messages
@@ -53,8 +53,8 @@ def test_a_model_of_fast_bert_or_transformers_moves_aside_too(data, out, bert, s
     assert stopped.status == 143 and contents(out / "model") == before
     run("train", data, out=out, model_name=bert, epochs=2).ok()
     assert contents(out / "earlier/1/model") == before
-    with open_model(out / "model") as (_, manifest):
-        assert manifest.run
+    with SavedModel.open(out / "model") as saved:
+        assert saved.manifest.run
 
 
 def test_in_a_container_the_earlier_model_stays_out_of_the_new_ones_folder(tmp_path, trained, bert):
@@ -102,8 +102,8 @@ def test_a_staged_model_is_refused_as_unfinished(data, out, bert):
 @pytest.mark.slow
 def test_a_kill_at_each_step_of_saving_leaves_the_old_model_or_the_new_and_loses_neither(tmp_path, trained, data, bert):
     def run_of(folder):
-        with open_model(folder) as (_, manifest):  # which verifies every checksum
-            return manifest.run
+        with SavedModel.open(folder) as saved:  # which verifies every checksum
+            return saved.manifest.run
 
     job = {"model_name": bert, "epochs": 0}
     run("train", data, out=tmp_path / "whole", **job).ok()

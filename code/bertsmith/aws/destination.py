@@ -11,7 +11,7 @@ from bertsmith.aws.model import Model
 from bertsmith.aws.options import AwsOptions, Options, SubmitOptions, flag, with_defaults
 from bertsmith.aws.s3 import home
 from bertsmith.errors import UserError, quote
-from bertsmith.models.onnx_runtime import GRAPHS
+from bertsmith.models.layout import GRAPHS
 from bertsmith.process import log
 
 
@@ -61,14 +61,18 @@ def _why_torch(options: AwsOptions, model: Model) -> str | None:
     engine = (options.env or {}).get("BERTSMITH_ENGINE")
     if engine == "torch":
         return "BERTSMITH_ENGINE asks for it"
-    if not model.manifest:
+    if not model.saved:
         return None
-    if engine in GRAPHS and engine not in model.exports:
+    if engine in GRAPHS and not model.saved.has_graph(engine):
         raise UserError(
             f"BERTSMITH_ENGINE asks for the {engine} export, which this model lacks. "
             """Give --env '{"BERTSMITH_ENGINE": null}'."""
         )
-    return None if model.manifest.engine in model.exports else "this model needs torch, as it has no ONNX export"
+    return (
+        None
+        if model.saved.has_graph(model.saved.manifest.engine)
+        else "this model needs torch, as it has no ONNX export"
+    )
 
 
 def _to_serve(images: dict[str, str], instance_type: str, torch_cause: str | None) -> str:

@@ -15,9 +15,8 @@ from bertsmith.aws.requests import Request, checked, is_new_name, network, netwo
 from bertsmith.aws.s3 import S3Path, download, home, is_s3, upload
 from bertsmith.errors import UserError, quote
 from bertsmith.files import scratch_folder
-from bertsmith.models.folders import files_of_model, open_model
 from bertsmith.models.manifest import Manifest
-from bertsmith.models.onnx_runtime import GRAPHS, ONNX_FOLDER
+from bertsmith.models.saved import SavedModel
 
 ARCHIVE = "model.tar.gz"
 RESPONSE_MB, SERVERLESS_RESPONSE_MB = 6, 4  # SageMaker's limits
@@ -26,8 +25,7 @@ _JOB_NAME = re.compile(r"[a-zA-Z0-9](-*[a-zA-Z0-9]){0,62}")
 
 @dataclass(frozen=True)
 class Model:
-    manifest: Manifest | None = None  # a dry run cannot look into S3
-    exports: tuple[str, ...] = ()  # the engines beside torch that can run it
+    saved: SavedModel | None = None  # a dry run cannot look into S3
     files: Mapping[str, Path] = field(default_factory=dict)  # of one on this machine, by their names in an archive
     archive: S3Path | None = None  # of one that is in S3 already
     options: Mapping[str, object] = field(default_factory=dict)  # those of the job that trained it
@@ -43,13 +41,9 @@ def is_local(place: str) -> bool:
 
 @contextmanager
 def open_local(path: Path) -> Iterator[Model]:
-    with open_model(path) as (checkpoint, manifest):
-        require_finished(manifest, path)
-        root = checkpoint.parent if checkpoint.name == "model_out" else checkpoint
-        paths = {*files_of_model(root), *filter(Path.is_file, map(root.joinpath, manifest.checksums))}
-        files = {each.relative_to(root).as_posix(): each for each in sorted(paths)}
-        exports = tuple(engine for engine, graph in GRAPHS.items() if f"{ONNX_FOLDER}/{graph}" in files)
-        yield Model(manifest, exports, files)
+    with SavedModel.open(path) as saved:
+        require_finished(saved.manifest, path)
+        yield Model(saved, saved.files())
 
 
 def require_finished(manifest: Manifest, place: Path | S3Path) -> None:

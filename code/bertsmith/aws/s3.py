@@ -15,7 +15,7 @@ from rich.filesize import decimal
 from bertsmith.aws.clients import if_found
 from bertsmith.errors import UserError, plural, quote
 from bertsmith.files import scratch_folder
-from bertsmith.models.folders import unpack
+from bertsmith.models.archives import unpack
 from bertsmith.process import log
 
 _PLACE = re.compile(r"(?:s3://)?([a-z0-9][a-z0-9.-]{1,61}[a-z0-9])(?:/(.*))?")

@@ -45,8 +45,8 @@ from bertsmith.aws.requests import (
 from bertsmith.aws.s3 import S3Path, fetch, home, upload
 from bertsmith.errors import JobError, UserError, quote
 from bertsmith.files import METRICS, REPORT, Outputs, local_outputs, require_writable, scratch_folder
-from bertsmith.models.manifest import MANIFEST, read_manifest
-from bertsmith.models.onnx_runtime import ONNX_FOLDER
+from bertsmith.models.layout import MANIFEST, ONNX_FOLDER
+from bertsmith.models.manifest import read_manifest
 from bertsmith.outputs import folder_for_rejected, holds_finished_model, publishing_results, save_model
 from bertsmith.process import log
 from bertsmith.staging import link_into, staging_folder

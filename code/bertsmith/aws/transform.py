@@ -53,7 +53,7 @@ def build_requests(options: TransformOptions, name: str, model: Model, lines: Li
     if payload_mb > MAX_PAYLOAD_MB:
         raise UserError(f"A row has {payload_mb} MB, and SageMaker takes {MAX_PAYLOAD_MB}. Shorten or remove it.")
     _, ami = amis(instance_type, Image.parse(options.image).build)
-    generates = model.manifest and TASKS[model.manifest.task].generates  # a megabyte of prompts would take days
+    generates = model.saved and TASKS[model.saved.manifest.task].generates  # a megabyte of prompts would take days
     job = {
         "TransformJobName": name,
         "ModelName": name,

@@ -42,8 +42,8 @@ def deploy(place: str | None, flags: Flags) -> int:
             _require_one_kind(options, set(flags))
             if current:
                 log_changes(options, current.options)
-            if clients and model.manifest:
-                endpoints.deploy(clients, options, model, current, _trial_request(model.manifest))
+            if clients and model.saved:
+                endpoints.deploy(clients, options, model, current, _trial_request(model.saved.manifest))
                 return 0
             requests = endpoints.build_requests(options, model, current)
     log_error("A dry run cannot look for the endpoint. One that exists is updated, and keeps its other options.")

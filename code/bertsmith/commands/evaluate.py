@@ -9,7 +9,7 @@ from bertsmith import stopping
 from bertsmith.commands.check import find_inputs
 from bertsmith.commands.prepare import Flags
 from bertsmith.data.inherit import inherit
-from bertsmith.data.sources import Source, as_class_folders, find_named, find_split
+from bertsmith.data.sources import Source, find_named, find_split
 from bertsmith.errors import Findings, UserError, merged, plural, refuse_unknown_options
 from bertsmith.files import (
     CHANGED_ROWS,
@@ -22,9 +22,8 @@ from bertsmith.files import (
     scratch_folder,
     write_json,
 )
-from bertsmith.migration import for_format
-from bertsmith.models.folders import UNFINISHED, open_model, saved_settings
-from bertsmith.models.manifest import MANIFEST
+from bertsmith.models.layout import MANIFEST
+from bertsmith.models.saved import UNFINISHED, SavedModel
 from bertsmith.process import log, log_metrics
 from bertsmith.report import ReportData
 from bertsmith.settings.resolve import Resolved, merge
@@ -93,30 +92,23 @@ def evaluate(model: Path, data: Path | Inputs, out: Path | None, against: Path |
 
 @contextmanager
 def _opened(path: Path, resolved: Resolved, inputs: Inputs, findings: Findings) -> Iterator[StoredModel]:
-    with open_model(path) as (folder, manifest):
+    with SavedModel.open(path) as saved:
+        manifest, earlier = saved.manifest, saved.training_settings()
         if not manifest.finished:
-            findings.warn(UNFINISHED.removeprefix("Warning: "), str(path))
-        settings = for_format(resolved.settings, manifest.format_version)
-        earlier = saved_settings(folder, manifest)
-        if settings.text_pair_col and not manifest.text_pair_col:
-            raise UserError("text_pair_col is given, but the model was not trained on pairs. Leave it out.", str(path))
-        # Without these, the model could not answer.
-        needed = earlier.model_dump(include={"numeric_cols", "categorical_cols"}) | {
-            "multi_label": manifest.multi_label,
-            "task": manifest.task,
-        }
-        settings = settings.model_copy(update=needed)
+            findings.warn(UNFINISHED, str(path))
+        settings = saved.settings_to_read(resolved.settings)
         source = find_split("train", settings, inputs, False, findings) if inputs.train_file else None
         source = source or find_named(str(inputs.folder), "FILE", [Path()])
-        if manifest.format_version > 1:
-            source = as_class_folders(source, settings.model_copy(update={"text_col": earlier.text_col}))
+        source = saved.source_to_read(source, settings, "text_col" in resolved.origins)
         changes = inherit(
             earlier, settings, {*resolved.origins, "group_col"}, source.parts[0], "test", TASKS[manifest.task].read_part
         )
         settings = settings.model_copy(update=changes)
         if manifest.text_pair_col and not settings.text_pair_col:
             settings = settings.model_copy(update={"text_pair_col": "text_pair"})
-        yield StoredModel(str(path), folder, manifest, settings, replace(inputs, train_file=source.name), source)
+        yield StoredModel(
+            str(path), saved.checkpoint, manifest, settings, replace(inputs, train_file=source.name), source
+        )
 
 
 def _require_place(out: Path) -> None:

@@ -11,8 +11,8 @@ from bertsmith.data.spelling import merge_spellings
 from bertsmith.errors import Findings
 from bertsmith.files import Inputs
 from bertsmith.models.config import default_length
-from bertsmith.models.folders import saved_settings
-from bertsmith.models.manifest import MANIFEST, Manifest
+from bertsmith.models.manifest import Manifest
+from bertsmith.models.saved import SavedModel
 from bertsmith.models.source import ModelSource
 from bertsmith.settings.resolve import Resolved
 from bertsmith.tasks import TASKS
@@ -59,10 +59,10 @@ def _spelled_as(earlier: Manifest, dataset: Dataset, findings: Findings) -> Data
 
 def _reading(resolved: Resolved, model: ModelSource, manifest: Manifest, inputs: Inputs) -> dict[str, object]:
     """Only a model that bertsmith trained says how it read its file and its texts."""
-    settings, folder = resolved.settings, Path(model.checkpoint)
-    if not (folder.name == "model_out" and (folder.parent / MANIFEST).is_file()):
+    settings, saved = resolved.settings, SavedModel.at(Path(model.checkpoint))
+    if not (saved and saved.is_ours):
         return {}
-    earlier, changes = saved_settings(folder, manifest), {}
+    earlier, changes = saved.training_settings(), {}
     if source := find_sources(settings, inputs, False, Findings()).get("train"):
         changes = inherit(earlier, settings, resolved.origins, source.parts[0], "train", TASKS[settings.task].read_part)
     usual = settings.model_copy(update={"max_seq_length": default_length(model.config)})

@@ -10,7 +10,7 @@ from bertsmith import stopping
 from bertsmith.aws import container
 from bertsmith.errors import merged, plural
 from bertsmith.files import scratch_folder
-from bertsmith.models.folders import UNFINISHED, open_model
+from bertsmith.models.saved import UNFINISHED, SavedModel
 from bertsmith.process import log_error
 from bertsmith.serving.cut_rows import CutRows
 from bertsmith.serving.engines import choose_engine, load_workers
@@ -20,16 +20,16 @@ from bertsmith.serving.options import read_options
 
 def predict(model: Path, file: str, out: Path | None, flags: Mapping[str, object]) -> int:
     """Standard output has only the predictions."""
-    with stopping.interrupting(), open_model(model) as (folder, manifest), _seekable(file) as name:
-        checked = check_file(name, manifest, {key: flags[key] for key in flags if key != "engine"}, out)
-        choice = choose_engine(folder, manifest, flags.get("engine", "auto"))
-        if not manifest.finished:
-            log_error(UNFINISHED)
+    with stopping.interrupting(), SavedModel.open(model) as saved, _seekable(file) as name:
+        checked = check_file(name, saved, {key: flags[key] for key in flags if key != "engine"}, out)
+        choice = choose_engine(saved, flags.get("engine", "auto"))
+        if not saved.manifest.finished:
+            log_error(f"Warning: {UNFINISHED}")
         for warning in merged(checked.findings.warnings):
             log_error(f"Warning: {warning}")
-        (predict_rows,) = load_workers(folder, manifest, choice)
+        (predict_rows,) = load_workers(saved, choice)
         log_error(f"Predicting on {choice}.")
-        counted = CutRows(predict_rows, manifest)
+        counted = CutRows(predict_rows, saved.manifest)
         rows = write_predictions(checked, counted)
     if cut := counted.warning():
         log_error(f"Warning: {cut}")

@@ -68,10 +68,12 @@ def transform(place: str, data: str, out: str | None, flags: Flags) -> int:
     with stopping.interrupting(), scratch_folder() as scratch, opened(place, options) as (clients, model):
         checked, written = None, target if isinstance(target, Path) else scratch / "out" / target.name
         if in_place:
-            lines = _in_place(clients, *in_place, model.manifest, scratch / "sample")
-        elif model.manifest and (local := _on_this_machine(clients, source, scratch / "data")):
-            checked = check_file(str(local), _with_ids(model.manifest), reading, written)
-            lines = _write_requests(checked, model.manifest, scratch, options.instance_count)
+            lines = _in_place(clients, *in_place, model.saved.manifest if model.saved else None, scratch / "sample")
+        elif model.saved and (local := _on_this_machine(clients, source, scratch / "data")):
+            checked = check_file(
+                str(local), replace(model.saved, manifest=_with_ids(model.saved.manifest)), reading, written
+            )
+            lines = _write_requests(checked, model.saved.manifest, scratch, options.instance_count)
         elif isinstance(source, Path) and not any(source.parent.glob(source.name or ".*")) and not source.exists():
             raise UserError("No such file or folder.", data)
         else:
@@ -79,7 +81,7 @@ def transform(place: str, data: str, out: str | None, flags: Flags) -> int:
         name = options.follow or new_name(Path(source.name).stem)
         if not options.follow:
             options = for_inference(clients, options, model, {}, DEFAULT_TRANSFORM_TYPE)
-        if clients and model.manifest:
+        if clients and model.saved:
             if isinstance(target, S3Path):
                 _require_reachable(clients, target, options.kms_key, by_us=not in_place)
             if in_place and not options.follow:
@@ -87,7 +89,7 @@ def transform(place: str, data: str, out: str | None, flags: Flags) -> int:
                     earlier_answers.require_none(clients.s3, in_place[1], lines.names)
             if not options.follow:
                 jobs.start(clients, options, name, model, lines)
-            _finish(clients, name, checked, model.manifest, target, scratch / "answers")
+            _finish(clients, name, checked, model.saved.manifest, target, scratch / "answers")
             return 0
         requests = jobs.build_requests(options, name, model, lines)
     print_requests(requests)

@@ -6,10 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from bertsmith.errors import UserError
-from bertsmith.models.manifest import Engine, Manifest
-from bertsmith.models.onnx_runtime import ONNX_FOLDER
+from bertsmith.models.layout import CHECKPOINT, ONNX_FOLDER
 
-PATTERNS = ("model_out/*", f"{ONNX_FOLDER}/*", "*.safetensors")
+PATTERNS = (f"{CHECKPOINT}/*", f"{ONNX_FOLDER}/*", "*.safetensors")
 
 
 def take_checksums(root: Path, patterns: Iterable[str] = PATTERNS) -> dict[str, str]:
@@ -17,7 +16,7 @@ def take_checksums(root: Path, patterns: Iterable[str] = PATTERNS) -> dict[str, 
     paths = sorted(
         path for pattern in patterns for path in root.glob(pattern) if path.is_file() and path.suffix != ".md"
     )
-    return dict(zip((path.relative_to(root).as_posix() for path in paths), _digests(paths), strict=True))
+    return dict(zip((path.relative_to(root).as_posix() for path in paths), digests(paths), strict=True))
 
 
 def verify_checksums(root: Path, checksums: Mapping[str, str]) -> None:
@@ -28,21 +27,13 @@ def verify_checksums(root: Path, checksums: Mapping[str, str]) -> None:
     }
     if missing := next((path for path in expected if not path.is_file()), None):
         raise UserError("This file of the model is missing. Copy the whole model folder again.", str(missing))
-    for (path, checksum), digest in zip(expected.items(), _digests(expected), strict=True):
+    for (path, checksum), digest in zip(expected.items(), digests(expected), strict=True):
         if digest != checksum:
             message = "This file is damaged or was changed after training: its checksum differs. Copy the model again."
             raise UserError(message, str(path))
 
 
-def model_version(checkpoint: Path, manifest: Manifest, engine: Engine) -> str:
-    """It changes with anything that changes an answer."""
-    weights = [] if manifest.checksums else sorted([*checkpoint.glob("*.safetensors"), *checkpoint.glob("*.bin")])
-    # Only what the file states, so that a later release's defaults do not count.
-    described = manifest.model_dump_json(exclude_unset=True) + "".join(_digests(weights)) + "int8" * (engine == "int8")
-    return hashlib.sha256(described.encode()).hexdigest()[:12]
-
-
-def _digests(paths: Iterable[Path]) -> list[str]:
+def digests(paths: Iterable[Path]) -> list[str]:
     def digest(path: Path) -> str:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()

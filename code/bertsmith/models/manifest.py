@@ -10,9 +10,9 @@ from bertsmith.data.featurizer import FeatureConfig
 from bertsmith.errors import UserError
 from bertsmith.files import read_json_object, write_json
 from bertsmith.migration import lift_manifest
+from bertsmith.models.layout import MANIFEST
 from bertsmith.settings.schema import Settings
 
-MANIFEST = "bertsmith.json"
 FORMAT_VERSION = Settings.format_version
 
 Engine = Literal["torch", "onnx", "int8"]

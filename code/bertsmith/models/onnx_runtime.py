@@ -14,9 +14,8 @@ from safetensors.numpy import load_file
 from bertsmith.data.store import Tokens, dense, pad
 from bertsmith.data.table import Indices, Matrix
 from bertsmith.files import COLUMN_WEIGHTS
+from bertsmith.models.layout import GRAPHS
 
-ONNX_FOLDER = "onnx"
-GRAPHS = {"onnx": "model.onnx", "int8": "model_int8.onnx"}  # by engine
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "special_tokens.json"
 PASS_TOKENS = 1024  # a larger pass is no quicker for each token
 PADDING_TOKENS = 24  # that take about as long as one more pass would

@@ -18,10 +18,10 @@ from bertsmith.models.folders import (
     has_tokenizer,
     lone_weights,
     pair_with_config,
-    require_undamaged,
     require_weights,
     unpack_if_archive,
 )
+from bertsmith.models.saved import require_undamaged
 from bertsmith.settings.schema import Settings
 
 MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"

@@ -9,7 +9,7 @@ from bertsmith import migration
 from bertsmith.data.rows import Fingerprints, Rows
 from bertsmith.data.table import Mask
 from bertsmith.errors import UserError, first_line
-from bertsmith.files import TRAINED_ROWS
+from bertsmith.models.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,8 @@ class TrainedRows:
     @classmethod
     def of_model(cls, checkpoint: Path) -> "TrainedRows":
         """Empty for a model that kept no record."""
-        path = checkpoint.absolute().parent / TRAINED_ROWS
-        return cls.load(path) if checkpoint.name == "model_out" and path.is_file() else cls()
+        layout = Layout.around(checkpoint)
+        return cls.load(layout.trained_rows) if layout.has(layout.trained_rows) else cls()
 
     @classmethod
     def load(cls, path: Path) -> "TrainedRows":
@@ -51,7 +51,8 @@ class TrainedRows:
 
 def lacks_record(checkpoint: Path) -> bool:
     """Whether it lies in a trained model's folder that has none, as fast-bert's do."""
-    return checkpoint.name == "model_out" and not checkpoint.with_name(TRAINED_ROWS).exists()
+    layout = Layout.around(checkpoint)
+    return layout.is_trained and not layout.trained_rows.exists()
 
 
 def _kinds(rows: Rows) -> list[Fingerprints]:

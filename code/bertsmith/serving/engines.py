@@ -8,14 +8,14 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import islice
-from pathlib import Path
 from typing import Literal, get_args
 
 from bertsmith.data.rows import Example
 from bertsmith.errors import UserError, first_line, names, quote
 from bertsmith.hardware import Machine, detect_machine, has_gpu_device
-from bertsmith.models.manifest import Engine, Manifest
-from bertsmith.models.onnx_runtime import GRAPHS, ONNX_FOLDER
+from bertsmith.models.layout import GRAPHS
+from bertsmith.models.manifest import Engine
+from bertsmith.models.saved import SavedModel
 from bertsmith.serving.inputs import Predict
 from bertsmith.tasks import TASKS
 from bertsmith.tasks.base import Pipeline, Prediction
@@ -36,7 +36,7 @@ class Choice:
         return f"{self.machine.gpu_name or 'the CPU'}, with the {self.engine} engine ({TITLES[self.engine]})"
 
 
-def choose_engine(folder: Path, manifest: Manifest, asked: object = "auto", device: str | None = None) -> Choice:
+def choose_engine(saved: SavedModel, asked: object = "auto", device: str | None = None) -> Choice:
     """A GPU means torch. A CPU means the engine that training chose, if its files are there."""
     if asked not in get_args(EngineName):
         raise UserError(f"engine is {quote(asked)}, but must be one of {names(get_args(EngineName))}.")
@@ -44,29 +44,29 @@ def choose_engine(folder: Path, manifest: Manifest, asked: object = "auto", devi
     if asked in GRAPHS:
         if wants_gpu:
             raise UserError(f"The {asked} engine runs only on a CPU, but device is {quote(device)}. Leave one out.")
-        if not _has_graph(folder, manifest, str(asked)):
+        if not saved.has_graph(str(asked)):
             fix = "Train it with --quantize true" if asked == "int8" else "Train it again to get one"
-            raise UserError(f"This model has no {asked} export. {fix}, or leave engine out.", str(folder.parent))
+            raise UserError(f"This model has no {asked} export. {fix}, or leave engine out.", str(saved.root))
         return Choice("int8" if asked == "int8" else "onnx", Machine(0))
     machine = detect_machine() if has_torch and device is None and _may_have_gpu() else Machine(0)
-    if asked == "auto" and not (machine.gpus or wants_gpu) and _has_graph(folder, manifest, manifest.engine):
-        return Choice(manifest.engine, machine)
+    if asked == "auto" and not (machine.gpus or wants_gpu) and saved.has_graph(saved.manifest.engine):
+        return Choice(saved.manifest.engine, machine)
     if not has_torch:
         cause = "engine is torch" if asked == "torch" else "This model has no ONNX export, so it needs torch"
         raise UserError(f"{cause}, which is not installed. Use the full image in place of the serving one.")
     return Choice("torch", machine, device)
 
 
-def load_workers(folder: Path, manifest: Manifest, choice: Choice, workers: int = 1) -> list[Predict]:
+def load_workers(saved: SavedModel, choice: Choice, workers: int = 1) -> list[Predict]:
     """What `predict`, `serve` and Predictor all call. Threads may share what it returns."""
-    spec = TASKS[manifest.task]
+    spec = TASKS[saved.manifest.task]
     if choice.engine != "torch":
         assert spec.load_onnx_pipeline
         try:
-            pipeline = spec.load_onnx_pipeline(_graph(folder, choice.engine), manifest, workers)
+            pipeline = spec.load_onnx_pipeline(saved.graph(choice.engine), saved.manifest, workers)
         except Exception as error:  # ONNX Runtime's errors share no base class
             message = f"Cannot load the {choice.engine} export ({first_line(error)}). Set engine to torch."
-            raise UserError(message, str(folder.parent)) from None
+            raise UserError(message, str(saved.root)) from None
         return [_in_blocks(pipeline, is_thread_safe=True)] * workers
 
     import torch
@@ -77,7 +77,10 @@ def load_workers(folder: Path, manifest: Manifest, choice: Choice, workers: int 
         torch.set_num_threads(max(1, torch.get_num_threads() // workers))
     gpus = choice.machine.gpus if workers > 1 else 0
     devices = [usable_device(f"cuda:{index % gpus}" if gpus else choice.device) for index in range(workers)]
-    return [_in_blocks(spec.load_pipeline(folder, manifest, device), is_thread_safe=False) for device in devices]
+    return [
+        _in_blocks(spec.load_pipeline(saved.checkpoint, saved.manifest, device), is_thread_safe=False)
+        for device in devices
+    ]
 
 
 def _in_blocks(pipeline: Pipeline, is_thread_safe: bool) -> Predict:
@@ -91,16 +94,6 @@ def _in_blocks(pipeline: Pipeline, is_thread_safe: bool) -> Predict:
             yield from predictions
 
     return predict
-
-
-def _graph(folder: Path, engine: str) -> Path:
-    return folder.parent / ONNX_FOLDER / GRAPHS[engine]
-
-
-def _has_graph(folder: Path, manifest: Manifest, engine: str) -> bool:
-    """Only one that this model's own job wrote, which an earlier release may have left behind when it retrained."""
-    is_listed = f"{ONNX_FOLDER}/{GRAPHS.get(engine)}" in manifest.checksums
-    return is_listed and _graph(folder, engine).is_file()
 
 
 def _may_have_gpu() -> bool:

@@ -17,12 +17,12 @@ from bertsmith.data.formats.base import Stream, normalize_name
 from bertsmith.data.formats.class_folders import FILE_COLUMN
 from bertsmith.data.formats.grid import could_be_header
 from bertsmith.data.rows import Example
-from bertsmith.data.sources import Part, Source, as_class_folders, find_named
+from bertsmith.data.sources import Part, Source, find_named
 from bertsmith.data.table import Table, describe_columns, fault_in_rows
 from bertsmith.errors import Fault, Findings, UserError, names, quote, refuse_unknown_options, suggestion
 from bertsmith.files import escape_formula, require_writable
-from bertsmith.migration import for_format
 from bertsmith.models.manifest import Manifest
+from bertsmith.models.saved import SavedModel
 from bertsmith.serving.inputs import Predict, PredictOptions, best_scores, read_input, read_predict_options
 from bertsmith.serving.misspellings import known_keys, lookalikes, optional_columns
 from bertsmith.settings.resolve import merge
@@ -65,21 +65,20 @@ class CheckedFile:
     findings: Findings
 
 
-def check_file(file: str | Source, manifest: Manifest, options: Mapping[str, object], out: Path | None) -> CheckedFile:
+def check_file(file: str | Source, saved: SavedModel, options: Mapping[str, object], out: Path | None) -> CheckedFile:
     """Reads it through once, so that a fault in the last row is found before any prediction is written."""
     refuse_unknown_options("predict", options, ("format", *PredictOptions.model_fields, *READING_KEYS))
+    manifest = saved.manifest
     findings, chosen = Findings(), _format(options.get("format"), out)
     own = read_predict_options(manifest, {key: options[key] for key in PredictOptions.model_fields if key in options})
     resolved = merge({"option": {key: options[key] for key in READING_KEYS if key in options}}, findings)
     findings.raise_errors()
-    if resolved.settings.text_pair_col and not manifest.text_pair_col:
-        raise UserError("text_pair_col is given, but the model was not trained on pairs. Leave it out.")
+    settings = saved.settings_to_read(resolved.settings)
     given = resolved.settings.model_dump(include=set(resolved.origins))
     source = find_named(file, "FILE", [Path()]) if isinstance(file, str) else file
     name = source.name
-    if not TASKS[manifest.task].is_corpus and manifest.format_version > 1:  # format 1 read each line of each file
-        settings = Settings.model_construct().model_copy(update={"text_col": manifest.text_col} | given)
-        source = as_class_folders(source, settings, flat=manifest.training_format.class_folders)
+    if not TASKS[manifest.task].is_corpus:
+        source = saved.source_to_read(source, settings, "text_col" in given)
         if source.parts[0].documents and not manifest.training_format.class_folders:
             findings.warn("Each file is read as one text. For a text on each line, give one folder at a time.", name)
     if out:
@@ -87,7 +86,7 @@ def check_file(file: str | Source, manifest: Manifest, options: Mapping[str, obj
     readings, id_col = [], None
     for part in source.parts:
         with findings.collecting():
-            table, reading = _read_through(list(_readings(part, manifest, given, own.keep)), findings)
+            table, reading = _read_through(list(_readings(part, manifest, settings, given, own.keep)), findings)
             if "id_col" in given and table.header and not table.has([given["id_col"]]):
                 raise _no_column([given["id_col"]], table, "Set id_col.")
             if absent := [column for column in own.keep if table.header and column not in table.cells]:
@@ -104,7 +103,9 @@ def check_file(file: str | Source, manifest: Manifest, options: Mapping[str, obj
     return CheckedFile(readings, id_col, chosen, own, out, findings)
 
 
-def _readings(part: Part, manifest: Manifest, given: dict[str, Any], keep: tuple[str, ...]) -> Iterator[Reading]:
+def _readings(
+    part: Part, manifest: Manifest, settings: Settings, given: dict[str, Any], keep: tuple[str, ...]
+) -> Iterator[Reading]:
     """The likeliest first: as the training file was read, and then by the usual names and by detection."""
     trained, is_lines = manifest.training_format, part.suffix == ".txt"
     stored = {key: value for key in ("header", "delimiter", "quoting") if (value := getattr(trained, key)) is not None}
@@ -112,10 +113,6 @@ def _readings(part: Part, manifest: Manifest, given: dict[str, Any], keep: tuple
     # A position would match some column of any file, so a column named text goes before it.
     texts = sorted(dict.fromkeys([manifest.text_col, ("text",)]), key=lambda columns: columns[0].isdecimal())
     pairs = dict.fromkeys([manifest.text_pair_col, manifest.text_pair_col and "text_pair"])
-    by_kind = {
-        kind: tuple(each.name for each in manifest.columns if each.kind == kind) for kind in ("numeric", "categorical")
-    }
-    others = {"numeric_cols": by_kind["numeric"], "categorical_cols": by_kind["categorical"]}
     choices = [
         {"text_col": text_col, "text_pair_col": pair_col} | (each if text_col == manifest.text_col else {})
         for text_col, pair_col, each in product(texts, pairs, formats)
@@ -130,10 +127,7 @@ def _readings(part: Part, manifest: Manifest, given: dict[str, Any], keep: tuple
         if values not in tried:
             tried.append(values)
             columns = {key: values[key] for key in ("text_col", "text_pair_col", "id_col")}
-            settings = for_format(
-                Settings.model_construct().model_copy(update=values | others), manifest.format_version
-            )
-            yield Reading(part, manifest.model_copy(update=columns), settings, keep)
+            yield Reading(part, manifest.model_copy(update=columns), settings.model_copy(update=values), keep)
 
 
 def records_of(table: Table) -> Iterator[dict[str, str]]:

@@ -13,7 +13,7 @@ from bertsmith.data.frames import FRAME, Frame, columns_of, is_frame, write_fram
 from bertsmith.data.sources import Part, Source
 from bertsmith.errors import merged, refuse_unknown_options
 from bertsmith.files import scratch_folder
-from bertsmith.models.folders import open_model
+from bertsmith.models.saved import SavedModel
 from bertsmith.serving.cut_rows import CutRows
 from bertsmith.serving.engines import EngineName, choose_engine, load_workers
 from bertsmith.serving.files import CheckedFile, check_file, each_prediction, header_of, write_predictions
@@ -47,9 +47,11 @@ class Predictor:
     """
 
     def __init__(self, model: str | os.PathLike[str], device: str | None = None, engine: EngineName = "auto") -> None:
-        with open_model(Path(model).expanduser()) as (folder, self._manifest):
-            self._choice = choose_engine(folder, self._manifest, engine, device)
-            (self._predict,) = load_workers(folder, self._manifest, self._choice)
+        with SavedModel.open(Path(model).expanduser()) as saved:
+            self._saved = saved
+            self._manifest = saved.manifest
+            self._choice = choose_engine(saved, engine, device)
+            (self._predict,) = load_workers(saved, self._choice)
 
     @property
     def engine(self) -> str:
@@ -99,7 +101,7 @@ class Predictor:
         rows = list[Cells]()
         with scratch_folder() as scratch:
             source = Source(FRAME, (Part(FRAME, write_frame(frame, scratch / FRAME)),))
-            checked = _warning_of(check_file(source, self._manifest, options, None), stacklevel=4)
+            checked = _warning_of(check_file(source, self._saved, options, None), stacklevel=4)
             each_prediction(checked, predict, rows.append)
         answers = pd.DataFrame(rows, frame.index if isinstance(frame, pd.DataFrame) else None, header_of(checked))
         for name, values in columns_of(frame, {checked.id_col, *checked.options.keep}.intersection(answers.columns)):
@@ -108,7 +110,7 @@ class Predictor:
 
     def predict_file(self, file: str | os.PathLike[str], out: str | os.PathLike[str], **options: object) -> int:
         """As `bertsmith predict`, whose flags are the options. Returns the number of rows."""
-        checked = _warning_of(check_file(os.fspath(file), self._manifest, options, Path(out)), stacklevel=3)
+        checked = _warning_of(check_file(os.fspath(file), self._saved, options, Path(out)), stacklevel=3)
         counted = CutRows(self._predict, self._manifest)
         rows = write_predictions(checked, counted)
         _warn_of_cuts(counted)

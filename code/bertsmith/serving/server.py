@@ -24,9 +24,8 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from bertsmith import stopping
 from bertsmith.data.rows import Example
 from bertsmith.errors import UserError, plural, quote
-from bertsmith.models.checksums import model_version
-from bertsmith.models.folders import UNFINISHED, open_model
 from bertsmith.models.manifest import Manifest
+from bertsmith.models.saved import UNFINISHED, SavedModel
 from bertsmith.process import log, log_metrics
 from bertsmith.serving import invocations
 from bertsmith.serving.batcher import Batcher
@@ -49,14 +48,15 @@ LONG_TRIAL_REPEATS = 128  # three windows of 512 tokens
 def serve(model: Path, options: ServerOptions) -> None:
     """The port is claimed first, to fail at once, but accepts only when the model is ready."""
     with _bound(options) as listener:
-        with stopping.interrupting(), open_model(model) as (folder, manifest):
+        with stopping.interrupting(), SavedModel.open(model) as saved:
+            manifest = saved.manifest
             if options.response_format == "huggingface" and not TASKS[manifest.task].has_scores:
                 raise UserError(
                     f"response_format huggingface is for classifiers, but this model's task is {manifest.task}."
                 )
-            choice = choose_engine(folder, manifest, options.engine)
-            version = model_version(folder, manifest, choice.engine)
-            batcher = _load(folder, manifest, choice, options)
+            choice = choose_engine(saved, options.engine)
+            version = saved.version(choice.engine)
+            batcher = _load(saved, choice, options)
         answer = invocations.Invocations(manifest, options, batcher, version, choice.engine)
         chunk_mb = cache(partial(_chunk_megabytes, batcher, manifest, options, bool(choice.machine.gpus)))
         config = uvicorn.Config(
@@ -147,15 +147,15 @@ def _bound(options: ServerOptions) -> socket.socket:
     return listener
 
 
-def _load(folder: Path, manifest: Manifest, choice: Choice, options: ServerOptions) -> Batcher:
+def _load(saved: SavedModel, choice: Choice, options: ServerOptions) -> Batcher:
     if unusable := choice.machine.unusable_gpu:
         log(f"Warning: A GPU IS PRESENT BUT UNUSED: {unusable}. The model runs on the CPU.")
-    if not manifest.finished:
-        log(UNFINISHED)
-    workers = load_workers(folder, manifest, choice, options.workers or choice.machine.gpus or 1)
+    if not saved.manifest.finished:
+        log(f"Warning: {UNFINISHED}")
+    workers = load_workers(saved, choice, options.workers or choice.machine.gpus or 1)
     list(workers[0]([Example(TRIAL_TEXT, max_new_tokens=1)]))  # damaged weights fail here, and not at every request
     on_gpu = bool(choice.machine.gpus)
-    rows = BATCH_ROWS[on_gpu] // (8 if TASKS[manifest.task].generates else 1)  # a row is many passes
+    rows = BATCH_ROWS[on_gpu] // (8 if TASKS[saved.manifest.task].generates else 1)  # a row is many passes
     log(f"Loaded {plural(len(workers), 'worker')} on {choice}.")
     return Batcher(workers, rows, BATCH_CHARACTERS[on_gpu])
 

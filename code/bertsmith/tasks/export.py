@@ -15,10 +15,10 @@ from bertsmith.data.table import Matrix
 from bertsmith.models import onnx_export
 from bertsmith.models.classifier import output_layer
 from bertsmith.models.config import ModelClass
+from bertsmith.models.layout import GRAPHS, ONNX_FOLDER, Layout
 from bertsmith.models.load import load_saved_tokenizer
 from bertsmith.models.manifest import Manifest
 from bertsmith.models.network import Network
-from bertsmith.models.onnx_runtime import GRAPHS, ONNX_FOLDER
 from bertsmith.models.source import StartingModel
 
 EXPORT_ROWS = 6  # on which the export is checked, on a CPU
@@ -56,7 +56,7 @@ def export_onnx(
     """
     folder = root / ONNX_FOLDER
     folder.mkdir()
-    tokenizer, start = load_saved_tokenizer(root / "model_out", manifest, model_class)
+    tokenizer, start = load_saved_tokenizer(Layout.of(root).checkpoint, manifest, model_class)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ValueError("its tokenizer is written in Python, and needs transformers")
     network, reference = load_reference(start, tokenizer)

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from bertsmith.errors import Findings, names
-from bertsmith.models.folders import describe_saved
 from bertsmith.models.manifest import Manifest
+from bertsmith.models.saved import SavedModel
 from bertsmith.models.source import ModelSource, StartingModel
 from bertsmith.models.trained_rows import lacks_record
 from bertsmith.settings.schema import Settings, TaskName
@@ -14,8 +14,8 @@ from bertsmith.settings.schema import Settings, TaskName
 def earlier_model(model: ModelSource | StartingModel, task: TaskName) -> Manifest | None:
     """The starting model's description, if it was trained for this task."""
     folder = model.checkpoint if isinstance(model, ModelSource) else model.folder
-    saved = describe_saved(folder) if model.has_weights and isinstance(folder, Path) else None
-    return saved if saved and saved.task == task else None
+    saved = SavedModel.at(folder) if model.has_weights and isinstance(folder, Path) else None
+    return saved.manifest if saved and saved.manifest.task == task else None
 
 
 def check_labels_stay(

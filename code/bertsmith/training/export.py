@@ -18,10 +18,10 @@ from bertsmith.files import METRICS, REPORT, TRAINED_ROWS, write_json
 from bertsmith.hardware import free_memory
 from bertsmith.job import Job
 from bertsmith.models.checksums import take_checksums
+from bertsmith.models.layout import GRAPHS, MANIFEST, ONNX_FOLDER, Layout
 from bertsmith.models.load import LoadedModel
 from bertsmith.models.lora import has_adapters, merged
-from bertsmith.models.manifest import MANIFEST, Manifest, write_manifest
-from bertsmith.models.onnx_runtime import GRAPHS, ONNX_FOLDER
+from bertsmith.models.manifest import Manifest, write_manifest
 from bertsmith.models.pooling import add_pooling_layer
 from bertsmith.models.source import is_path
 from bertsmith.models.trained_rows import TrainedRows
@@ -102,8 +102,8 @@ class Export:
         job, loaded = self._job, self._fitted.task.loaded
         # First, since by this file a folder that lacks the manifest is known not to be whole.
         config = {**self._public_report().settings, "model_type": loaded.model.config.model_type}
-        write_json(folder / "model_config.json", config)
-        _write_checkpoint(folder / "model_out", job, loaded)
+        write_json(Layout.of(folder).settings_file, config)
+        _write_checkpoint(Layout.of(folder).checkpoint, job, loaded)
         self.results.write_model_files(folder)
         if job.labels_metadata:
             shutil.copyfile(job.labels_metadata, folder / job.labels_metadata.name)
@@ -132,7 +132,7 @@ class Export:
         if not self.results.export_onnx or stopping.requested():
             return
         with self._optional("onnx"), staging_folder(model) as draft:
-            _require_memory(model / "model_out")
+            _require_memory(Layout.of(model).checkpoint)
             for entry in model.iterdir():
                 (draft / entry.name).symlink_to(entry)
             log("Exporting the model to ONNX.")

@@ -12,9 +12,9 @@ from bertsmith.data.rows import Example
 from bertsmith.data.table import Mask, Matrix
 from bertsmith.errors import plural
 from bertsmith.models import onnx_export
+from bertsmith.models.layout import GRAPHS, ONNX_FOLDER
 from bertsmith.models.manifest import Manifest
 from bertsmith.models.network import Network
-from bertsmith.models.onnx_runtime import GRAPHS, ONNX_FOLDER
 from bertsmith.models.source import StartingModel
 from bertsmith.tasks.base import Evaluation, Quantized
 from bertsmith.tasks.classification import MODEL_CLASS

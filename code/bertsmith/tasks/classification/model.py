@@ -31,12 +31,13 @@ from bertsmith.models.classifier import (
     rearrange_head,
 )
 from bertsmith.models.config import load_config
-from bertsmith.models.folders import are_names, describe_saved
+from bertsmith.models.foreign import are_names
 from bertsmith.models.load import LoadedModel, load_model, load_saved_tokenizer
 from bertsmith.models.manifest import Decisions, Manifest
 from bertsmith.models.packed.kernels import PackedOptions
 from bertsmith.models.parity import fastest_network
 from bertsmith.models.pooling import is_mean_pooled, set_pooling
+from bertsmith.models.saved import SavedModel
 from bertsmith.models.source import StartingModel
 from bertsmith.tasks.classification import MODEL_CLASS
 from bertsmith.tasks.classification.pipeline import ClassificationPipeline
@@ -52,9 +53,9 @@ class LoadedClassifier(LoadedModel):
 
 def load_classifier(start: StartingModel, label_set: LabelSet) -> LoadedClassifier:
     config, labels = load_config(start.folder, start.title, MODEL_CLASS), label_set.labels
-    saved = describe_saved(start.folder) if start.has_weights else None
-    of_other_task = saved is not None and saved.task != "classification"
-    earlier = saved.labels if saved and are_names(saved.labels) and not of_other_task else ()
+    saved = SavedModel.at(start.folder) if start.has_weights else None
+    of_other_task = saved is not None and saved.manifest.task != "classification"
+    earlier = saved.manifest.labels if saved and are_names(saved.manifest.labels) and not of_other_task else ()
     name_outputs(config, earlier if set(earlier) & set(labels) else labels)
     config.problem_type = f"{'multi' if label_set.multi_label else 'single'}_label_classification"
     loaded = load_model(start, MODEL_CLASS, config)

@@ -17,7 +17,7 @@ from bertsmith.distributed import Replica, to_device
 from bertsmith.errors import UserError, plural
 from bertsmith.models.classifier import name_outputs, rearrange_head
 from bertsmith.models.config import load_config
-from bertsmith.models.folders import saved_tags
+from bertsmith.models.foreign import saved_tags
 from bertsmith.models.load import LoadedModel, load_model, load_saved_tokenizer
 from bertsmith.models.manifest import Manifest
 from bertsmith.models.network import PACKED_FAMILIES, Network, run_batched

@@ -16,12 +16,12 @@ from bertsmith.distributed import Replica
 from bertsmith.errors import UserError
 from bertsmith.models.classifier import Classifier, by_row, compute_logits, load_columns, name_outputs, output_layer
 from bertsmith.models.config import load_config
-from bertsmith.models.folders import describe_saved
 from bertsmith.models.load import LoadedModel, load_model, load_saved_tokenizer
 from bertsmith.models.manifest import Manifest
 from bertsmith.models.packed.kernels import PackedOptions
 from bertsmith.models.parity import fastest_network
 from bertsmith.models.pooling import is_mean_pooled, set_pooling
+from bertsmith.models.saved import SavedModel
 from bertsmith.models.source import StartingModel
 from bertsmith.tasks.regression import MODEL_CLASS
 from bertsmith.tasks.regression.pipeline import RegressionPipeline
@@ -49,11 +49,11 @@ def load_regressor(start: StartingModel) -> tuple[LoadedModel, float | None]:
     set_pooling(loaded.model, mean := start.pooling == "mean" if start.pooling else was_mean)
     if not (was_regression and not loaded.untrained and mean == was_mean):
         return loaded, None
-    saved, head = describe_saved(start.folder), output_layer(loaded.model)
-    if not (saved and saved.value_offset and head):
+    saved, head = SavedModel.at(start.folder), output_layer(loaded.model)
+    if not (saved and saved.manifest.value_offset and head):
         return loaded, 0.0
-    head.bias.data -= torch.tensor(saved.value_offset, dtype=head.bias.dtype)
-    return loaded, saved.value_offset
+    head.bias.data -= torch.tensor(saved.manifest.value_offset, dtype=head.bias.dtype)
+    return loaded, saved.manifest.value_offset
 
 
 @torch.no_grad()
