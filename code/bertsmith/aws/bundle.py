@@ -61,7 +61,7 @@ def gather(settings: Settings, inputs: Inputs, in_place: Mapping[str, Listing], 
 
 
 def _sources(settings: Settings, inputs: Inputs) -> dict[str, Source]:
-    is_corpus = TASKS[settings.task].is_corpus
+    is_corpus = TASKS[settings.task].is_language_model
     found = find_sources(settings, inputs, is_corpus, Findings())
     sources = {f"{split}_file": source for split, source in found.items()}
     with suppress(UserError):

@@ -123,7 +123,7 @@ def settings_lines(resolved: Resolved) -> list[str]:
     """Given values first, each with its origin; then the defaults, which need no line each."""
     values = resolved.settings.model_dump(mode="json")
     spec = TASKS[resolved.settings.task]
-    idle = unused_settings(spec) + ["label_col"] * spec.is_corpus
+    idle = unused_settings(spec) + ["label_col"] * spec.is_language_model
     idle += ["max_windows"]  # the plan says how much of a text is read
     values = {key: value for key, value in values.items() if key not in idle or key in resolved.origins}
     shown = {key: json.dumps(value, ensure_ascii=False) for key, value in values.items() if value not in (None, [])}

@@ -30,7 +30,7 @@ from bertsmith.settings.resolve import Resolved, merge
 from bertsmith.settings.schema import EVALUATE_KEYS
 from bertsmith.staging import publishing
 from bertsmith.tasks import TASKS
-from bertsmith.tasks.base import StoredModel
+from bertsmith.tasks.base import EvaluatedModel
 from bertsmith.training.progress import metric_line
 
 LABEL_KEYS = ("label_col", "label_separator")
@@ -91,7 +91,7 @@ def evaluate(model: Path, data: Path | Inputs, out: Path | None, against: Path |
 
 
 @contextmanager
-def _opened(path: Path, resolved: Resolved, inputs: Inputs, findings: Findings) -> Iterator[StoredModel]:
+def _opened(path: Path, resolved: Resolved, inputs: Inputs, findings: Findings) -> Iterator[EvaluatedModel]:
     with SavedModel.open(path) as saved:
         manifest, earlier = saved.manifest, saved.training_settings()
         if not manifest.finished:
@@ -106,7 +106,7 @@ def _opened(path: Path, resolved: Resolved, inputs: Inputs, findings: Findings) 
         settings = settings.model_copy(update=changes)
         if manifest.text_pair_col and not settings.text_pair_col:
             settings = settings.model_copy(update={"text_pair_col": "text_pair"})
-        yield StoredModel(
+        yield EvaluatedModel(
             str(path), saved.checkpoint, manifest, settings, replace(inputs, train_file=source.name), source
         )
 

@@ -25,7 +25,7 @@ def read_inheriting(
 ) -> tuple[Resolved, Dataset | None]:
     """Reads the data, and returns it with the settings that it was read by."""
     settings, spec, earlier = resolved.settings, TASKS[resolved.settings.task], None
-    if model and settings.format_version > 1 and not (settings.model_candidates or spec.is_corpus):
+    if model and settings.format_version > 1 and not (settings.model_candidates or spec.is_language_model):
         with findings.collecting():
             earlier = earlier_model(model, settings.task)
     if not (model and earlier):

@@ -75,7 +75,7 @@ def check_inputs(resolved: Resolved, inputs: Inputs, scratch: Path, findings: Fi
         with findings.collecting():
             language = dataset.language() if dataset and settings.format_version > 1 else None
             model = find_default_model(settings, language, inputs, scratch, findings)
-            model = replace(model, may_lack_the_language=True) if spec.is_corpus else model
+            model = replace(model, may_lack_the_language=True) if spec.is_language_model else model
             settings = _with_model(settings, model.title)
     models = [model] if model else []
     for number, name in enumerate(settings.model_candidates[1:] if model else ()):
@@ -84,7 +84,7 @@ def check_inputs(resolved: Resolved, inputs: Inputs, scratch: Path, findings: Fi
     for each in models:
         with findings.collecting():
             _check_model(settings, each, findings)
-    return replace(resolved, settings=settings), Checked(dataset, model, spec.is_corpus, tuple(models[1:]))
+    return replace(resolved, settings=settings), Checked(dataset, model, spec.is_language_model, tuple(models[1:]))
 
 
 def _with_model(settings: Settings, name: str) -> Settings:
@@ -126,7 +126,7 @@ def prepare(
         )
     split_special_tokens = settings.format_version > 1
     if split_special_tokens:  # for those who load the model with transformers, where a prompt may need its [MASK]
-        tokenizer.split_special_tokens = tokenizer.init_kwargs["split_special_tokens"] = not spec.is_corpus
+        tokenizer.split_special_tokens = tokenizer.init_kwargs["split_special_tokens"] = not spec.is_language_model
     tokenizer.save_pretrained(scratch / "tokenizer")
 
     feature_config = FeatureConfig(

@@ -77,7 +77,7 @@ def check_file(file: str | Source, saved: SavedModel, options: Mapping[str, obje
     given = resolved.settings.model_dump(include=set(resolved.origins))
     source = find_named(file, "FILE", [Path()]) if isinstance(file, str) else file
     name = source.name
-    if not TASKS[manifest.task].is_corpus:
+    if not TASKS[manifest.task].is_language_model:
         source = saved.source_to_read(source, settings, "text_col" in given)
         if source.parts[0].documents and not manifest.training_format.class_folders:
             findings.warn("Each file is read as one text. For a text on each line, give one folder at a time.", name)

@@ -99,7 +99,7 @@ class RequestParser:
         self._manifest, self._batch, self._csv = manifest, options.batch, CsvReader(manifest, options)
         self._as_hugging_face = options.response_format == "huggingface"
         # A transform cannot be told to split a chunk, so there only the payload is limited.
-        scores = UNLABELLED_SCORES if TASKS[manifest.task].is_corpus else max(1, len(manifest.labels))
+        scores = UNLABELLED_SCORES if TASKS[manifest.task].is_language_model else max(1, len(manifest.labels))
         scale = max(1, options.payload_bytes / (REAL_TIME_MB * 2**20))
         self.max_rows = options.payload_bytes if options.batch else int(scale * min(MAX_ROWS, MAX_SCORES // scores))
         csv.field_size_limit(max(csv.field_size_limit(), options.payload_bytes))

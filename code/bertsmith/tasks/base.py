@@ -53,7 +53,7 @@ class TaskSpec:
     check_model: Callable[[Settings, ModelSource, Findings], None] = lambda settings, model, findings: None
 
     # Data. `read` returns None after an error that leaves nothing to summarize.
-    is_corpus: bool = False  # unlabelled text, for which a folder of .txt files will do
+    is_language_model: bool = False  # it trains on unlabelled text, for which a folder of .txt files will do
     read: Callable[[Settings, Inputs, Findings], Dataset | None]
     read_part: ReadPart = formats.read_part
 
@@ -61,7 +61,7 @@ class TaskSpec:
     load_task: Callable[[Job, Mapping[str, Store], Replica], Task]
     load_pipeline: Callable[[Path, Manifest, torch.device], Pipeline]
     # For `bertsmith evaluate`. The second model is one to compare with, and the folder is for scratch files.
-    evaluate: Callable[[StoredModel, StoredModel | None, Path, Findings], Results] | None = None
+    evaluate: Callable[[EvaluatedModel, EvaluatedModel | None, Path, Findings], Results] | None = None
     # Given an ONNX graph in the model's folder, and the number of workers that share the CPU. Threads may share it.
     load_onnx_pipeline: Callable[[Path, Manifest, int], Pipeline] | None = None
 
@@ -121,7 +121,7 @@ class Dataset(Protocol):
 
 
 @dataclass(frozen=True)
-class StoredModel:
+class EvaluatedModel:
     """A model to evaluate, with the rows to score it on and the settings to read them by."""
 
     title: str

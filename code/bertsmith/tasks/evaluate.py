@@ -14,7 +14,7 @@ from bertsmith.errors import Findings, plural
 from bertsmith.files import CHANGED_ROWS, PREDICTIONS, TEST_RESULT, VAL_PREDICTIONS, write_csv
 from bertsmith.job import Job, Metrics
 from bertsmith.report import Concern, Headline, ReportData, format_number, learning_curves, write_page
-from bertsmith.tasks.base import Cells, Evaluation, Results, StoredModel, Task
+from bertsmith.tasks.base import Cells, EvaluatedModel, Evaluation, Results, Task
 from bertsmith.tasks.comparing import CHANGED_HEADER, describe_lacks, log_findings, match_labels, match_rows, row_counts
 from bertsmith.tasks.contest import Contest, evaluate_sample
 from bertsmith.tasks.metrics import Interval, Metric
@@ -187,10 +187,10 @@ def contest_of(metric: Metric, sums: Matrix, earlier: Matrix) -> Contest:
 
 
 def evaluate_stored(
-    read: Callable[[StoredModel, Findings], Data],
-    score: Callable[[StoredModel, Data, Path], Scored],
-    model: StoredModel,
-    other: StoredModel | None,
+    read: Callable[[EvaluatedModel, Findings], Data],
+    score: Callable[[EvaluatedModel, Data, Path], Scored],
+    model: EvaluatedModel,
+    other: EvaluatedModel | None,
     scratch: Path,
     findings: Findings,
 ) -> Results:
@@ -219,7 +219,7 @@ def evaluate_stored(
 
 
 def _compare(
-    metric: Metric, own: SplitResult, other: SplitResult, model: StoredModel, rival: StoredModel
+    metric: Metric, own: SplitResult, other: SplitResult, model: EvaluatedModel, rival: EvaluatedModel
 ) -> tuple[Against, list[Cells]]:
     own_indices, other_indices = match_rows(own.store, other.store)
     labels, own_lacks, other_lacks = match_labels(model.manifest.labels, rival.manifest.labels)

@@ -26,7 +26,7 @@ from bertsmith.job import FOLDS
 from bertsmith.models.config import position_limit
 from bertsmith.models.source import ModelSource
 from bertsmith.settings.schema import Settings
-from bertsmith.tasks.base import StoredModel, Tokenized
+from bertsmith.tasks.base import EvaluatedModel, Tokenized
 from bertsmith.tasks.partition import Partition
 
 
@@ -53,7 +53,7 @@ def read_labelled(
     return {split: _without_empty_texts(table, settings, findings) for split, table in tables.items()}
 
 
-def read_to_score(model: StoredModel, findings: Findings, reader: ReadPart = read_part) -> Table:
+def read_to_score(model: EvaluatedModel, findings: Findings, reader: ReadPart = read_part) -> Table:
     """For `evaluate`, as a job reads its test file."""
     table = read_table(model.source, model.settings, findings, reader)
     findings.raise_errors()

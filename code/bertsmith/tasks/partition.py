@@ -15,7 +15,7 @@ from bertsmith.errors import Findings, plural
 from bertsmith.models.source import ModelSource
 from bertsmith.models.trained_rows import TrainedRows, lacks_record
 from bertsmith.settings.schema import Settings
-from bertsmith.tasks.base import StoredModel
+from bertsmith.tasks.base import EvaluatedModel
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def partition_rows(
     return partition
 
 
-def mark_repeats(model: StoredModel, rows: Rows, findings: Findings) -> Rows:
+def mark_repeats(model: EvaluatedModel, rows: Rows, findings: Findings) -> Rows:
     """For `evaluate`."""
     if lacks_record(model.folder):
         findings.warn(

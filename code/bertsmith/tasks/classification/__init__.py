@@ -15,7 +15,7 @@ from bertsmith.job import Job
 from bertsmith.models.config import ModelClass, model_types
 from bertsmith.models.manifest import Manifest
 from bertsmith.settings.schema import Settings
-from bertsmith.tasks.base import Dataset, Pipeline, Results, StoredModel, Task, TaskSpec, check_folds
+from bertsmith.tasks.base import Dataset, EvaluatedModel, Pipeline, Results, Task, TaskSpec, check_folds
 from bertsmith.tasks.classification import postprocessing
 from bertsmith.tasks.retraining import check_starting_model
 
@@ -57,7 +57,7 @@ def _load_onnx_pipeline(graph: Path, manifest: Manifest, workers: int) -> Pipeli
     return load_onnx_pipeline(graph, manifest, workers)
 
 
-def _evaluate(model: StoredModel, other: StoredModel | None, scratch: Path, findings: Findings) -> Results:
+def _evaluate(model: EvaluatedModel, other: EvaluatedModel | None, scratch: Path, findings: Findings) -> Results:
     from bertsmith.tasks.classification.stored import evaluate_stored
 
     return evaluate_stored(model, other, scratch, findings)

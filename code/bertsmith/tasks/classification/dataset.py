@@ -17,7 +17,7 @@ from bertsmith.files import Inputs
 from bertsmith.models.manifest import Manifest
 from bertsmith.models.source import ModelSource
 from bertsmith.settings.schema import Settings
-from bertsmith.tasks.base import StoredModel, Tokenized
+from bertsmith.tasks.base import EvaluatedModel, Tokenized
 from bertsmith.tasks.classification.label_checks import check_measured
 from bertsmith.tasks.classification.label_reading import read_labels, read_labels_to_score
 from bertsmith.tasks.classification.label_set import (
@@ -114,7 +114,7 @@ def read_dataset(settings: Settings, inputs: Inputs, findings: Findings) -> Labe
     return None
 
 
-def read_for_evaluation(model: StoredModel, findings: Findings) -> tuple[LabelSet, Rows]:
+def read_for_evaluation(model: EvaluatedModel, findings: Findings) -> tuple[LabelSet, Rows]:
     """As a job reads its test file, but with the model's labels."""
     settings, manifest = model.settings, model.manifest
     table = read_to_score(model, findings)

@@ -12,7 +12,7 @@ from bertsmith.data.table import Table
 from bertsmith.errors import Findings, UserError, names, quote
 from bertsmith.files import Inputs
 from bertsmith.settings.schema import Settings
-from bertsmith.tasks.base import StoredModel
+from bertsmith.tasks.base import EvaluatedModel
 from bertsmith.tasks.classification.label_checks import check_empty_sets, check_joined, check_task
 from bertsmith.tasks.classification.label_placeholders import without_placeholders
 from bertsmith.tasks.classification.label_set import (
@@ -76,7 +76,7 @@ def _label_file(settings: Settings, inputs: Inputs, cells: set[str], findings: F
     return None
 
 
-def read_labels_to_score(table: Table, model: StoredModel, findings: Findings) -> ParsedLabels:
+def read_labels_to_score(table: Table, model: EvaluatedModel, findings: Findings) -> ParsedLabels:
     """As a job reads its test file, but with the model's labels."""
     settings, manifest = model.settings, model.manifest
     cells = set(map(clean_label, table.cells[settings.label_col[0]].unique().to_pylist()))

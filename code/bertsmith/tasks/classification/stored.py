@@ -13,7 +13,7 @@ from bertsmith.data.table import Indices, Mask
 from bertsmith.distributed import usable_device
 from bertsmith.errors import Findings, UserError, not_finite, plural
 from bertsmith.files import CHANGED_ROWS, PREDICTIONS, write_csv
-from bertsmith.tasks.base import Cells, Evaluation, Results, StoredModel
+from bertsmith.tasks.base import Cells, EvaluatedModel, Evaluation, Results
 from bertsmith.tasks.classification.dataset import read_for_evaluation
 from bertsmith.tasks.classification.evaluate import (
     ClassifierMetrics,
@@ -30,7 +30,7 @@ from bertsmith.tasks.classification.report import write_predictions, write_repor
 from bertsmith.tasks.comparing import CHANGED_HEADER, log_findings, match_labels, match_rows, row_counts
 
 
-def evaluate_stored(model: StoredModel, other: StoredModel | None, scratch: Path, findings: Findings) -> Results:
+def evaluate_stored(model: EvaluatedModel, other: EvaluatedModel | None, scratch: Path, findings: Findings) -> Results:
     """The file is checked for both models before either is loaded."""
     if other and other.manifest.multi_label != model.manifest.multi_label:
         raise UserError("One model is single-label and the other multi-label, so their scores cannot be compared.")
@@ -74,7 +74,7 @@ def _answers_too_many_unknown(least: float | None, result: SplitResult) -> str |
 
 
 def _score(
-    model: StoredModel, label_set: LabelSet, rows: Rows, path: Path
+    model: EvaluatedModel, label_set: LabelSet, rows: Rows, path: Path
 ) -> tuple[ClassifierMetrics, ClassificationPipeline]:
     pipeline = load_torch_pipeline(model.folder, model.manifest, usable_device(None))
     write_store(path, rows, pipeline.featurize)

@@ -19,7 +19,7 @@ from bertsmith.models.config import ModelClass, model_types
 from bertsmith.models.manifest import Manifest
 from bertsmith.settings.resolve import Resolved
 from bertsmith.settings.schema import MAX_WINDOWS, Settings
-from bertsmith.tasks.base import Dataset, Pipeline, Prediction, Results, StoredModel, Task, TaskSpec, check_folds
+from bertsmith.tasks.base import Dataset, EvaluatedModel, Pipeline, Prediction, Results, Task, TaskSpec, check_folds
 from bertsmith.tasks.ner.columns import read_part
 from bertsmith.tasks.ner.pipeline import load_onnx_pipeline
 from bertsmith.tasks.retraining import check_starting_model
@@ -102,7 +102,7 @@ def _load_pipeline(folder: Path, manifest: Manifest, device: Any) -> Pipeline:
     return load_torch_pipeline(folder, manifest, device)
 
 
-def _evaluate(model: StoredModel, other: StoredModel | None, scratch: Path, findings: Findings) -> Results:
+def _evaluate(model: EvaluatedModel, other: EvaluatedModel | None, scratch: Path, findings: Findings) -> Results:
     from bertsmith.tasks.evaluate import evaluate_stored
     from bertsmith.tasks.ner.dataset import read_for_evaluation
     from bertsmith.tasks.ner.evaluate import score_stored

@@ -24,7 +24,7 @@ from bertsmith.errors import Findings, UserError, listing, names, quote, suggest
 from bertsmith.files import Inputs
 from bertsmith.models.source import ModelSource
 from bertsmith.settings.schema import DEFAULT_EPOCHS, Settings
-from bertsmith.tasks.base import StoredModel, Tokenized
+from bertsmith.tasks.base import EvaluatedModel, Tokenized
 from bertsmith.tasks.labelled import (
     RowLabels,
     make_rows,
@@ -136,7 +136,7 @@ def read_dataset(settings: Settings, inputs: Inputs, findings: Findings) -> Enti
     return EntityDataset(label_set, splits, tables["train"].format, listed_types)
 
 
-def read_for_evaluation(model: StoredModel, findings: Findings) -> tuple[LabelSet, Rows]:
+def read_for_evaluation(model: EvaluatedModel, findings: Findings) -> tuple[LabelSet, Rows]:
     table, labels = read_to_score(model, findings, read_part), model.manifest.labels
     entities = _entities(
         table, model.settings, partial(_read_tag_names, model.settings, model.inputs, findings), findings

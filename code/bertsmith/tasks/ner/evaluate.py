@@ -17,7 +17,7 @@ from bertsmith.data.table import Indices, Matrix
 from bertsmith.distributed import usable_device
 from bertsmith.errors import names
 from bertsmith.job import Metrics
-from bertsmith.tasks.base import Cells, Evaluation, StoredModel
+from bertsmith.tasks.base import Cells, EvaluatedModel, Evaluation
 from bertsmith.tasks.evaluate import Scored, SplitResult, baseline_answers, main_metric
 from bertsmith.tasks.metrics import Metric
 from bertsmith.tasks.ner.dataset import entities_of
@@ -175,7 +175,7 @@ def score_splits(
     return Scored(F1, splits, main, TEMPLATES, paragraph, {"mistakes": mistakes}, summary)
 
 
-def score_stored(model: StoredModel, data: tuple[LabelSet, Rows], path: Path) -> Scored:
+def score_stored(model: EvaluatedModel, data: tuple[LabelSet, Rows], path: Path) -> Scored:
     (label_set, rows), pipeline = data, load_torch_pipeline(model.folder, model.manifest, usable_device(None))
     write_store(path, rows, pipeline.featurize)
     store = Store(path)

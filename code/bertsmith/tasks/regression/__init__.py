@@ -14,7 +14,7 @@ from bertsmith.job import Job
 from bertsmith.models.config import ModelClass, model_types
 from bertsmith.models.manifest import Manifest
 from bertsmith.settings.schema import Settings
-from bertsmith.tasks.base import Dataset, Pipeline, Results, StoredModel, Task, TaskSpec, check_folds
+from bertsmith.tasks.base import Dataset, EvaluatedModel, Pipeline, Results, Task, TaskSpec, check_folds
 from bertsmith.tasks.regression import pipeline
 from bertsmith.tasks.retraining import check_starting_model
 
@@ -53,7 +53,7 @@ def _load_pipeline(folder: Path, manifest: Manifest, device: Any) -> Pipeline:
     return load_torch_pipeline(folder, manifest, device)
 
 
-def _evaluate(model: StoredModel, other: StoredModel | None, scratch: Path, findings: Findings) -> Results:
+def _evaluate(model: EvaluatedModel, other: EvaluatedModel | None, scratch: Path, findings: Findings) -> Results:
     from bertsmith.tasks.evaluate import evaluate_stored
     from bertsmith.tasks.regression.dataset import read_for_evaluation
     from bertsmith.tasks.regression.evaluate import score_stored

@@ -13,7 +13,7 @@ from bertsmith.errors import Findings, names
 from bertsmith.files import Inputs
 from bertsmith.models.source import ModelSource
 from bertsmith.settings.schema import Settings
-from bertsmith.tasks.base import StoredModel, Tokenized
+from bertsmith.tasks.base import EvaluatedModel, Tokenized
 from bertsmith.tasks.labelled import (
     read_labelled,
     read_to_score,
@@ -75,7 +75,7 @@ def read_dataset(settings: Settings, inputs: Inputs, findings: Findings) -> Regr
     return RegressionDataset(splits, tables["train"].format)
 
 
-def read_for_evaluation(model: StoredModel, findings: Findings) -> Rows:
+def read_for_evaluation(model: EvaluatedModel, findings: Findings) -> Rows:
     rows = read_values({"test": read_to_score(model, findings)}, model.settings, findings)["test"]
     require_labelled(rows, findings)
     return mark_repeats(model, rows, findings)

@@ -17,7 +17,7 @@ from bertsmith.distributed import usable_device
 from bertsmith.errors import quote
 from bertsmith.job import Metrics
 from bertsmith.report import format_number, scatter_chart
-from bertsmith.tasks.base import Cells, Evaluation, StoredModel
+from bertsmith.tasks.base import Cells, EvaluatedModel, Evaluation
 from bertsmith.tasks.evaluate import Scored, SplitResult, baseline_answers, main_metric
 from bertsmith.tasks.metrics import Metric
 from bertsmith.tasks.regression.model import load_torch_pipeline
@@ -139,7 +139,7 @@ def _baselines(train: Store | None, with_tfidf: bool, result: SplitResult) -> di
     return results
 
 
-def score_stored(model: StoredModel, rows: Rows, path: Path) -> Scored:
+def score_stored(model: EvaluatedModel, rows: Rows, path: Path) -> Scored:
     pipeline = load_torch_pipeline(model.folder, model.manifest, usable_device(None))
     write_store(path, rows, pipeline.featurize)
     store, manifest = Store(path), model.manifest
