@@ -153,6 +153,71 @@ def test_the_compiled_pass_is_used(data, tmp_path, out, family, simulated):
     assert "The compiled forward pass agrees" in result.stdout and "uncompiled" not in result.stdout
 
 
+def capture_layouts(limit):
+    from bertsmith.models.packed import graphs
+
+    def counted(*arguments):
+        print("replayed=1;", flush=True)
+        return replay(*arguments)
+
+    replay = graphs._Replay.forward
+    graphs._Replay.forward = staticmethod(counted)
+    graphs.MAX_LAYOUTS = limit
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("bert", {"grad_accumulation_steps": 2, "precision": "fp32"}),
+        ("modernbert", {"pooling": "mean", "precision": "fp32"}),
+        ("roberta", {"task": "ner", "lora_rank": 4, "precision": "fp32"}),
+        ("distilbert", {"task": "regression"}),
+    ],
+    ids=str,
+)
+def test_replayed_passes_give_the_updates_of_eager_ones_with_dropout_on(tmp_path, family, settings):
+    write = {"ner": write_entities, "regression": write_numbers}.get(settings.get("task"))
+    path = write(tmp_path / f"rows.{'jsonl' if write is write_entities else 'csv'}", 48) if write else None
+    path = path or write_messages(tmp_path / "rows.csv", messages(48))
+    job = {"model_name": save_model(tmp_path / "start", family), "head_init": "random", "train_size": 1} | settings
+    job |= {"optimizer_type": "sgd", "lr": 0.05, "global_batch_size": 8, "dropout": 0.2}
+    replayed = train(path, out=tmp_path / "replayed", epochs=6, before=partial(capture_layouts, 128), **job).ok()
+    eager = train(path, out=tmp_path / "eager", epochs=6, before=partial(capture_layouts, 0), **job).ok()
+    train(path, out=tmp_path / "begun", max_steps=1, **job | {"lr": 1e-9}).ok()
+    assert len(replayed.values("replayed")) > 10 and not eager.values("replayed")
+    weights = [weights_of(tmp_path / name / "model/model_out") for name in ("begun", "eager", "replayed")]
+    assert update_error(*weights) < (1e-3 if "precision" in settings else 0.05)
+
+
+def wait_in_the_packed_pass():
+    from bertsmith.models.packed import bert
+
+    embed = bert._embed
+    bert._embed = lambda embeddings, pack: embed(embeddings, pack) + 0 * pack.lengths.sum().item()
+
+
+def test_a_pass_that_cannot_be_captured_trains_eagerly(data, out, bert, simulated):
+    if simulated:
+        pytest.skip("there a wait ends the process")
+    result = run("train", data, out=out, model_name=bert, processes=1, before=wait_in_the_packed_pass).ok()
+    assert "The replayed forward pass is not used" in result.stdout
+
+
+def exhaust_memory_in_a_capture():
+    from bertsmith.models.packed import graphs
+
+    # The first capture is the start-up comparison's.
+    planting.on_call(graphs._Caller, "forward", 2, lambda: torch.empty(2**50, dtype=torch.uint8, device="cuda"))
+
+
+def test_graphs_are_given_up_first_when_memory_runs_out(data, tmp_path, bert):
+    job = {"model_name": bert, "optimizer_type": "sgd", "precision": "fp32", "global_batch_size": 8, "epochs": 4}
+    whole = train(data, out=tmp_path / "a", **job).ok()
+    short = train(data, out=tmp_path / "b", before=exhaust_memory_in_a_capture, **job).ok()
+    assert "Going on without CUDA graphs" in short.stdout and "Splitting batches" not in short.stdout
+    assert short.values("train_loss") == pytest.approx(whole.values("train_loss"), rel=1e-3)
+
+
 def forbid_waiting_in_updates():
     """The simulated GPUs always do."""
     from bertsmith.training.step import TrainStep

@@ -16,7 +16,7 @@ from bertsmith.data.table import Indices, Matrix
 from bertsmith.distributed import Replica, to_device
 from bertsmith.errors import UserError, first_line
 from bertsmith.files import COLUMN_WEIGHTS
-from bertsmith.models.network import PACKED_FAMILIES, Network, run_batched
+from bertsmith.models.network import Network, run_batched
 from bertsmith.models.packed.kernels import PackedOptions
 
 
@@ -31,10 +31,7 @@ class Classifier(Network):
 
     def forward(self, tokens: Tokens) -> Tensor:
         windows = tokens.each_window()
-        if self.packed:
-            logits = PACKED_FAMILIES[self.model.config.model_type].logits(self.model, self._pack(windows), self.packed)
-        else:
-            logits = self._padded(windows)
+        logits = self._packed(self._family.logits, windows) if self.packed else self._padded(windows)
         logits = logits.float()
         # Usually each row has one window, and to pool those would only add operations.
         if tokens.window_lengths is not None and len(logits) > len(tokens.token_ids):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from bertsmith.data.store import Tokens
 from bertsmith.distributed import to_device
-from bertsmith.models.network import PACKED_FAMILIES, Network
+from bertsmith.models.network import Network
 
 
 class LanguageModel(Network):
@@ -22,11 +22,10 @@ class LanguageModel(Network):
         lengths = np.array([len(ids) for ids in tokens.token_ids])
         starts = np.cumsum(lengths) - lengths if self.packed else np.arange(len(lengths)) * lengths.max()
         places = np.concatenate([start + each for start, each in zip(starts, target_positions, strict=True)])
-        chosen = to_device(places, self.model.device)
-        if self.packed:
-            family = PACKED_FAMILIES[self.model.config.model_type]
-            return family.token_logits(self.model, self._pack(tokens), chosen, self.packed).float()
+        if self.packed:  # each graph would keep logits for the whole vocabulary
+            return self._packed(self._family.token_logits, tokens, places, replay=False).float()
 
+        chosen = to_device(places, self.model.device)
         selections = []
 
         def select(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:

@@ -20,7 +20,7 @@ from bertsmith.models.config import load_config
 from bertsmith.models.foreign import saved_tags
 from bertsmith.models.load import LoadedModel, load_model, load_saved_tokenizer
 from bertsmith.models.manifest import Manifest
-from bertsmith.models.network import PACKED_FAMILIES, Network, run_batched
+from bertsmith.models.network import Network, run_batched
 from bertsmith.models.packed.kernels import PackedOptions
 from bertsmith.models.parity import fastest_network
 from bertsmith.models.source import StartingModel
@@ -45,14 +45,13 @@ class TokenClassifier(Network):
             part = Tokens(windows.token_ids[span], windows.segment_ids and windows.segment_ids[span])
             own = positions[(positions >= span.start * width) & (positions < span.stop * width)] - first * width
             on_device = torch.empty(0, device=self.model.device)  # shows checkpoint whose dropout state to keep
-            run = partial(self._logits, part, own)
+            run = partial(self._logits, part, own, replay=False)
             parts.append(checkpoint(lambda run, _: run(), run, on_device, use_reentrant=False))
         return torch.cat(parts)
 
-    def _logits(self, windows: Tokens, positions: Indices) -> Tensor:
+    def _logits(self, windows: Tokens, positions: Indices, replay: bool = True) -> Tensor:
         if self.packed:
-            family, chosen = PACKED_FAMILIES[self.model.config.model_type], to_device(positions, self.model.device)
-            return family.tag_logits(self.model, self._pack(windows), chosen, self.packed).float()
+            return self._packed(self._family.tag_logits, windows, positions, replay).float()
         lengths = np.array([len(ids) for ids in windows.token_ids])
         is_real = np.arange(lengths.max()) < lengths[:, None]
         places = np.flatnonzero(is_real[:, ::-1] if self.pads_left else is_real)[positions]
