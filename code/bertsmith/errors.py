@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 
 SHOWN = 5  # examples named in one message
 OUT_OF_MEMORY = (
@@ -23,6 +24,17 @@ DISK_FAULTS = {
     ),
     "File too large": "File too large for this system's limit. Raise `ulimit -f`, or use another disk.",
 }
+
+
+class ExitStatus(IntEnum):
+    """After a signal it is 128 and the signal's number, as in a shell."""
+
+    OK = 0
+    FAILURE = 1
+    USER_ERROR = 2
+    INTERRUPTED = 130
+    PIPE_CLOSED = 141
+    TERMINATED = 143
 
 
 @dataclass(frozen=True)
@@ -49,9 +61,9 @@ class Fault:
 class JobError(Exception):
     """Ends the job with a message and an exit status, and no traceback."""
 
-    def __init__(self, message: str, status: int = 1) -> None:
+    def __init__(self, message: str, status: int = ExitStatus.FAILURE) -> None:
         super().__init__(message)
-        self.status = status
+        self.status = int(status)
 
 
 class UserError(JobError):
@@ -61,7 +73,7 @@ class UserError(JobError):
         self, message: str, file: str | None = None, row: int | None = None, excerpt: str | None = None
     ) -> None:
         self.fault = Fault(message, file, row, excerpt)
-        super().__init__(f"Error: {self.fault}", status=2)
+        super().__init__(f"Error: {self.fault}", ExitStatus.USER_ERROR)
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -93,7 +105,7 @@ def as_job_error(error: Exception) -> JobError:
         return JobError(f"Error: Out of memory. Choose a smaller model or a larger instance. ({first_line(error)})")
     if (isinstance(error, OSError) and error.errno) or any(sign in str(error) for sign in DISK_FAULTS):
         place = getattr(error, "filename", None)
-        return JobError(f"Error: {f'{place}: ' if place else ''}{disk_fault(error)}")
+        return JobError(f"Error: {Fault(disk_fault(error), str(place) if place else None)}")
     trace = "".join(traceback.format_exception(error))
     return JobError(f"Error: {type(error).__name__}: {first_line(error)}\n\n{trace}")
 
@@ -113,9 +125,8 @@ class Findings:
     def error_of_all_rows(self, message: str, file: str | None = None) -> None:
         """One that the rows outside a sample may put right, as in a file that is sorted by label."""
         if self.is_sample:
-            self.warn(
-                f"In the sample{f' of {file}' if file else ''}: {message} The job will fail if that holds for all."
-            )
+            sample = f"the sample of {file}" if file else "the sample"
+            self.warn(f"In {sample}: {message} The job will fail if that holds for all.")
         else:
             self.error(message, file)
 
@@ -149,8 +160,11 @@ def merged(faults: Iterable[Fault]) -> list[Fault]:
     alike: dict[tuple[str, int | None], list[Fault]] = {}
     for fault in dict.fromkeys(faults):
         alike.setdefault((fault.message, fault.row), []).append(fault)
-    files = {key: [fault.file for fault in group if fault.file] for key, group in alike.items()}
-    return [replace(group[0], file=listing(files[key], 3) or None) for key, group in alike.items()]
+    result = []
+    for group in alike.values():
+        files = [fault.file for fault in group if fault.file]
+        result.append(replace(group[0], file=listing(files, 3) or None))
+    return result
 
 
 def quote(value: object, limit: int = 60) -> str:

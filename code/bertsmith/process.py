@@ -7,11 +7,40 @@ import logging
 import os
 import re
 import sys
+import time
 import warnings
+from contextlib import suppress
 from typing import TextIO
 
-PROGRESS_VARIABLE = "BERTSMITH_PROGRESS_SECONDS"  # for a parent that draws a bar from the log's lines
+from bertsmith import variables
+
 _METRIC_SIGN = re.compile(r"(?<=\w)=(?=[0-9.eE+-]+;)")  # as in val_loss=0.1;
+
+
+class Console:
+    """Lines, and below them perhaps a bar. That is drawn over itself, which works in a terminal and in any notebook."""
+
+    def __init__(self) -> None:
+        self.written_at = time.monotonic()  # the last line
+        self._bar = ""
+
+    def write(self, line: str, stream: TextIO) -> None:
+        self.written_at = time.monotonic()
+        bar = self._bar
+        self.draw("")
+        print(line, file=stream, flush=True)
+        self.draw(bar)
+
+    def draw(self, bar: str) -> None:
+        """An empty one erases it."""
+        erase = f"\r{' ' * len(self._bar)}\r" if len(bar) < len(self._bar) else ""
+        if erase or bar:
+            with suppress(OSError):
+                print(erase + (f"\r{bar}" if bar else ""), end="", flush=True)
+        self._bar = bar
+
+
+console = Console()
 
 
 def prepare_process() -> None:
@@ -23,8 +52,7 @@ def prepare_process() -> None:
 
 
 def _silence_libraries() -> None:
-    """BERTSMITH_DEBUG=1 lets them speak."""
-    if os.environ.get("BERTSMITH_DEBUG"):
+    if variables.DEBUG.read():
         return
     for name, value in {
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -56,6 +84,6 @@ def log_error(line: str) -> None:
 def _write(line: str, stream: TextIO) -> None:
     """Ctrl-C ends a `tee` before it ends us, and a lost log must not cost the model."""
     try:
-        print(line, file=stream, flush=True)
+        console.write(line, stream)
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

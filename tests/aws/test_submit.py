@@ -278,6 +278,14 @@ def test_following_outlasts_throttling_and_reads_every_page_once(submit, aws):
     assert result.status == 1 and "train.csv, row 17" in result.stderr and "still trying" in result.stdout
 
 
+@pytest.mark.parametrize(("status", "resumes"), [(143, True), (2, False)])
+def test_a_failed_job_is_offered_for_resuming_only_if_a_signal_ended_it(submit, aws, status, resumes):
+    reason = f"AlgorithmError: Some words of the job's own.\n, exit code: {status}"
+    describing(aws, {"TrainingJobStatus": "Failed", "FailureReason": reason})
+    result = submit()
+    assert result.status == 1 and ("--resume" in result.stderr) == resumes
+
+
 def test_a_job_that_ran_out_of_time_gives_its_model_and_can_be_resumed(submit, aws, trained, tmp_path, out):
     aws.answers["DescribeLogStreams"] = lambda _: refusal("AccessDeniedException")
     checkpoints = {"CheckpointConfig": {"S3Uri": "s3://tickets/first/checkpoints/"}}

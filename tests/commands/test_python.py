@@ -225,6 +225,14 @@ def test_in_a_kernel_two_replicas_are_interrupted_and_resume(tmp_path, bert):
     assert (tmp_path / "out" / WEIGHTS).read_bytes() == (tmp_path / "unbroken" / WEIGHTS).read_bytes()
 
 
+def test_a_notebook_gets_a_bar_and_none_of_the_events_behind_it(data, out, bert, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "ipykernel", sys)
+    bertsmith.train(data, out, model_name=bert, epochs=1)
+    printed = capsys.readouterr().out
+    assert "\rTraining: " in printed and " \repoch=1;" in printed
+    assert "\x1e" not in printed and printed.endswith("\n")
+
+
 @pytest.mark.slow
 def test_a_job_saves_and_stops_when_its_caller_is_killed(tmp_path, data, out, bert):
     code = f"import bertsmith; bertsmith.train('{data}', out='{out}', model_name='{bert}', epochs=10_000)"

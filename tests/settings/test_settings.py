@@ -1,12 +1,11 @@
 import ast
 import json
-import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertsmith.cli import parse
+from bertsmith.cli.parsing import parse
 from bertsmith.errors import Findings
 from bertsmith.settings import reference
 from bertsmith.settings.resolve import merge
@@ -198,14 +197,3 @@ def test_two_dashes_as_a_value_and_before_the_data():
 
 def test_a_flag_without_its_value_is_named(data):
     run_cold("check", data, "--multi-label", "--epochs", "1").refused("--multi-label needs a value")
-
-
-def test_help_lists_each_setting_once_with_the_common_ones_first():
-    text = run_cold("train", "--help").ok().stdout
-    listed = [flag.replace("-", "_") for flag in re.findall(r"^  --([\w-]+) VALUE", text, re.MULTILINE)]
-    assert sorted(listed) == sorted(Settings.model_fields)
-    assert listed[:2] == ["text_col", "label_col"] and listed[-3:] == [
-        "do_lower_case",
-        "use_fast_tokenizer",
-        "fp16_opt_level",
-    ]

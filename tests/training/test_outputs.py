@@ -155,8 +155,9 @@ def test_a_terminal_gets_a_bar_and_a_log_gets_plain_lines(data, out, bert):
         shown = subprocess.run(["cat"], stdin=controller, capture_output=True).stdout.decode()
     os.close(controller)
     assert process.returncode == 0
-    assert "\x1b[" in shown and "\u2501" in shown and "val_accuracy=" in shown
+    assert re.search(r"\rTraining: +\d+%\|", shown)
+    assert re.search(r"\r +\repoch=1;.* val_accuracy=", shown)  # the bar makes way for each line
 
     result = run("train", data, out=out, model_name=bert, epochs=1).ok()
     assert result.stderr == ""
-    assert not re.search("[\x1b\r\u2501]", result.stdout)
+    assert not re.search("[\x1b\x1e\r]|%\\|", result.stdout)

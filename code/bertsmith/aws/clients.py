@@ -15,7 +15,7 @@ from botocore.waiter import WaiterModel, create_waiter_with_client
 
 from bertsmith import stopping
 from bertsmith.aws.options import AwsOptions
-from bertsmith.errors import JobError, UserError, as_job_error
+from bertsmith.errors import ExitStatus, JobError, UserError, as_job_error
 from bertsmith.process import log
 
 # The retries back off, for throttling too. An endpoint has 60 seconds to answer.
@@ -24,7 +24,8 @@ POLL_SECONDS = 5
 MAX_FAILURES = 60  # in a row; a laptop may be off the network for a while
 MAX_SECONDS = 28 * 24 * 3600  # that a job may run
 ENDINGS = ("Completed", "Failed", "Stopped")  # of a training job or a transform job
-HIDDEN, MIN_SECRET = "***", 8  # a shorter value, such as 1 or true, would be found all over a log
+HIDDEN = "***"
+MIN_SECRET = 8  # characters; a shorter value, such as 1 or true, would be found all over a log
 THROTTLED = {
     *("Throttling", "ThrottlingException", "TooManyRequestsException", "RequestLimitExceeded", "SlowDown"),
     "ModelNotReadyException",  # a serverless endpoint's first request
@@ -39,6 +40,15 @@ NO_CREDENTIALS = (
     *(exceptions.NoCredentialsError, exceptions.PartialCredentialsError, exceptions.ProfileNotFound),
     *(exceptions.CredentialRetrievalError, exceptions.TokenRetrievalError, exceptions.SSOError),
 )
+FIXES = {  # by the error's code
+    **dict.fromkeys(
+        DENIED, "Access is denied. The SubmitPolicy of container/pipeline.yaml grants all that bertsmith needs."
+    ),
+    "ResourceLimitExceeded": (
+        "That is over a quota (spot has its own). Ask for more in Service Quotas, or change --instance-type."
+    ),
+    "NoSuchBucket": "Check --bucket and any s3:// path, or create the bucket in the job's region.",
+}
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _secrets: set[str] = set()
 
@@ -192,16 +202,14 @@ def undoing(undo: Callable[[], str], otherwise: str, after: type[BaseException] 
         raise JobError(f"{failure}\n{outcome}", failure.status) from None
 
 
-def _advice(error: Exception) -> tuple[str, int]:
+def _advice(error: Exception) -> tuple[str, ExitStatus]:
     code = code_of(error)
     if isinstance(error, NO_CREDENTIALS) or code in SIGNED_OUT:
-        return f"There are no valid AWS credentials. {SIGN_IN}", 2
-    if code in DENIED:
-        return "Access is denied. The SubmitPolicy of container/pipeline.yaml grants all that bertsmith needs.", 2
-    if code == "ResourceLimitExceeded":
-        return "That is over a quota (spot has its own). Ask for more in Service Quotas, or change --instance-type.", 2
-    if code == "NoSuchBucket":
-        return "Check --bucket and any s3:// path, or create the bucket in the job's region.", 2
+        return f"There are no valid AWS credentials. {SIGN_IN}", ExitStatus.USER_ERROR
+    if code in FIXES:
+        return FIXES[code], ExitStatus.USER_ERROR
+    if code in THROTTLED:
+        return "AWS is throttling the requests. Try again later.", ExitStatus.FAILURE
     if is_transient(error):
-        return "AWS is throttling the requests. Try again later." if code in THROTTLED else "Try again later.", 1
-    return "", 2 if code.startswith("Validation") else 1
+        return "Try again later.", ExitStatus.FAILURE
+    return "", ExitStatus.USER_ERROR if code.startswith("Validation") else ExitStatus.FAILURE

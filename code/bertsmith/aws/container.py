@@ -1,20 +1,14 @@
-"""Inside a SageMaker job: its /opt/ml tree, and script mode. docs/sagemaker.md describes both."""
+"""Inside a SageMaker job: the channels, hosts and outputs of its /opt/ml tree."""
 
 import os
 import re
-import signal
-import subprocess
-import sys
 import tempfile
-import threading
-import time
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from bertsmith import stopping
 from bertsmith.data.sources import SPLIT_NAMES
-from bertsmith.errors import Findings, JobError, UserError, first_line, names, nearest, quote
+from bertsmith.errors import Findings, UserError, first_line, names, nearest, quote
 from bertsmith.files import Hosts, Inputs, Outputs, if_present, read_json_object
 
 ROOT = "/opt/ml"
@@ -30,9 +24,7 @@ MEANT_CHANNELS = {
 }
 CACHE_VARIABLES = ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME")
 
-INSIDE = "BERTSMITH_IN_SCRIPT"  # so that the script can itself run `bertsmith train`
-TAIL_BYTES = 900  # SageMaker shows the first 1,024 characters of the failure file
-FORWARDED = (*stopping.SIGNALS, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+INSIDE = "BERTSMITH_IN_SCRIPT"  # in script mode, so that the script can itself run `bertsmith train`
 
 
 def base_dir() -> Path:
@@ -44,18 +36,7 @@ def job_inputs(findings: Findings) -> Inputs:
     if not (base / "input").is_dir():
         raise UserError(f"There is no SageMaker job in {base}. Outside one: bertsmith train DATA --out DIR")
     hosts, instance_type, declared = _read_config(base)
-    for name, channel in declared.items():
-        if channel.get("TrainingInputMode") == "Pipe":
-            raise UserError(
-                f"The channel {name} is in Pipe mode. Set input_mode to File or FastFile. An AugmentedManifestFile "
-                "comes only in Pipe mode, so give such a manifest as a plain file, with s3_data_type S3Prefix."
-            )
-        if hosts and channel.get("S3DistributionType") == "ShardedByS3Key":
-            raise UserError(
-                f"The channel {name} is ShardedByS3Key, so each host has only some of its files. "
-                "Set its distribution to FullyReplicated; bertsmith divides the rows itself."
-            )
-
+    _require_whole_files(declared, hosts)
     channels = {path.name: path for path in sorted((base / "input/data").glob("*")) if path.is_dir()}
     training = next((name for name in TRAINING_CHANNELS if name in channels), None)
     if training is None:
@@ -74,6 +55,21 @@ def job_inputs(findings: Findings) -> Inputs:
         hosts=hosts,
         instance_type=instance_type,
     )
+
+
+def _require_whole_files(declared: dict[str, Any], hosts: Hosts | None) -> None:
+    """On every host, and on disk before the job starts."""
+    for name, channel in declared.items():
+        if channel.get("TrainingInputMode") == "Pipe":
+            raise UserError(
+                f"The channel {name} is in Pipe mode. Set input_mode to File or FastFile. An AugmentedManifestFile "
+                "comes only in Pipe mode, so give such a manifest as a plain file, with s3_data_type S3Prefix."
+            )
+        if hosts and channel.get("S3DistributionType") == "ShardedByS3Key":
+            raise UserError(
+                f"The channel {name} is ShardedByS3Key, so each host has only some of its files. "
+                "Set its distribution to FullyReplicated; bertsmith divides the rows itself."
+            )
 
 
 def _judge_other_channel(name: str, hyperparameters: Path, findings: Findings) -> None:
@@ -142,21 +138,29 @@ def report_exit_message(message: str) -> None:
 def _read_config(base: Path) -> tuple[Hosts | None, str | None, dict[str, Any]]:
     """The hosts, their instance type and the channels. A hand-made tree may lack either file."""
     config = base / "input/config"
-    has_hosts, has_channels = ((config / name).is_file() for name in ("resourceconfig.json", "inputdataconfig.json"))
+    has_hosts = (config / "resourceconfig.json").is_file()
+    has_channels = (config / "inputdataconfig.json").is_file()
     if not (has_hosts or has_channels):
         return None, None, {}
     try:
         # Only now: the import fixes the toolkit's paths, and without a job it would invent one under ~.
         from sagemaker_training import environment
 
-        resources = environment.read_resource_config() if has_hosts else {}
-        hosts, instance_type = _several_hosts(resources) if has_hosts else None, resources.get("current_instance_type")
-        instance_type = instance_type if str(instance_type).startswith("ml.") else None  # not local mode's
         declared = environment.read_input_data_config() if has_channels else {}
-        return hosts, instance_type, {name: dict(channel) for name, channel in declared.items()}
+        channels = {name: dict(channel) for name, channel in declared.items()}
+        if not has_hosts:
+            return None, None, channels
+        resources = environment.read_resource_config()
+        return _several_hosts(resources), _instance_type(resources), channels
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise UserError(f"Cannot read resourceconfig.json and inputdataconfig.json ({cause}).", str(config)) from None
+
+
+def _instance_type(resources: dict[str, Any]) -> str | None:
+    """None in local mode."""
+    stated = str(resources.get("current_instance_type"))
+    return stated if stated.startswith("ml.") else None
 
 
 def _several_hosts(resources: dict[str, Any]) -> Hosts | None:
@@ -166,83 +170,3 @@ def _several_hosts(resources: dict[str, Any]) -> Hosts | None:
     if resources["current_host"] not in everyone:
         raise ValueError("current_host is not among the hosts")
     return Hosts(everyone, resources["current_host"], resources.get("network_interface_name"))
-
-
-def is_script_mode() -> bool:
-    if os.environ.get(INSIDE):
-        return False
-    with suppress(UserError):  # training reports what is wrong with the file
-        if read_json_object(base_dir() / "input/config/hyperparameters.json").get("sagemaker_program"):
-            return True
-    return bool(os.environ.get("SAGEMAKER_PROGRAM")) and (base_dir() / "input").is_dir()
-
-
-def run_script() -> int:
-    """Run a user's own `entry_point`, and return its exit status.
-
-    The toolkit prepares it but does not start it, because its runner forwards no signals.
-    """
-    with stopping.interrupting():
-        environment, script = _prepare()
-    interpreter = {".py": [sys.executable], ".sh": ["bash"]}.get(script.suffix, [])
-    folder = base_dir() / "code"
-    variables = os.environ | environment.to_env_vars() | {INSIDE: "1"}
-    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
-    status, last_words = _supervise([*interpreter, str(script), *environment.to_cmd_args()], folder, variables)
-    if status and not (base_dir() / "output/failure").exists():
-        report_failure(f"Error: {script.name} exited with status {status}.\n{last_words}".rstrip())
-    return status
-
-
-def _prepare() -> tuple[Any, Path]:
-    from sagemaker_training import entry_point, environment, files
-
-    try:
-        job = environment.Environment()
-        files.download_and_extract(job.module_dir, environment.code_dir)
-        if not (script := Path(environment.code_dir, job.user_entry_point)).is_file():
-            raise UserError(f"The entry point {quote(job.user_entry_point)} is not in its source_dir. Correct it.")
-        entry_point.install(job.user_entry_point, environment.code_dir)
-        if len(job.hosts) > 1:
-            entry_point._wait_hostname_resolution()
-    except JobError:
-        raise
-    except Exception as error:  # the toolkit passes on those of S3, tarfile and pip
-        raise JobError(f"Error: Cannot prepare the entry point: {type(error).__name__}: {first_line(error)}.") from None
-    return job, script
-
-
-def _supervise(command: list[str], folder: Path, variables: dict[str, str]) -> tuple[int, str]:
-    """Its status and the end of its standard error. Signals go to all that it starts, since a shell passes on none."""
-    script = subprocess.Popen(command, cwd=folder, env=variables, start_new_session=True, stderr=subprocess.PIPE)
-    tail = bytearray()
-    relay = threading.Thread(target=_relay, args=(script.stderr, tail), daemon=True)
-    relay.start()
-
-    def forward(number: int, _frame: object = None) -> None:
-        if number in stopping.SIGNALS:
-            stopping.request(number)
-        with suppress(ProcessLookupError):
-            os.killpg(script.pid, number)
-
-    for number in FORWARDED:
-        signal.signal(number, forward)
-    if stopping.requested():
-        forward(stopping.requested())
-    status = script.wait()
-    # A shell dies at once, while what it started may still be saving. As PID 1, those orphans are ours to wait for.
-    while stopping.requested():
-        try:
-            os.waitpid(-script.pid, os.WNOHANG)
-        except ChildProcessError:
-            break
-        time.sleep(0.1)
-    relay.join(1)  # something that it left running may hold the pipe open
-    return status if status >= 0 else 128 - status, tail.decode(errors="replace")
-
-
-def _relay(pipe: IO[bytes], tail: bytearray) -> None:
-    while chunk := os.read(pipe.fileno(), 2**12):
-        tail[:] = (tail + chunk)[-TAIL_BYTES:]
-        with suppress(OSError):
-            os.write(2, chunk)

@@ -154,7 +154,7 @@ def split_flags(
     rest = {key: value for key, value in flags.items() if key not in own}
     if unknown := next((key for key in rest if key not in others), None):
         meant = OTHER_NAMES[unknown] if OTHER_NAMES.get(unknown) in others else nearest(unknown, [*own, *others])
-        hint = f"Did you mean {flag(meant)}?" if meant else f"See bertsmith {command} --help."
+        hint = f"Did you mean {flag(meant)}?" if meant else f"See bertsmith {command} --help-all."
         raise UserError(f"{command} has no option {quote(flag(unknown))}. {hint}")
     return validated(schema, {key: flags[key] for key in own if key in flags}), rest
 

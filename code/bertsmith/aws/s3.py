@@ -2,19 +2,17 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from boto3.s3.transfer import ProgressCallbackInvoker, TransferConfig, create_transfer_manager
-from rich import progress as bars
-from rich.filesize import decimal
 
 from bertsmith.aws.clients import if_found
 from bertsmith.errors import UserError, plural, quote
 from bertsmith.files import scratch_folder
+from bertsmith.meter import metered, show_size
 from bertsmith.models.archives import unpack
 from bertsmith.process import log
 
@@ -73,9 +71,12 @@ def size_of(s3: Any, path: S3Path) -> int | None:
 
 def upload(s3: Any, files: Mapping[str, Path], folder: S3Path, kms_key: str | None) -> None:
     size = sum(path.stat().st_size for path in files.values())
-    log(f"Uploading {plural(len(files), 'file')}, {decimal(size)}, to {folder / ''}")
-    with _showing(size) as advance, create_transfer_manager(s3, TransferConfig()) as manager:
-        watchers = [ProgressCallbackInvoker(advance)]
+    log(f"Uploading {plural(len(files), 'file')}, {show_size(size)}, to {folder / ''}")
+    with (
+        metered("Uploading", size, "B", sys.stdout.isatty()) as meter,
+        create_transfer_manager(s3, TransferConfig()) as manager,
+    ):
+        watchers = [ProgressCallbackInvoker(meter.advance)]
         transfers = [
             manager.upload(str(path), folder.bucket, (folder / name).key, _encryption(kms_key), watchers)
             for name, path in files.items()
@@ -99,8 +100,8 @@ def download(s3: Any, source: S3Path, path: Path) -> bool:
     if (size := size_of(s3, source)) is None:
         return False
     path.parent.mkdir(parents=True, exist_ok=True)
-    with _showing(size) as advance:
-        s3.download_file(source.bucket, source.key, str(path), Callback=advance)
+    with metered("Downloading", size, "B", sys.stdout.isatty()) as meter:
+        s3.download_file(source.bucket, source.key, str(path), Callback=meter.advance)
     return True
 
 
@@ -116,19 +117,3 @@ def fetch(s3: Any, archive: S3Path, folder: Path, marker: str) -> bool:
             return False
         unpack(scratch / "archive.tar.gz", folder)
     return (folder / marker).is_file()
-
-
-@contextmanager
-def _showing(total: int) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal; in a log, a line for each tenth of a large transfer."""
-    columns = (bars.BarColumn(), bars.DownloadColumn(), bars.TransferSpeedColumn(), bars.TimeRemainingColumn())
-    with bars.Progress(*columns, transient=True, disable=not sys.stdout.isatty()) as bar:
-        task, tenths = bar.add_task("", total=total), {0}
-
-        def advance(size: int) -> None:
-            bar.advance(task, size)
-            if bar.disable and total > 2**23 and (tenth := int(10 * bar.tasks[0].completed / total)) not in tenths:
-                tenths.add(tenth)
-                log(f"  {10 * tenth}% of {decimal(total)}")
-
-        yield advance

@@ -1,6 +1,7 @@
 """Running a training job on SageMaker: build the request, upload the data, start it, follow it and fetch its model."""
 
 import json
+import re
 import shlex
 import sys
 import time
@@ -43,7 +44,7 @@ from bertsmith.aws.requests import (
     volume_key,
 )
 from bertsmith.aws.s3 import S3Path, fetch, home, upload
-from bertsmith.errors import JobError, UserError, quote
+from bertsmith.errors import ExitStatus, JobError, UserError, quote
 from bertsmith.files import METRICS, REPORT, Outputs, local_outputs, require_writable, scratch_folder
 from bertsmith.models.layout import MANIFEST, ONNX_FOLDER
 from bertsmith.models.manifest import read_manifest
@@ -190,7 +191,15 @@ def _conclude(clients: Clients, job: Mapping[str, Any], out: Path) -> None:
     if status == "Stopped":
         raise JobError(f"Error: The job stopped ({job.get('SecondaryStatus', status)}). {resume}")
     reason = failure_reason(job)
-    raise JobError(f"Error: The job failed: {reason}" + f"\n{resume}" * ("Stopped by SIGTERM" in reason))
+    if _exit_status(reason) == ExitStatus.TERMINATED:  # as when a spot instance is taken back
+        raise JobError(f"Error: The job failed: {reason}\n{resume}")
+    raise JobError(f"Error: The job failed: {reason}")
+
+
+def _exit_status(reason: str) -> int | None:
+    """The container's. SageMaker has no field for it, and adds it to the end of the reason."""
+    stated = re.search(r"exit code: (\d+)\W*$", reason, re.IGNORECASE)
+    return int(stated[1]) if stated else None
 
 
 def _fetch_outputs(clients: Clients, model: S3Path, outputs: Outputs) -> bool:

@@ -5,28 +5,26 @@ child, none of that touches the caller, and neither a notebook nor a script need
 """
 
 import os
-import re
 import signal
 import site
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
-from tqdm import tqdm
 
 from bertsmith import stopping
-from bertsmith.errors import JobError, UserError, as_job_error, quote
+from bertsmith.errors import ExitStatus, JobError, UserError, as_job_error, quote
 from bertsmith.files import Inputs, local_outputs, scratch_folder
-from bertsmith.process import PROGRESS_VARIABLE, prepare_process
+from bertsmith.meter import EVENTS_VARIABLE, Reading
+from bertsmith.process import Console, prepare_process
 
-REQUEST, REPLY = "request.json", "reply.json"
-_UPDATE = re.compile(r"Update (\d+) of (\d+)\n")
+REQUEST = "request.json"
+REPLY = "reply.json"
 
 
 class Request(BaseModel):
@@ -48,12 +46,11 @@ class Reply(BaseModel):
 
 def call(request: Request) -> dict[str, Any]:
     """Prints the child's log as it comes, and raises its failure."""
-    has_bar = sys.stdout.isatty() or "ipykernel" in sys.modules
     with scratch_folder() as scratch:
         (scratch / REQUEST).write_text(request.model_dump_json(fallback=_plain), encoding="utf-8")
         with subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, scratch],
-            env=_environment(has_bar),
+            env=_environment(),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -61,25 +58,33 @@ def call(request: Request) -> dict[str, Any]:
             errors="replace",
             start_new_session=True,  # so that an interrupt reaches it once, from us
         ) as child:
-            was_interrupted = _follow(child, has_bar)
-        if (scratch / REPLY).exists():
-            reply = Reply.model_validate_json((scratch / REPLY).read_bytes())
-        else:
-            cause = " The system may have run out of memory." * (child.returncode == -signal.SIGKILL)
-            reply = Reply(status=1, message=f"Error: The job's process ended with status {child.returncode}.{cause}")
+            was_interrupted = _follow(child)
+        reply = _read_reply(scratch / REPLY, child.returncode)
     if was_interrupted:
         raise KeyboardInterrupt(reply.message)
-    if reply.status == 2:
+    if reply.status == ExitStatus.USER_ERROR:
         raise UserError(reply.message.removeprefix("Error: "))
     if reply.status:
         raise JobError(reply.message, reply.status)
     return reply.result
 
 
-def _environment(has_bar: bool) -> dict[str, str]:
+def _read_reply(path: Path, returncode: int) -> Reply:
+    if path.exists():
+        return Reply.model_validate_json(path.read_bytes())
+    message = f"Error: The job's process ended with status {returncode}."
+    if returncode == -signal.SIGKILL:
+        message += " The system may have run out of memory."
+    return Reply(status=ExitStatus.FAILURE, message=message)
+
+
+def _environment() -> dict[str, str]:
     """The child must import this bertsmith, even if the caller found it through sys.path."""
-    variables = os.environ | {"PYTHONIOENCODING": "utf-8:replace"} | ({PROGRESS_VARIABLE: "0.2"} if has_bar else {})
-    if (root := str(Path(__file__).parents[2])) not in site.getsitepackages():
+    variables = os.environ | {"PYTHONIOENCODING": "utf-8:replace"}
+    if sys.stdout.isatty() or "ipykernel" in sys.modules:
+        variables[EVENTS_VARIABLE] = "1"
+    root = str(Path(__file__).parents[2])
+    if root not in site.getsitepackages():
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [root, variables.get("PYTHONPATH")]))
     return variables
 
@@ -91,38 +96,30 @@ def _plain(value: Any) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else quote(value)
 
 
-def _follow(child: subprocess.Popen[str], has_bar: bool) -> bool:
+def _follow(child: subprocess.Popen[str]) -> bool:
     """Returns whether the user interrupted. The first time the child may save, and the second it is killed."""
     assert child.stdout
+    console = Console()
     try:
-        _relay(child.stdout, has_bar)
+        _relay(child.stdout, console)
         return False
     except KeyboardInterrupt:
         child.send_signal(signal.SIGINT)
-        _relay(child.stdout, has_bar)
+        _relay(child.stdout, console)
         return True
     finally:
+        console.draw("")
         if sys.exception():
             with suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)
 
 
-def _relay(lines: Iterable[str], has_bar: bool) -> None:
-    """Each bar is drawn over the one before, which works in a terminal and, with no widget, in any notebook."""
-    bar, first, last, started = "", 0, sys.maxsize, 0.0
+def _relay(lines: Iterable[str], console: Console) -> None:
     for line in lines:
-        if has_bar and (update := _UPDATE.fullmatch(line)):
-            step, steps = map(int, update.groups())
-            if step <= last:  # a new fit, such as the next fold
-                first, started = step, time.monotonic()
-            bar = tqdm.format_meter(
-                step, steps, time.monotonic() - started, 80, "Training", unit="update", initial=first
-            )
-            last = step
-            print(f"\r{bar}", end="", flush=True)
+        if reading := Reading.from_event(line):
+            console.draw(reading.bar())
         else:
-            print(f"\r{' ' * len(bar)}\r" * bool(bar) + line, end="", flush=True)
-            bar = ""
+            console.write(line.removesuffix("\n"), sys.stdout)
 
 
 def main(folder: Path) -> None:

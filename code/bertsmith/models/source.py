@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
 
+from bertsmith import variables
 from bertsmith.errors import Findings, UserError, names, quote, suggestion
 from bertsmith.files import Inputs, describe_contents, read_json_object, write_json
 from bertsmith.models.folders import (
@@ -25,7 +26,6 @@ from bertsmith.models.saved import require_undamaged
 from bertsmith.settings.schema import Settings
 
 MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-BAKED_VARIABLE = "BERTSMITH_BAKED_MODELS"
 
 Location = Path | str  # a folder, or a name on the hub
 
@@ -152,7 +152,7 @@ def _finetuned_path(name: str, inputs: Inputs) -> Path:
 
 
 def _baked(inputs: Inputs) -> list[Path]:
-    return [*inputs.baked_models, *map(Path, filter(None, [os.environ.get(BAKED_VARIABLE)]))]
+    return [*inputs.baked_models, *map(Path, filter(None, [variables.BAKED_MODELS.read()]))]
 
 
 def _places(name: str, inputs: Inputs) -> list[Path]:

@@ -130,7 +130,7 @@ def _judge_unknown(key: str, value: object, origin: str, findings: Findings) -> 
         meant = next((known for known in KEYS if known.startswith(f"{plain}_")), None)
     if meant is None:
         if origin in TYPED_ORIGINS:
-            findings.error(f"Unknown setting {quote(key)} ({origin}). Remove it. `--help` lists the settings.")
+            findings.error(f"Unknown setting {quote(key)} ({origin}). Remove it. `--help-all` lists the settings.")
         else:
             findings.warn(f"Unknown setting {quote(key)} ({origin}) is ignored.")
         return []

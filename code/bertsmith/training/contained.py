@@ -15,11 +15,10 @@ from typing import TypeVar
 
 import torch
 
-from bertsmith import stopping
+from bertsmith import stopping, variables
 from bertsmith.errors import first_line
 from bertsmith.process import log
 
-LIMIT_VARIABLE, LIMIT_SECONDS = "BERTSMITH_EXPORT_SECONDS", 1800
 QUIET_SECONDS, TICK_SECONDS = 60, 0.1
 
 Result = TypeVar("Result")
@@ -52,14 +51,14 @@ def run_contained(title: str, step: Callable[[], Result]) -> Result:
 
 
 def _wait(title: str, answers: Connection) -> None:
-    limit = float(os.environ.get(LIMIT_VARIABLE, LIMIT_SECONDS))
+    limit = variables.EXPORT_SECONDS.read()
     started = last_logged = time.monotonic()
     while not answers.poll(TICK_SECONDS):
         now = time.monotonic()
         if stopping.requested():
             raise stopping.Stop
         if now - started > limit:
-            raise RuntimeError(f"it took over {limit:g} seconds, which {LIMIT_VARIABLE} can raise")
+            raise RuntimeError(f"it took over {limit:g} seconds, which {variables.EXPORT_SECONDS.name} can raise")
         if now - last_logged > QUIET_SECONDS:
             log(f"{title}: still running after {now - started:.0f} seconds.")
             last_logged = now

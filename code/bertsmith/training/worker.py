@@ -15,14 +15,14 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bertsmith import stopping
+from bertsmith import stopping, variables
 from bertsmith.errors import JobError, as_job_error
 from bertsmith.job import Job
 from bertsmith.process import prepare_process
 
-PORT = int(os.environ.get("BERTSMITH_PORT", 7777))
-JOIN_SECONDS = float(os.environ.get("BERTSMITH_JOIN_SECONDS", 900))  # hosts do not all start at once
-SILENCE_SECONDS = float(os.environ.get("BERTSMITH_SILENCE_SECONDS", 60))
+PORT = variables.PORT.read()
+JOIN_SECONDS = variables.JOIN_SECONDS.read()  # hosts do not all start at once
+SILENCE_SECONDS = variables.SILENCE_SECONDS.read()
 TICK_SECONDS = 0.1
 
 
