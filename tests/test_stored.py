@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from bertsmith.models import manifest
-from bertsmith.training.checkpoints import FORMAT_VERSION
+from bertsmith.migration import FORMAT
 from support.data import read_json
 from support.running import predict, run
 
@@ -23,7 +22,7 @@ def roughly(value):
 
 
 def test_the_current_formats_are_stored():
-    name = f"model-{manifest.FORMAT_VERSION}-checkpoint-{FORMAT_VERSION}.tar.xz"
+    name = f"model-{FORMAT}-checkpoint-{FORMAT}.tar.xz"
     assert name in [archive.name for archive in ARCHIVES]
 
 

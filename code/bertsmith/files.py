@@ -52,6 +52,10 @@ class Inputs:
     frames: Mapping[str, Path] = field(default_factory=dict)  # by split: tables that were given in Python
     flags_origin: str = "flag"
 
+    @property
+    def host_count(self) -> int:
+        return len(self.hosts.names) if self.hosts else 1
+
 
 @dataclass(frozen=True)
 class Outputs:

@@ -69,18 +69,21 @@ class Hardware:
     description: str
 
 
-def choose_hardware(settings: Settings, machine: Machine, findings: Findings) -> Hardware:
+def choose_hardware(settings: Settings, machine: Machine) -> Hardware:
     replicas = settings.processes or machine.gpus or 1
     precision = _choose_precision(settings, machine)
+    if machine.gpus:
+        return Hardware("cuda", replicas, precision, f"{replicas} x {machine.gpu_name}, {precision}")
+    return Hardware("cpu", replicas, precision, f"{plural(replicas, 'replica')} on the CPU, {precision}")
+
+
+def check_hardware(settings: Settings, machine: Machine, findings: Findings) -> None:
     if machine.unusable_gpu:
         findings.warn(f"A GPU IS PRESENT BUT UNUSED: {machine.unusable_gpu}. Training runs on the CPU.")
-    if not machine.gpus:
-        if settings.fp16 and settings.precision == "auto":
-            findings.note("fp16 applies to GPUs; this CPU trains in fp32.")
-        return Hardware("cpu", replicas, precision, f"{plural(replicas, 'replica')} on the CPU, {precision}")
-    if precision == "bf16" and not machine.has_bf16:
+    if not machine.gpus and settings.fp16 and settings.precision == "auto":
+        findings.note("fp16 applies to GPUs; this CPU trains in fp32.")
+    if machine.gpus and settings.precision == "bf16" and not machine.has_bf16:
         findings.error(f"precision is bf16, which the {machine.gpu_name} lacks. Use auto or fp16.")
-    return Hardware("cuda", replicas, precision, f"{replicas} x {machine.gpu_name}, {precision}")
 
 
 def _choose_precision(settings: Settings, machine: Machine) -> Precision:

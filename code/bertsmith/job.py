@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from bertsmith.data.featurizer import FeatureConfig
 from bertsmith.data.rows import LabelSet
 from bertsmith.data.sampler import BatchSchedule
+from bertsmith.data.saved_plan import SavedPlan
 from bertsmith.files import Hosts, Outputs
 from bertsmith.models.source import StartingModel
 from bertsmith.settings.schema import Settings
@@ -49,8 +50,8 @@ class Prepared:
 class Job(BaseModel):
     model_config = ConfigDict(frozen=True, protected_namespaces=())
 
-    settings: Settings
-    format_version: int  # of its checkpoints and its model
+    settings: Settings  # final
+    plan: SavedPlan  # for its checkpoints
     label_set: LabelSet | None  # None for a task without labels
     prepared: Prepared
     origins: dict[str, str]  # of the settings that were given

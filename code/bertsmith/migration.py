@@ -1,131 +1,106 @@
-"""Opening what earlier releases stored, so that the rest of the code need know only today's forms.
+"""Opening what earlier releases stored. No other module knows a format's number.
 
-A manifest is lifted as it is read. A stopped job goes on with the defaults and the split that it began with.
+A model's manifest and a checkpoint are lifted to today's form as they are read. Since format 3 a checkpoint holds its
+plan, so a new default or a new split rule needs no new format. For the formats before it, the plan is made up here.
 """
 
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from hashlib import blake2b
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pydantic import BaseModel, ValidationError
 
 from bertsmith.data.columns import category_digest
 from bertsmith.data.rows import BLOCK, Fingerprints, Rows, without_spacing
-from bertsmith.data.table import TEXT, Mask
-from bertsmith.errors import Findings
+from bertsmith.data.saved_plan import Holdout, SavedPlan, SavedSplit
+from bertsmith.data.table import TEXT, Indices, Mask
+from bertsmith.errors import Findings, UserError
 from bertsmith.settings.resolve import Resolved
-from bertsmith.settings.schema import Settings
+from bertsmith.settings.schema import Conventions, Settings
 
-if TYPE_CHECKING:  # the serving image has no scipy
-    from bertsmith.data.holdout import Holdout
+FORMAT = 3  # of models and of checkpoints
 
-OLD_FORMATS = (2, 1)
-SINCE_FORMAT_2 = {
-    "group_col",
-    "folds",
-    "label_descriptions",
-    "model_candidates",
-    "pooling",
-    "label_smoothing",
-    "lora_rank",
+FORMAT_1_CONVENTIONS = Conventions(
+    special_tokens_as_text=False,
+    class_names=False,
+    label_names=False,
+    exponents_in_text=True,
+    placeholders_in_val=True,
+    scores_repeats=True,
+    keeps_top_epoch=True,
+)
+# A default that changes needs its old value here. Format 2 inherited no promise from the starting model.
+FORMAT_2_DEFAULTS = {
+    "long_text": "truncate",
+    "multi_label": None,
+    "target_precision": None,
+    "min_label_precision": None,
 }
-INHERITED_SINCE_FORMAT_3 = ("multi_label", "target_precision", "min_label_precision")
+# Format 1 inherited nothing at all.
+FORMAT_1_DEFAULTS = {
+    **FORMAT_2_DEFAULTS,
+    **dict.fromkeys(["text_pair_col", "id_col", "group_col", "label_separator", "max_seq_length"]),
+    **dict.fromkeys(["header", "encoding", "delimiter", "quoting"]),
+    "text_col": ("text",),
+    "label_col": ("label",),
+    "numeric_cols": (),
+    "categorical_cols": (),
+    "max_windows": 16,
+    "folds": 0,
+    "pooling": "auto",
+}
+FORMAT_1_CLASSIFIER = "sentence-transformers/all-MiniLM-L6-v2"
+NEW_IN_FORMAT_2 = {
+    *("group_col", "folds", "label_descriptions", "model_candidates"),
+    *("pooling", "label_smoothing", "lora_rank"),
+}
 
-HoldoutRule = Callable[[Rows, Mask, Settings, Findings], "Holdout"]
-
-
-class _Format1Settings(Settings):
-    format_version: ClassVar[int] = 1
-
-
-class _Format2Settings(Settings):
-    format_version: ClassVar[int] = 2
-
-
-def for_format(settings: Settings, version: int) -> Settings:
-    """The same values, under the rules of a stored model or checkpoint."""
-    return {1: _Format1Settings, 2: _Format2Settings}.get(version, Settings).model_construct(**dict(settings))
-
-
-def lift_manifest(content: Mapping[str, Any]) -> dict[str, Any]:
-    """Until format 3, a categorical column's values were stored as they are."""
-
-    def lifted(column: Any) -> Any:
-        if not (isinstance(column, dict) and isinstance(column.get("categories"), dict)):
-            return column
-        return column | {"digests": {category_digest(value): at for value, at in column["categories"].items()}}
-
-    columns = content.get("columns")
-    return {**content, "columns": list(map(lifted, columns))} if isinstance(columns, list) else dict(content)
+Content = Mapping[str, Any]  # of a manifest
 
 
-def truncated_by_default(version: int) -> bool:
-    """If so, that a stored model truncates need not have been anybody's choice."""
-    return version in OLD_FORMATS
+class Versioned(BaseModel):
+    """A manifest, of a model or of a checkpoint."""
+
+    format_version: int = FORMAT
 
 
-def formats_to_try(resolved: Resolved) -> tuple[int, ...]:
-    """The old ones in which a job with these settings may have begun."""
-    return OLD_FORMATS if resolved.origins.keys().isdisjoint(SINCE_FORMAT_2) else (2,)
+def is_newer(manifest: Content) -> bool:
+    version = manifest.get("format_version")
+    return isinstance(version, int) and version > FORMAT
 
 
-def as_begun(resolved: Resolved, version: int) -> Resolved:
-    """With that format's defaults as plain values."""
-    if version not in OLD_FORMATS:
-        return resolved
-    values: dict[str, object] = {}
-    if "long_text" not in resolved.origins and resolved.settings.task != "ner":
-        values["long_text"] = "truncate"
-    # What has an origin is not inherited.
-    origins = dict.fromkeys(INHERITED_SINCE_FORMAT_3, "the checkpoint") | dict(resolved.origins)
-    return replace(resolved, settings=for_format(resolved.settings.model_copy(update=values), version), origins=origins)
+# Models
 
 
-def model_format(version: int) -> int:
-    """Of the model that a job of this format saves. Only format 1's models read their input by rules of their own."""
-    return 1 if version == 1 else Settings.format_version
+def lift_manifest(manifest: Content, file: str) -> dict[str, Any]:
+    version = manifest.get("format_version")
+    if not isinstance(version, int) or version > FORMAT:
+        raise UserError(f"Has format_version {version}, and this bertsmith reads up to {FORMAT}. Upgrade it.", file)
+    lifted = dict(manifest)
+    if version < 3:
+        lifted["conventions"] = _old_conventions(version, manifest.get("task"))
+        lifted["truncates_by_default"] = True
+        if isinstance(manifest.get("columns"), list):
+            lifted["columns"] = [_with_digests(column) for column in manifest["columns"]]
+    return lifted
 
 
-def keeps_validation_rows(settings: Settings) -> bool:
-    """A job that began in an old format goes on with all of them, even those that repeat a training row."""
-    return settings.format_version in OLD_FORMATS
+def _old_conventions(version: int, task: object) -> Conventions:
+    if version == 1:
+        return FORMAT_1_CONVENTIONS
+    return Conventions(scores_repeats=True, numeric_labels=task == "regression")
 
 
-def keeps_placeholder_labels(settings: Settings) -> bool:
-    """In its validation rows, where format 1 read NA and the like as a class."""
-    return settings.format_version == 1
-
-
-def old_holdout_rule(settings: Settings) -> HoldoutRule | None:
-    """For a job that began in an old format."""
-    return {1: _holdout_of_format_1, 2: _holdout_of_format_2}.get(settings.format_version)
-
-
-def _holdout_of_format_1(train: Rows, seen: Mask, settings: Settings, findings: Findings) -> "Holdout":
-    from bertsmith.data.holdout import Holdout, pick
-
-    def key(text: str) -> int:
-        return int.from_bytes(blake2b(" ".join(text.casefold().split()).encode(), digest_size=8).digest())
-
-    return Holdout(pick(train, _hash_joined(train, key), 1 - settings.train_size, settings.random_state))
-
-
-def _holdout_of_format_2(train: Rows, seen: Mask, settings: Settings, findings: Findings) -> "Holdout":
-    """A pair's order counted, a text could be in several folds, and seen rows were scored for want of others."""
-    from bertsmith.data.holdout import by_repeats_and_groups, choose_holdout
-
-    if train.pairs is not None:
-        train = replace(train, texts=_joined([train.texts, train.pairs]), pairs=None)
-
-    def choose(excluded: Mask) -> "Holdout":
-        return choose_holdout(train, excluded, settings, findings, lambda *given: by_repeats_and_groups(*given[:2])[0])
-
-    holdout = choose(seen)
-    return choose(np.zeros_like(seen)) if seen.any() and not holdout.scored.any() else holdout
+def _with_digests(column: Any) -> Any:
+    """A categorical column's values were stored as they are."""
+    if not (isinstance(column, dict) and isinstance(column.get("categories"), dict)):
+        return column
+    return column | {"digests": {category_digest(value): index for value, index in column["categories"].items()}}
 
 
 def in_old_record(rows: Rows, fingerprints: Fingerprints) -> Mask:
@@ -136,11 +111,92 @@ def in_old_record(rows: Rows, fingerprints: Fingerprints) -> Mask:
     return np.isin(_hash_joined(rows, lambda text: zlib.crc32(without_spacing(text))), checksums)
 
 
+# Checkpoints
+
+
+def lift_plan(manifest: Content, task: str) -> SavedPlan | None:
+    """A checkpoint's plan, for a job of this task. None if it has none that can be read."""
+    version = manifest.get("format_version")
+    if version in (1, 2):
+        conventions = _old_conventions(version, task)
+        kind = _PlanOfFormat1 if version == 1 else _PlanOfFormat2
+        return kind(given={}, data_bytes=0, resolved=(), conventions=conventions, split=None)
+    try:
+        return None if is_newer(manifest) else SavedPlan.model_validate(manifest.get("plan"))
+    except ValidationError:
+        return None
+
+
+def lift_best(tensors: Mapping[str, Any], best_epoch: int | None) -> dict[str, Any]:
+    """Beside the best weights, format 1 kept only that epoch's logits."""
+    lifted = dict(tensors)
+    logits = lifted.pop("validation logits", None)
+    if logits is not None:
+        lifted[f"validation logits {best_epoch}"] = logits
+        lifted[f"validation distances {best_epoch}"] = logits.new_zeros(len(logits)).double()
+    return lifted
+
+
+class _PlanOfFormat2(SavedPlan):
+    """It does not say what the user gave, so any job may be tried with its defaults and its split."""
+
+    def may_be_of(self, asked: Resolved, data_bytes: int) -> bool:
+        return True
+
+    def defaults(self, asked: Resolved, candidate: int) -> dict[str, object]:
+        values: dict[str, object] = dict(FORMAT_2_DEFAULTS)
+        if asked.settings.task == "ner":
+            del values["long_text"]
+        return values
+
+    def split_of(self, splits: Mapping[str, Rows], seen: Mask, settings: Settings) -> SavedSplit:
+        """A validation file was scored whole, with the rows that repeat a training row."""
+        if "val" in splits:
+            holdout = Holdout(np.zeros(len(seen), bool))
+        else:
+            holdout = self._hold_out(splits["train"], seen, settings)
+        return SavedSplit.of(splits, holdout, np.zeros(len(splits.get("val", ())), bool))
+
+    def _hold_out(self, train: Rows, seen: Mask, settings: Settings) -> Holdout:
+        """A pair's order counted, a text could be in several folds, and seen rows were scored for want of others."""
+        from bertsmith.data.holdout import Assign, by_repeats_and_groups, choose_holdout  # the server has no scipy
+
+        def separate(rows: Rows, assign: Assign, findings: Findings) -> Indices:
+            folds, _ = by_repeats_and_groups(rows, assign)
+            return folds
+
+        if train.pairs is not None:
+            train = replace(train, texts=_joined([train.texts, train.pairs]), pairs=None)
+        holdout = choose_holdout(train, seen, settings, Findings(), separate)
+        if seen.any() and not holdout.scored.any():
+            return choose_holdout(train, np.zeros_like(seen), settings, Findings(), separate)
+        return holdout
+
+
+class _PlanOfFormat1(_PlanOfFormat2):
+    def may_be_of(self, asked: Resolved, data_bytes: int) -> bool:
+        return NEW_IN_FORMAT_2.isdisjoint(asked.origins)
+
+    def defaults(self, asked: Resolved, candidate: int) -> dict[str, object]:
+        values: dict[str, object] = dict(FORMAT_1_DEFAULTS)
+        if asked.settings.task == "classification":
+            values["model_name"] = FORMAT_1_CLASSIFIER
+        return values
+
+    def _hold_out(self, train: Rows, seen: Mask, settings: Settings) -> Holdout:
+        from bertsmith.data.holdout import pick
+
+        def key(text: str) -> int:
+            return int.from_bytes(blake2b(" ".join(text.casefold().split()).encode(), digest_size=8).digest())
+
+        return Holdout(pick(train, _hash_joined(train, key), 1 - settings.train_size, settings.random_state))
+
+
 def _hash_joined(rows: Rows, function: Callable[[str], int]) -> Fingerprints:
     """Of each row's texts as one, with its other columns if it has no text."""
     has_text = pc.not_equal(pc.utf8_trim_whitespace(rows.texts), "")
-    cells = [pc.if_else(has_text, pa.scalar(None, TEXT), column) for column in rows.cells.values()]
-    columns = [rows.texts, *([] if rows.pairs is None else [rows.pairs]), *cells]
+    columns = [rows.texts] if rows.pairs is None else [rows.texts, rows.pairs]
+    columns += [pc.if_else(has_text, pa.scalar(None, TEXT), column) for column in rows.cells.values()]
     blocks = (_joined([column.slice(start, BLOCK) for column in columns]) for start in range(0, len(rows), BLOCK))
     return np.fromiter((function(text) for block in blocks for text in block.to_pylist()), np.uint64, len(rows))
 

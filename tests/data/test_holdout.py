@@ -1,6 +1,7 @@
 """Nothing that the model has trained on is scored without a warning."""
 
 import random
+from collections import Counter
 
 import pytest
 from hypothesis import given
@@ -125,3 +126,16 @@ def test_a_share_that_is_far_off_is_warned_of(tmp_path):
     assert "100 of the 200 rows" in warnings and "'user'" in warnings
     rows = [(f"{'set alarm' if n % 2 else 'pay'} {n}", "ab"[n % 2]) for n in range(400)]
     assert "1 of the 410 rows" in split(tmp_path, rows + [(text, "a") for text in distinct_texts(10)])[2]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_stratified_tenth_is_held_out_and_no_label_is_used_up(tmp_path, seed):
+    labels = ["a"] * 200 + ["b"] * 50 + [f"lone {n}" for n in range(20)]
+    _, held, _ = split(tmp_path, [(f"text {n}", label) for n, label in enumerate(labels)], random_state=seed)
+    assert Counter(label for _, label in held) == {"a": 20, "b": 5}
+
+
+def test_repeated_texts_stay_on_one_side(tmp_path):
+    rows = [(form.format(n), "ab"[n % 2]) for n in range(100) for form in ("text {}", "Text  {}", "text {}")]
+    _, held, _ = split(tmp_path, rows, random_state=0)
+    assert list(Counter(text.split()[1] for text, _ in held).values()) == [3] * 10

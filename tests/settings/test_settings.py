@@ -7,10 +7,12 @@ from hypothesis import strategies as st
 
 from bertsmith.cli.parsing import parse
 from bertsmith.errors import Findings
+from bertsmith.planning.defaults import default_lr
 from bertsmith.settings import reference
 from bertsmith.settings.resolve import merge
 from bertsmith.settings.schema import Settings
 from bertsmith.settings.values import parse_list
+from bertsmith.tasks import TASKS
 from support.data import ROOT, messages, write_folder, write_job, write_messages
 from support.running import run, run_cold
 
@@ -161,8 +163,7 @@ def test_lists_as_numpy_and_people_write_them(text, items):
     ("width", "rows", "lr"), [(384, 500, 1.5e-4), (384, 9000, 7.5e-5), (768, 10**6, 2e-5), (1024, 5000, 2e-5)]
 )
 def test_the_default_rate_follows_the_model_and_the_rows(width, rows, lr):
-    assert Settings().peak_lr(width, rows) == lr
-    assert Settings(lr=0.5).peak_lr(width, rows) == 0.5
+    assert default_lr(Settings(), TASKS["classification"], width, rows) == lr
 
 
 def test_the_reference_page_is_current():

@@ -57,9 +57,9 @@ def signal_in_probe():
 
 
 def signal_in_checks():
-    from bertsmith.commands import train
+    from bertsmith.planning import plan
 
-    on_call(train, "prepare", 1, partial(os.kill, os.getpid(), signal.SIGTERM))
+    on_call(plan, "prepare", 1, partial(os.kill, os.getpid(), signal.SIGTERM))
 
 
 def kill_in_save(file):

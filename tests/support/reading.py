@@ -59,4 +59,5 @@ class Reading:
 
 def read(data, **settings):
     findings, settings = Findings(), Settings(**settings)
-    return Reading(TASKS[settings.task].read(settings, local_inputs(data), findings), findings)
+    spec = TASKS[settings.task]
+    return Reading(spec.read(settings.following(spec.conventions), local_inputs(data), findings), findings)

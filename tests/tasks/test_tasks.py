@@ -2,19 +2,18 @@
 
 import re
 import sys
-from typing import get_args
 
 import numpy as np
 import pytest
 import torch
 from scipy.special import expit, softmax
 
-from bertsmith.commands.prepare import resolve_settings
-from bertsmith.commands.train import prepare_job
 from bertsmith.distributed import Replica
 from bertsmith.errors import Findings
 from bertsmith.files import Outputs, local_inputs
-from bertsmith.settings.schema import Settings, TaskName
+from bertsmith.planning.given import resolve_settings
+from bertsmith.planning.planner import Planner
+from bertsmith.settings.schema import Settings
 from bertsmith.tasks import TASKS
 from bertsmith.tasks.classification.postprocessing import to_scores
 from bertsmith.training.fit import fit
@@ -32,8 +31,7 @@ print(*TASKS, postprocess(Decisions(temperature=2), False, np.log([[1.0, 9.0]]),
 """
 
 
-def test_the_registry_has_every_task_and_names_real_settings():
-    assert tuple(TASKS) == get_args(TaskName)
+def test_the_registry_names_real_settings():
     assert all(set(spec.settings) <= set(Settings.model_fields) for spec in TASKS.values())
 
 
@@ -42,7 +40,7 @@ def test_the_registry_and_postprocessing_work_without_torch():
     assert printed == "classification regression ner masked_lm causal_lm [[0.25 0.75]]\n"
 
 
-@pytest.mark.parametrize("package", ["training", "serving", "commands", "report", "aws"])
+@pytest.mark.parametrize("package", ["training", "serving", "commands", "planning", "report", "aws"])
 def test_shared_code_names_no_task(package):
     paths = list((ROOT / "code/bertsmith" / package).rglob("*.py"))
     assert paths and [path.name for path in paths if re.search(rf"\b({'|'.join(TASKS)})\b", path.read_text())] == []
@@ -58,7 +56,8 @@ def test_scores_are_scipys_even_for_extreme_logits():
 def test_a_job_can_be_fitted_twice_and_exports_nothing(data, tmp_path, out, bert):
     outputs = Outputs(out / "model", out / "results", checkpoints=None, tensorboard=None)
     resolved = resolve_settings(inputs := local_inputs(data), {"model_name": str(bert), "epochs": 2}, Findings())
-    job = prepare_job(resolved, inputs, outputs, tmp_path, False, Findings())
+    planner = Planner(resolved, inputs, outputs, tmp_path, Findings())
+    job = planner.job(planner.plan())
     first, second = (fit(job, Replica(torch.device("cpu"))) for _ in range(2))
     assert first.finished and first.state.steps == 2 and first.network is not second.network
     torch.testing.assert_close(first.network.state_dict(), second.network.state_dict(), rtol=0, atol=0)

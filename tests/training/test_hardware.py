@@ -4,7 +4,7 @@ from moto.ec2.models.instance_types import INSTANCE_TYPES
 
 from bertsmith.aws.instances import count_gpus
 from bertsmith.errors import Findings
-from bertsmith.hardware import Machine, better_build, choose_hardware
+from bertsmith.hardware import Machine, better_build, check_hardware, choose_hardware
 from bertsmith.settings.schema import Settings
 from support.data import write_csv, write_job
 from support.running import check, run
@@ -26,20 +26,21 @@ CPU, T4, A100 = Machine(0), Machine(4, "T4"), Machine(8, "A100", has_bf16=True)
 )
 def test_device_replicas_and_precision(machine, settings, expected):
     findings = Findings()
-    hardware = choose_hardware(Settings(**settings), machine, findings)
+    check_hardware(Settings(**settings), machine, findings)
+    hardware = choose_hardware(Settings(**settings), machine)
     assert (hardware.device_type, hardware.replicas, hardware.precision) == expected
     assert not findings.errors
 
 
 def test_asking_for_a_precision_that_the_gpu_lacks():
     findings = Findings()
-    choose_hardware(Settings(precision="bf16"), T4, findings)
+    check_hardware(Settings(precision="bf16"), T4, findings)
     assert "T4 lacks" in findings.errors[0].message
 
 
 def test_an_unusable_gpu_is_a_loud_warning():
     findings = Findings()
-    choose_hardware(Settings(), Machine(0, unusable_gpu="no driver"), findings)
+    check_hardware(Settings(), Machine(0, unusable_gpu="no driver"), findings)
     assert "GPU IS PRESENT BUT UNUSED" in findings.warnings[0].message
 
 

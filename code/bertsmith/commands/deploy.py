@@ -14,10 +14,10 @@ from bertsmith.aws.model import Model, is_local, open_local, open_remote
 from bertsmith.aws.options import AwsOptions, DeployOptions, flag, split_flags
 from bertsmith.aws.requests import print_requests, require_valid
 from bertsmith.aws.update import log_changes, with_merged_pairs
-from bertsmith.commands.prepare import Flags
 from bertsmith.errors import UserError
 from bertsmith.models.manifest import Manifest
 from bertsmith.process import log_error
+from bertsmith.settings.resolve import Flags
 
 
 def deploy(place: str | None, flags: Flags) -> int:

@@ -6,8 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from bertsmith import stopping
-from bertsmith.commands.check import find_inputs
-from bertsmith.commands.prepare import Flags
 from bertsmith.data.inherit import inherit
 from bertsmith.data.sources import Source, find_named, find_split
 from bertsmith.errors import Findings, UserError, merged, plural, refuse_unknown_options
@@ -24,9 +22,10 @@ from bertsmith.files import (
 )
 from bertsmith.models.layout import MANIFEST
 from bertsmith.models.saved import UNFINISHED, SavedModel
+from bertsmith.planning.given import find_inputs
 from bertsmith.process import log, log_metrics
 from bertsmith.report import ReportData
-from bertsmith.settings.resolve import Resolved, merge
+from bertsmith.settings.resolve import Flags, Resolved, merge
 from bertsmith.settings.schema import EVALUATE_KEYS
 from bertsmith.staging import publishing
 from bertsmith.tasks import TASKS

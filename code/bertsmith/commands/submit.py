@@ -15,15 +15,14 @@ from bertsmith.aws.requests import require_valid
 from bertsmith.aws.s3 import S3Path, is_s3
 from bertsmith.aws.sample import Listing, Sample, copy_sample, guess_listing, list_data
 from bertsmith.aws.submit import follow_and_fetch, print_job, submit_job
-from bertsmith.commands.check import log_summary, run_checks, settings_lines
-from bertsmith.commands.gpu_use import check_cluster, rented
-from bertsmith.commands.prepare import Checked, Flags, check_inputs, resolve_settings
 from bertsmith.errors import Fault, Findings, UserError, names
 from bertsmith.files import Inputs, local_inputs, locked, scratch_folder
 from bertsmith.models import hub
-from bertsmith.process import log
-from bertsmith.settings.resolve import KEYS
-from bertsmith.settings.schema import Settings
+from bertsmith.planning.given import resolve_settings
+from bertsmith.planning.gpu_use import check_cluster, rented
+from bertsmith.planning.plan import Plan, plan
+from bertsmith.planning.summary import log_plan, log_settings
+from bertsmith.settings.resolve import KEYS, Flags, Resolved
 
 CHANNELS = {"training": "train_file", "validation": "val_file", "test": "test_file"}
 
@@ -37,29 +36,41 @@ def submit(data: str | None, out: Path | None, flags: Flags) -> int:
             return 0
         if data is None or options.follow:
             raise UserError("Give either DATA, or --follow with a job's name.")
-        if options.dry_run:
-            hub.go_offline()
-        places, flags = _take_s3_paths(data, flags)
         with scratch_folder() as mirror:
-            inputs = Inputs(mirror / "training") if is_s3(data) else local_inputs(Path(data))
-            (mirror / "training").mkdir()
-            with redirect_stdout(sys.stderr) if options.dry_run else nullcontext():
-                clients = connect(options) if (places or options.stack) and not options.dry_run else None
-                options = for_training(clients, options)
-                listings, sample = _sample(clients, places, flags, mirror)
-                named = {CHANNELS[channel]: each.uri.name for channel, each in listings.items() if each.is_file}
-                if "train_file" in named and "train_file" in flags:
-                    raise UserError("DATA is a file and train_file is set too. Give DATA as the folder.")
-                job_flags = {**flags, **named}
-                if clients:
-                    inputs = replace(inputs, channels={name: mirror / name for name in places if name != "training"})
-                settings = _checked(options, inputs, job_flags if clients else flags, sample, listings, mirror)
-            bundle, title = gather(settings, inputs, listings, mirror), settings.run_text or Path(data).absolute().stem
-            if options.dry_run:
-                print_job(options, bundle, job_flags, title)
-            else:
-                submit_job(clients or connect(options), options, bundle, job_flags, title, out)
+            _submit_new(options, data, out, flags, mirror)
     return 0
+
+
+def _submit_new(options: SubmitOptions, data: str, out: Path | None, flags: Flags, mirror: Path) -> None:
+    """`mirror` gets a sample of each channel that is in S3, to check the job on."""
+    if options.dry_run:
+        hub.go_offline()
+    places, flags = _take_s3_paths(data, flags)
+    inputs = Inputs(mirror / "training") if is_s3(data) else local_inputs(Path(data))
+    (mirror / "training").mkdir()
+    with redirect_stdout(sys.stderr) if options.dry_run else nullcontext():
+        needs_aws = bool(places or options.stack) and not options.dry_run
+        clients = connect(options) if needs_aws else None
+        options = for_training(clients, options)
+        listings, sample = _sample(clients, places, flags, mirror)
+        job_flags = _with_file_names(flags, listings)
+        if clients:
+            inputs = replace(inputs, channels={name: mirror / name for name in places if name != "training"})
+        findings = Findings()
+        asked = resolve_settings(inputs, job_flags if clients else flags, findings)
+        log_settings(asked)
+        planned = _plan(asked, inputs, options, sample, "training" in listings, findings)
+        _judge_model(planned, options)
+        _name_as_in_s3(planned.findings, listings, mirror)
+        log_plan(planned)
+
+    # The job plans for itself, so it gets only what was given.
+    bundle = gather(asked.settings, inputs, listings, mirror)
+    title = asked.settings.run_text or Path(data).absolute().stem
+    if options.dry_run:
+        print_job(options, bundle, job_flags, title)
+    else:
+        submit_job(clients or connect(options), options, bundle, job_flags, title, out)
 
 
 def _take_s3_paths(data: str, flags: Flags) -> tuple[dict[str, S3Path], Flags]:
@@ -87,61 +98,72 @@ def _sample(
     return listings, Sample(all(sample.is_whole for sample in samples), unreadable)
 
 
-def _checked(
-    options: SubmitOptions,
-    inputs: Inputs,
-    flags: Flags,
-    sample: Sample | None,
-    listings: Mapping[str, Listing],
-    mirror: Path,
-) -> Settings:
+def _with_file_names(flags: Flags, listings: Mapping[str, Listing]) -> Flags:
+    """Of the channels that are a single file in S3."""
+    named = {CHANNELS[channel]: listing.uri.name for channel, listing in listings.items() if listing.is_file}
+    if "train_file" in named and "train_file" in flags:
+        raise UserError("DATA is a file and train_file is set too. Give DATA as the folder.")
+    return {**flags, **named}
+
+
+def _plan(
+    asked: Resolved, inputs: Inputs, options: SubmitOptions, sample: Sample | None, is_in_s3: bool, findings: Findings
+) -> Plan:
+    """As far as the data is at hand."""
     cluster = rented(str(options.instance_type), options.instance_count)
-    findings, checked, prepared = Findings(), Checked(None, None), None
-    resolved = resolve_settings(inputs, flags, findings)
-    log("\n".join(settings_lines(resolved)))
-    if sample is None and "training" in listings:
-        check_cluster(resolved.settings, cluster, findings)
+    if is_in_s3 and sample is None:
+        check_cluster(asked.settings, cluster, findings)
         findings.warn("A dry run does not look into S3, so only the settings are checked.")
-    elif sample is None or sample.is_whole:
-        checked, prepared = run_checks(resolved, inputs, cluster, findings)
-    else:  # a plan would be one for the sample
-        check_cluster(resolved.settings, cluster, findings)
-        of_sample = Findings(is_sample=True)
-        with scratch_folder() as scratch:
-            _, checked = check_inputs(resolved, inputs, scratch, of_sample)
-        findings.extend(_true_of_the_whole(of_sample, sample))
-    # The image may have the model, or the job a way to the hub, where this machine has neither.
-    if unreachable := [fault for fault in findings.errors if hub.UNREACHABLE in fault.message]:
-        findings.errors.remove(unreachable[0])
-        findings.warn(
-            "The model is not on this machine and the hub is not in use, so only the job can check it, "
-            "and whether the batch is large enough for the instance."
-        )
-    if options.network_isolation and checked.model and isinstance(checked.model.checkpoint, str):
-        findings.warn(f"An isolated job cannot download {checked.model.title}, so it must be baked into the image.")
-    for channel, listing in listings.items():
-        _rename(
-            findings, str(mirror / channel), str(listing.uri.parent if listing.is_file else listing.uri).rstrip("/")
-        )
-    log_summary(checked, prepared, findings)
-    return resolved.settings
+        return Plan(findings)
+    with scratch_folder() as scratch:
+        if sample is None or sample.is_whole:
+            return plan(asked, inputs, cluster, scratch, findings)
+        of_sample = plan(asked, inputs, cluster, scratch, Findings(is_sample=True))
+    findings.extend(_true_of_the_whole(of_sample.findings, sample))
+    return replace(of_sample, findings=findings)
 
 
 def _true_of_the_whole(found: Findings, sample: Sample) -> Findings:
     """Leaves out what may come only of the sample: faults of files that were cut, and warnings about counts."""
-    errors = [fault for fault in found.errors if not (fault.file or "").partition("#")[0].endswith(sample.unreadable)]
-    findings = Findings(errors, [fault for fault in found.warnings if fault.row or not fault.file], found.notes)
+
+    def is_of_a_cut_file(fault: Fault) -> bool:
+        path, _, _ = (fault.file or "").partition("#")
+        return path.endswith(sample.unreadable)
+
+    findings = Findings(
+        errors=[fault for fault in found.errors if not is_of_a_cut_file(fault)],
+        warnings=[fault for fault in found.warnings if fault.row or not fault.file],
+        notes=found.notes,
+    )
     findings.note("The counts are those of a sample from the start of the files in S3. The job checks every row.")
-    if len(errors) < len(found.errors):
+    if any(map(is_of_a_cut_file, found.errors)):
         findings.warn(
             f"Too large to download, and of a kind that cannot be checked in part: {names(sample.unreadable)}."
         )
     return findings
 
 
-def _rename(findings: Findings, old: str, new: str) -> None:
-    for faults in (findings.errors, findings.warnings, findings.notes):
-        faults[:] = [
-            Fault(each.message.replace(old, new), each.file and each.file.replace(old, new), each.row)
-            for each in faults
-        ]
+def _judge_model(planned: Plan, options: SubmitOptions) -> None:
+    """The image may have the model, or the job a way to the hub, where this machine has neither."""
+    findings, model = planned.findings, planned.model
+    others = [fault for fault in findings.errors if not isinstance(fault, hub.UnreachableFault)]
+    if len(others) < len(findings.errors):
+        findings.errors = others
+        findings.warn(
+            "The model is not on this machine and the hub is not in use, so only the job can check it, "
+            "and whether the batch is large enough for the instance."
+        )
+    if options.network_isolation and model and isinstance(model.checkpoint, str):
+        findings.warn(f"An isolated job cannot download {model.title}, so it must be baked into the image.")
+
+
+def _name_as_in_s3(findings: Findings, listings: Mapping[str, Listing], mirror: Path) -> None:
+    for channel, listing in listings.items():
+        local = str(mirror / channel)
+        remote = str(listing.uri.parent if listing.is_file else listing.uri).rstrip("/")
+        for faults in (findings.errors, findings.warnings, findings.notes):
+            faults[:] = [_renamed(fault, local, remote) for fault in faults]
+
+
+def _renamed(fault: Fault, old: str, new: str) -> Fault:
+    return replace(fault, message=fault.message.replace(old, new), file=fault.file and fault.file.replace(old, new))

@@ -23,7 +23,6 @@ from bertsmith.aws.requests import PREFIX, new_name, optional, print_requests, r
 from bertsmith.aws.s3 import S3Path, download, is_s3, list_objects, size_of, try_upload, upload
 from bertsmith.aws.sample import MAX_LISTED, copy_sample, guess_listing, list_data
 from bertsmith.commands.deploy import opened
-from bertsmith.commands.prepare import Flags
 from bertsmith.data.rows import Example
 from bertsmith.errors import JobError, UserError, merged, plural, quote
 from bertsmith.files import PREDICTIONS, scratch_folder
@@ -34,6 +33,7 @@ from bertsmith.serving.files import CheckedFile, check_file, each_prediction, wr
 from bertsmith.serving.inputs import read_input
 from bertsmith.serving.options import ServerOptions
 from bertsmith.serving.requests import CSV, JSON_LINES, LIST_KEYS, RequestError, RequestParser
+from bertsmith.settings.resolve import Flags
 from bertsmith.settings.schema import READING_KEYS
 from bertsmith.staging import replacing
 from bertsmith.tasks import TASKS

@@ -14,7 +14,7 @@ from bertsmith.data.store import Features
 from bertsmith.data.table import FileFormat
 from bertsmith.data.tokenizer import Ids, TextTokenizer
 from bertsmith.errors import UserError
-from bertsmith.settings.schema import LongText, TaskName
+from bertsmith.settings.schema import LongText
 
 HEAD_SHARE = 1 / 4  # for head_tail; Sun et al. (2019) kept 128 and 382 tokens
 OVERLAP = 1 / 4  # of a window, at least
@@ -25,7 +25,7 @@ class FeatureConfig(BaseModel):
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
-    task: TaskName = "classification"
+    task: str = "classification"
     text_col: tuple[str, ...] = Field(default=("text",), min_length=1)
     text_pair_col: str | None = None
     columns: tuple[Annotated[Column, Field(discriminator="kind")], ...] = ()

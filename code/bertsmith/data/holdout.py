@@ -1,43 +1,31 @@
 """Holding rows out for validation, so that nothing that the model has trained on is scored."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow.compute as pc
 from scipy import sparse
 
 from bertsmith.data.rows import Rows
+from bertsmith.data.saved_plan import Holdout
 from bertsmith.data.table import Indices, Mask
 from bertsmith.errors import Findings, quote
-from bertsmith.settings.schema import LITTLE_DATA, Settings
+from bertsmith.settings.schema import Settings
 
 MAX_SHARE_OF_NEW_ROWS = 0.3
-
-
-DEFAULT_FOLDS = 5
 
 Assign = Callable[[Indices], Indices]  # from each row's group to its fold, or to -1 if it is always trained on
 Separate = Callable[[Rows, Assign, Findings], Indices]  # chooses the groups, and gives each row's fold
 
 
-@dataclass(frozen=True)
-class Holdout:
-    scored: Mask  # held out or, with folds, in one of them
-    folds: Indices = field(default_factory=lambda: np.zeros(0, int))  # empty without cross-validation
-
-
 def choose_holdout(
     train: Rows, seen: Mask, settings: Settings, findings: Findings, separate: Separate | None = None
 ) -> Holdout:
-    """Folds for little data, and otherwise a share of the rows. None that the starting model has `seen` is scored."""
-    count = settings.folds
-    if count is None:
-        count = DEFAULT_FOLDS if len(train) <= LITTLE_DATA else 0
+    """Folds if they can be had, or else a share of the rows. None that the starting model has `seen` is scored."""
     excluded = seen if seen.any() else None
-    if count:
+    if settings.folds:
         attempt = Findings()
-        folds = assign_folds(train, count, settings, attempt, excluded, separate)
+        folds = assign_folds(train, settings.folds, settings, attempt, excluded, separate)
         if folds.max(initial=0) > 0:
             findings.extend(attempt)
             return Holdout(folds >= 0, folds)

@@ -10,7 +10,7 @@ from math import ceil, inf
 import numpy as np
 
 from bertsmith.data.table import Indices
-from bertsmith.settings.schema import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, Settings
+from bertsmith.settings.schema import Settings
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,12 @@ class BatchSchedule:
 
 
 def make_schedule(settings: Settings, rows: int, replicas: int) -> BatchSchedule:
+    """From a plan's settings, which have one of the two batch sizes, and epochs or max_steps."""
     passes = replicas * settings.grad_accumulation_steps
     per_pass = settings.train_batch_size
-    batch_size = settings.global_batch_size or (per_pass * passes if per_pass else DEFAULT_BATCH_SIZE)
-    steps = ceil(rows / batch_size) * (DEFAULT_EPOCHS if settings.epochs is None else settings.epochs)
-    if settings.max_steps:
-        steps = settings.max_steps if settings.epochs is None else min(steps, settings.max_steps)
+    batch_size = settings.global_batch_size or (per_pass or 0) * passes
+    epoch_steps = None if settings.epochs is None else settings.epochs * ceil(rows / batch_size)
+    steps = min(limit for limit in (epoch_steps, settings.max_steps) if limit is not None)
     warmup_steps = steps // 10 if settings.warmup_steps is None else settings.warmup_steps
     return BatchSchedule(
         rows=rows,

@@ -151,8 +151,8 @@ def choose_length(settings: Settings, config: Mapping[str, Any], title: str, has
 
 def choose_pooling(
     settings: Settings, folder: Path, config: Any, title: str, findings: Findings
-) -> Literal["mean", "first"] | None:
-    """None leaves the model as it is, which keeps a trained head usable."""
+) -> Literal["auto", "mean", "first"]:
+    """Where it stays `auto`, that leaves the model as it is, which keeps a trained head usable."""
     can_pool = config.model_type in (*POOLED_FAMILIES, "modernbert") and not getattr(config, "is_decoder", False)
     if settings.pooling == "mean" and not can_pool:
         raise UserError(
@@ -162,13 +162,13 @@ def choose_pooling(
     if settings.pooling != "auto":
         return settings.pooling
     is_classifier = any(name.endswith("SequenceClassification") for name in config.architectures or ())
-    if settings.format_version == 1 or is_classifier or not _was_trained_with_mean(folder):
-        return None
+    if is_classifier or not _was_trained_with_mean(folder):
+        return "auto"
     if not can_pool:
         findings.note(
             f"{title} was trained with mean pooling, but its type cannot be saved so. Its first token is read."
         )
-    return "mean" if can_pool else None
+    return "mean" if can_pool else "auto"
 
 
 def _was_trained_with_mean(folder: Path) -> bool:

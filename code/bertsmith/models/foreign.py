@@ -11,7 +11,7 @@ from bertsmith.models.config import default_length, position_limit
 from bertsmith.models.layout import Layout
 from bertsmith.models.manifest import Manifest
 from bertsmith.settings import values
-from bertsmith.settings.schema import MAX_WINDOWS
+from bertsmith.settings.schema import MAX_WINDOWS, Conventions
 
 Config = dict[str, Any]
 
@@ -46,7 +46,8 @@ def as_regression(layout: Layout, manifest: Manifest, title: str) -> Manifest:
         return manifest
     if len(manifest.labels) > 1:
         raise UserError("This regression model predicts several numbers, and bertsmith supports one.", title)
-    return manifest.model_copy(update={"task": "regression", "labels": (), "multi_label": False})
+    changes = {"task": "regression", "labels": (), "multi_label": False}
+    return manifest.model_copy(update={**changes, "conventions": Conventions(numeric_labels=True)})
 
 
 def saved_tags(checkpoint: Path) -> tuple[str, ...]:

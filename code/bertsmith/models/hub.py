@@ -12,18 +12,28 @@ from pathlib import Path
 from huggingface_hub import constants, get_session, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 
-from bertsmith.errors import UserError, first_line, quote
+from bertsmith.errors import Fault, UserError, first_line, quote
 
 PATIENCE_SECONDS = 5
 DESCRIPTION_FILES = ["*.json", "*vocab*.txt", "merges.txt", "*.model", "*.spm", "*.codes", "*.tokenizer"]
 WEIGHT_FILES = (["model.safetensors", "model-*.safetensors"], ["pytorch_model*.bin"])  # by preference
 
-UNREACHABLE = "is not here, and the hub cannot be reached"
 HOW_TO_SUPPLY = (
     "To supply a model without the hub: pass it as the `model` channel (model_uri in the SDK), put it under "
     "finetuned/ in the data folder and set finetuned_model, set model_name to a folder, or bake it into the "
     "image with `make image MODELS=...`."
 )
+UNREACHABLE = f"is not here, and the hub cannot be reached. {HOW_TO_SUPPLY}"
+
+
+class UnreachableFault(Fault):
+    """It may hold only for this machine."""
+
+
+class Unreachable(UserError):
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.fault = UnreachableFault(message)
 
 
 def fetch_config(name: str) -> Path:
@@ -38,7 +48,7 @@ def fetch_description(name: str) -> Path:
     """The folder with the config and the tokenizer."""
     folder = _snapshot(name, DESCRIPTION_FILES)
     if not _hub_answers() and [path.name for path in folder.iterdir()] == ["config.json"]:
-        raise _unreachable(name)
+        raise Unreachable(f"The model {quote(name)} {UNREACHABLE}")
     return folder
 
 
@@ -66,12 +76,8 @@ def _snapshot(name: str, patterns: list[str]) -> Path:
             f"Check model_name; a private model needs HF_TOKEN. {HOW_TO_SUPPLY}"
         ) from None
     if not isinstance(cached, str):
-        raise _unreachable(name)
+        raise Unreachable(f"The model {quote(name)} {UNREACHABLE}")
     return Path(cached).parent
-
-
-def _unreachable(name: str) -> UserError:
-    return UserError(f"The model {quote(name)} {UNREACHABLE}. {HOW_TO_SUPPLY}")
 
 
 @cache

@@ -3,17 +3,15 @@
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_serializer, model_validator
 
 from bertsmith import __version__
 from bertsmith.data.featurizer import FeatureConfig
 from bertsmith.errors import UserError
 from bertsmith.files import read_json_object, write_json
-from bertsmith.migration import lift_manifest
+from bertsmith.migration import Versioned, lift_manifest
 from bertsmith.models.layout import MANIFEST
-from bertsmith.settings.schema import Settings
-
-FORMAT_VERSION = Settings.format_version
+from bertsmith.settings.schema import Conventions
 
 Engine = Literal["torch", "onnx", "int8"]
 
@@ -49,8 +47,7 @@ class Reference(Frozen):
     label_shares: tuple[float, ...]  # each label's share of all the labels that were given
 
 
-class Manifest(FeatureConfig):
-    format_version: int = FORMAT_VERSION
+class Manifest(Versioned, FeatureConfig):
     bertsmith_version: str = __version__
     finished: bool = True
     run: str | None = None  # the same for jobs that give the same model
@@ -64,6 +61,12 @@ class Manifest(FeatureConfig):
     value_offset: float | None = None  # regression: the head's bias, with the digits that float32 lacks
     engine: Engine = "torch"  # the default on a CPU
     checksums: dict[str, str] = Field(default_factory=dict)  # SHA-256, by path within the model's folder
+    conventions: Conventions = Conventions()
+    truncates_by_default: bool = Field(default=False, exclude=True)  # then nobody need have chosen its long_text
+
+    @field_serializer("conventions")
+    def _unusual_conventions(self, conventions: Conventions) -> dict[str, bool]:
+        return conventions.model_dump(exclude_defaults=True)
 
     @model_validator(mode="after")
     def _one_for_each_label(self) -> Self:
@@ -75,17 +78,14 @@ class Manifest(FeatureConfig):
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION} | manifest.model_dump(mode="json"))
+    write_json(folder / MANIFEST, manifest.model_dump(mode="json"))
 
 
 def read_manifest(folder: Path) -> Manifest:
-    content, name = read_json_object(folder / MANIFEST), str(folder / MANIFEST)
-    version = content.get("format_version")
-    if not isinstance(version, int) or version > FORMAT_VERSION:
-        message = f"Has format_version {version}, and this bertsmith reads up to {FORMAT_VERSION}. Upgrade it."
-        raise UserError(message, name)
+    name = str(folder / MANIFEST)
+    content = lift_manifest(read_json_object(folder / MANIFEST), name)
     try:
-        return Manifest.model_validate(lift_manifest(content))
+        return Manifest.model_validate(content)
     except ValidationError as error:
         first = error.errors()[0]
         cause = ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))

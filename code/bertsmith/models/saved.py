@@ -9,7 +9,6 @@ from pathlib import Path
 from bertsmith.data.sources import Source, as_class_folders
 from bertsmith.errors import Findings, UserError
 from bertsmith.files import read_json_object, scratch_folder
-from bertsmith.migration import for_format
 from bertsmith.models.checksums import digests, verify_checksums
 from bertsmith.models.folders import NOT_SAVED, files_of_model, find_checkpoint
 from bertsmith.models.foreign import as_regression, infer_manifest
@@ -82,7 +81,7 @@ class SavedModel(Layout):
     def version(self, engine: Engine) -> str:
         """It changes with anything that changes an answer."""
         # Only what the file states, so that a later release's defaults do not count.
-        parts = [self.manifest.model_dump_json(exclude_unset=True)]
+        parts = [self.manifest.model_dump_json(exclude_unset=True, exclude={"conventions"})]
         if not self.manifest.checksums:
             parts += digests(sorted([*self.checkpoint.glob("*.safetensors"), *self.checkpoint.glob("*.bin")]))
         if engine == "int8":
@@ -102,12 +101,10 @@ class SavedModel(Layout):
         if given.text_pair_col and not manifest.text_pair_col:
             raise UserError("text_pair_col is given, but the model was not trained on pairs. Leave it out.")
         needed = {"task": manifest.task, "multi_label": manifest.multi_label, **self._column_settings()}
-        return for_format(given.model_copy(update=needed), manifest.format_version)
+        return given.model_copy(update=needed).following(manifest.conventions)
 
     def source_to_read(self, source: Source, given: Settings, text_col_is_given: bool) -> Source:
         """A folder of texts becomes one part, with a row for each file."""
-        if self.manifest.format_version == 1:
-            return source
         settings = given if text_col_is_given else given.model_copy(update={"text_col": self.manifest.text_col})
         return as_class_folders(source, settings, flat=self.manifest.training_format.class_folders)
 

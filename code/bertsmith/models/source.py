@@ -180,7 +180,7 @@ def _named_location(name: str, inputs: Inputs, scratch: Path, key: str = "model_
     except UserError as error:
         present = [path.name.replace(":", "/") for folder in _baked(inputs) for path in sorted(folder.glob("*"))]
         on_offer = f" Baked models: {names(present)}." if present else ""
-        raise UserError(error.fault.message + on_offer) from None
+        raise type(error)(error.fault.message + on_offer) from None
     return name
 
 

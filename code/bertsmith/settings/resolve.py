@@ -1,7 +1,8 @@
 """Merging the sources of settings. Later wins: defaults, training_config.json, hyperparameters, flags."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -9,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from bertsmith.errors import Findings, UserError, nearest, quote
 from bertsmith.files import Inputs, read_json_object
-from bertsmith.settings.schema import Settings
+from bertsmith.settings.schema import Conventions, Settings
 from bertsmith.settings.values import is_null, unwrap
 
 KEYS = tuple(Settings.model_fields)
@@ -45,6 +46,7 @@ OTHER_NAMES = {
 }
 HARMLESS = ("eval_batch_size", "val_batch_size", "test_batch_size")  # they only look like a misspelling
 
+Flags = Mapping[str, object]
 Schema = TypeVar("Schema", bound=BaseModel)
 
 
@@ -53,9 +55,36 @@ class Resolved:
     settings: Settings
     origins: Mapping[str, str]  # of the keys that were given
     faulty: frozenset[str]  # left at their defaults, so that the checks which do not need them can run
+    pinned: frozenset[str] = frozenset()  # not given, but kept from a checkpoint
+
+    @property
+    def decided(self) -> frozenset[str]:
+        """The keys that take no default."""
+        return self.pinned.union(self.origins)
+
+    def with_values(self, values: Mapping[str, object]) -> "Resolved":
+        return replace(self, settings=self.settings.model_copy(update=values))
+
+    def with_defaults(self, values: Mapping[str, object], origin: str | None = None) -> "Resolved":
+        """With an origin, they count as given from then on."""
+        taken = {key: value for key, value in values.items() if key not in self.decided}
+        origins = {**self.origins, **dict.fromkeys(taken, origin)} if origin else self.origins
+        return replace(self.with_values(taken), origins=origins)
+
+    def pinning(self, values: Mapping[str, object]) -> "Resolved":
+        """They take the place of every default, earlier or later."""
+        taken = {key: value for key, value in values.items() if key not in self.origins}
+        return replace(self.with_values(taken), pinned=self.pinned.union(taken))
+
+    def following(self, conventions: Conventions) -> "Resolved":
+        return replace(self, settings=self.settings.following(conventions))
 
 
-def resolve(inputs: Inputs, flags: Mapping[str, object], findings: Findings) -> Resolved:
+def describe_values(values: Mapping[str, object]) -> str:
+    return ", ".join(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in values.items())
+
+
+def resolve(inputs: Inputs, flags: Flags, findings: Findings) -> Resolved:
     files = {CONFIG: _find_config(inputs, findings), "hyperparameters": inputs.hyperparameters}
     sources: dict[str, Mapping[str, object]] = {}
     unreadable = False
@@ -65,7 +94,7 @@ def resolve(inputs: Inputs, flags: Mapping[str, object], findings: Findings) -> 
                 sources[origin] = read_json_object(path, parse_float=str)  # run_text 1.10 is not 1.1
             unreadable |= origin not in sources
     resolved = merge({**sources, inputs.flags_origin: flags}, findings)
-    return Resolved(resolved.settings, resolved.origins, frozenset(KEYS)) if unreadable else resolved
+    return replace(resolved, faulty=frozenset(KEYS)) if unreadable else resolved
 
 
 def _find_config(inputs: Inputs, findings: Findings) -> Path | None:

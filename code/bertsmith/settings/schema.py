@@ -1,8 +1,8 @@
 """Every setting, once. The flags and docs/settings.md are derived from this class."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr
 
 from bertsmith.settings import values
 
@@ -14,7 +14,6 @@ Names = Annotated[tuple[str, ...], BeforeValidator(values.read_names)]
 Columns = Annotated[tuple[str, ...], BeforeValidator(values.read_any_names)]
 Choice = BeforeValidator(values.read_choice)
 
-TaskName = Literal["classification", "regression", "ner", "masked_lm", "causal_lm"]
 LongText = Literal["truncate", "head_tail", "windows"]
 Quoting = Literal["double", "backslash", "none"]
 LrSchedule = Literal["none", "warmup_constant", "warmup_linear", "warmup_cosine", "warmup_cosine_hard_restarts"]
@@ -57,15 +56,32 @@ GROUP_STARTS = {
 }
 
 
+class Conventions(BaseModel):
+    """What a job does where no setting decides. A model and a checkpoint keep the ones that they began with."""
+
+    model_config = ConfigDict(frozen=True)
+
+    numeric_labels: bool = False  # the task's: whether label_col holds quantities
+
+    # These differ only for what an earlier release stored.
+    special_tokens_as_text: bool = True  # a [SEP] in a text
+    class_names: bool = True  # whether a Parquet file's class ids are read as their names
+    label_names: bool = True  # whether a label's name describes it
+    exponents_in_text: bool = False  # whether a JSON number gets its e0 even where it is read as text too
+    placeholders_in_val: bool = False  # whether NA and the like are a class in the validation file
+    scores_repeats: bool = False  # whether a corpus's validation lines count even if the training text has them
+    keeps_top_epoch: bool = False  # whether the best score wins even by a lead within noise
+
+
 class Settings(BaseModel):
-    """None means "not given": the value then follows from the data, the model or the hardware."""
+    """None means "not given": the plan then derives the value from the data, the model or the hardware."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=(), use_attribute_docstrings=True)
-    format_version: ClassVar[int] = 3  # whose rules turn the data into training rows
+    _conventions: Conventions = PrivateAttr(default=Conventions())
 
-    task: Annotated[TaskName, Choice] = "classification"
-    """What to train: a classifier, a [regression](regression.md) model, one that finds [entities](entities.md), or a
-    language model. Giving `mlm` or another [language-model](language-models.md) setting also selects one."""
+    task: Annotated[str, Choice] = "classification"
+    """What to train: `classification`, [`regression`](regression.md), `ner` for [entities](entities.md), `masked_lm`
+    or `causal_lm`. Giving `mlm` or another [language-model](language-models.md) setting also selects one."""
 
     train_file: Text | None = None
     """The training rows: a file, a glob or a folder of parts. Default: `train.csv`, `train.jsonl` and so on."""
@@ -243,16 +259,13 @@ class Settings(BaseModel):
 
     @property
     def number_cols(self) -> tuple[str, ...]:
-        return (*self.numeric_cols, *(self.label_col if self.task == "regression" else ()))
+        return (*self.numeric_cols, *(self.label_col if self.conventions.numeric_labels else ()))
 
-    def peak_lr(self, width: int, rows: int, task_lr: float | None = None, scale: float = 1.0) -> float:
-        """`width` is the model's hidden size. docs/performance.md has the runs behind AdamW's rates."""
-        on_large_data = 5e-5 if width <= 512 else 2e-5 if width <= 768 else 1e-5
-        adamw = float(f"{scale * on_large_data * min(3, max(1, (20_000 / rows) ** 0.5)):.1e}")
-        if self.model_config_file:
-            adamw = 5e-4 if width <= 512 else 1e-4
-        elif task_lr:
-            adamw = task_lr
-        if self.lora_rank:
-            adamw = float(f"{min(1e-3, 10 * adamw):.1e}")
-        return self.lr or {"adamw": adamw, "lamb": 2e-3, "sgd": 1e-2}[self.optimizer_type]
+    @property
+    def conventions(self) -> Conventions:
+        return self._conventions
+
+    def following(self, conventions: Conventions) -> "Settings":
+        copy = self.model_copy()
+        copy._conventions = conventions
+        return copy

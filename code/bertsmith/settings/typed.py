@@ -24,7 +24,7 @@ class EvaluateSettings(TypedDict, total=False):
 
 
 class TrainSettings(EvaluateSettings, total=False):
-    task: Literal["classification", "regression", "ner", "masked_lm", "causal_lm"] | None
+    task: Text | None
     train_file: Text | None
     val_file: Text | None
     test_file: Text | None

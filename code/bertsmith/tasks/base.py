@@ -14,6 +14,7 @@ from bertsmith.data import formats
 from bertsmith.data.featurizer import FeatureConfig
 from bertsmith.data.formats import ReadPart
 from bertsmith.data.rows import Example, LabelSet
+from bertsmith.data.saved_plan import SavedPlan, SavedSplit
 from bertsmith.data.sources import Source
 from bertsmith.data.store import Store
 from bertsmith.data.table import Indices, Matrix
@@ -23,7 +24,7 @@ from bertsmith.job import Job, Metrics, TrainState
 from bertsmith.models.config import ModelClass
 from bertsmith.models.manifest import Engine, Manifest
 from bertsmith.models.source import ModelSource
-from bertsmith.settings.schema import Settings
+from bertsmith.settings.schema import Conventions, Settings
 
 if TYPE_CHECKING:
     import torch
@@ -47,6 +48,7 @@ class TaskSpec:
     settings: tuple[str, ...]  # those that not every task uses
     defaults: Mapping[str, object] = field(default_factory=dict)  # in place of the schema's
     data_defaults: Callable[[Settings, Any], Mapping[str, object]] = lambda settings, dataset: {}
+    conventions: Conventions = field(default_factory=Conventions)
     default_lr: float | None = None  # for AdamW, in place of the rate that suits a classifier of that size
     lr_scale: float = 1.0  # or else a multiple of that rate
     check_settings: Callable[[Settings, Findings], None] = lambda settings, findings: None
@@ -91,6 +93,7 @@ class Tokenized:
     extras: dict[str, Path] = field(default_factory=dict)  # these three are as in Prepared
     repeated_rows: Mapping[str, int] = field(default_factory=dict)
     truncated_rows: Mapping[str, int] = field(default_factory=dict)
+    split: SavedSplit | None = None  # for the checkpoints
 
 
 class Dataset(Protocol):
@@ -116,8 +119,9 @@ class Dataset(Protocol):
         model: ModelSource,
         scratch: Path,
         findings: Findings,
+        saved: SavedPlan | None,
     ) -> Tokenized:
-        """Write a token store for each split, and complete `config`."""
+        """Write a token store for each split, and complete `config`. A resumed job keeps the split that it `saved`."""
 
 
 @dataclass(frozen=True)

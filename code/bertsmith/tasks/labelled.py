@@ -160,4 +160,5 @@ def tokenize_splits(
     added = featurizer.special_tokens.size
     if fault := unreadable_texts(whole, locations["train"], Store(stores["train"]), tokenizer.unk_token_id, added):
         (findings.errors if model.may_lack_the_language else findings.warnings).append(fault)
-    return Tokenized(stores, config, int(folds.max(initial=-1)) + 1, extras, partition.repeated_rows, truncated)
+    fold_count = int(folds.max(initial=-1)) + 1
+    return Tokenized(stores, config, fold_count, extras, partition.repeated_rows, truncated, partition.split)

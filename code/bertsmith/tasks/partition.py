@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow.compute as pc
 
-from bertsmith import migration
-from bertsmith.data.holdout import Holdout, choose_holdout
+from bertsmith.data.holdout import choose_holdout
 from bertsmith.data.rows import Rows
+from bertsmith.data.saved_plan import Holdout, SavedPlan, SavedSplit
 from bertsmith.data.table import Indices, Mask
 from bertsmith.errors import Findings, plural
 from bertsmith.models.source import ModelSource
@@ -25,6 +25,7 @@ class Partition:
     folds: Indices  # empty without cross-validation
     trained_on: TrainedRows  # with those of the starting model
     repeated_rows: Mapping[str, int]  # by split: how many are not scored, because they repeat a training row
+    split: SavedSplit
 
     @property
     def val_rows(self) -> int:
@@ -32,39 +33,48 @@ class Partition:
 
 
 def partition_rows(
-    splits: Mapping[str, Rows], settings: Settings, model: ModelSource, findings: Findings, learns: bool = True
+    splits: Mapping[str, Rows],
+    settings: Settings,
+    model: ModelSource,
+    findings: Findings,
+    saved: SavedPlan | None,
+    learns: bool = True,
 ) -> Partition:
-    """A job that `learns` nothing keeps the starting model's weights as they are."""
-    splits, train = dict(splits), splits["train"]
+    """A resumed job keeps the split that it `saved`. One that `learns` nothing keeps the starting weights."""
+    train = splits["train"]
     trained_on = TrainedRows.of_model(Path(model.checkpoint))
-    if "val" in splits:
-        holdout = Holdout(np.zeros(len(train), bool))
-        if settings.folds:
-            findings.warn("folds is ignored, because the job has validation rows.")
-    else:
-        holdout = _hold_out(train, trained_on.holds(train), settings, findings)
-    learned = np.full(len(train), learns) & (True if holdout.folds.size else ~holdout.scored)
+    seen = np.zeros(len(train), bool) if "val" in splits else trained_on.holds(train)
+    earlier = saved.split_of(splits, seen, settings) if saved else None
+    holdout = earlier.holdout() if earlier else _hold_out(splits, seen, settings, findings)
+    _report_holdout(train, seen, holdout, findings)
+    learned = np.full(len(train), learns)
+    if not holdout.cross_validates:
+        learned &= ~holdout.scored
     trained_on = trained_on.including(train, learned)
 
-    repeated_rows: dict[str, int] = {}
-    for split in (split for split in ("val", "test") if split in splits):
-        rows = splits[split]
-        repeated = (trained_on.holds(rows) | _shares_a_group(rows, train, learned)) & rows.labelled
-        if split == "val" and migration.keeps_validation_rows(settings):
-            _report_repeats(rows, repeated, "This job began with them, so they inflate its score.", findings)
-            continue
-        repeated_rows[split] = int(repeated.sum())
-        splits[split] = rows.keep(~repeated) if split == "val" else replace(rows, repeated=repeated)
-        _report_repeats(rows, repeated, _outcome(rows, repeated), findings)
+    kept = dict(splits)
+    repeats: dict[str, Mask] = {}
+    if "val" in splits:
+        val = splits["val"]
+        found = _repeats(val, train, learned, trained_on)
+        repeats["val"] = earlier.repeated_in_val() if earlier else found
+        kept["val"] = val.keep(~repeats["val"])
+        _report_repeats(val, found & ~repeats["val"], "This job began with them, so they inflate its score.", findings)
+    if "test" in splits:
+        repeats["test"] = _repeats(splits["test"], train, learned, trained_on)
+        kept["test"] = replace(splits["test"], repeated=repeats["test"])
+    for split, repeated in repeats.items():
+        _report_repeats(splits[split], repeated, _outcome(splits[split], repeated), findings)
 
-    partition = Partition(splits, holdout.scored, holdout.folds, trained_on, repeated_rows)
-    has_score = partition.val_rows or ("test" in splits and splits["test"].scored.any())
-    if settings.min_score is not None and not has_score:
-        findings.error(
-            "min_score needs labelled validation or test rows that are new to the model. Set val_file, or add rows."
-        )
-    if settings.model_candidates and not partition.val_rows:
-        findings.error("model_candidates needs validation rows to compare the models on. Set val_file, or add rows.")
+    partition = Partition(
+        splits=kept,
+        scored=holdout.scored,
+        folds=holdout.folds,
+        trained_on=trained_on,
+        repeated_rows={split: int(repeated.sum()) for split, repeated in repeats.items()},
+        split=SavedSplit.of(splits, holdout, repeats.get("val", np.zeros(0, bool))),
+    )
+    _require_scores(partition, settings, findings)
     return partition
 
 
@@ -81,25 +91,47 @@ def mark_repeats(model: EvaluatedModel, rows: Rows, findings: Findings) -> Rows:
     return replace(rows, repeated=repeated)
 
 
-def _hold_out(train: Rows, seen: Mask, settings: Settings, findings: Findings) -> Holdout:
-    holdout = (migration.old_holdout_rule(settings) or choose_holdout)(train, seen, settings, findings)
-    if (seen & holdout.scored).any():  # only in a job that an earlier release began
+def _hold_out(splits: Mapping[str, Rows], seen: Mask, settings: Settings, findings: Findings) -> Holdout:
+    if "val" not in splits:
+        return choose_holdout(splits["train"], seen, settings, findings)
+    if settings.folds:
+        findings.warn("folds is ignored, because the job has validation rows.")
+    return Holdout(np.zeros(len(splits["train"]), bool))
+
+
+def _report_holdout(train: Rows, seen: Mask, holdout: Holdout, findings: Findings) -> None:
+    if (seen & holdout.scored).any():  # only in a split that a checkpoint saved
         findings.warn("The starting model was trained on the validation rows too, which inflates the score.")
     elif seen.any():
         report = findings.note if holdout.scored.any() else findings.warn
         report(f"The starting model was trained on {plural(int(seen.sum()), 'row')}, so those are not scored.")
     if scored := int(holdout.scored.sum()):
-        how = f"scored by cross-validation in {holdout.folds.max() + 1} folds" if holdout.folds.size else "held out"
+        how = (
+            f"scored by cross-validation in {holdout.folds.max() + 1} folds" if holdout.cross_validates else "held out"
+        )
         findings.note(f"There is no validation file, so {plural(scored, 'row')} will be {how}.", train.name)
-    return holdout
+
+
+def _require_scores(partition: Partition, settings: Settings, findings: Findings) -> None:
+    test = partition.splits.get("test")
+    has_score = partition.val_rows or (test is not None and test.scored.any())
+    if settings.min_score is not None and not has_score:
+        findings.error(
+            "min_score needs labelled validation or test rows that are new to the model. Set val_file, or add rows."
+        )
+    if settings.model_candidates and not partition.val_rows:
+        findings.error("model_candidates needs validation rows to compare the models on. Set val_file, or add rows.")
+
+
+def _repeats(rows: Rows, train: Rows, learned: Mask, trained_on: TrainedRows) -> Mask:
+    return (trained_on.holds(rows) | _shares_a_group(rows, train, learned)) & rows.labelled
 
 
 def _shares_a_group(rows: Rows, train: Rows, learned: Mask) -> Mask:
     if rows.groups is None or train.groups is None:
         return np.zeros(len(rows), bool)
-    return pc.and_(
-        pc.is_in(rows.groups, train.groups.filter(learned).unique()), pc.not_equal(rows.groups, "")
-    ).to_numpy()
+    is_learned = pc.is_in(rows.groups, train.groups.filter(learned).unique())
+    return pc.and_(is_learned, pc.not_equal(rows.groups, "")).to_numpy()
 
 
 def _report_repeats(rows: Rows, repeated: Mask, outcome: str, findings: Findings) -> None:

@@ -8,10 +8,10 @@ from bertsmith.models.manifest import Manifest
 from bertsmith.models.saved import SavedModel
 from bertsmith.models.source import ModelSource, StartingModel
 from bertsmith.models.trained_rows import lacks_record
-from bertsmith.settings.schema import Settings, TaskName
+from bertsmith.settings.schema import Settings
 
 
-def earlier_model(model: ModelSource | StartingModel, task: TaskName) -> Manifest | None:
+def earlier_model(model: ModelSource | StartingModel, task: str) -> Manifest | None:
     """The starting model's description, if it was trained for this task."""
     folder = model.checkpoint if isinstance(model, ModelSource) else model.folder
     saved = SavedModel.at(folder) if model.has_weights and isinstance(folder, Path) else None

@@ -25,8 +25,8 @@ from bertsmith.distributed import Replica
 from bertsmith.errors import JobError, UserError, disk_fault, listing, plural
 from bertsmith.files import read_json_object, write_json
 from bertsmith.job import Job
+from bertsmith.migration import Versioned, is_newer
 from bertsmith.process import log
-from bertsmith.settings.schema import Settings
 from bertsmith.staging import fsync_file
 from bertsmith.training.fingerprint import (
     differences,
@@ -37,7 +37,6 @@ from bertsmith.training.fingerprint import (
     with_batch_size,
 )
 
-FORMAT_VERSION = Settings.format_version
 MANIFEST = "manifest.json"
 STATE, WEIGHTS, OPTIMIZER, BEST = "state.json", "weights.safetensors", "optimizer.safetensors", "best.safetensors"
 FILES = (MANIFEST, STATE, WEIGHTS, OPTIMIZER, BEST)
@@ -107,10 +106,6 @@ def read_manifest(folder: CheckpointFolder) -> dict[str, Any] | None:
         if is_newer(manifest) or all(isinstance(manifest.get(key), dict) for key in ("recipe", "files")):
             return manifest
     return None
-
-
-def is_newer(manifest: Mapping[str, Any]) -> bool:
-    return isinstance(version := manifest.get("format_version"), int) and version > FORMAT_VERSION
 
 
 def find_damage(folder: CheckpointFolder, manifest: Mapping[str, Any]) -> str | None:
@@ -200,9 +195,10 @@ def find_resume_point(job: Job, replica: Replica) -> ResumePoint | None:
 def describe_run(job: Job) -> dict[str, Any]:
     """A checkpoint's manifest says this of the run."""
     return {
-        "format_version": job.format_version,
+        **Versioned().model_dump(),
         "recipe": fingerprint_of(job),
         "rows_per_replica": rows_per_replica(job),
+        "plan": job.plan.model_dump(mode="json"),
     }
 
 

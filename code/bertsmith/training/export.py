@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bertsmith import migration, stopping
+from bertsmith import stopping
 from bertsmith.errors import first_line
 from bertsmith.files import METRICS, REPORT, TRAINED_ROWS, write_json
 from bertsmith.hardware import free_memory
@@ -113,7 +113,7 @@ class Export:
         manifest = Manifest(
             **dict(job.prepared.feature_config),
             **self.results.manifest,
-            format_version=migration.model_format(job.format_version),
+            conventions=job.plan.conventions,
             finished=self._finished,
             run=job.run,
             checksums=take_checksums(folder),

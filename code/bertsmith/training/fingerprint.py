@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -72,17 +72,13 @@ def fingerprint_against(manifest: Mapping[str, Any], job: Job) -> dict[str, Any]
     )
 
 
-def checkpoint_manifests(root: Path | None, format_version: int) -> list[dict[str, Any]]:
+def checkpoint_manifests(root: Path | None) -> Iterator[dict[str, Any]]:
     """Those of folds and candidates too."""
-    manifests = []
-    for path in root.glob("**/step-*/manifest.json") if root else ():
+    for path in sorted(root.glob("**/step-*/manifest.json")) if root else ():
         with suppress(UserError):
-            manifests.append(read_json_object(path))
-    return [
-        each
-        for each in manifests
-        if each.get("format_version") == format_version and isinstance(each.get("recipe"), dict)
-    ]
+            manifest = read_json_object(path)
+            if isinstance(manifest.get("recipe"), dict):
+                yield manifest
 
 
 def is_checkpoint_of(manifest: Mapping[str, Any], job: Job) -> bool:

@@ -21,6 +21,7 @@ from pydantic import BaseModel
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from bertsmith import stopping
+from bertsmith.data.saved_plan import SavedPlan
 from bertsmith.distributed import Replica
 from bertsmith.errors import JobError, UserError, as_job_error, first_line, listing
 from bertsmith.files import Hosts
@@ -31,14 +32,13 @@ from bertsmith.training.fingerprint import differences, fingerprint_of, run_name
 from bertsmith.training.worker import JOIN_SECONDS, PORT, SILENCE_SECONDS, TICK_SECONDS
 
 LEAVE_SECONDS = 15
-
-
 INQUIRY_SECONDS = 8  # for another host to say why its replicas have gone
 
 
 class HostStatus(BaseModel):
     heartbeat: int = 0
-    format_version: int | None = None  # once the host has checked its data
+    has_planned: bool = False
+    plan: SavedPlan | None = None  # its checkpoint's, where that is not today's
     config: dict[str, Any] | None = None  # once it is ready to train
     status: int | None = None  # once it is leaving
     message: str = ""
@@ -61,11 +61,14 @@ class HostGroup:
         self._thread = threading.Thread(target=self._exchange_status, daemon=True)
         self._thread.start()
 
-    def oldest_format(self, own: int) -> int:
-        """One host alone may hold the checkpoint whose rules all must follow."""
-        self._own.format_version = own
+    def share_plan(self, own: SavedPlan | None) -> SavedPlan | None:
+        """One host alone may hold the checkpoint whose plan all must follow. `own` is None for today's plan."""
+        self._own.plan = own
+        self._own.has_planned = True
         log(f"Waiting for {listing(self._others)}.")
-        return min(own, *self._wait_for("format_version"))
+        self._wait_for("has_planned")
+        statuses = {**self._statuses, self.hosts.current: self._own}
+        return next((statuses[name].plan for name in self.hosts.names if statuses[name].plan), None)
 
     def meet(self, config: Mapping[str, Any]) -> None:
         """Wait until every host is ready, and check that they would all train the same thing."""
@@ -76,6 +79,7 @@ class HostGroup:
                     f"The hosts {name} and {self.hosts.current} differ in {listing(differing, 8)}. "
                     "Give every host the same settings and all of the data (FullyReplicated)."
                 )
+        self._own.plan = None  # all have read it, and it would be sent with every heartbeat
 
     def failure(self, silence: float = SILENCE_SECONDS) -> JobError | None:
         """Another host's failure or stop, or that it is lost."""

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Mapping
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +10,7 @@ from bertsmith.data.store import Store
 from bertsmith.distributed import Replica
 from bertsmith.errors import plural
 from bertsmith.job import Epoch, Job, TrainState
+from bertsmith.migration import lift_best
 from bertsmith.models.network import Network
 from bertsmith.models.packed.kernels import uncompiled_parts
 from bertsmith.process import log
@@ -22,7 +22,7 @@ from bertsmith.training.progress import Progress
 from bertsmith.training.step import TrainStep
 
 HEALTH_STEPS = 50  # to look at the overflows waits for the device
-# Beside the best weights, under names that no parameter can have. Format 1 has only the best epoch's logits.
+# Beside the best weights, under names that no parameter can have.
 LOGITS, DISTANCES = "validation logits", "validation distances"
 
 
@@ -132,6 +132,13 @@ class TrainLoop:
         }
         self.state.best_epoch = epoch
 
+    def _keeps_latest(self, val: Store) -> bool:
+        if self.state.best_epoch is None:
+            return True
+        if self.job.plan.conventions.keeps_top_epoch:
+            return self._top_epoch() == len(self.state.history)
+        return self.task.keeps_latest(self.evaluations, val)
+
     def _top_epoch(self) -> int:
         """The one with the best score, which is not always the one to save."""
         return best_epoch(self.task, {each.epoch: each.val for each in self.state.history})
@@ -180,7 +187,7 @@ class TrainLoop:
         if evaluation:
             self.evaluations[number] = evaluation
         if self.val and not self.job.validates_only:
-            if state.best_epoch is None or self.task.keeps_latest(self.evaluations, self.val):
+            if self._keeps_latest(self.val):
                 self._keep(number)
             needed = {0, number, state.best_epoch, self._top_epoch()}
             self.evaluations = {epoch: each for epoch, each in self.evaluations.items() if epoch in needed}
@@ -205,13 +212,8 @@ class TrainLoop:
         state.counters = {name: counter.dump() for name, counter in self._counters().items()}
         best = dict(self._best_weights)
         for epoch, each in self.evaluations.items():
-            if self.job.format_version > 1:
-                best |= {
-                    f"{LOGITS} {epoch}": torch.tensor(each.logits),
-                    f"{DISTANCES} {epoch}": torch.tensor(each.distances),
-                }
-            elif epoch == state.best_epoch:
-                best[LOGITS] = torch.tensor(each.logits)
+            best[f"{LOGITS} {epoch}"] = torch.tensor(each.logits)
+            best[f"{DISTANCES} {epoch}"] = torch.tensor(each.distances)
         tensors = {
             WEIGHTS: {} if self.finished and self.job.validates_only else self.network.trained_state(),
             BEST: best,
@@ -231,14 +233,12 @@ class TrainLoop:
             self.network.load_trained_state(weights)
         if not self.finished:
             restore_state(self.train_step.optimizer, self.network, resume_point.tensors(OPTIMIZER, replica))
-        self._best_weights = best = resume_point.tensors(BEST, replica)
-        if state.best_epoch is not None and LOGITS in best:
-            logits = best.pop(LOGITS).numpy()
-            self.evaluations[state.best_epoch] = Evaluation(state.saved_metrics, logits, np.zeros(len(logits)))
+        best = lift_best(resume_point.tensors(BEST, replica), state.best_epoch)
         for epoch, metrics in enumerate([state.start, *(each.val for each in state.history)]):
             if f"{LOGITS} {epoch}" in best:
                 logits, distances = (best.pop(f"{name} {epoch}").numpy() for name in (LOGITS, DISTANCES))
                 self.evaluations[epoch] = Evaluation(metrics, logits, distances)
+        self._best_weights = best
 
     def _counters(self) -> dict[str, MeanLoss | Overflows | LossScale]:
         losses = {"epoch_loss": self.epoch_loss, "recent_loss": self.recent_loss}

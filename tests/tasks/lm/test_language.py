@@ -11,12 +11,12 @@ import torch
 import transformers
 
 from bertsmith import Predictor, UserError
-from bertsmith.commands.prepare import check_inputs, prepare
 from bertsmith.data.store import Store
 from bertsmith.errors import Findings
 from bertsmith.files import local_inputs
-from bertsmith.settings.resolve import merge
-from bertsmith.tasks import apply_task
+from bertsmith.planning.given import resolve_settings
+from bertsmith.planning.gpu_use import Cluster
+from bertsmith.planning.plan import plan
 from bertsmith.tasks.lm.task import VALIDATION, MaskedObjective
 from support.data import read_json, write_csv, write_lines
 from support.reference import update_error, weights_of
@@ -111,10 +111,10 @@ def test_masks_follow_from_seed_epoch_and_row_in_berts_proportions():
 
 
 def stored_rows(data, model, scratch, **settings):
-    resolved = merge({"flag": {"model_name": str(model), "train_size": 1, **settings}}, findings := Findings())
-    resolved = apply_task(resolved, local_inputs(data), findings)
-    resolved, found = check_inputs(resolved, local_inputs(data), scratch, findings)
-    store = Store(prepare(resolved.settings, found.dataset, found.model, 1, scratch, findings).stores["train"])
+    inputs, findings = local_inputs(data), Findings()
+    asked = resolve_settings(inputs, {"model_name": str(model), "train_size": 1, **settings}, findings)
+    (candidate,) = plan(asked, inputs, Cluster(1, 0), scratch, findings).candidates
+    store = Store(candidate.prepared.stores["train"])
     return [row.tolist() for row in store.tokens(np.arange(len(store))).token_ids]
 
 

@@ -208,7 +208,7 @@ class TableBuilder:
         marked = [
             name
             for name in settings.number_cols
-            if settings.input_cols.count(name) <= 1 or settings.format_version == 1
+            if settings.input_cols.count(name) <= 1 or settings.conventions.exponents_in_text
         ]
         for (column, chunks), cells in zip(self._chunks.items(), zip(*self._batch, strict=True), strict=True):
             if column in marked:

@@ -49,7 +49,9 @@ def _read(file: Any, request: ReadRequest) -> Table:
     columns = list({path[0] for path in chosen.values()})
     batch_rows = _measure(file, columns, request)
     class_names = (
-        _class_names(file, chosen[label_col]) if label_col in chosen and request.settings.format_version > 1 else ()
+        _class_names(file, chosen[label_col])
+        if label_col in chosen and request.settings.conventions.class_names
+        else ()
     )
     if class_names:
         request.findings.note(f"The labels are stored as ids, with the names {names(class_names, 5)}.", request.name)

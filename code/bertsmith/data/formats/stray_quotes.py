@@ -31,7 +31,7 @@ def find_swallowed(records: Iterable[NumberedRow], table: Table, delimiter: str,
             return False
         cells = (index for index, cell in enumerate(row) if index != position and _LINE_END.search(cell))
         inner = (_inner_labels(row, index, position, delimiter) for index in cells)
-        return any(_are_labels(found, labels, request.settings.task == "regression") for found in inner)
+        return any(_are_labels(found, labels, request.settings.conventions.numeric_labels) for found in inner)
 
     return [number for number, row in records if row and _LINE_END.search("".join(row)) and holds_rows(row)]
 

@@ -10,6 +10,7 @@ import numpy as np
 from bertsmith.data.checks import detect_language
 from bertsmith.data.featurizer import FeatureConfig
 from bertsmith.data.rows import LabelSet, Rows
+from bertsmith.data.saved_plan import SavedPlan
 from bertsmith.data.sources import find_label_file
 from bertsmith.data.table import FileFormat, Table
 from bertsmith.errors import Findings, names, plural, quote
@@ -72,6 +73,7 @@ class LabelledDataset:
         model: ModelSource,
         scratch: Path,
         findings: Findings,
+        saved: SavedPlan | None,
     ) -> Tokenized:
         earlier = earlier_model(model, "classification")
         check_labels_stay(
@@ -83,7 +85,7 @@ class LabelledDataset:
             _refuse_bare_ids(self.label_set, earlier, findings)
         if not (learns := _learns(settings, self.label_set, earlier)):
             findings.note("epochs is 0 and no label is new, so the weights stay as they are. Nothing is learned.")
-        partition = partition_rows(self.splits, settings, model, findings, learns)
+        partition = partition_rows(self.splits, settings, model, findings, saved, learns)
         train = self.splits["train"]
         if val := partition.splits.get("val") or train.keep(partition.scored):
             check_measured(train, val, self.label_set, findings)

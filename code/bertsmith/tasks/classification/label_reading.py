@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from bertsmith import migration
 from bertsmith.data import limits
 from bertsmith.data.rows import LabelSet
 from bertsmith.data.sources import find_label_file
@@ -61,7 +60,7 @@ def read_labels(
     if form.kind in ("names", "scores"):
         parsed = unify_spellings(parsed, known, findings)
     if form.kind == "names":
-        mended = {"train": parsed["train"]} if migration.keeps_placeholder_labels(settings) else parsed
+        mended = {"train": parsed["train"]} if settings.conventions.placeholders_in_val else parsed
         parsed = parsed | without_placeholders(mended, tables, listed, findings)
     return make_label_set(parsed, tables, form, label_file, findings), parsed
 

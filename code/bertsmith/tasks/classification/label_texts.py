@@ -27,7 +27,7 @@ _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z][a-z])")
 
 def read_label_texts(settings: Settings, inputs: Inputs, label_set: LabelSet, findings: Findings) -> Rows | None:
     """A label's descriptions, or else its name."""
-    if settings.format_version == 1 or settings.head_init == "random":
+    if not settings.conventions.label_names or settings.head_init == "random":
         return None
     if len(settings.input_cols) > len(settings.text_col):
         if settings.label_descriptions:

@@ -24,7 +24,7 @@ from bertsmith.models.manifest import Manifest
 from bertsmith.models.packed.kernels import PackedOptions
 from bertsmith.models.pooling import is_mean_pooled
 from bertsmith.settings.schema import LITTLE_DATA
-from bertsmith.tasks.base import Autocast, Evaluation, Results, is_best_so_far
+from bertsmith.tasks.base import Autocast, Evaluation, Results
 from bertsmith.tasks.classification.calibration import (
     MIN_CALIBRATION_ROWS,
     CalibrationOptions,
@@ -88,7 +88,7 @@ class ClassificationTask:
         self._centroids: Centroids | None = None
         self._unlabelled: list[Unlabelled] = []
         self.starts_at_random = not (loaded.kept_labels or self._uses_probe)
-        self.start_competes = job.format_version > 1 and self._uses_probe and not loaded.kept_labels
+        self.start_competes = self._uses_probe and not loaded.kept_labels
 
     def network(self, packed: PackedOptions | None) -> Classifier:
         return Classifier(self.loaded.model, packed, self._job.prepared.feature_config.column_features)
@@ -152,8 +152,6 @@ class ClassificationTask:
     def keeps_latest(self, evaluations: Mapping[int, Evaluation], store: Store) -> bool:
         """The latest has had more of the schedule, so only a clear lead beats it. But a sentence encoder often
         gains nothing from fine-tuning on little data, so there the latest needs a clear lead over the linear probe."""
-        if self._job.format_version == 1:
-            return is_best_so_far(self, evaluations)
         targets = store.targets(np.arange(len(store)), len(self._label_set.all_names))
         options, chosen = self._threshold_options(store), {}
         for epoch in sorted(evaluations.keys() - ([] if self.start_competes else [0])):

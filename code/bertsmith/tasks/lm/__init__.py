@@ -11,7 +11,7 @@ from bertsmith.errors import Findings, UserError
 from bertsmith.job import Job
 from bertsmith.models.config import ModelClass, model_types
 from bertsmith.models.manifest import Manifest
-from bertsmith.settings.schema import Settings, TaskName
+from bertsmith.settings.schema import Settings
 from bertsmith.tasks.base import Pipeline, Task, TaskSpec
 from bertsmith.tasks.lm.corpus import read_corpus
 
@@ -19,7 +19,7 @@ SETTINGS = ("mlm", "mlm_probability", "line_by_line", "block_size")
 _ANY_MASK = re.compile(r"\[MASK\]|<mask>")
 
 
-def implied_task(settings: Settings) -> TaskName:
+def implied_task(settings: Settings) -> str:
     return "causal_lm" if settings.mlm is False else "masked_lm"
 
 

@@ -10,11 +10,11 @@ from math import floor
 from pathlib import Path
 from typing import Any
 
-from bertsmith import migration
 from bertsmith.data.checks import MAX_UNKNOWN, OTHER_MODEL
 from bertsmith.data.featurizer import FeatureConfig, SpecialTokens
 from bertsmith.data.formats import read_part
 from bertsmith.data.formats.base import Stream
+from bertsmith.data.saved_plan import SavedPlan
 from bertsmith.data.sources import Part, Source
 from bertsmith.data.splits import Pairs, read_splits, require_columns
 from bertsmith.data.store import TokenWriter
@@ -63,6 +63,7 @@ class Corpus:
         model: ModelSource,
         scratch: Path,
         findings: Findings,
+        saved: SavedPlan | None,
     ) -> Tokenized:
         if settings.task == "masked_lm":
             config = config.model_copy(update={"mask_token": tokenizer.mask_token})
@@ -72,7 +73,7 @@ class Corpus:
                 )
         writers = {split: TokenWriter(scratch / f"{split}.arrow") for split in dict.fromkeys([*self.splits, "val"])}
         scored = [split for split in self.splits if split != "train"]
-        if migration.keeps_validation_rows(settings):
+        if settings.conventions.scores_repeats:
             scored = [split for split in scored if split != "val"]
         others = {split: partial(self._read, split, settings) for split in scored}
         repeats = find_repeats(partial(self._read, "train", settings), others, settings.line_by_line)

@@ -16,6 +16,7 @@ from scipy import sparse
 from bertsmith.data.checks import check_texts, detect_language
 from bertsmith.data.featurizer import FeatureConfig
 from bertsmith.data.rows import LabelSet, Rows
+from bertsmith.data.saved_plan import SavedPlan
 from bertsmith.data.sources import find_file
 from bertsmith.data.store import Store
 from bertsmith.data.table import FileFormat, Indices, Mask, Table, fault_in_rows
@@ -72,11 +73,12 @@ class EntityDataset:
         model: ModelSource,
         scratch: Path,
         findings: Findings,
+        saved: SavedPlan | None,
     ) -> Tokenized:
         require_offsets(tokenizer, model.title)
         check_labels_stay(earlier_model(model, "ner"), self.label_set.labels, self.listed_types, findings)
         learns = settings.epochs != 0 or bool(settings.max_steps)
-        partition, train = partition_rows(self.splits, settings, model, findings, learns), self.splits["train"]
+        partition, train = partition_rows(self.splits, settings, model, findings, saved, learns), self.splits["train"]
         val = partition.splits.get("val") or train.keep(partition.scored)
         if len(val) and (absent := [label for label, count in _counts(val, self.label_set).items() if not count]):
             findings.warn(f"No validation row has {names(absent, 20)}, so the score does not measure that.", val.name)

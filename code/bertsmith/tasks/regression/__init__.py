@@ -13,7 +13,7 @@ from bertsmith.files import Inputs
 from bertsmith.job import Job
 from bertsmith.models.config import ModelClass, model_types
 from bertsmith.models.manifest import Manifest
-from bertsmith.settings.schema import Settings
+from bertsmith.settings.schema import Conventions, Settings
 from bertsmith.tasks.base import Dataset, EvaluatedModel, Pipeline, Results, Task, TaskSpec, check_folds
 from bertsmith.tasks.regression import pipeline
 from bertsmith.tasks.retraining import check_starting_model
@@ -67,6 +67,7 @@ SPEC = TaskSpec(
         *("text_pair_col", "numeric_cols", "categorical_cols", "long_text", "max_windows"),
         *("folds", "model_candidates", "pooling", "group_col", "head_init"),
     ),
+    conventions=Conventions(numeric_labels=True),
     data_defaults=_data_defaults,
     check_settings=check_folds,
     check_model=check_starting_model,

@@ -8,6 +8,7 @@ from typing import Any
 from bertsmith.data.checks import check_texts, detect_language
 from bertsmith.data.featurizer import FeatureConfig
 from bertsmith.data.rows import Rows
+from bertsmith.data.saved_plan import SavedPlan
 from bertsmith.data.table import FileFormat
 from bertsmith.errors import Findings, names
 from bertsmith.files import Inputs
@@ -46,8 +47,9 @@ class RegressionDataset:
         model: ModelSource,
         scratch: Path,
         findings: Findings,
+        saved: SavedPlan | None,
     ) -> Tokenized:
-        partition = partition_rows(self.splits, settings, model, findings)
+        partition = partition_rows(self.splits, settings, model, findings, saved)
         if partition.val_rows < MIN_INTERVAL_ROWS:
             findings.warn(
                 f"The 90% interval needs at least {MIN_INTERVAL_ROWS} validation rows, and there are "

@@ -1,16 +1,18 @@
-from collections import Counter
+"""Which rows make up an update, and how replicas and passes divide them."""
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertsmith.data.holdout import hold_out
 from bertsmith.data.sampler import make_schedule, micro_batches, split_among_replicas
-from bertsmith.errors import Findings
+from bertsmith.planning.defaults import schedule_defaults
 from bertsmith.settings.schema import Settings
-from support.data import write_csv
-from support.reading import read
+
+
+def schedule(rows, replicas, **given):
+    return make_schedule(Settings(**given | schedule_defaults(Settings(**given))), rows, replicas)
+
 
 lengths = st.lists(st.integers(1, 512), min_size=1, max_size=80).map(np.array)
 
@@ -55,11 +57,7 @@ def test_replicas_get_about_as_many_tokens_each():
 
 
 def test_the_order_depends_on_seed_and_epoch():
-    firsts = {
-        tuple(make_schedule(Settings(random_state=seed), 100, 1).updates(epoch)[0])
-        for seed in (1, 2)
-        for epoch in (0, 1)
-    }
+    firsts = {tuple(schedule(100, 1, random_state=seed).updates(epoch)[0]) for seed in (1, 2) for epoch in (0, 1)}
     assert len(firsts) == 4
 
 
@@ -76,25 +74,6 @@ def test_the_order_depends_on_seed_and_epoch():
     ],
 )
 def test_batch_sizes_and_steps_on_four_replicas(settings, batch, micro, steps):
-    plan = make_schedule(Settings(**settings), 100, 4)
+    plan = schedule(100, 4, **settings)
     assert (plan.batch_size, plan.micro_batch_size, plan.steps) == (batch, micro, steps)
     assert sum(len(plan.updates(epoch)) for epoch in range(plan.epochs)) == steps
-
-
-def held_out(tmp_path, rows, seed=0):
-    train = read(write_csv(tmp_path / "train.csv", [("text", "label"), *rows])).dataset.splits["train"]
-    return [
-        row for row, held in zip(rows, hold_out(train, Settings(random_state=seed), Findings()), strict=True) if held
-    ]
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_a_stratified_tenth_is_held_out_and_no_label_is_used_up(tmp_path, seed):
-    labels = ["a"] * 200 + ["b"] * 50 + [f"lone {n}" for n in range(20)]
-    held = held_out(tmp_path, [(f"text {n}", label) for n, label in enumerate(labels)], seed)
-    assert Counter(label for _, label in held) == {"a": 20, "b": 5}
-
-
-def test_repeated_texts_stay_on_one_side(tmp_path):
-    rows = [(form.format(n), "ab"[n % 2]) for n in range(100) for form in ("text {}", "Text  {}", "text {}")]
-    assert list(Counter(text.split()[1] for text, _ in held_out(tmp_path, rows)).values()) == [3] * 10

@@ -1,0 +1,207 @@
+"""The plan of a job, for `check`, `train` and `submit` alike.
+
+A setting that was not given comes from the task, the starting model, the data and the model, in that order. Nothing
+after the plan changes a setting or applies a default.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from bertsmith.data.rows import LabelSet
+from bertsmith.data.saved_plan import SavedPlan
+from bertsmith.errors import Findings, quote
+from bertsmith.files import Inputs
+from bertsmith.models.config import choose_length
+from bertsmith.models.source import ModelSource, find_default_model, find_model
+from bertsmith.planning.defaults import data_defaults
+from bertsmith.planning.gpu_use import Cluster, check_batch, check_cluster
+from bertsmith.planning.inheritance import read_inheriting
+from bertsmith.planning.prepare import PreparedModel, prepare
+from bertsmith.settings.resolve import Resolved
+from bertsmith.settings.schema import MODEL_KEYS, Settings
+from bertsmith.tasks import TASKS
+from bertsmith.tasks.base import Dataset
+
+# With one of these at its default for want of a valid value, further faults would be false alarms.
+DATA_KEYS = {"train_file", "text_col", "label_col", "label_separator", "header", "encoding", "delimiter", "quoting"}
+
+
+@dataclass(frozen=True)
+class DataSummary:
+    """What remains of the data once its rows are in the token store. All but the labels are by split."""
+
+    names: Mapping[str, str]
+    rows: Mapping[str, int]
+    label_counts: Mapping[str, Mapping[str, int]]
+    label_set: LabelSet | None
+    is_corpus: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    """As much as could be settled. A job can run only if the findings have no error."""
+
+    findings: Findings
+    origins: Mapping[str, str] = field(default_factory=dict)  # of the settings that were given or inherited
+    data: DataSummary | None = None
+    model: ModelSource | None = None  # the first candidate's, which is known even if the data is at fault
+    candidates: tuple[PreparedModel, ...] = ()  # several only where validation is to choose among them
+
+
+def plan(
+    asked: Resolved,
+    inputs: Inputs,
+    cluster: Cluster | Callable[[], Cluster],
+    scratch: Path,
+    findings: Findings,
+    saved: SavedPlan | None = None,
+) -> Plan:
+    """The quick checks come first, and report all their faults at once. They need neither transformers nor torch.
+
+    A cluster that takes time to detect is given as a function, which is called only once they have passed.
+    With `saved`, the job keeps the defaults and the split of a checkpoint.
+    """
+    resolved = asked.pinning(saved.defaults(asked, 0)).following(saved.conventions) if saved else asked
+    resolved, dataset, models = _check_inputs(resolved, inputs, scratch, findings)
+    if isinstance(cluster, Cluster):
+        check_cluster(resolved.settings, cluster, findings)
+
+    candidates: list[PreparedModel] = []
+    if dataset and models and not findings.errors and not findings.is_sample:
+        with findings.collecting():
+            if not isinstance(cluster, Cluster):
+                cluster = cluster()
+                check_cluster(resolved.settings, cluster, findings)
+            with _without_torch():
+                replicas = cluster.replicas(resolved.settings)
+                candidates = _prepare_all(asked, resolved, dataset, models, replicas, scratch, findings, saved)
+            check_batch(candidates[0].settings, candidates[0].prepared, cluster, findings)
+
+    data = _summarize(dataset, resolved.settings) if dataset else None
+    return Plan(findings, resolved.origins, data, models[0] if models else None, tuple(candidates))
+
+
+def _check_inputs(
+    resolved: Resolved, inputs: Inputs, scratch: Path, findings: Findings
+) -> tuple[Resolved, Dataset | None, list[ModelSource]]:
+    """A named model is found before the data, which may be read as that model's was. A default suits the data."""
+    can_find = resolved.faulty.isdisjoint(MODEL_KEYS)
+    is_named = "model" in inputs.channels or not resolved.decided.isdisjoint({*MODEL_KEYS, "model_candidates"})
+    model: ModelSource | None = None
+    dataset: Dataset | None = None
+
+    of_model = Findings()  # reported after those of the data
+    if can_find and is_named:
+        with of_model.collecting():
+            model = find_model(resolved.settings, inputs, scratch, of_model)
+    if resolved.faulty.isdisjoint(DATA_KEYS):
+        resolved, dataset = read_inheriting(resolved, model, inputs, findings)
+    if dataset:
+        resolved = resolved.with_defaults(data_defaults(resolved.settings, TASKS[resolved.settings.task], dataset))
+    findings.extend(of_model)
+    if can_find and not is_named:
+        with findings.collecting():
+            model = _default_model(resolved.settings, dataset, inputs, scratch, findings)
+            resolved = resolved.with_defaults({"model_name": model.title})
+    if model is None:
+        return resolved, dataset, []
+
+    models = [model, *_other_candidates(resolved, inputs, scratch, findings)]
+    for each in models:
+        with findings.collecting():
+            _check_model(resolved.settings, each, findings)
+    return resolved, dataset, models
+
+
+def _default_model(
+    settings: Settings, dataset: Dataset | None, inputs: Inputs, scratch: Path, findings: Findings
+) -> ModelSource:
+    language = dataset.language() if dataset else None
+    model = find_default_model(settings, language, inputs, scratch, findings)
+    return replace(model, may_lack_the_language=True) if TASKS[settings.task].is_language_model else model
+
+
+def _other_candidates(resolved: Resolved, inputs: Inputs, scratch: Path, findings: Findings) -> list[ModelSource]:
+    models = []
+    for number, name in enumerate(resolved.settings.model_candidates[1:], 1):
+        with findings.collecting():
+            settings = resolved.with_values({"model_name": name}).settings
+            models.append(find_model(settings, inputs, scratch / f"model-{number}", findings))
+    return models
+
+
+def _check_model(settings: Settings, model: ModelSource, findings: Findings) -> None:
+    spec = TASKS[settings.task]
+    stated, actual = settings.model_type, str(model.config.get("model_type"))
+    if stated and stated.lower().replace("_", "-") != actual.replace("_", "-"):
+        findings.warn(
+            f"model_type is {quote(stated)}, but {model.title} is {quote(actual)}. The checkpoint's own type is used."
+        )
+    if settings.lora_rank and not model.has_weights:
+        findings.error("lora_rank freezes the model's weights, but from scratch they are random. Leave it out.")
+    spec.check_model(settings, model, findings)
+    choose_length(settings, model.config, model.title, "long_text" in spec.settings)
+
+
+def _prepare_all(
+    asked: Resolved,
+    resolved: Resolved,
+    dataset: Dataset,
+    models: list[ModelSource],
+    replicas: int,
+    scratch: Path,
+    findings: Findings,
+    saved: SavedPlan | None,
+) -> list[PreparedModel]:
+    """Each candidate has its own settings, tokens and faults, but all are scored on the same rows."""
+    candidates = [prepare(resolved, dataset, models[0], replicas, scratch, findings, saved)]
+    for number, model in enumerate(models[1:], 1):
+        own = resolved.pinning(saved.defaults(asked, number)) if saved else resolved
+        own = own.with_values({"model_name": model.title})
+        folder = scratch / f"tokens-{number}"
+        folder.mkdir()
+        with _about(model, findings) as of_model:
+            candidates.append(prepare(own, dataset, model, replicas, folder, of_model, saved))
+            if candidates[-1].split != candidates[0].split:
+                of_model.error(
+                    "One of model_candidates was trained on some of these rows, so the models would be scored on "
+                    "different rows. Set val_file to new rows, or leave that model out."
+                )
+    return candidates
+
+
+@contextmanager
+def _about(model: ModelSource, findings: Findings) -> Iterator[Findings]:
+    """Collects a further candidate's faults, and reports those that the first did not have, under its name."""
+    own = Findings()
+    with own.collecting():
+        yield own
+    for known, faults in ((findings.errors, own.errors), (findings.warnings, own.warnings)):
+        new = [fault for fault in faults if fault not in known]
+        known.extend(replace(fault, message=f"With {model.title}: {fault.message}") for fault in new)
+
+
+def _summarize(dataset: Dataset, settings: Settings) -> DataSummary:
+    return DataSummary(
+        names={split: rows.name for split, rows in dataset.splits.items()},
+        rows={split: len(rows) for split, rows in dataset.splits.items()},
+        label_counts=dataset.label_counts(),
+        label_set=dataset.label_set,
+        is_corpus=TASKS[settings.task].is_language_model,
+    )
+
+
+@contextmanager
+def _without_torch() -> Iterator[None]:
+    """transformers imports torch if it can, which doubles the time to load a tokenizer."""
+    if "torch" in sys.modules:
+        yield
+        return
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["torch"]

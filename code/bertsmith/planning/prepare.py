@@ -1,0 +1,118 @@
+"""Preparing the job for one model: split and tokenize the rows, and settle the settings that follow from that."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from bertsmith.data.featurizer import FeatureConfig
+from bertsmith.data.sampler import BatchSchedule, make_schedule
+from bertsmith.data.saved_plan import SavedPlan, SavedSplit
+from bertsmith.data.store import Store
+from bertsmith.errors import Findings, plural
+from bertsmith.job import Prepared, Vocabulary
+from bertsmith.models.config import choose_length, choose_pooling, complete_config, load_config, load_tokenizer
+from bertsmith.models.source import ModelSource, description_folder
+from bertsmith.planning.defaults import default_lr
+from bertsmith.settings.resolve import Resolved
+from bertsmith.settings.schema import Settings
+from bertsmith.tasks import TASKS
+from bertsmith.tasks.base import Dataset
+
+FEATURE_KEYS = {"task", "text_col", "text_pair_col", "id_col", "max_seq_length", "long_text", "max_windows"}
+BASE_HIDDEN_SIZE = 768  # for a config that names none
+MIN_VOCABULARY_SHARE = 0.98  # models pad their embeddings to a round number
+
+
+@dataclass(frozen=True)
+class PreparedModel:
+    """One model that the job may train. Its settings are final."""
+
+    settings: Settings
+    source: ModelSource
+    prepared: Prepared
+    split: SavedSplit | None
+
+
+def prepare(
+    resolved: Resolved,
+    dataset: Dataset,
+    model: ModelSource,
+    replicas: int,
+    scratch: Path,
+    findings: Findings,
+    saved: SavedPlan | None,
+) -> PreparedModel:
+    spec = TASKS[resolved.settings.task]
+    checkpoint = description_folder(model.checkpoint)
+    if not model.has_weights:
+        complete_config(checkpoint, description_folder(model.tokenizer), model.title, spec.model_class, findings)
+    config = load_config(checkpoint, model.title, spec.model_class)
+    completed = replace(model, config=config.to_dict())  # with its class's defaults
+
+    max_length = choose_length(resolved.settings, completed.config, model.title, "long_text" in spec.settings)
+    resolved = resolved.with_values({"max_seq_length": max_length})
+    tokenizer = _load_tokenizer(resolved.settings, model, config, max_length, findings)
+    tokenizer.save_pretrained(scratch / "tokenizer")
+    if "pooling" in spec.settings and "pooling" not in resolved.pinned:
+        pooling = choose_pooling(resolved.settings, checkpoint, config, model.title, findings)
+        resolved = resolved.with_values({"pooling": pooling})
+
+    settings = resolved.settings
+    feature_config = FeatureConfig(
+        **settings.model_dump(include=FEATURE_KEYS), split_special_tokens=settings.conventions.special_tokens_as_text
+    )
+    tokenized = dataset.tokenize(settings, tokenizer, feature_config, completed, scratch, findings, saved)
+    if not ("val" in tokenized.stores or "val" in dataset.splits or tokenized.folds):
+        findings.warn("No rows are held out for validation, so the last epoch is saved without a score. Set val_file.")
+
+    train = Store(tokenized.stores["train"])
+    hidden_size = getattr(config.get_text_config(), "hidden_size", BASE_HIDDEN_SIZE)
+    lr = settings.lr or default_lr(settings, spec, hidden_size, len(train))
+    settings = resolved.with_values({"lr": lr}).settings
+    schedule = make_schedule(settings, len(train), replicas)
+    _check_schedule(schedule, model, findings)
+
+    special_ids = tuple(tokenizer.all_special_ids)
+    prepared = Prepared(
+        stores=tokenized.stores,
+        tokenizer=scratch / "tokenizer",
+        vocabulary=Vocabulary(len(tokenizer), tokenizer.pad_token_id, tokenizer.mask_token_id, special_ids),
+        feature_config=tokenized.config,
+        tokens=int(train.lengths.sum()),
+        schedule=schedule,
+        lr=lr,
+        pooling=None if settings.pooling == "auto" else settings.pooling,
+        folds=tokenized.folds,
+        extras=tokenized.extras,
+        repeated_rows=tokenized.repeated_rows,
+        truncated_rows=tokenized.truncated_rows,
+    )
+    return PreparedModel(settings, model, prepared, tokenized.split)
+
+
+def _load_tokenizer(settings: Settings, model: ModelSource, config: Any, max_length: int, findings: Findings) -> Any:
+    """As it is saved with the model."""
+    tokenizer = load_tokenizer(description_folder(model.tokenizer), config, max_length, model.title)
+    is_another_models = settings.tokenizer_name and model.has_weights
+    if is_another_models and len(tokenizer) < MIN_VOCABULARY_SHARE * config.get_text_config().vocab_size:
+        findings.warn(
+            f"tokenizer_name has fewer tokens than {model.title}, so it is probably not that model's tokenizer."
+        )
+    if settings.conventions.special_tokens_as_text:
+        # For those who load the model with transformers, where a language model's prompt may need its [MASK].
+        splits = not TASKS[settings.task].is_language_model
+        tokenizer.split_special_tokens = splits
+        tokenizer.init_kwargs["split_special_tokens"] = splits
+    return tokenizer
+
+
+def _check_schedule(schedule: BatchSchedule, model: ModelSource, findings: Findings) -> None:
+    if not (schedule.steps or model.has_weights):
+        findings.error("epochs is 0 and the model starts from scratch, so nothing would be learned. Raise epochs.")
+    if schedule.warmup_steps >= schedule.steps > 0:
+        comparison = "exceed" if schedule.warmup_steps > schedule.steps else "take up all"
+        findings.warn(
+            f"The {schedule.warmup_steps} warm-up steps {comparison} the {plural(schedule.steps, 'update')} of this "
+            f"run, so the learning rate only reaches {(schedule.steps - 1) / schedule.warmup_steps:.1%} of lr. "
+            "Lower warmup_steps, or leave it out for a tenth of the run."
+        )

@@ -1,0 +1,131 @@
+"""Showing a job's settings and its plan, as lines for the log or as JSON."""
+
+from collections.abc import Callable
+from typing import Any
+
+from bertsmith.errors import Fault, listing, merged, plural, quote
+from bertsmith.job import Prepared
+from bertsmith.planning.given import unused_settings
+from bertsmith.planning.plan import DataSummary, Plan
+from bertsmith.planning.prepare import PreparedModel
+from bertsmith.process import log
+from bertsmith.settings.resolve import Resolved, describe_values
+from bertsmith.tasks import TASKS
+
+LABELS_SHOWN = 12
+DEFAULTS_PER_LINE = 4
+
+
+def log_settings(resolved: Resolved) -> None:
+    """Given values first, each with its origin; then the defaults, which need no line each."""
+    spec = TASKS[resolved.settings.task]
+    hidden = {*resolved.faulty, *unused_settings(spec), "max_windows"}  # the plan says how much of a text is read
+    if spec.is_language_model:
+        hidden.add("label_col")
+    lines = ["Settings:"]
+    defaults = []
+    for key, value in resolved.settings.model_dump(mode="json").items():
+        if value in (None, []):
+            continue
+        if key in resolved.origins:
+            lines.append(f"  {describe_values({key: value})} ({resolved.origins[key]})")
+        elif key not in hidden:
+            defaults.append((key, value))
+    for start in range(0, len(defaults), DEFAULTS_PER_LINE):
+        lines.append(f"  {describe_values(dict(defaults[start : start + DEFAULTS_PER_LINE]))} (default)")
+    log("\n".join(lines))
+
+
+def log_plan(plan: Plan, show: Callable[[Fault], str] = str) -> None:
+    """Then raises its errors."""
+    findings = plan.findings
+    lines = []
+    if plan.data:
+        # After an error, what was read as labels may be the texts.
+        lines += ["Data:", *_data_lines(plan.data, with_labels=not findings.errors)]
+    if findings.notes:
+        lines += ["Notes:", *(f"  {show(note)}" for note in merged(findings.notes))]
+    if plan.data and plan.candidates:
+        lines += ["Plan:", *_training_lines(plan.candidates[0], plan.data)]
+    lines += [f"Warning: {show(warning)}" for warning in merged(findings.warnings)]
+    for line in lines:
+        log(line)
+    findings.raise_errors(show)
+
+
+def _data_lines(data: DataSummary, with_labels: bool) -> list[str]:
+    unit = "line" if data.is_corpus else "row"
+    lines = [f"  {split}: {plural(rows, unit)} from {data.names[split]}" for split, rows in data.rows.items()]
+    counts = data.label_counts.get("train")
+    if with_labels and counts:
+        labels = [f"{quote(label)} {count:,}" for label, count in counts.items()]
+        lines.append(f"  {plural(len(labels), 'label')}: {listing(labels, LABELS_SHOWN)}")
+    return lines
+
+
+def _training_lines(model: PreparedModel, data: DataSummary) -> list[str]:
+    prepared = model.prepared
+    config = prepared.feature_config
+    if config.long_text == "windows":
+        unit = f"per window, in up to {plural(config.max_windows, 'window')}"
+    else:
+        unit = "per row" if data.is_corpus else "of each text"
+    lines = [
+        f"  Start from {model.source.title}, and train on {plural(prepared.schedule.rows, 'row')} "
+        f"({plural(prepared.tokens, 'token')}), reading up to {config.max_seq_length} tokens {unit}.",
+        f"  {_describe_updates(prepared)}",
+    ]
+    if prepared.folds:
+        lines.append(f"  Before that, cross-validate in {prepared.folds} folds.")
+    return lines
+
+
+def _describe_updates(prepared: Prepared) -> str:
+    schedule = prepared.schedule
+    if not schedule.steps:
+        return f"Do no fine-tuning, because epochs is 0. Run on {plural(schedule.replicas, 'replica')}."
+    batch_size = min(schedule.batch_size, schedule.rows)
+    return (
+        f"Run {plural(schedule.steps, 'update')} over {plural(schedule.epochs, 'epoch')} on "
+        f"{plural(schedule.replicas, 'replica')}, in batches of {plural(batch_size, 'row')}, "
+        f"at a peak learning rate of {prepared.lr:g}."
+    )
+
+
+def as_json(plan: Plan) -> dict[str, Any]:
+    data, findings = plan.data, plan.findings
+    label_set = data.label_set if data else None
+    prepared = plan.candidates[0].prepared if plan.candidates else None
+    return {
+        "ok": not findings.errors,
+        "multi_label": label_set.multi_label if label_set else None,
+        "labels": list(label_set.labels) if label_set else [],
+        "rows": data.rows if data else {},
+        "repeated_rows": dict(prepared.repeated_rows) if prepared else {},
+        "truncated_rows": dict(prepared.truncated_rows) if prepared else {},
+        "label_counts": data.label_counts if data else {},
+        "plan": _schedule_json(prepared) if prepared else None,
+        "errors": [_fault_json(fault) for fault in findings.errors],
+        "warnings": [_fault_json(fault) for fault in findings.warnings],
+        "notes": [_fault_json(fault) for fault in findings.notes],
+    }
+
+
+def _fault_json(fault: Fault) -> dict[str, object]:
+    return {"message": fault.message, "file": fault.file, "row": fault.row}
+
+
+def _schedule_json(prepared: Prepared) -> dict[str, float]:
+    schedule = prepared.schedule
+    return {
+        "rows": schedule.rows,
+        "tokens": prepared.tokens,
+        "max_seq_length": prepared.feature_config.max_seq_length,
+        "global_batch_size": schedule.batch_size,
+        "replicas": schedule.replicas,
+        "epochs": schedule.epochs,
+        "steps": schedule.steps,
+        "warmup_steps": schedule.warmup_steps,
+        "lr": prepared.lr,
+        "folds": prepared.folds,
+    }
