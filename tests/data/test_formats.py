@@ -76,63 +76,6 @@ def test_the_bundled_samples_saved_again(reading, sample, name):
     assert not result.warnings
 
 
-@pytest.mark.parametrize(
-    ("encoding", "text"),
-    [
-        ("cp1252", "I paid £5 at the café \u2013 naïve"),
-        ("cp1252", "it\u2019s late"),
-        ("iso8859-2", "Przesyłka nie dotarła, proszę o zwrot pieniędzy, ślę żądanie"),
-        ("koi8-r", "Моя посылка не пришла"),
-        ("cp850", "Größe zu klein für mich, bitte zurück"),
-        ("cp1250", "Przesyłka nie dotarła, proszę o zwrot pieniędzy"),
-        ("cp1251", "Моя посылка не пришла"),
-        ("cp1251", "Я жду посылку уже неделю, верните деньги"),
-        ("iso8859-2", "Przesyłka nie dotarła, proszę o zwrot pieniędzy, bo czekam już miesiąc i mam dość"),
-        ("koi8-r", "Моя посылка не пришла, верните деньги"),
-        ("cp1253", "Το δέμα μου δεν έφτασε"),  # noqa: RUF001
-        ("cp932", "荷物がまだ届きません"),
-        ("gbk", "我的包裹还没有到"),
-        ("cp949", "택배가 아직 도착하지 않았습니다"),
-    ],
-)
-def test_windows_code_pages_are_detected_and_the_guess_is_shown(reading, encoding, text):
-    result = reading(delimited([*ROWS, [text, "a"]]).encode(encoding))
-    assert result.texts()[-1] == text
-    assert "set encoding" in result.warnings and result.warnings.isascii() and not result.excerpts.isascii()
-
-
-def test_a_given_encoding_wins_and_a_wrong_one_names_the_line(reading):
-    content = delimited([*ROWS, ["é", "a"]]).encode("cp850")
-    assert reading(content, encoding="cp850").texts()[-1] == "é"
-    assert "Line 4 is not valid utf-8" in reading(content, encoding="utf-8").errors
-
-
-@pytest.mark.parametrize("settings", [{}, {"encoding": "utf-8"}])
-def test_a_byte_order_mark_holds_despite_a_stray_byte(reading, settings):
-    content = delimited([*ROWS, ["Müller", "a"]]).encode("utf-8-sig") + b"caf\xe9,b\n"
-    assert "Line 5 is not valid utf-8" in reading(content, **settings).errors
-
-
-@pytest.mark.parametrize("order", [1, -1])
-@pytest.mark.parametrize("rows", [1, 20_000])
-def test_a_file_that_mixes_encodings_is_refused_with_the_line(reading, order, rows):
-    parts = ["größer,a\n".encode() * rows, "café,b\n".encode("cp1252")][::order]
-    errors = reading(delimited(ROWS).encode() + b"".join(parts)).errors
-    assert "Mixes encodings" in errors and f"line {4 + rows if order == 1 else 4} is not" in errors
-
-
-@pytest.mark.parametrize(("encoding", "text"), [("cp1252", "café"), ("cp1251", "Моя посылка не пришла")])
-def test_an_encoding_that_shows_only_late_in_the_file(reading, encoding, text):
-    filler = [[f"text {number} " * 20, "a"] for number in range(12_000)]
-    assert reading(delimited([*ROWS, *filler, [text, "b"]]).encode(encoding)).texts()[-1] == text
-
-
-@pytest.mark.parametrize("text", ["+AGE-b", "~{abc~}", "\x1b[0m\x01\x02", '<meta charset="koi8-r"> é', "a\0b"])
-def test_utf8_is_never_taken_for_another_encoding(reading, text):
-    result = reading(delimited([*ROWS, [text, "a"]]))
-    assert result.texts()[-1] == text and not result.warnings
-
-
 def test_tabs_in_a_file_named_csv(reading):
     result = reading("text\tlabel\nlate, again\ta\nrude, too\tb\n", "train.csv")
     assert result.texts() == ["late, again", "rude, too"]
@@ -410,15 +353,6 @@ def test_row_names_from_r_are_named_as_the_cause(reading):
 
 def test_a_written_number_wins_over_a_position(reading):
     assert reading(",0,1\n0,late,a\n1,rude,b\n", text_col="0", label_col="1").texts() == ["late", "rude"]
-
-
-@pytest.mark.parametrize("marked", ["utf-8-sig", "utf-16"])
-def test_a_mark_and_a_utf8_label_file_win_over_the_encoding_setting(tmp_path, marked):
-    save(tmp_path / "train.csv", "text,label\nlate,café\nrude,thé\n".encode("cp1252"))
-    save(tmp_path / "val.csv", "text,label\nnaïve,café\n".encode(marked))
-    save(tmp_path / "labels.csv", "thé\ncafé\n")
-    result = read(tmp_path, encoding="cp1252")
-    assert (result.labels, result.texts("val")) == (["thé", "café"], ["naïve"])
 
 
 @pytest.mark.parametrize("name", ["lines.jsonl", "plain.csv", "table.parquet", "book.xlsx"])

@@ -122,10 +122,10 @@ def test_class_folders_by_a_glob_and_beside_a_test_folder(tmp_path):
 def test_a_fault_in_a_class_folder_names_its_file(tmp_path):
     data = write_files(tmp_path / "data", ["neg/1.txt", "pos/old/2.txt"])
     save(data / "neg/empty.txt", "")
-    save(data / "neg/legacy.txt", "Le café était déjà froid".encode("cp1252"))
+    save(data / "neg/legacy.txt", "Le café était déjà froid, et le serveur est parti".encode("cp1252"))
     save(data / "pos/wide.txt", "très bien".encode("utf-16"))
     reading = read(data)
-    assert {"Le café était déjà froid", "très bien"} < set(reading.texts())
+    assert {"Le café était déjà froid, et le serveur est parti", "très bien"} < set(reading.texts())
     for phrase in ("data/neg/empty.txt, row 1: The text is empty", "legacy.txt: Not UTF-8"):
         assert phrase in reading.warnings
     assert "gets the label 'pos'" in reading.notes

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from bertsmith.aws.container import FILES_CHANNEL
 from bertsmith.aws.sample import Listing
-from bertsmith.data.sources import LABEL_FILE, Part, Source, find_file, find_label_file, find_sources
+from bertsmith.data.file_names import LABEL_FILE
+from bertsmith.data.sources import Part, Source, find_file, find_label_file, find_sources
 from bertsmith.errors import Findings, UserError
 from bertsmith.files import Inputs
 from bertsmith.models.folders import files_of_model, files_of_tokenizer

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from bertsmith.data.sources import SPLIT_NAMES
+from bertsmith.data.file_names import SPLIT_NAMES
 from bertsmith.errors import Findings, UserError, first_line, names, nearest, quote
 from bertsmith.files import Hosts, Inputs, Outputs, if_present, read_json_object
 

@@ -15,8 +15,6 @@ from bertsmith.data.store import Store
 from bertsmith.data.table import RowLocations
 from bertsmith.errors import Fault, Findings, plural, quote
 
-# What pandas, databases and spreadsheets write where a join found nothing.
-STAND_INS = ["nan", "NaN", "<NA>", "NULL", "\\N", "#N/A", "#REF!", "#NAME?", "#VALUE!"]
 MIN_LOST_SHARE = 0.01  # people do write "???" now and then
 MIN_WORDS = 20  # different ones, to tell a language by
 

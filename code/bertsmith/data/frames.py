@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import pyarrow as pa
 from pyarrow import parquet
 
-from bertsmith.data.formats.base import cell_text
+from bertsmith.data.formats.cells import cell_text
 from bertsmith.errors import UserError, first_line
 from bertsmith.settings.values import whole_characters
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from bertsmith.data.formats import ReadPart, unzipped
-from bertsmith.data.formats.text import is_plain_utf8
+from bertsmith.data.formats import ReadPart
+from bertsmith.data.formats.encoding import is_unicode
+from bertsmith.data.formats.packed import unzipped
 from bertsmith.data.sources import Part
 from bertsmith.data.table import Table
 from bertsmith.errors import Findings, UserError
@@ -35,7 +36,7 @@ def inherit(
 
     columns, layout = differing(*COLUMN_KEYS), differing(*FORMAT_KEYS)
     # An encoding such as cp1252 reads any bytes, so it would garble a file that has since been saved as UTF-8.
-    encoding = differing("encoding") if earlier.encoding and not _is_utf8(part) else {}
+    encoding = differing("encoding") if earlier.encoding and not _is_unicode(part) else {}
     if not (columns or layout or encoding or differing("label_separator")):
         return {}
     # A position matches some column of any file, so the usual names go first.
@@ -60,9 +61,9 @@ def _present(key: str, value: Any, table: Table) -> Any:
     return value if value and table.has(value if isinstance(value, tuple) else [value]) else None
 
 
-def _is_utf8(part: Part) -> bool:
+def _is_unicode(part: Part) -> bool:
     try:
         with unzipped(part.files[0], part.name) as path:
-            return is_plain_utf8(path)
+            return is_unicode(path)
     except (OSError, UserError):
         return True  # reading it will say what is wrong

@@ -7,11 +7,11 @@ from typing import Literal
 
 import numpy as np
 
+from bertsmith.data.missing import MISSING_NUMBERS
 from bertsmith.data.table import Table, distinct
 from bertsmith.errors import Findings, quote
 
 NOT_A_NUMBER = "Correct it, leave it empty, or move the column to categorical_cols."
-MISSING = {"", "-", "--", "?", "na", "n/a", "#n/a", "nan", "<na>", "null", "none", "\\n"}
 SWITCHES = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 CURRENCIES = "$€£¥₹"
 
@@ -28,7 +28,9 @@ Role = Literal["decimal", "grouping", "unclear"]
 def check_numbers(table: Table, columns: Sequence[str], findings: Findings) -> None:
     for name in columns:
         cells, of_row = distinct(table.cells[name])
-        if (bad := np.flatnonzero(np.array([not is_number(cell) for cell in cells], bool)[of_row])).size:
+        is_bad = np.array([not is_number(cell) for cell in cells], bool)
+        bad = np.flatnonzero(is_bad[of_row])
+        if bad.size:
             cause = f"The column {quote(name)} holds a value that is not a number"
             excerpt = f"The first is {quote(cells[of_row[bad[0]]])}."
             findings.errors.append(table.locations.fault(bad, cause, NOT_A_NUMBER, excerpt))
@@ -45,13 +47,14 @@ def is_number(cell: str) -> bool:
 def read_number(cell: str, thousands: str) -> float:
     """NaN for a missing value; ValueError for what is no number. `thousands` settles 1,234 and 1.234."""
     word = cell.strip().lower()
-    if word in MISSING or word in SWITCHES:
+    if word in MISSING_NUMBERS or word in SWITCHES:
         return SWITCHES.get(word, math.nan)
     word = bare(word)
     for mark, grouped in _GROUPED.items():
         if grouped.fullmatch(word) and (mark == thousands or not _PLAIN.fullmatch(word)):
             word = word.replace(mark, "")
-    if not _PLAIN.fullmatch(word) or not math.isfinite(value := float(word.replace(",", "."))):
+    value = float(word.replace(",", ".")) if _PLAIN.fullmatch(word) else math.nan
+    if not math.isfinite(value):
         raise ValueError("not a number")
     return value
 
@@ -67,7 +70,8 @@ def thousands_mark(cells: Iterable[str]) -> str:
 
 def mark_roles(cell: str) -> dict[str, Role]:
     """What a cell by itself shows of the comma and the dot. In 1,234 the comma is unclear."""
-    word, roles = bare(cell), dict[str, Role]()
+    word = bare(cell)
+    roles: dict[str, Role] = {}
     for mark, other in (",.", ".,"):
         if _GROUPED[mark].fullmatch(word):
             if other in word or word.count(mark) > 1:  # as in 1.234,5 and 1.234.567

@@ -9,11 +9,12 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from bertsmith.data.file_names import SPLIT_NAMES
 from bertsmith.data.formats import ReadPart, read_part
-from bertsmith.data.formats.base import normalize_name, section_for
+from bertsmith.data.formats.request import section_for
 from bertsmith.data.number_checks import check_notation
-from bertsmith.data.sources import SPLIT_NAMES, Part, Source, find_sources
-from bertsmith.data.table import TEXT, RowLocations, Table, describe_columns
+from bertsmith.data.sources import Part, Source, find_sources
+from bertsmith.data.table import TEXT, RowLocations, Table, describe_columns, normalize_name
 from bertsmith.errors import Findings, UserError, names, quote, suggestion
 from bertsmith.files import Inputs
 from bertsmith.settings.schema import Settings

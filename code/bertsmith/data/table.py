@@ -1,8 +1,10 @@
 """A file's cells as text, with the place that each row came from."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,10 +17,7 @@ from bertsmith.settings.schema import Quoting
 
 Indices = NDArray[np.integer[Any]]
 Mask = NDArray[np.bool_]
-
-
 Matrix = NDArray[np.floating]
-
 
 TEXT = pa.large_string()
 MAX_NAME_WORDS = 3
@@ -109,6 +108,16 @@ def describe_columns(table: Table) -> tuple[str, str | None]:
     if table.doubtful_header or has_only_phrases or not could_be_names(table.header):
         return f"It has {plural(len(table.header), 'column')}, which `check` on a terminal lists.", sentence
     return sentence, None
+
+
+def normalize_name(name: str) -> str:
+    """A column's name, whatever its letter case and spacing."""
+    return _normalized(name[:500])
+
+
+@lru_cache(maxsize=4096)
+def _normalized(name: str) -> str:
+    return re.sub(r"[\s_\ufeff]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()
 
 
 def could_be_names(keys: Sequence[str]) -> bool:

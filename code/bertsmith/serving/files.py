@@ -8,17 +8,15 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any, TextIO
 
-from bertsmith.data.formats.base import Stream, normalize_name
 from bertsmith.data.formats.class_folders import FILE_COLUMN
 from bertsmith.data.formats.grid import could_be_header
 from bertsmith.data.rows import Example
 from bertsmith.data.sources import Part, Source, find_named
-from bertsmith.data.table import Table, describe_columns, fault_in_rows
+from bertsmith.data.table import Table, describe_columns, fault_in_rows, normalize_name
 from bertsmith.errors import Fault, Findings, UserError, names, quote, refuse_unknown_options, suggestion
 from bertsmith.files import escape_formula, require_writable
 from bertsmith.models.manifest import Manifest
@@ -49,10 +47,11 @@ class Reading:
     def inputs(self) -> tuple[str, ...]:
         return (*self.manifest.text_col, *self.manifest.other_cols)
 
-    def run(self, findings: Findings, sink: Callable[[Table], None]) -> Table:
+    def batches(self, findings: Findings) -> Iterator[Table]:
+        """The last has no rows, and describes the whole part."""
         columns = (*self.inputs, *filter(None, [self.manifest.id_col]), *self.keep)
-        stream = Stream(columns, sink, likely_encoding=self.manifest.training_format.encoding)
-        return TASKS[self.manifest.task].read_part(self.part, "test", self.settings, findings, stream)
+        encoding = self.manifest.training_format.encoding
+        return TASKS[self.manifest.task].read_inputs(self.part, columns, self.settings, findings, encoding)
 
 
 @dataclass(frozen=True)
@@ -159,7 +158,8 @@ def _read_through(readings: list[Reading], findings: Findings) -> tuple[Table, R
     for reading in readings:
         attempt, rows = Findings(), _RowFaults(reading.manifest)
         try:
-            table = reading.run(attempt, rows.look)
+            for table in reading.batches(attempt):
+                rows.look(table)
         except UserError as error:
             malformed.append([error.fault])
             continue
@@ -227,17 +227,14 @@ def _refuse_misspelt_keys(table: Table, reading: Reading) -> None:
 
 def _rows_in_place_of(column: str, key: str, reading: Reading) -> list[int]:
     """The rows that have a value under `key`; none if any row has one in the column as well."""
-    numbers, together = list[int](), False
-
-    def look(table: Table) -> None:
-        nonlocal together
+    numbers = []
+    for table in replace(reading, keep=(key,)).batches(Findings()):
         for number, record in zip(table.locations.numbers.tolist(), records_of(table), strict=True):
+            if record.get(key) and record[column]:
+                return []
             if record.get(key):
-                together |= bool(record[column])
                 numbers.append(number)
-
-    replace(reading, keep=(key,)).run(Findings(), look)
-    return [] if together else numbers
+    return numbers
 
 
 class _RowFaults:
@@ -303,7 +300,8 @@ def each_prediction(checked: CheckedFile, predict: Predict, sink: Callable[[Cell
         counts.append(len(records))
 
     for reading in checked.readings:
-        reading.run(Findings(), partial(answer, reading.manifest))
+        for table in filter(len, reading.batches(Findings())):
+            answer(reading.manifest, table)
     return sum(counts)
 
 

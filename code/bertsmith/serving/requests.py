@@ -15,10 +15,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from bertsmith.data.formats.base import normalize_name
 from bertsmith.data.formats.grid import USUAL_NAMES, could_be_header
 from bertsmith.data.formats.json import ABSENT, look_up
 from bertsmith.data.rows import Example
+from bertsmith.data.table import normalize_name
 from bertsmith.errors import Fault, UserError, first_line, names, plural, quote, suggestion
 from bertsmith.models.manifest import Manifest
 from bertsmith.process import log

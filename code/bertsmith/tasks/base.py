@@ -12,7 +12,7 @@ import numpy as np
 
 from bertsmith.data import formats
 from bertsmith.data.featurizer import FeatureConfig
-from bertsmith.data.formats import ReadPart
+from bertsmith.data.formats import ReadInputs, ReadPart
 from bertsmith.data.rows import Example, LabelSet
 from bertsmith.data.saved_plan import SavedPlan, SavedSplit
 from bertsmith.data.sources import Source
@@ -58,6 +58,7 @@ class TaskSpec:
     is_language_model: bool = False  # it trains on unlabelled text, for which a folder of .txt files will do
     read: Callable[[Settings, Inputs, Findings], Dataset | None]
     read_part: ReadPart = formats.read_part
+    read_inputs: ReadInputs = formats.read_inputs
 
     # Only these three import torch, and only when they are called.
     load_task: Callable[[Job, Mapping[str, Store], Replica], Task]

@@ -11,10 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
-from bertsmith.data.checks import STAND_INS, check_lengths, unreadable_texts
+from bertsmith.data.checks import check_lengths, unreadable_texts
 from bertsmith.data.columns import fit_columns
 from bertsmith.data.featurizer import FeatureConfig, Featurizer
 from bertsmith.data.formats import ReadPart, read_part
+from bertsmith.data.missing import MISSING_TEXTS
 from bertsmith.data.numbers import check_numbers
 from bertsmith.data.rows import Rows
 from bertsmith.data.splits import read_table, read_tables
@@ -68,7 +69,7 @@ def _without_empty_texts(table: Table, settings: Settings, findings: Findings) -
     empty = np.ones(len(table), bool)
     for name in settings.input_cols:
         column = table.cells[name]
-        empty &= pc.or_(pc.utf8_is_space(column), pc.is_in(column, pa.array(["", *STAND_INS], TEXT))).to_numpy()
+        empty &= pc.or_(pc.utf8_is_space(column), pc.is_in(column, pa.array(["", *MISSING_TEXTS], TEXT))).to_numpy()
     if empty.any():
         cause = "The text is empty, or a placeholder such as nan or #N/A,"
         findings.warnings.append(
@@ -92,7 +93,7 @@ def make_rows(
     cells = {name: table.cells[name] for name in (*settings.numeric_cols, *settings.categorical_cols)}
     if (groups := table.cells.get(settings.group_col or "")) is not None:
         groups = pc.utf8_trim_whitespace(groups)
-        groups = pc.if_else(pc.is_in(groups, pa.array([*STAND_INS, "NA"], TEXT)), pa.scalar("", TEXT), groups)
+        groups = pc.if_else(pc.is_in(groups, pa.array([*MISSING_TEXTS, "NA"], TEXT)), pa.scalar("", TEXT), groups)
     check_numbers(table, settings.numeric_cols, findings)
     if labels:
         _report_blanks(table, split, labels, settings, findings)

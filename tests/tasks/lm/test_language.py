@@ -120,7 +120,7 @@ def stored_rows(data, model, scratch, **settings):
 
 def test_blocks_are_the_whole_text_cut_up_with_an_end_token_between_documents(tmp_path, gpt2, monkeypatch):
     monkeypatch.setattr("bertsmith.tasks.lm.corpus.PIECE_CHARACTERS", 40)
-    monkeypatch.setattr("bertsmith.data.formats.base.BATCH_ROWS", 7)
+    monkeypatch.setattr("bertsmith.data.formats.batches.BATCH_ROWS", 7)
     files = [write_lines(tmp_path / f"in/{name}.txt", 30, seed) for seed, name in enumerate(["a", "deep/b"])]
     files[0].write_text('{"text": 1}\tand\n \n\n' + files[0].read_text())
     tokenizer, rows = make_tokenizer("gpt2"), stored_rows(tmp_path / "in", gpt2, tmp_path, mlm=False, block_size=50)

@@ -1,16 +1,18 @@
 """A folder for each class, with a file for each text: pos/1.txt, neg/2.txt."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from bertsmith.data import limits
-from bertsmith.data.formats.base import ReadRequest, TableBuilder
-from bertsmith.data.formats.text import choose_encoding
+from bertsmith.data.file_names import LABEL_FILE, is_table_file
+from bertsmith.data.formats.batches import Batcher, Row
+from bertsmith.data.formats.encoding import choose_encoding
+from bertsmith.data.formats.packed import first_bytes
+from bertsmith.data.formats.request import ReadRequest
 from bertsmith.data.formats.unsupported import refuse_binary
-from bertsmith.data.sources import LABEL_FILE, is_table_file
 from bertsmith.data.table import RowLocations, Table
 from bertsmith.errors import Findings, UserError, names, plural, quote
 
@@ -18,33 +20,42 @@ FILE_COLUMN = "file"
 UNLABELLED = ("unsup", "unlabeled", "unlabelled")
 
 
-def read_class_folders(request: ReadRequest, documents: Sequence[Path]) -> Table:
+def read_class_folders(request: ReadRequest, documents: Sequence[Path]) -> Iterator[Table]:
     places = _choose(request, [path.relative_to(request.path) for path in documents])
     columns = list(dict.fromkeys([request.wanted[0], *filter(None, [request.label_col]), FILE_COLUMN]))
-    builder, kept, decoding = TableBuilder(request, columns), list[str](), Findings()
-    for place in places:
-        name = f"{request.path.absolute().name}/{place}"
-        with request.findings.collecting():
-            cells = {FILE_COLUMN: str(place), request.label_col: place.parts[0] if len(place.parts) > 1 else ""}
-            cells[columns[0]] = _read_document(request, request.path / place, name, decoding)
-            kept.append(name)
-            builder.add(len(kept), [cells[column] for column in columns])
-    if not request.stream and len(kept) <= 2 * len({place.parts[0] for place in places}):
+    batcher = Batcher(request, columns)
+    files: list[str] = []  # those that have been read
+    decoding = Findings()
+
+    def rows() -> Iterator[Row]:
+        for place in places:
+            name = f"{request.path.absolute().name}/{place}"
+            with request.findings.collecting():
+                cells = {FILE_COLUMN: str(place), request.label_col: place.parts[0] if len(place.parts) > 1 else ""}
+                cells[columns[0]] = _read_document(request, request.path / place, name, decoding)
+                files.append(name)
+                yield len(files), [cells[column] for column in columns]
+
+    for batch in batcher.batches(rows()):
+        numbers = batch.locations.numbers
+        # A labelled row is reported by its file. One to predict goes by its place among the answers.
+        in_files = RowLocations(tuple(files), numbers - 1, np.ones_like(numbers))
+        yield replace(batch, locations=in_files) if request.is_labelled else batch
+    if request.is_labelled and len(files) <= 2 * len({place.parts[0] for place in places}):
+        cause = f"There are only {plural(len(files), 'file')}, and each is read as one text."
         fix = "If each line is a text, put the lines in a CSV file with their labels."
-        request.findings.warn(
-            f"There are only {plural(len(kept), 'file')}, and each is read as one text. {fix}", request.name
-        )
-    if guessed := decoding.warnings:
-        more = f" The same goes for {plural(len(guessed) - 1, 'other file')}." if len(guessed) > 1 else ""
-        request.findings.warn(guessed[0].message + more, guessed[0].file, excerpt=guessed[0].excerpt)
-    table = builder.finish(columns)
-    locations = RowLocations(tuple(kept), np.arange(len(table)), np.ones(len(table), np.int32))
-    return replace(table, locations=locations, keyed=True)
+        request.findings.warn(f"{cause} {fix}", request.name)
+    if decoding.warnings:
+        first, *others = decoding.warnings
+        more = f" The same goes for {plural(len(others), 'other file')}." if others else ""
+        request.findings.warn(first.message + more, first.file, excerpt=first.excerpt)
+    yield replace(batcher.finish(columns), keyed=True)
 
 
 def _choose(request: ReadRequest, places: list[Path]) -> list[Path]:
     """The files that are texts. The others are named."""
-    findings, has_classes = request.findings, any(len(place.parts) > 1 for place in places)
+    findings = request.findings
+    has_classes = any(len(place.parts) > 1 for place in places)
     labelling = ", and its folder is its label" if has_classes else ""
     findings.note(f"Each file is one text{labelling}.", request.name)
 
@@ -56,7 +67,7 @@ def _choose(request: ReadRequest, places: list[Path]) -> list[Path]:
             f"Not read, because they are tables or lie outside the classes' folders: {names(others, 5)}.", request.name
         )
     places = list(filter(is_text, places))
-    if request.stream:
+    if not request.is_labelled:
         return places
     _check_depth(request, places)
     if unlabelled := {place.parts[0] for place in places}.intersection(UNLABELLED):
@@ -85,15 +96,13 @@ def _check_depth(request: ReadRequest, places: list[Path]) -> None:
 
 def _read_document(request: ReadRequest, path: Path, name: str, findings: Findings) -> str:
     try:
-        with path.open("rb") as file:
-            content = file.read(4 * limits.CELL_CHARACTERS + 1)
-        refuse_binary(content[:512], name)
-        encoding = "utf-8"
-        if not content.isascii() or b"\0" in content:
-            encoding = choose_encoding(path, name, request.settings.encoding, findings, request.likely_encoding)
+        refuse_binary(first_bytes(path), name)
+        encoding = choose_encoding(path, name, request.settings.encoding, findings, request.expected_encoding)
+        with path.open(encoding=encoding, newline="") as file:
+            content = file.read(2 * limits.CELL_CHARACTERS + 1)
     except OSError as error:
         raise UserError(f"Cannot be read: {error.strerror}.", name) from None
-    text = content.decode(encoding, "replace").removeprefix("\ufeff").replace("\r\n", "\n").strip()
+    text = content.removeprefix("\ufeff").replace("\r\n", "\n").strip()
     if len(text) > limits.CELL_CHARACTERS:
         raise UserError(f"Longer than the limit of {limits.CELL_CHARACTERS:,} characters for a text. Shorten it.", name)
     return text

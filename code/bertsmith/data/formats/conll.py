@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from bertsmith.data.formats.base import ReadRequest, TableBuilder
+from bertsmith.data.formats.batches import Batcher, Row
+from bertsmith.data.formats.request import ReadRequest
 from bertsmith.data.formats.text import request_lines
 from bertsmith.data.table import Table
 from bertsmith.errors import UserError, plural, quote
@@ -42,30 +43,42 @@ def is_conll(start: str) -> bool:
     return any(has_sentences or any(map(_TYPED.fullmatch, columns[at])) for at in _tag_columns(columns))
 
 
-def read_conll(request: ReadRequest, encoding: str) -> Table:
+def read_conll(request: ReadRequest, encoding: str) -> Iterator[Table]:
     """Each sentence is a row, whose number is that of its first line."""
-    layout = _layout(list(filter(None, map(_fields, islice(request_lines(request, encoding), SAMPLE_LINES)))), request)
-    width, word, tag = layout.width, layout.word, None if request.stream else layout.tag
-    builder = TableBuilder(request, columns := COLUMNS[: 1 + (tag is not None)])
-    for sentence in _sentences(request_lines(request, encoding), layout):
-        tokens, tags = [], []
-        for number, fields in sentence:
-            if (extra := len(fields) - width) < 0 and tag is not None:
-                builder.refuse(number, f"The line does not have {width} fields", "Give each word its tag.")
-                continue
-            if extra > 0:
-                outcome = "The first ones are read as a word with spaces. Correct the line if that is wrong."
-                builder.warn(number, f"The line has more than {plural(width, 'field')}", outcome)
-            tokens.append(" ".join(fields[word : word + 1 + max(0, extra)]))
-            tags += [] if tag is None else [fields[tag + extra * (tag > word)]]
-        builder.add(sentence[0][0], [json.dumps(cell, ensure_ascii=False) for cell in (tokens, tags)[: len(columns)]])
-    return replace(builder.finish(columns if layout.width else ()), keyed=True)
+    sample = map(_fields, islice(request_lines(request, encoding), SAMPLE_LINES))
+    layout = _layout(list(filter(None, sample)), request)
+    sentences = _sentences(request_lines(request, encoding), layout)
+    if not request.is_labelled:
+        layout = replace(layout, tag=None)
+    columns = COLUMNS[:1] if layout.tag is None else COLUMNS
+    batcher = Batcher(request, columns)
+    yield from batcher.batches(_row(sentence, layout, batcher) for sentence in sentences)
+    yield replace(batcher.finish(columns if layout.width else ()), keyed=True)
+
+
+def _row(sentence: Sentence, layout: Layout, batcher: Batcher) -> Row:
+    tokens, tags = [], []
+    for number, fields in sentence:
+        surplus = len(fields) - layout.width
+        if surplus < 0 and layout.tag is not None:
+            batcher.refuse(number, f"The line does not have {layout.width} fields", "Give each word its tag.")
+            continue
+        if surplus > 0:
+            outcome = "The first ones are read as a word with spaces. Correct the line if that is wrong."
+            batcher.warn(number, f"The line has more than {plural(layout.width, 'field')}", outcome)
+        tokens.append(" ".join(fields[layout.word : layout.word + 1 + max(0, surplus)]))
+        if layout.tag is not None:
+            tags.append(fields[layout.tag + surplus if layout.tag > layout.word else layout.tag])
+    lists = [tokens] if layout.tag is None else [tokens, tags]
+    return sentence[0][0], [json.dumps(each, ensure_ascii=False) for each in lists]
 
 
 def _fields(line: str) -> list[str]:
     """A line with only a tag, after a space or a tab, is of a word that is a space."""
     bare = line.strip("\ufeff \t\r\n")
-    fields = re.split(r" *\t[ \t]*" if "\t" in bare else " +", bare) if bare else []
+    if not bare:
+        return []
+    fields = re.split(r" *\t[ \t]*" if "\t" in bare else " +", bare)
     return [" ", *fields] if len(fields) == 1 and line[0] in " \t" and _TAG.fullmatch(bare) else fields
 
 
@@ -88,12 +101,13 @@ def _tag_columns(columns: Sequence[Sequence[str]]) -> list[int]:
 
 def _layout(lines: list[list[str]], request: ReadRequest) -> Layout:
     """Of several columns of tags, the one with the most entities. Those of noun and verb phrases are not entities."""
-    columns, settings = _columns(lines), request.settings
+    settings = request.settings
+    columns = _columns(lines)
     tagged = _tag_columns(columns)
     tagged = [at for at in tagged if not any(map(_CHUNK.fullmatch, columns[at]))] or tagged
     tag = min(reversed(tagged), key=lambda at: columns[at].count("O"), default=None)
     is_numbered = len(columns) > 2 and all(re.fullmatch(r"[\d.-]+", cell) for cell in columns[0])
-    word = int(is_numbered or tag == 0)
+    word = 1 if is_numbered or tag == 0 else 0
     if settings.text_col[0].isdecimal():
         word = _position(settings.text_col[0], len(columns), request.name)
     if settings.label_col[0].isdecimal():
@@ -101,12 +115,17 @@ def _layout(lines: list[list[str]], request: ReadRequest) -> Layout:
     if columns and tag is None and request.split != "test":
         fix = "If one holds other tags, set label_col to its position, counted from 0."
         raise UserError(f"No column has tags such as O and B-PER. {fix}", request.name)
-    tags = "" if tag is None or request.stream else f" and the tags in column {tag}"
-    choice = " To read other tags, set label_col to their column." if len(tagged) > 1 and tags else ""
-    request.findings.note(
-        f"Read as CoNLL, with the words in column {word}{tags}, counted from 0.{choice}", request.name
-    )
-    return Layout(len(columns), word, tag)
+    layout = Layout(len(columns), word, tag)
+    request.findings.note(_describe(layout, request.is_labelled, has_choice=len(tagged) > 1), request.name)
+    return layout
+
+
+def _describe(layout: Layout, reads_tags: bool, has_choice: bool) -> str:
+    words = f"Read as CoNLL, with the words in column {layout.word}"
+    if layout.tag is None or not reads_tags:
+        return f"{words}, counted from 0."
+    choice = " To read other tags, set label_col to their column." if has_choice else ""
+    return f"{words} and the tags in column {layout.tag}, counted from 0.{choice}"
 
 
 def _position(name: str, width: int, file: str) -> int:
@@ -118,13 +137,21 @@ def _position(name: str, width: int, file: str) -> int:
 def _sentences(lines: Iterable[str], layout: Layout) -> Iterator[Sentence]:
     sentence: Sentence = []
     for number, fields in enumerate(map(_fields, lines), 1):
-        tag = fields[layout.tag] if layout.tag is not None and len(fields) == layout.width else ""
-        is_word = len(fields) == layout.width and (layout.tag is None or _TAG.fullmatch(tag))
-        is_comment = bool(fields) and fields[0].startswith("#") and not (sentence or is_word)
-        if fields and not (is_comment or fields[0] == "-DOCSTART-" or (number == 1 and tag and _HEADER.fullmatch(tag))):
+        if fields and not _is_aside(fields, number, layout, in_sentence=bool(sentence)):
             sentence.append((number, fields))
         elif sentence:
             yield sentence
             sentence = []
     if sentence:
         yield sentence
+
+
+def _is_aside(fields: list[str], number: int, layout: Layout, in_sentence: bool) -> bool:
+    """A document's start, a header or a comment. But a hashtag is a word."""
+    is_whole = len(fields) == layout.width
+    tag = fields[layout.tag] if is_whole and layout.tag is not None else ""
+    if fields[0] == "-DOCSTART-" or (number == 1 and tag and _HEADER.fullmatch(tag)):
+        return True
+    if in_sentence or not fields[0].startswith("#"):
+        return False
+    return not (is_whole and (layout.tag is None or _TAG.fullmatch(tag)))

@@ -1,27 +1,19 @@
-"""CSV, TSV and other delimited text, read by the csv module.
-
-The separator and the quoting are found by reading with each in turn. csv.Sniffer is not used, because on real
-texts it takes apostrophes for quotes, misses doubled quotes, or gives up.
-"""
+"""CSV, TSV and other delimited text, read by the csv module."""
 
 import csv
-import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import islice
-from math import inf
-from pathlib import PurePath
 
 from bertsmith.data import limits
-from bertsmith.data.formats.base import ReadRequest
-from bertsmith.data.formats.grid import NumberedRow, find_header, read_grid
+from bertsmith.data.formats.dialects import EXCEL_HINT, NO_DELIMITER, Dialect, Lines, choose_dialect
+from bertsmith.data.formats.grid import NumberedRow, read_grid
+from bertsmith.data.formats.request import ReadRequest
 from bertsmith.data.formats.stray_quotes import find_swallowed
 from bertsmith.data.formats.text import request_lines
 from bertsmith.data.table import FileFormat, Table, fault_in_rows
 from bertsmith.errors import quote
-from bertsmith.settings.schema import Quoting
 
 QUOTING_NOTES = {"none": "Quotes are read as part of the text.", "backslash": 'A quote in a text is written \\".'}
 SWALLOWED_FIX = (
@@ -30,71 +22,50 @@ SWALLOWED_FIX = (
 )
 
 
-DELIMITERS = "\t;,|"  # by preference, where several fit: a text is least likely to hold the first
-NO_DELIMITER = "\x1f"
-SAMPLE_LINES, SAMPLE_CHARACTERS = 500, 1_000_000
-HEADER_SEARCH = 50
-EXCEL_HINT = re.compile(r'"?sep=(.)"?[\r\n]+', re.IGNORECASE)
-
-Lines = Callable[[], Iterator[str]]
-
-
-@dataclass(frozen=True)
-class Dialect:
-    delimiter: str
-    quoting: Quoting = "double"
-    spaced: bool = False  # a space follows each delimiter
-    doubtful: bool = False  # a cell spans lines, and no setting says that it may
-    unclear_row: int | None = None  # of the first such cell, if the file reads as well without quoting
-
-    def standard(self, lines: Iterable[str]) -> Iterable[str]:
-        return _without_escapes(lines, self) if self.quoting == "backslash" else lines
-
-    def records(self, lines: Iterable[str], strict: bool = True) -> Iterator[list[str] | csv.Error]:
-        """Each record, or the error that stands in its place."""
-        csv.field_size_limit(limits.CELL_CHARACTERS + 1)
-        reader = csv.reader(
-            self.standard(lines),
-            delimiter=self.delimiter,
-            quoting=csv.QUOTE_NONE if self.quoting == "none" else csv.QUOTE_MINIMAL,
-            skipinitialspace=self.spaced,
-            strict=strict,
-        )
-        while True:
-            try:
-                yield from reader
-                return
-            except csv.Error as error:
-                yield error
-
-
-@dataclass(frozen=True)
-class Trial:
-    """How well a whole file reads in one dialect."""
-
-    faults: float
-    spanning: list[int]  # the first rows that span lines
-    wrapped: float  # the share of rows with a cell that starts and ends with a quote
-
-
-def read_delimited(request: ReadRequest, encoding: str) -> Table:
+def read_delimited(request: ReadRequest, encoding: str) -> Iterator[Table]:
     lines = partial(request_lines, request, encoding)
     dialect = choose_dialect(lines, request)
+    _note_dialect(dialect, request)
+    may_hide_rows = dialect.doubtful and request.purpose != "corpus"  # which may well quote a table
+    label_col = request.settings.label_col[0]
+    labels: set[str] = set()
+    for table in read_grid(_records(lines, dialect, request.name), request):
+        if may_hide_rows and request.is_labelled and label_col in table.cells:
+            labels.update(map(str.strip, table.cells[label_col].unique().to_pylist()))
+        yield replace(table, format=FileFormat(delimiter=dialect.delimiter))
+
+    records = _records(lines, dialect, request.name)
+    swallowed = (
+        find_swallowed(records, table.header, labels - {""}, dialect.delimiter, request) if may_hide_rows else []
+    )
+    _report_spanning_quotes(swallowed, dialect, request)
+
+
+def _records(lines: Lines, dialect: Dialect, name: str) -> Iterator[NumberedRow]:
+    # Excel obeys a first line such as "sep=;" and does not show it, so it has no row number.
+    first = 1 if EXCEL_HINT.fullmatch(next(lines(), "")) else 0
+    for number, row in enumerate(dialect.records(islice(lines(), first, None)), 1):
+        if not isinstance(row, csv.Error):
+            yield number, row
+        elif "field limit" in str(row):
+            raise limits.cell_too_long(name, number)
+        else:
+            yield number, None
+
+
+def _note_dialect(dialect: Dialect, request: ReadRequest) -> None:
     if dialect.delimiter not in (",", NO_DELIMITER):
         shown = "tabs" if dialect.delimiter == "\t" else quote(dialect.delimiter)
         request.findings.note(f"Fields are separated by {shown}.", request.name)
     if dialect.quoting in QUOTING_NOTES:
         request.findings.note(QUOTING_NOTES[dialect.quoting], request.name)
-    # Excel obeys a first line such as "sep=;" and does not show it, so it has no row number.
-    hinted = EXCEL_HINT.fullmatch(next(lines(), "")) is not None
 
-    def records() -> Iterator[NumberedRow]:
-        return _records(islice(lines(), int(hinted), None), dialect, request.name)
 
-    table = read_grid(records(), request)
-    if dialect.doubtful and (swallowed := find_swallowed(records(), table, dialect.delimiter, request)):
-        cause, fix = "A quote spans lines that look like rows", SWALLOWED_FIX.format(dialect.quoting)
-        request.findings.errors.append(fault_in_rows(request.name, swallowed, cause, fix))
+def _report_spanning_quotes(swallowed: list[int], dialect: Dialect, request: ReadRequest) -> None:
+    if swallowed:
+        fix = SWALLOWED_FIX.format(dialect.quoting)
+        fault = fault_in_rows(request.name, swallowed, "A quote spans lines that look like rows", fix)
+        request.findings.errors.append(fault)
     elif dialect.unclear_row:
         outcome, other = ("separate rows", "double") if dialect.quoting == "none" else ("one text", "none")
         message = (
@@ -102,142 +73,3 @@ def read_delimited(request: ReadRequest, encoding: str) -> Table:
             f"if that is wrong, set quoting to {other}."
         )
         request.findings.warn(message, request.name, dialect.unclear_row)
-    return replace(table, format=FileFormat(delimiter=dialect.delimiter))
-
-
-def _records(lines: Iterator[str], dialect: Dialect, name: str) -> Iterator[NumberedRow]:
-    for number, row in enumerate(dialect.records(lines), 1):
-        if isinstance(row, csv.Error) and "field limit" in str(row):
-            raise limits.cell_too_long(name, number)
-        yield number, None if isinstance(row, csv.Error) else row
-
-
-def choose_dialect(lines: Lines, request: ReadRequest) -> Dialect:
-    sample = _sample(lines())
-    hint = EXCEL_HINT.fullmatch(sample[0]) if sample else None
-    stated = request.settings.delimiter or (hint[1] if hint and hint[1] != '"' else None)
-    sample = sample[1:] if hint else sample
-    delimiter = stated or _choose_delimiter(sample, request)
-    dialect = Dialect(delimiter, spaced=_is_spaced(sample, delimiter))
-    if request.settings.quoting:
-        return replace(dialect, quoting=request.settings.quoting)
-    return _choose_quoting(lines, dialect, _rows(sample, dialect), request)
-
-
-def _without_escapes(lines: Iterable[str], dialect: Dialect) -> Iterator[str]:
-    """Rewrites quoted cells in CSV's own way. The csv module's escapechar would drop every backslash in the file."""
-    opening = f'(?<![^{re.escape(dialect.delimiter)}]){" *" if dialect.spaced else ""}"'
-    quoted = re.compile(rf'({opening}(?:[^"\\]+|\\.?|"")*)("?)', re.DOTALL)
-    escape, inside = re.compile(r'\\(["\\])'), False
-
-    def rewrite(cell: re.Match[str]) -> str:
-        nonlocal inside
-        inside = not cell[2]
-        return escape.sub(lambda pair: '""' if pair[1] == '"' else "\\", cell[0])
-
-    for line in lines:
-        yield quoted.sub(rewrite, '"' + line)[1:] if inside else quoted.sub(rewrite, line) if '"' in line else line
-
-
-def _sample(lines: Iterator[str]) -> list[str]:
-    sample, size = [], 0
-    for line in islice(lines, SAMPLE_LINES):
-        sample.append(line)
-        if (size := size + len(line)) > SAMPLE_CHARACTERS:
-            break
-    return sample
-
-
-def _rows(sample: list[str], dialect: Dialect) -> list[list[str]]:
-    return [row for row in dialect.records(sample, strict=False) if isinstance(row, list) and "".join(row).strip()]
-
-
-def _usual_width(rows: list[list[str]]) -> tuple[int, float]:
-    """The most common number of fields, and the share of rows that have it."""
-    width, count = Counter(map(len, rows)).most_common(1)[0] if rows else (0, 0)
-    return width, count / max(1, len(rows))
-
-
-def _choose_delimiter(sample: list[str], request: ReadRequest) -> str:
-    def fit(delimiter: str) -> tuple[int, bool, float]:
-        rows = _rows(sample, Dialect(delimiter, spaced=_is_spaced(sample, delimiter)))
-        index, matches = find_header(rows[:HEADER_SEARCH], request.wanted)
-        shapes = (_usual_width(rows), _usual_width(_rows(sample, Dialect(delimiter, "none"))))
-        regularity = max(share if width > 1 else 0 for width, share in shapes)
-        # A regular split that cuts through quoted cells is the wrong one.
-        regularity -= any(isinstance(row, csv.Error) for row in Dialect(delimiter).records(sample)) / 100
-        return matches, matches > 0 and len(rows[index]) > 1, regularity
-
-    usual = "," if ".csv" in PurePath(request.name.lower()).suffixes else "\t"
-    fits = {delimiter: fit(delimiter) for delimiter in dict.fromkeys("\t" + usual + DELIMITERS)}
-    best = max(fits, key=fits.__getitem__)
-    matches, splits_header, regularity = fits[best]
-    # With one column, a comma is part of the text.
-    return NO_DELIMITER if (matches and not splits_header) or (not matches and regularity <= 0) else best
-
-
-def _is_spaced(sample: list[str], delimiter: str) -> bool:
-    if delimiter.isspace():
-        return False
-    later_cells = [row[1] for row in _rows(sample, Dialect(delimiter)) if len(row) > 1]
-    return bool(later_cells) and sum(cell.startswith(" ") for cell in later_cells) > 0.9 * len(later_cells)
-
-
-def _choose_quoting(lines: Lines, dialect: Dialect, rows: list[list[str]], request: ReadRequest) -> Dialect:
-    """Standard CSV quoting, unless backslash escapes or no quoting at all leave fewer malformed rows."""
-    if not any('"' in line for line in lines()):
-        return dialect
-    index, matches = find_header(rows[:HEADER_SEARCH], request.wanted)
-    width = len(rows[index]) if matches else _usual_width(rows)[0]
-    best = standard = _try(lines, dialect, width, inf)
-    if not standard.faults and not standard.spanning:
-        return dialect
-
-    chosen = dialect
-    if standard.faults and any('\\"' in line for line in lines()):
-        escaped = replace(dialect, quoting="backslash")
-        if (trial := _try(lines, escaped, width, best.faults)).faults < best.faults:
-            chosen, best = escaped, trial
-    chosen = replace(chosen, doubtful=bool(best.spanning))
-    unquoted = replace(dialect, quoting="none")
-    trial = _try(lines, unquoted, width, best.faults)
-    if trial.faults > best.faults:
-        return chosen
-    well_quoted = _is_well_quoted(lines, chosen)
-    if standard.faults and (well_quoted or trial.wrapped > 0.5):  # a quoted file with a flaw, which is to be reported
-        return chosen
-    if trial.faults < best.faults:
-        return unquoted
-    if best.spanning and dialect.delimiter != NO_DELIMITER:
-        # Either a stray quote swallows whole rows, or a text holds lines that look like rows.
-        stray = dialect.delimiter == "\t" and not well_quoted
-        return replace(unquoted if stray else chosen, unclear_row=best.spanning[0])
-    return chosen
-
-
-def _is_well_quoted(lines: Lines, dialect: Dialect) -> bool:
-    """Whether the lines that use quotes as CSV does outweigh those that do not."""
-    delimiter = re.escape(dialect.delimiter)
-    cell = f'(?:{" *" if dialect.spaced else ""}"[^"]*(?:""[^"]*)*"|[^"{delimiter}]*)'
-    proper = re.compile(f"{cell}(?:{delimiter}{cell})*")
-    # A person may wrap a whole text in quotes, but only a CSV writer doubles one, so that counts twice.
-    quoting = (line.rstrip("\r\n") for line in dialect.standard(lines()) if '"' in line)
-    return sum(1 + ('""' in line) if proper.fullmatch(line) else -1 for line in quoting) > 0
-
-
-def _try(lines: Lines, dialect: Dialect, width: int, enough: float) -> Trial:
-    """Gives up past `enough` faults."""
-    faults, wrapped, number = 0, 0, 0
-    spanning: list[int] = []
-    for number, row in enumerate(dialect.records(lines()), 1):
-        if isinstance(row, csv.Error):
-            faults += 1
-        elif (text := "".join(row)).strip():
-            faults += len(row) != width
-            if not spanning and ("\n" in text or "\r" in text):
-                spanning.append(number)
-            if '"' in text:
-                wrapped += any(len(cell) > 1 and cell[0] == cell[-1] == '"' for cell in row)
-        if faults > enough:
-            return Trial(inf, spanning, 0)
-    return Trial(faults, spanning, wrapped / max(1, number))

@@ -1,14 +1,16 @@
 """From rows of cells to a table: finding the header, and dealing with title, empty and ragged rows."""
 
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
+from typing import NamedTuple
 
 from bertsmith.data import limits
-from bertsmith.data.formats.base import ReadRequest, TableBuilder, normalize_name
-from bertsmith.data.table import Table
+from bertsmith.data.formats.batches import Batcher, Row
+from bertsmith.data.formats.request import ReadRequest
+from bertsmith.data.table import Table, normalize_name
 from bertsmith.errors import UserError, plural
 
 SAMPLE_ROWS = 100
@@ -23,7 +25,7 @@ ROW_NAME_FIX = (
 QUOTE_FIX = 'Write a quote inside a quoted text as "", or set quoting to none if quotes are plain text.'
 
 NumberedRow = tuple[int, list[str] | None]  # a row's number and its cells; None if its quoting is broken
-
+Sample = list[tuple[int, list[str]]]  # of the first rows, those that hold anything
 
 _COLUMN_NAME = re.compile(r'"?[^\W\d][\w.-]{0,30}(?: [A-Z][\w.-]{0,30}){0,2}"?|')
 
@@ -44,39 +46,52 @@ class Layout:
         ]
 
 
-def find_header(rows: Iterable[Sequence[str]], names: Iterable[str]) -> tuple[int, int]:
-    """The first row that has the most of these column names: its index, and how many of them it has."""
+class HeaderMatch(NamedTuple):
+    row: int  # its index
+    matches: int
+
+
+def find_header(rows: Iterable[Sequence[str]], names: Iterable[str]) -> HeaderMatch:
+    """The first row that has the most of these column names."""
     wanted = {normalize_name(name) for name in names if not name.isdigit()}
     matches = [len(wanted.intersection(map(normalize_name, row[: limits.COLUMNS]))) for row in rows] or [0]
-    return matches.index(max(matches)), max(matches)
+    return HeaderMatch(matches.index(max(matches)), max(matches))
 
 
-def read_grid(records: Iterator[NumberedRow], request: ReadRequest, rectangular: bool = False) -> Table:
+def read_grid(records: Iterator[NumberedRow], request: ReadRequest, rectangular: bool = False) -> Iterator[Table]:
     """`rectangular` is for a sheet, where cells cannot shift and rows simply end at their last value."""
-    start = list(islice(records, SAMPLE_ROWS))
-    while not any(cells and _has_content(cells) for _, cells in start) and (more := list(islice(records, SAMPLE_ROWS))):
-        start += more
-    sample = [(number, cells) for number, cells in start if cells and _has_content(cells)]
+    start, sample = _first_rows(records)
     for number, cells in sample:
         limits.require_columns(len(cells), request.name, number)
-    shape = _find_shape(sample, request, rectangular)
-    positions = request.locate(shape.names)
-    if sample and not shape.header_row:
+    layout = _find_layout(sample, request, rectangular)
+    positions = request.locate(layout.names)
+    if sample and not layout.header_row:
         request.findings.note("There is no header, so the columns are named 0, 1, ...", request.name)
-    builder = TableBuilder(request, list(positions), is_packed=rectangular)
-    _collect(chain(start, records), shape, list(positions.values()), builder, bool(request.stream))
-    is_doubtful = bool(shape.header_row) and not _is_surely_header(shape, sample, request)
-    return replace(builder.finish(shape.names), header_row=shape.header_row, doubtful_header=is_doubtful)
+    batcher = Batcher(request, list(positions), is_packed=rectangular)
+    body = _Body(layout, list(positions.values()), batcher, keeps_empty=not request.is_labelled)
+    yield from batcher.batches(body.rows(chain(start, records)))
+    is_doubtful = bool(layout.header_row) and not _is_surely_header(layout, sample, request)
+    yield replace(batcher.finish(layout.names), header_row=layout.header_row, doubtful_header=is_doubtful)
 
 
-def _is_surely_header(shape: Layout, sample: list[tuple[int, list[str]]], request: ReadRequest) -> bool:
+def _first_rows(records: Iterator[NumberedRow]) -> tuple[list[NumberedRow], Sample]:
+    """As many as it takes to find some that hold anything."""
+    start: list[NumberedRow] = []
+    while more := list(islice(records, SAMPLE_ROWS)):
+        start += more
+        if sample := [(number, cells) for number, cells in more if cells and _has_content(cells)]:
+            return start, sample
+    return start, []
+
+
+def _is_surely_header(layout: Layout, sample: Sample, request: ReadRequest) -> bool:
     """Without a name that is looked for, it takes cells that read as names, of which none recurs as a label would."""
-    below = [cells for number, cells in sample if number > shape.header_row]
-    repeated = {name for cells in below for name, cell in zip(shape.header, cells, strict=False) if cell == name}
-    own = [name for name in shape.header if name and name not in repeated]
-    if find_header([own], {*USUAL_NAMES, *request.wanted})[1]:
+    below = [cells for number, cells in sample if number > layout.header_row]
+    repeated = {name for cells in below for name, cell in zip(layout.header, cells, strict=False) if cell == name}
+    own = [name for name in layout.header if name and name not in repeated]
+    if find_header([own], {*USUAL_NAMES, *request.wanted}).matches:
         return True
-    named = list(filter(None, shape.header))
+    named = list(filter(None, layout.header))
     return len(named) > 1 and own == named and could_be_header([name.rstrip(" #") for name in named])
 
 
@@ -84,18 +99,23 @@ def _has_content(cells: Sequence[str]) -> bool:
     return any(cell.strip("\ufeff\x1a \t\r\n\xa0") for cell in cells)
 
 
+def _count_filled(cells: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
 def _used_width(cells: Sequence[str]) -> int:
     return next((len(cells) - index for index, cell in enumerate(reversed(cells)) if cell.strip()), 0)
 
 
-def _find_shape(sample: list[tuple[int, list[str]]], request: ReadRequest, rectangular: bool) -> Layout:
+def _find_layout(sample: Sample, request: ReadRequest, rectangular: bool) -> Layout:
     if not sample:
         return Layout(0, [], range(0))
     usual = Counter(len(cells) for _, cells in sample).most_common(1)[0][0]
     index = _header_index(sample, usual, request)
+    if index is None and rectangular:
+        return Layout(0, [""] * max(len(cells) for _, cells in sample), range(limits.COLUMNS))
     if index is None:
-        width = max(len(cells) for _, cells in sample) if rectangular else usual
-        return Layout(0, [""] * width, range(limits.COLUMNS) if rectangular else range(width, width + 1))
+        return Layout(0, [""] * usual, range(usual, usual + 1))
 
     number, cells = sample[index]
     header = [cell.strip("\ufeff").strip() for cell in cells]
@@ -110,12 +130,10 @@ def _find_shape(sample: list[tuple[int, list[str]]], request: ReadRequest, recta
     return Layout(number, header, widths, ROW_NAME_FIX if has_row_names else RAGGED_FIX)
 
 
-def _refuse_data_above(
-    above: list[tuple[int, list[str]]], number: int, header: list[str], request: ReadRequest
-) -> None:
+def _refuse_data_above(above: Sample, number: int, header: list[str], request: ReadRequest) -> None:
     """What stands above the header is skipped, so it must not be a table of its own."""
     least = max(2, min(len(request.wanted), _used_width(header)))
-    rows = [(row, cells) for row, cells in above if sum(bool(cell.strip()) for cell in cells) >= least]
+    rows = [(row, cells) for row, cells in above if _count_filled(cells) >= least]
     wanted = set(map(normalize_name, request.wanted))
     headed = [row for row, cells in rows[:-1] if not wanted.isdisjoint(map(normalize_name, cells))]
     full = [row for row, cells in rows if _used_width(cells) >= _used_width(header)]
@@ -127,15 +145,16 @@ def _refuse_data_above(
         raise UserError(message, request.name, number)
 
 
-def _header_index(sample: list[tuple[int, list[str]]], usual_width: int, request: ReadRequest) -> int | None:
+def _header_index(sample: Sample, usual_width: int, request: ReadRequest) -> int | None:
     if request.settings.header is False:
         return None
-    rows, names = [cells for _, cells in sample], [name for name in request.wanted if not name.isdigit()]
+    rows = [cells for _, cells in sample]
+    names = [name for name in request.wanted if not name.isdigit()]
     if not names and request.settings.header is None:
         # Columns asked for by position: no header, unless the first row is plainly one.
         first = list(filter(None, map(normalize_name, rows[0])))
         counting = first == [str(index) for index in range(len(first))] and len(first) > 1
-        return 0 if counting or find_header(rows[:1], USUAL_NAMES)[1] > 1 else None
+        return 0 if counting or find_header(rows[:1], USUAL_NAMES).matches > 1 else None
     index, matches = find_header(rows, names)
     if matches and (index == 0 or matches >= min(2, len(names))):
         return index
@@ -143,56 +162,75 @@ def _header_index(sample: list[tuple[int, list[str]]], usual_width: int, request
     return next(full, 0)
 
 
-def _collect(
-    records: Iterator[NumberedRow], shape: Layout, positions: list[int], builder: TableBuilder, keeps_empty: bool
-) -> None:
-    empty = deque[int]()  # rows that count only if another follows
-    width, named = len(shape.header), _used_width(shape.header)
-    header = [normalize_name(name) for name in shape.header[:named]]
-    watched = {variant for name in shape.header if name for variant in (name, name.lower(), name.title(), name.upper())}
-    expected = "The header has" if shape.header_row else "Most rows have"
-    for number, cells in records:
-        if cells is None:
-            builder.refuse(number, "A quote is not closed, or stands alone inside a quoted text,", QUOTE_FIX)
-        elif number == shape.header_row:
-            continue
-        elif not (cells and cells[0][:1].isalnum()) and not _has_content(cells):
-            if keeps_empty and number > shape.header_row and len(cells or [""]) in shape.widths:
-                empty.append(number)
+class _Body:
+    """Tells the rows of data from titles, blank rows, ragged rows and further headers."""
+
+    def __init__(self, layout: Layout, positions: list[int], batcher: Batcher, keeps_empty: bool) -> None:
+        self._layout = layout
+        self._positions = positions
+        self._batcher = batcher
+        self._keeps_empty = keeps_empty
+        self._named = _used_width(layout.header)
+        self._names = [normalize_name(name) for name in layout.header[: self._named]]
+        # Only a row with one of these is compared with the header.
+        self._spellings = {
+            spelling
+            for name in filter(None, layout.header)
+            for spelling in (name, name.lower(), name.title(), name.upper())
+        }
+
+    def rows(self, records: Iterator[NumberedRow]) -> Iterator[Row]:
+        layout, batcher = self._layout, self._batcher
+        empty: list[int] = []  # rows that count only if another follows
+        for number, cells in records:
+            if cells is None:
+                batcher.refuse(number, "A quote is not closed, or stands alone inside a quoted text,", QUOTE_FIX)
+            elif number == layout.header_row:
+                continue
+            elif not (cells and cells[0][:1].isalnum()) and not _has_content(cells):  # the first test is for speed
+                if self._keeps_empty and number > layout.header_row and max(1, len(cells)) in layout.widths:
+                    empty.append(number)
+                else:
+                    batcher.note(number, "There are no values", "Blank rows are skipped.")
+            elif number < layout.header_row:
+                self._flag_title(number, cells)
+            elif len(cells) not in layout.widths:
+                self._flag_ragged(number, cells)
+            elif not self._spellings.isdisjoint(cells) and self._is_header(cells):
+                self._flag_header(number, cells)
             else:
-                builder.note(number, "There are no values", "Blank rows are skipped.")
-        elif number < shape.header_row:
-            flag = (
-                builder.warn
-                if sum(bool(cell.strip()) for cell in cells) >= max(2 - keeps_empty, named)
-                else builder.note
-            )
-            flag(number, "There is text above the header", "Skipped as a title.")
-        elif len(cells) not in shape.widths:
-            builder.refuse(number, f"{expected} {plural(width, 'field')}, but there are {len(cells)}", shape.ragged_fix)
-        elif (
-            named > 1 and not watched.isdisjoint(cells) and sorted(map(normalize_name, cells[:named])) == sorted(header)
-        ):
-            _repeated_header(number, list(map(normalize_name, cells[:named])) == header, builder)
+                if empty:
+                    yield from ((blank, [""] * len(self._positions)) for blank in empty)
+                    empty = []
+                if len(cells) > self._named > 0:
+                    self._flag_unnamed(number, cells)
+                yield number, [cells[index] if index < len(cells) else "" for index in self._positions]
+
+    def _flag_title(self, number: int, cells: list[str]) -> None:
+        could_be_row = _count_filled(cells) >= max(1 if self._keeps_empty else 2, self._named)
+        flag = self._batcher.warn if could_be_row else self._batcher.note
+        flag(number, "There is text above the header", "Skipped as a title.")
+
+    def _flag_ragged(self, number: int, cells: list[str]) -> None:
+        expected = "The header has" if self._layout.header_row else "Most rows have"
+        cause = f"{expected} {plural(len(self._layout.header), 'field')}, but there are {len(cells)}"
+        self._batcher.refuse(number, cause, self._layout.ragged_fix)
+
+    def _is_header(self, cells: list[str]) -> bool:
+        return self._named > 1 and sorted(map(normalize_name, cells[: self._named])) == sorted(self._names)
+
+    def _flag_header(self, number: int, cells: list[str]) -> None:
+        if list(map(normalize_name, cells[: self._named])) == self._names:
+            self._batcher.note(number, "The header is repeated", "This happens when files are joined. It is left out.")
         else:
-            if named and len(cells) > named and _spills(cells, named, positions):
-                fix = "It is not used; if it is the end of a text, put quotes around that text."
-                builder.warn(number, "There is a value in an unnamed column", fix)
-            while empty:
-                builder.add(empty.popleft(), [""] * len(positions))
-            builder.add(number, [cells[index] if index < len(cells) else "" for index in positions])
+            fix = "The rows below it have their columns in another order. Give the joined files as separate parts."
+            self._batcher.refuse(number, "There is a second, different header", fix)
 
-
-def _spills(cells: list[str], named: int, positions: list[int]) -> bool:
-    return any(cell.strip() for index, cell in enumerate(cells[named:], named) if index not in positions)
-
-
-def _repeated_header(number: int, same_order: bool, builder: TableBuilder) -> None:
-    if same_order:
-        builder.note(number, "The header is repeated", "This happens when files are joined. It is left out.")
-    else:
-        fix = "The rows below it have their columns in another order. Give the joined files as separate parts."
-        builder.refuse(number, "There is a second, different header", fix)
+    def _flag_unnamed(self, number: int, cells: list[str]) -> None:
+        unnamed = enumerate(cells[self._named :], self._named)
+        if any(cell.strip() for index, cell in unnamed if index not in self._positions):
+            fix = "It is not used; if it is the end of a text, put quotes around that text."
+            self._batcher.warn(number, "There is a value in an unnamed column", fix)
 
 
 def could_be_header(cells: Sequence[str]) -> bool:

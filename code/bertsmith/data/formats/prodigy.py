@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bertsmith.data.formats.base import ANSWER, ReadRequest
+from bertsmith.data.formats.request import ANSWER, ReadRequest
 from bertsmith.data.table import TEXT, Table
 
 ANSWERS = ("accept", "reject", "ignore")
@@ -15,7 +15,7 @@ IGNORED = "It is trained as a class. If these rows were skipped, remove them."
 
 
 def accepted_rows(table: Table, request: ReadRequest) -> Table:
-    if request.stream or ANSWER not in table.cells:
+    if ANSWER not in table.cells:
         return table
     answers = table.cells[ANSWER]
     if request.extra:
@@ -31,7 +31,7 @@ def accepted_rows(table: Table, request: ReadRequest) -> Table:
         return table
     refused = pc.is_in(answers, pa.array(["reject", "ignore"], TEXT)).to_numpy()
     if refused.any():
-        labels = table.cells.get("label") if request.label_col == "label" and not request.nested else None
+        labels = table.cells.get("label") if request.label_col == "label" and not request.entity_columns else None
         fix = f"Left out. {BINARY}" if labels is not None and len(labels.unique()) == 1 else "Left out."
         cause = "Prodigy's answer is reject or ignore"
         request.findings.warnings.append(table.locations.fault(np.flatnonzero(refused), cause, fix))

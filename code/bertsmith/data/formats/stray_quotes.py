@@ -1,28 +1,25 @@
 """Two stray quotes make valid CSV of the rows between them, so only what the cell holds gives them away."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
-from bertsmith.data.formats.base import ReadRequest
 from bertsmith.data.formats.grid import NumberedRow
+from bertsmith.data.formats.request import ReadRequest
 from bertsmith.data.numbers import is_number
-from bertsmith.data.table import Table
 from bertsmith.errors import Findings
 
 MIN_REGULAR_LINES = 5  # fewer may have a row's number of separators by chance
 _LINE_END = re.compile(r"\r\n?|\n")
 
 
-def find_swallowed(records: Iterable[NumberedRow], table: Table, delimiter: str, request: ReadRequest) -> list[int]:
-    """The rows in which a quoted cell seems to hold further rows."""
-    if request.stream and request.stream.is_corpus:  # which may well quote a table
-        return []
+def find_swallowed(
+    records: Iterable[NumberedRow], header: Sequence[str], labels: Collection[str], delimiter: str, request: ReadRequest
+) -> list[int]:
+    """The rows in which a quoted cell seems to hold further rows. `labels` are those of the first label column."""
     column = request.settings.label_col[0]
-    position, labels = None, set[str]()
-    if not request.stream and column in table.cells:
-        position = replace(request, findings=Findings()).locate(table.header).get(column)
-        labels = {label.strip() for label in table.cells[column].unique().to_pylist()} - {""}
+    are_numbers = request.settings.conventions.numeric_labels
+    position = replace(request, findings=Findings()).locate(header).get(column) if request.is_labelled else None
 
     def holds_rows(row: list[str]) -> bool:
         if _is_regular(row, delimiter):
@@ -31,7 +28,7 @@ def find_swallowed(records: Iterable[NumberedRow], table: Table, delimiter: str,
             return False
         cells = (index for index, cell in enumerate(row) if index != position and _LINE_END.search(cell))
         inner = (_inner_labels(row, index, position, delimiter) for index in cells)
-        return any(_are_labels(found, labels, request.settings.conventions.numeric_labels) for found in inner)
+        return any(_are_labels(found, labels, are_numbers) for found in inner)
 
     return [number for number, row in records if row and _LINE_END.search("".join(row)) and holds_rows(row)]
 
@@ -50,9 +47,13 @@ def _inner_labels(row: list[str], index: int, position: int, delimiter: str) -> 
     lines = _LINE_END.split(row[index])
     # A text may hold the separator, so a label is counted from the end of the line that is on its side.
     if position > index:
-        inner, place, least = lines[:-1], position - len(row), len(row) - index
+        inner = lines[:-1]
+        place = position - len(row)
+        least = len(row) - index
     else:
-        inner, place, least = lines[1:], position, index + 1
+        inner = lines[1:]
+        place = position
+        least = index + 1
     split = (line.split(delimiter) for line in inner if line.strip())
     return [fields[place].strip() if len(fields) >= least else "" for fields in split]
 

@@ -10,14 +10,15 @@ import openpyxl
 from openpyxl.utils.escape import unescape
 
 from bertsmith.data import limits
-from bertsmith.data.formats.base import ReadRequest, cell_text
+from bertsmith.data.formats.cells import cell_text
 from bertsmith.data.formats.grid import SAMPLE_ROWS, find_header, read_grid
+from bertsmith.data.formats.request import ReadRequest
 from bertsmith.data.formats.unsupported import refuse_zipped
 from bertsmith.data.table import Table
 from bertsmith.errors import UserError, first_line, names, quote
 
 
-def read_workbook(request: ReadRequest) -> Table:
+def read_workbook(request: ReadRequest) -> Iterator[Table]:
     try:
         with request.path.open("rb") as file:  # openpyxl would judge a path by its extension
             _inspect(zipfile.ZipFile(file), request)
@@ -25,13 +26,13 @@ def read_workbook(request: ReadRequest) -> Table:
             sheets = {sheet.title: sheet for sheet in workbook.worksheets}
             filled = [title for title, sheet in sheets.items() if _first_rows(sheet)]
             title = request.choose_section(filled) or _likeliest(sheets, filled, request)
-            table = read_grid(_records(sheets[title]), request, rectangular=True)
+            for table in read_grid(_records(sheets[title]), request, rectangular=True):
+                yield replace(table, section=title, sections=tuple(filled))
     except (UserError, MemoryError):
         raise
     except Exception as error:  # zipfile, the XML parser and openpyxl each have their own
         message = f"A damaged or incomplete xlsx workbook ({type(error).__name__}). Save it again."
         raise UserError(message, request.name, excerpt=f"The reader says: {first_line(error)}.") from None
-    return replace(table, section=title, sections=tuple(filled))
 
 
 def _inspect(package: zipfile.ZipFile, request: ReadRequest) -> None:
@@ -56,7 +57,8 @@ def _likeliest(sheets: dict[str, Any], filled: list[str], request: ReadRequest) 
     """The sheet that has the most of the wanted columns, since one of instructions often comes first."""
 
     def fit(title: str) -> tuple[int, bool]:
-        return find_header(_first_rows(sheets[title]), request.wanted)[1], sheets[title].sheet_state == "visible"
+        sheet = sheets[title]
+        return find_header(_first_rows(sheet), request.wanted).matches, sheet.sheet_state == "visible"
 
     fits = {title: fit(title) for title in filled or sheets}
     best = max(fits, key=fits.__getitem__)

@@ -4,10 +4,11 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
+from bertsmith.data.missing import NEVER_CLASSES
 from bertsmith.data.table import Indices, Table
 from bertsmith.errors import Findings, names
 from bertsmith.tasks.classification.label_set import class_names, rows_with
-from bertsmith.tasks.classification.labels import NEVER_CLASSES, ParsedLabels, placeholders_among
+from bertsmith.tasks.classification.labels import ParsedLabels, placeholders_among
 
 REGIONS = {"EU", "EMEA", "APAC", "LATAM", "APJ", "SA", "AF", "OC", "ZA"}  # beside which NA is North America or Namibia
 ORDINARY_WORDS = {"missing", "nat"}  # far more often a class: of parcels, or of networks

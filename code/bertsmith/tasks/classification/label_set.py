@@ -12,15 +12,15 @@ import numpy as np
 from scipy import sparse
 
 from bertsmith.data import limits
-from bertsmith.data.formats import JSON_START, unzipped
-from bertsmith.data.formats.base import normalize_name
-from bertsmith.data.formats.delimited import DELIMITERS, EXCEL_HINT
-from bertsmith.data.formats.json import DECODER
-from bertsmith.data.formats.text import choose_encoding, is_plain_utf8, read_lines
+from bertsmith.data.formats.dialects import DELIMITERS, EXCEL_HINT
+from bertsmith.data.formats.encoding import choose_encoding
+from bertsmith.data.formats.json_records import DECODER, JSON_START
+from bertsmith.data.formats.packed import unzipped
+from bertsmith.data.formats.text import read_lines
 from bertsmith.data.rows import LabelSet
 from bertsmith.data.sources import Part
 from bertsmith.data.spelling import folded, merge_spellings
-from bertsmith.data.table import Indices, Table
+from bertsmith.data.table import Indices, Table, normalize_name
 from bertsmith.errors import SHOWN, Findings, UserError, listing, names, plural, quote, suggestion
 from bertsmith.settings.schema import Settings
 from bertsmith.tasks.classification.labels import LabelForm, ParsedLabels, clean_label
@@ -98,7 +98,7 @@ def _lines(part: Part, settings: Settings, findings: Findings) -> list[str]:
                 if file.read(4) in (b"PK\x03\x04", b"PAR1"):
                     raise UserError("A label file is text, with one label per line. Save it as CSV.", part.name)
             # The setting is meant for the data, which often comes from another program.
-            encoding = "utf-8" if is_plain_utf8(path) else choose_encoding(path, part.name, settings.encoding, findings)
+            encoding = choose_encoding(path, part.name, None, findings, expected=settings.encoding)
             return [line for line in read_lines(path, part.name, encoding) if not EXCEL_HINT.fullmatch(line)]
     except OSError as error:
         raise UserError(f"Cannot be read: {error.strerror}.", part.name) from None

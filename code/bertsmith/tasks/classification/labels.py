@@ -12,6 +12,7 @@ from typing import Literal
 import numpy as np
 from scipy import sparse
 
+from bertsmith.data.missing import PLACEHOLDERS
 from bertsmith.data.numbers import is_number
 from bertsmith.data.spelling import folded
 from bertsmith.data.table import Indices, Mask, Table, distinct
@@ -26,18 +27,6 @@ VECTOR_FIX = (
 )
 _OBJECT = re.compile(r"""\[?\s*\{\s*("[^"]*"|'[^']*')\s*:""")
 
-
-# What pandas, R, SQL, spreadsheets and statistics packages write for a missing value, in lower case.
-NEVER_CLASSES = {
-    *("nan", "-nan", "<na>", "null", "(null)", "<null>", "\\n", "(blank)", "<missing>", "(empty)", "1.#qnan"),
-    *("#n/a", "#na", "#null!", "#ref!", "#name?", "#value!", "#div/0!", "#num!", "#n/a n/a", "#nv"),
-    *("unlabeled", "unlabelled"),
-}
-# People also name classes so.
-PLACEHOLDERS = NEVER_CLASSES | {
-    *("na", "n/a", "n.a.", "nat", "none", "nil", "undefined", "missing", "-", "--", ".", "?"),
-    *("-1", "-1.0", "-99", "-100", "-999", "-9999"),
-}
 GENERIC_COLUMNS = {"label", "labels"}
 MAX_GRADES = 5  # a column with more levels between 0 and 1 holds shares of votes, not classes
 _CHOICES = re.compile(r"""\{\s*["']choices["']\s*:\s*(\[.*\])\s*\}""", re.DOTALL)

@@ -12,8 +12,7 @@ from typing import Any
 
 from bertsmith.data.checks import MAX_UNKNOWN, OTHER_MODEL
 from bertsmith.data.featurizer import FeatureConfig, SpecialTokens
-from bertsmith.data.formats import read_part
-from bertsmith.data.formats.base import Stream
+from bertsmith.data.formats import read_texts
 from bertsmith.data.saved_plan import SavedPlan
 from bertsmith.data.sources import Part, Source
 from bertsmith.data.splits import Pairs, read_splits, require_columns
@@ -75,8 +74,8 @@ class Corpus:
         scored = [split for split in self.splits if split != "train"]
         if settings.conventions.scores_repeats:
             scored = [split for split in scored if split != "val"]
-        others = {split: partial(self._read, split, settings) for split in scored}
-        repeats = find_repeats(partial(self._read, "train", settings), others, settings.line_by_line)
+        others = {split: self._lines(split, settings) for split in scored}
+        repeats = find_repeats(self._lines("train", settings), others, settings.line_by_line)
         repeated, truncated = dict[str, int](), dict[str, int]()
         for split, texts in self.splits.items():
             holds_out = split == "train" and "val" not in self.splits
@@ -96,9 +95,10 @@ class Corpus:
         stores = {split: writer.path for split, writer in writers.items() if writer.rows}
         return Tokenized(stores, config, repeated_rows=repeated, truncated_rows=truncated)
 
-    def _read(self, split: str, settings: Settings, sink: Callable[[list[str]], None]) -> None:
+    def _lines(self, split: str, settings: Settings) -> Iterator[str]:
         for part in self.splits[split].parts:
-            stream_texts(part, split, settings, Findings(), sink)
+            for table in read_texts(part, split, settings, Findings()):
+                yield from _texts_of(table)
 
 
 def read_corpus(settings: Settings, inputs: Inputs, findings: Findings) -> Corpus | None:
@@ -112,25 +112,17 @@ def read_corpus(settings: Settings, inputs: Inputs, findings: Findings) -> Corpu
     return Corpus(splits) if "train" in splits else None
 
 
-def stream_texts(
-    part: Part, split: str, settings: Settings, findings: Findings, sink: Callable[[list[str]], None]
-) -> Table:
-    def on_batch(table: Table) -> None:
-        if table.cells:
-            sink(join_texts(list(table.cells.values())).to_pylist())
-
-    return read_part(part, split, settings, findings, Stream(settings.text_col, on_batch, is_corpus=True))
+def _texts_of(table: Table) -> list[str]:
+    return join_texts(list(table.cells.values())).to_pylist() if table.cells else []
 
 
 def _count_texts(rows: Counter[str], source: Source, split: str, settings: Settings, findings: Findings) -> Pairs:
     pairs, earlier_errors = [], len(findings.errors)
-
-    def count(texts: list[str]) -> None:
-        rows[split] += sum(1 for text in texts if text.strip())
-
     for part in source.parts:
         with findings.collecting():
-            pairs.append((part, table := stream_texts(part, split, settings, findings, count)))
+            for table in read_texts(part, split, settings, findings):
+                rows[split] += sum(1 for text in _texts_of(table) if text.strip())
+            pairs.append((part, table))
             if table.header and not table.plain:
                 require_columns(table, False, settings.model_copy(update={"id_col": None}), findings)
     if not rows[split] and len(findings.errors) == earlier_errors:
@@ -167,7 +159,12 @@ class _Chunker:
 
     def read(self, texts: Texts, split: str, is_repeat: Callable[[str], bool] | None) -> None:
         for part, is_plain in texts.parts.items():
-            stream_texts(part, split, self._settings, Findings(), self._sink(is_plain, is_repeat))
+            for table in read_texts(part, split, self._settings, Findings()):
+                lines = _texts_of(table)
+                if is_repeat:
+                    lines = self._without_repeats(lines, is_repeat)
+                if lines:
+                    self._take(lines, is_plain)
             self._run_on(next(self._tokenized([self._text])), ends=True)
             self._text = ""
         self._emit(self._ids)
@@ -192,24 +189,22 @@ class _Chunker:
             report = findings.error if model.may_lack_the_language and share > UNREADABLE else findings.warn
             report(f"The model's tokenizer does not know {share:.0%} of the tokens. {OTHER_MODEL}", name)
 
-    def _sink(self, is_plain: bool, is_repeat: Callable[[str], bool] | None) -> Callable[[list[str]], None]:
-        def take(texts: list[str]) -> None:
-            if is_repeat:
-                new = [text for text in texts if not is_repeat(text)]
-                self.repeated_lines += len(texts) - len(new)
-                if not any(map(str.strip, texts := new)):
-                    return None
-            if is_plain and not self._settings.line_by_line:
-                return self._read_on("\n".join(texts) + "\n")
-            texts = [text for text in texts if text.strip()]
-            for text, ids in zip(texts, self._tokenized(texts), strict=True):
-                if self._settings.line_by_line:
-                    self.cut_rows += len(ids) > self._room
-                    self._emit(ids[: self._room], text)
-                else:
-                    self._run_on(ids, ends=True)
+    def _without_repeats(self, lines: list[str], is_repeat: Callable[[str], bool]) -> list[str]:
+        new = [line for line in lines if not is_repeat(line)]
+        self.repeated_lines += len(lines) - len(new)
+        return new if any(map(str.strip, new)) else []
 
-        return take
+    def _take(self, lines: list[str], is_plain: bool) -> None:
+        if is_plain and not self._settings.line_by_line:
+            self._read_on("\n".join(lines) + "\n")
+            return
+        texts = [line for line in lines if line.strip()]
+        for text, ids in zip(texts, self._tokenized(texts), strict=True):
+            if self._settings.line_by_line:
+                self.cut_rows += len(ids) > self._room
+                self._emit(ids[: self._room], text)
+            else:
+                self._run_on(ids, ends=True)
 
     def _read_on(self, more: str) -> None:
         """Pieces end where a word does, so their tokens are those that the whole text would give."""

@@ -20,7 +20,7 @@ from bertsmith.models.manifest import Manifest
 from bertsmith.settings.resolve import Resolved
 from bertsmith.settings.schema import MAX_WINDOWS, Settings
 from bertsmith.tasks.base import Dataset, EvaluatedModel, Pipeline, Prediction, Results, Task, TaskSpec, check_folds
-from bertsmith.tasks.ner.columns import read_part
+from bertsmith.tasks.ner.columns import read_inputs, read_part
 from bertsmith.tasks.ner.pipeline import load_onnx_pipeline
 from bertsmith.tasks.retraining import check_starting_model
 
@@ -125,6 +125,7 @@ SPEC = TaskSpec(
     check_model=check_starting_model,
     read=_read,
     read_part=read_part,
+    read_inputs=read_inputs,
     load_task=_load_task,
     load_pipeline=_load_pipeline,
     load_onnx_pipeline=load_onnx_pipeline,

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bertsmith.data.missing import MISSING_LISTS
 from bertsmith.data.spelling import folded
 from bertsmith.data.table import Table
 from bertsmith.data.tags import Tag, chunks, parse_tag
@@ -173,7 +174,7 @@ def _joined(text: str, words: list[Span]) -> list[Span]:
 def _content(cell: str) -> Any:
     if cell.lstrip().startswith(("[", "{", "(")):
         return read_structure(cell)
-    return None if cell.strip().lower() in ("", "nan", "null", "none") else cell.split()
+    return None if cell.strip().lower() in MISSING_LISTS else cell.split()
 
 
 def _items(content: Any, row: int, flag: Flag) -> list[Any] | None:
