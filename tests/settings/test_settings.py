@@ -9,9 +9,9 @@ from bertsmith.cli.parsing import parse
 from bertsmith.errors import Findings
 from bertsmith.planning.defaults import default_lr
 from bertsmith.settings import reference
+from bertsmith.settings.literals import parse_list
 from bertsmith.settings.resolve import merge
 from bertsmith.settings.schema import Settings
-from bertsmith.settings.values import parse_list
 from bertsmith.tasks import TASKS
 from support.data import ROOT, messages, write_folder, write_job, write_messages
 from support.running import run, run_cold

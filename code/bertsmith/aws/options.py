@@ -7,9 +7,9 @@ from typing import Annotated, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from bertsmith.errors import UserError, nearest, quote
+from bertsmith.settings.literals import parse_list
 from bertsmith.settings.resolve import OTHER_NAMES, validated
 from bertsmith.settings.schema import Integer, Number, Switch, Text
-from bertsmith.settings.values import parse_list
 
 
 def _read_ids(value: object) -> list[str]:

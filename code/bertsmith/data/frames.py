@@ -10,7 +10,7 @@ from pyarrow import parquet
 
 from bertsmith.data.formats.cells import cell_text
 from bertsmith.errors import UserError, first_line
-from bertsmith.settings.values import whole_characters
+from bertsmith.settings.literals import whole_characters
 
 if TYPE_CHECKING:
     import pandas as pd

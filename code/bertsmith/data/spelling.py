@@ -11,6 +11,11 @@ from bertsmith.errors import Findings, listing, quote
 _SPACING = re.compile(r"(?<=[^\W_])[\s_-]+(?=[^\W\d_])|(?<=[^\W\d_])_(?=\d)|(?<!\d)\s+|\s+(?!\d)|(?<=[^\W\d_])\.$")
 
 
+def clean_label(label: str) -> str:
+    """Without what nobody can see: spaces around it, a byte-order mark, an accent stored apart from its letter."""
+    return unicodedata.normalize("NFC", label).replace("\ufeff", "").strip()
+
+
 def folded(name: str) -> str:
     """The same for `Card arrival`, `card_arrival` and `CardArrival`."""
     return _SPACING.sub("", unicodedata.normalize("NFKC", name).casefold())
@@ -26,7 +31,8 @@ def merge_spellings(
     alike = defaultdict[str, list[str]](list)
     for name in dict.fromkeys([*known, *counts]):
         alike[folded(name)].append(name)
-    meant, kept = {}, set(known)
+    kept = set(known)
+    meant = {}
     for spellings in alike.values():
         listed = [name for name in spellings if name in kept]
         if len(listed) > 1:  # the spelling matters here, so a further one is a label of its own

@@ -1,9 +1,9 @@
 """A manifest for a model that has none: fast-bert's, or a plain transformers checkpoint."""
 
-import csv
 from pathlib import Path
 from typing import Any
 
+from bertsmith.data.label_files import read_saved_labels
 from bertsmith.data.tags import labels_of
 from bertsmith.errors import UserError, first_line
 from bertsmith.files import read_json_object
@@ -59,8 +59,7 @@ def saved_tags(checkpoint: Path) -> tuple[str, ...]:
     tags = _output_names(config)
     if are_names(tags) or not layout.has(layout.tag_file):
         return tags
-    lines = layout.tag_file.read_text("utf-8-sig", "replace").splitlines()
-    return tuple(line.strip() for line in lines if line.strip())
+    return tuple(map(str.strip, read_saved_labels(layout.tag_file)))
 
 
 def are_names(labels: tuple[str, ...]) -> bool:
@@ -80,10 +79,9 @@ def _from_fast_bert(layout: Layout, config: Config) -> Manifest:
     """Its checkpoints know their labels only by number."""
     settings = read_json_object(layout.settings_file)
     try:
-        lines = layout.label_file.read_text(encoding="utf-8-sig").split("\n")
         asked = values.read_integer(settings.get("max_seq_length") or 0)
         return Manifest(
-            labels=tuple(_unquoted(line) for line in lines if line.strip()),
+            labels=read_saved_labels(layout.label_file),
             multi_label=values.read_switch(settings.get("multi_label") or False),
             max_seq_length=min(asked, position_limit(config) or asked) or default_length(config),
             text_col=values.read_names(settings.get("text_col") or "text"),
@@ -91,7 +89,3 @@ def _from_fast_bert(layout: Layout, config: Config) -> Manifest:
     except (OSError, ValueError) as error:
         message = f"Cannot read fast-bert's labels.csv and model_config.json ({first_line(error)}). Copy them again."
         raise UserError(message, str(layout.root)) from None
-
-
-def _unquoted(line: str) -> str:
-    return next(csv.reader([line]))[0] if line.startswith('"') else line

@@ -17,9 +17,10 @@ from bertsmith.data.rows import Example
 from bertsmith.errors import UserError, names, quote
 from bertsmith.models.manifest import Manifest
 from bertsmith.serving.misspellings import known_keys, misspelling, optional_columns
+from bertsmith.settings.literals import whole_characters
 from bertsmith.settings.resolve import validated
 from bertsmith.settings.schema import Columns, Integer, Switch
-from bertsmith.settings.values import read_integer, whole_characters
+from bertsmith.settings.values import read_integer
 from bertsmith.tasks import TASKS
 from bertsmith.tasks.base import Prediction
 

@@ -6,22 +6,14 @@ SageMaker hands every hyperparameter over as a string, and each SDK has its own 
 
 import json
 import math
-import re
+
+from bertsmith.settings.literals import parse_list
 
 SWITCH_WORDS = {
     **dict.fromkeys(["true", "t", "yes", "y", "on", "1"], True),
     **dict.fromkeys(["false", "f", "no", "n", "off", "0"], False),
 }
 DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
-
-_ITEM = re.compile(
-    r"""\s*(?: "(?P<double>(?:[^"\\]|\\.)*)" | '(?P<single>(?:[^'\\]|\\.)*)' | (?P<bare>[^\s,"'][^,]*) )\s*,?""",
-    re.VERBOSE | re.DOTALL,
-)
-_ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|.)", re.DOTALL)
-_CONTROLS = {"b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t"}
-_SPACED_NUMBERS = re.compile(r"[\d.\s]+")
-_CLOSERS = {"[": "]", "(": ")", "{": "}"}
 
 
 def unwrap(value: object) -> object:
@@ -111,44 +103,3 @@ def read_names(value: object) -> tuple[str, ...]:
 def read_any_names(value: object) -> tuple[str, ...]:
     """The same, where an empty list is allowed."""
     return () if value in ([], (), "[]", "()") else read_names(value)
-
-
-def parse_list(text: str) -> list[str] | None:
-    """The items of a list as JSON, Python, numpy or a person writes it; None if it is not a list.
-
-    Items stay as written, so `007` is not 7. `ast.literal_eval` would not do: it also joins numpy's
-    `['a' 'b']` into one item.
-    """
-    text = text.strip()
-    if len(text) < 2 or _CLOSERS.get(text[0]) != text[-1]:
-        return None
-    body = text[1:-1].strip()
-    if text[0] == "[" and _SPACED_NUMBERS.fullmatch(body):
-        return body.split()
-    items, position = [], 0
-    while position < len(body):
-        match = _ITEM.match(body, position)
-        if match is None or match.lastgroup is None:
-            return None
-        item = match[match.lastgroup]
-        if match.lastgroup != "bare":
-            items.append(_unescape(item))
-        elif text[0] == "[" and "[" not in item and "]" not in item:
-            items.append(item.strip())
-        else:
-            return None  # "(other)" and "[a] or [b]" are names
-        position = match.end()
-    return items
-
-
-def _unescape(text: str) -> str:
-    def replace(match: re.Match[str]) -> str:
-        code = match[1]
-        return chr(int(code[1:], 16)) if len(code) > 1 else _CONTROLS.get(code, code)
-
-    return whole_characters(_ESCAPE.sub(replace, text))
-
-
-def whole_characters(text: str) -> str:
-    """JSON writes an emoji as two surrogates. This joins them, and replaces a lone one, which libraries refuse."""
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

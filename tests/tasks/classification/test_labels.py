@@ -1,6 +1,6 @@
 import pytest
 
-from bertsmith.tasks.classification.label_set import write_label_file
+from bertsmith.data.label_files import write_label_file
 from support.data import messages, read_csv, write_csv
 from support.forms import json_lines, save
 from support.reading import read

@@ -12,7 +12,7 @@ from bertsmith.data import limits
 from bertsmith.data.formats.cells import Numeral, cell_text
 from bertsmith.data.formats.request import ReadRequest
 from bertsmith.data.table import TEXT, RowLocations, Table, fault_in_rows
-from bertsmith.settings.values import whole_characters
+from bertsmith.settings.literals import whole_characters
 
 BATCH_CHARACTERS = 4_000_000
 BATCH_ROWS = 16_384

@@ -20,7 +20,7 @@ from bertsmith.models.source import ModelSource
 from bertsmith.settings.schema import Settings
 from bertsmith.tasks.base import EvaluatedModel, Tokenized
 from bertsmith.tasks.classification.label_checks import check_measured
-from bertsmith.tasks.classification.label_reading import read_labels, read_labels_to_score
+from bertsmith.tasks.classification.label_reading import read_labels
 from bertsmith.tasks.classification.label_set import (
     align,
     rows_with,
@@ -120,10 +120,9 @@ def read_for_evaluation(model: EvaluatedModel, findings: Findings) -> tuple[Labe
     """As a job reads its test file, but with the model's labels."""
     settings, manifest = model.settings, model.manifest
     table = read_to_score(model, findings)
-    parsed = read_labels_to_score(table, model, findings)
-    found = parsed.names
-    label_set = LabelSet(manifest.labels, manifest.multi_label, tuple(sorted(set(found) - set(manifest.labels))))
-    rows = _rows(table, "test", parsed, label_set, settings, findings)
+    label_set, parsed = read_labels({"test": table}, settings, model.inputs, findings, model)
+    assert label_set is not None
+    rows = _rows(table, "test", parsed["test"], label_set, settings, findings)
     require_labelled(rows, findings)
 
     if (unknown := rows_with(rows.targets, range(len(manifest.labels), len(label_set.all_names)))).size:

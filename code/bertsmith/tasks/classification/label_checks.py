@@ -9,10 +9,12 @@ import numpy as np
 from bertsmith.data.rows import LabelSet, Rows
 from bertsmith.data.table import Table
 from bertsmith.errors import Findings, UserError, listing, names, plural, quote, suggestion
+from bertsmith.tasks.classification.label_forms import LabelForm, read_list
 from bertsmith.tasks.classification.label_joins import find_joining
+from bertsmith.tasks.classification.label_placeholders import placeholders_among
 from bertsmith.tasks.classification.label_set import rows_with
 from bertsmith.tasks.classification.label_strays import ENOUGH_TO_JUDGE
-from bertsmith.tasks.classification.labels import LabelForm, ParsedLabels, placeholders_among, read_list
+from bertsmith.tasks.classification.labels import ParsedLabels
 
 RARE_ROWS, RARE_RATIO = 10, 5  # fewer rows than this, while another label has this many times more
 MAX_FRACTIONS, MAX_WHOLE_NUMBERS = 5, 20  # different labels, past which numbers look like measurements

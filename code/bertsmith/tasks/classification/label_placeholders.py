@@ -4,11 +4,11 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from bertsmith.data.missing import NEVER_CLASSES
+from bertsmith.data.missing import NEVER_CLASSES, PLACEHOLDERS
 from bertsmith.data.table import Indices, Table
 from bertsmith.errors import Findings, names
 from bertsmith.tasks.classification.label_set import class_names, rows_with
-from bertsmith.tasks.classification.labels import ParsedLabels, placeholders_among
+from bertsmith.tasks.classification.labels import ParsedLabels
 
 REGIONS = {"EU", "EMEA", "APAC", "LATAM", "APJ", "SA", "AF", "OC", "ZA"}  # beside which NA is North America or Namibia
 ORDINARY_WORDS = {"missing", "nat"}  # far more often a class: of parcels, or of networks
@@ -35,6 +35,13 @@ def without_placeholders(
         if split == "train":
             _judge_trained(each, suspects.intersection(trained), tables[split], findings)
     return result
+
+
+def placeholders_among(labels: Collection[str]) -> list[str]:
+    """-1 is a class on a scale that goes on to -2, or whose only other class is 1."""
+    plain = {label.removesuffix(".0").removeprefix("+") for label in labels}
+    on_a_scale = "-2" in plain or plain == {"-1", "1"}
+    return [label for label in labels if label.lower() in PLACEHOLDERS and not (on_a_scale and label[:2] == "-1")]
 
 
 def _is_never_a_class(name: str) -> bool:

@@ -11,11 +11,11 @@ from scipy import sparse
 from bertsmith.data.formats import read_part
 from bertsmith.data.rows import LabelSet, Rows
 from bertsmith.data.sources import Part, find_file
+from bertsmith.data.spelling import clean_label
 from bertsmith.data.table import TEXT, RowLocations
 from bertsmith.errors import Findings, UserError, names, plural, quote, suggestion
 from bertsmith.files import Inputs, read_json_object
 from bertsmith.settings.schema import Settings
-from bertsmith.tasks.classification.labels import clean_label
 
 # A name of nothing but these and numbers says nothing about its texts.
 GENERIC_WORDS = {

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from bertsmith import stopping
 from bertsmith.data.featurizer import Featurizer
+from bertsmith.data.label_files import write_label_file
 from bertsmith.data.rows import POSITIVE, Example
 from bertsmith.data.store import Features, Store
 from bertsmith.data.table import Indices, Mask, Matrix
@@ -42,7 +43,6 @@ from bertsmith.tasks.classification.evaluate import (
 )
 from bertsmith.tasks.classification.explain import Span, explain
 from bertsmith.tasks.classification.export import export_classifier, quantize_classifier
-from bertsmith.tasks.classification.label_set import write_label_file
 from bertsmith.tasks.classification.metrics import f1_scores, is_clearly_better, measure
 from bertsmith.tasks.classification.model import (
     Centroids,

@@ -15,8 +15,9 @@ from bertsmith.data.spelling import folded
 from bertsmith.data.table import Table
 from bertsmith.data.tags import Tag, chunks, parse_tag
 from bertsmith.errors import Findings, plural, quote
+from bertsmith.settings.literals import parse_literal
 from bertsmith.settings.schema import Settings
-from bertsmith.tasks.ner.columns import TOKENS, read_structure, read_tokens
+from bertsmith.tasks.ner.columns import TOKENS, read_tokens
 from bertsmith.tasks.ner.words import is_inside_word
 
 START_KEYS = ("start", "start_offset", "startOffset", "start_char", "BeginOffset", "begin")
@@ -173,7 +174,7 @@ def _joined(text: str, words: list[Span]) -> list[Span]:
 
 def _content(cell: str) -> Any:
     if cell.lstrip().startswith(("[", "{", "(")):
-        return read_structure(cell)
+        return parse_literal(cell)
     return None if cell.strip().lower() in MISSING_LISTS else cell.split()
 
 

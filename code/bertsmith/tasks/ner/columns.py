@@ -1,11 +1,8 @@
 """Finding a file's texts and entities, under the names that annotation tools give them."""
 
-import json
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,8 +13,8 @@ from bertsmith.data.formats.request import ANSWER
 from bertsmith.data.sources import Part
 from bertsmith.data.table import TEXT, Table, normalize_name
 from bertsmith.errors import Findings, UserError, names, quote
+from bertsmith.settings.literals import parse_literal, whole_characters
 from bertsmith.settings.schema import Settings
-from bertsmith.settings.values import parse_list, whole_characters
 from bertsmith.tasks.ner.words import join_tokens
 
 TOKENS = "\0tokens"  # in the table that `read_part` returns, under a name that no file's column has
@@ -27,8 +24,6 @@ LABEL_NAMES = ("ner_tags", "entities", "spans", "ents", "label", "labels", "tags
 ANNOTATION_ID = "annotation_id"  # by which Label Studio shows that a row has been read, as Prodigy does by its answer
 
 _SPANS = r"^\s*\[\s*[\[({]"
-_PYTHON = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[()]|\b(?:True|False|None)\b|(?<=})\s+(?={)""")
-_AS_JSON = {"(": "[", ")": "]", "True": "true", "False": "false", "None": "null"}
 
 
 def read_part(part: Part, split: str, settings: Settings, findings: Findings) -> Table:
@@ -129,26 +124,6 @@ def _with_blanks_settled(table: Table, name: str, text_col: str) -> pa.ChunkedAr
 
 def read_tokens(cell: str) -> list[str]:
     with suppress(ValueError):
-        if isinstance(items := read_structure(cell), list):
+        if isinstance(items := parse_literal(cell), list):
             return [str(item.get("text", "") if isinstance(item, dict) else item) for item in items]
     return cell.split()
-
-
-def read_structure(cell: str) -> Any:
-    """Lists and objects, as JSON has them or as pandas writes them into a CSV file. Raises ValueError."""
-
-    def as_json(match: re.Match[str]) -> str:
-        if match[0].isspace():  # numpy writes no commas
-            return ","
-        return _AS_JSON.get(match[0]) or json.dumps((parse_list(f"[{match[0]}]") or [""])[0])
-
-    try:
-        with suppress(ValueError):
-            return json.loads(cell, strict=False)
-        with suppress(ValueError):
-            return json.loads(_PYTHON.sub(as_json, cell), strict=False)
-    except RecursionError:
-        raise ValueError("nested too deeply") from None
-    if cell.lstrip("[ ").startswith(("{", "(")) or (items := parse_list(cell)) is None:
-        raise ValueError("not a list or an object")
-    return items

@@ -15,9 +15,9 @@ from scipy import sparse
 
 from bertsmith.data.checks import check_texts, detect_language
 from bertsmith.data.featurizer import FeatureConfig
+from bertsmith.data.label_files import read_tag_names
 from bertsmith.data.rows import LabelSet, Rows
 from bertsmith.data.saved_plan import SavedPlan
-from bertsmith.data.sources import find_file
 from bertsmith.data.store import Store
 from bertsmith.data.table import FileFormat, Indices, Mask, Table, fault_in_rows
 from bertsmith.data.tags import labels_of
@@ -36,7 +36,7 @@ from bertsmith.tasks.labelled import (
 )
 from bertsmith.tasks.ner import require_offsets
 from bertsmith.tasks.ner.annotations import Entity, read_entities
-from bertsmith.tasks.ner.columns import read_part, read_structure
+from bertsmith.tasks.ner.columns import read_part
 from bertsmith.tasks.ner.featurizer import WordFeaturizer, words_of
 from bertsmith.tasks.ner.spelling import merge_types, spelled_as
 from bertsmith.tasks.ner.words import WORD, find_all, is_inside_word
@@ -108,7 +108,7 @@ def default_schedule(settings: Settings, dataset: EntityDataset) -> dict[str, ob
 def read_dataset(settings: Settings, inputs: Inputs, findings: Findings) -> EntityDataset | None:
     tables = read_labelled(settings, inputs, findings, read_part)
     tables = {split: table for split, table in tables.items() if table.has(settings.text_col)}
-    tag_names = cache(partial(_read_tag_names, settings, inputs, findings))
+    tag_names = cache(partial(read_tag_names, settings, inputs, findings))
     entities = {split: _entities(table, settings, tag_names, findings) for split, table in tables.items()}
     if entities.get("train") is None:
         return None
@@ -141,7 +141,7 @@ def read_dataset(settings: Settings, inputs: Inputs, findings: Findings) -> Enti
 def read_for_evaluation(model: EvaluatedModel, findings: Findings) -> tuple[LabelSet, Rows]:
     table, labels = read_to_score(model, findings, read_part), model.manifest.labels
     entities = _entities(
-        table, model.settings, partial(_read_tag_names, model.settings, model.inputs, findings), findings
+        table, model.settings, partial(read_tag_names, model.settings, model.inputs, findings), findings
     )
     entities = spelled_as(labels, entities, findings)
     found = {each.label for row in entities or () for each in row or ()}
@@ -162,23 +162,6 @@ def _entities(
     table: Table, settings: Settings, tag_names: Callable[[], Sequence[str]], findings: Findings
 ) -> list[list[Entity] | None] | None:
     return read_entities(table, settings, tag_names, findings) if table.has(settings.label_col) else None
-
-
-def _read_tag_names(settings: Settings, inputs: Inputs, findings: Findings) -> Sequence[str]:
-    """One on each line, or a JSON list, or transformers' id2label or label2id."""
-    with findings.collecting():
-        if part := find_file("label_file", settings, inputs, findings):
-            try:
-                text = part.path.read_text(encoding="utf-8-sig").strip()
-                content = read_structure(text) if text.startswith(("[", "{")) else text.splitlines()
-                if isinstance(content, dict):
-                    pairs = [pair if pair[0].isdecimal() else pair[::-1] for pair in content.items()]
-                    by_id = {int(index): name for index, name in pairs}
-                    content = [by_id[index] for index in range(len(by_id))]
-                return [str(name).strip() for name in content]
-            except (OSError, ValueError, TypeError, KeyError):
-                raise UserError("Cannot be read. Write one tag on each line, in UTF-8.", part.name) from None
-    return ()
 
 
 def _rows(
