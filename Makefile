@@ -122,8 +122,7 @@ push:
 	IMAGE=$(IMAGE) SERVING_IMAGE=$(SERVING_IMAGE) STACK=$(STACK) TORCH_VERSION=$(TORCH_VERSION) TORCH_BUILD=$(TORCH_BUILD) bash container/push.sh
 
 docs: install
-	$(BIN)/python -m bertsmith.settings.reference > docs/settings.md
-	$(BIN)/python -m bertsmith.settings.reference typed > code/bertsmith/settings/typed.py
+	$(BIN)/python docs/generate.py
 	$(BIN)/ruff format --quiet code/bertsmith/settings/typed.py
 
 pin:

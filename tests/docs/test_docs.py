@@ -12,7 +12,8 @@ import pytest
 from support.data import ROOT
 from support.running import PATIENCE
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), ROOT / "benchmarks/README.md"]
+SOURCES = sorted(ROOT.glob("code/**/*.py"))
 NUMBER = re.compile(r"(?<=version )[0-9a-f]{12}|\d[\d.]*(?:e-\d+)?")
 
 
@@ -21,7 +22,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_every_link_leads_somewhere(page):
     for link in re.findall(r"\]\((?!http)(.*?)\)", page.read_text()):
         name, _, anchor = link.partition("#")
@@ -29,12 +30,16 @@ def test_every_link_leads_somewhere(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), link
 
 
-def test_the_architecture_page_names_real_files():
-    names = set(re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text()))
-    paths = [
-        f"{path}{'/' * path.is_dir()}" for top in ("code", "tests", "container") for path in (ROOT / top).glob("**/*")
-    ]
-    paths += [f"{ROOT}/code/", f"{ROOT}/container/"]
+def test_the_pages_that_the_source_names_exist():
+    for source in [*SOURCES, *ROOT.glob("examples/*.*")]:
+        for name in re.findall(r"(?:docs|benchmarks)/[\w-]+\.md", source.read_text()):
+            assert (ROOT / name).exists(), f"{source} names {name}"
+
+
+def test_the_contributors_page_names_real_files():
+    names = set(re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "CONTRIBUTING.md").read_text()))
+    tops = ("code", "tests", "container", "docs", "benchmarks")
+    paths = [f"{path}{'/' * path.is_dir()}" for top in tops for path in [ROOT / top, *(ROOT / top).glob("**/*")]]
     assert len(names) > 30 and [name for name in names if not any(path.endswith(f"/{name}") for path in paths)] == []
 
 

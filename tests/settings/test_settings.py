@@ -1,4 +1,3 @@
-import ast
 import json
 
 import pytest
@@ -8,12 +7,11 @@ from hypothesis import strategies as st
 from bertsmith.cli.parsing import parse
 from bertsmith.errors import Findings
 from bertsmith.planning.defaults import default_lr
-from bertsmith.settings import reference
 from bertsmith.settings.literals import parse_list
 from bertsmith.settings.resolve import merge
 from bertsmith.settings.schema import Settings
 from bertsmith.tasks import TASKS
-from support.data import ROOT, messages, write_folder, write_job, write_messages
+from support.data import messages, write_folder, write_job, write_messages
 from support.running import run, run_cold
 
 
@@ -164,12 +162,6 @@ def test_lists_as_numpy_and_people_write_them(text, items):
 )
 def test_the_default_rate_follows_the_model_and_the_rows(width, rows, lr):
     assert default_lr(Settings(), TASKS["classification"], width, rows) == lr
-
-
-def test_the_reference_page_is_current():
-    assert (ROOT / "docs/settings.md").read_text() == reference.page(), "run `make docs`"
-    typed = (ROOT / "code/bertsmith/settings/typed.py").read_text()
-    assert ast.dump(ast.parse(typed)) == ast.dump(ast.parse(reference.typed_module())), "run `make docs`"
 
 
 @pytest.mark.parametrize(

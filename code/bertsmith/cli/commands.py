@@ -70,7 +70,7 @@ SETTINGS = tuple(
 PREDICTIONS = Group(
     "the predictions",
     (
-        Flag("--format", "csv|jsonl", "Their format. Default: by the name of `--out`, or `csv`."),
+        Flag("--format", "csv|jsonl", "The format of the predictions. Default: by the name of `--out`, or `csv`."),
         Flag("--keep", "COLS", "Columns to copy into the predictions, as in `id,customer`."),
         Flag("--top-k", "N", "How many labels to list. Default: 3 in CSV, all in JSON."),
         Flag("--max-new-tokens", "N", "How many tokens a causal language model adds. Default: 50."),
@@ -118,7 +118,9 @@ PREDICT = Command(
             "the model",
             (
                 Flag("--explain", None, "Add the words that drove each answer."),
-                Flag("--engine", "auto|torch|onnx|int8", "What runs it. Default: ONNX on a CPU, torch on a GPU."),
+                Flag(
+                    "--engine", "auto|torch|onnx|int8", "What runs the model. Default: ONNX on a CPU, torch on a GPU."
+                ),
             ),
         ),
         PREDICTIONS,

@@ -1,4 +1,4 @@
-"""Every setting, once. The flags and docs/settings.md are derived from this class."""
+"""Every setting, once. The flags and docs/reference.md are derived from this class."""
 
 from typing import Annotated, Literal
 
@@ -80,8 +80,8 @@ class Settings(BaseModel):
     _conventions: Conventions = PrivateAttr(default=Conventions())
 
     task: Annotated[str, Choice] = "classification"
-    """What to train: `classification`, [`regression`](regression.md), `ner` for [entities](entities.md), `masked_lm`
-    or `causal_lm`. Giving `mlm` or another [language-model](language-models.md) setting also selects one."""
+    """What to train: `classification`, [`regression`](tasks.md#regression), `ner` for [entities](tasks.md#entities),
+    `masked_lm` or `causal_lm`. Giving `mlm` or another language-model setting also selects one."""
 
     train_file: Text | None = None
     """The training rows: a file, a glob or a folder of parts. Default: `train.csv`, `train.jsonl` and so on."""
@@ -94,12 +94,12 @@ class Settings(BaseModel):
     """A file with one label per line, which fixes the set of labels and their order.
     Default: `labels.csv` if it exists."""
     label_descriptions: Text | None = None
-    """A file that [describes each label](little-data.md#label-names-and-descriptions), with the columns `label` and
+    """A file that [describes each label](data.md#describing-labels), with the columns `label` and
     `description`. Default: a label whose name is made of words describes itself."""
     train_size: Number = Field(0.9, gt=0, le=1)
     """The share of rows kept for training when there is no validation file."""
     folds: Integer | None = Field(None, ge=0, le=20)
-    """[Cross-validate](little-data.md#cross-validation) in this many folds, up to 20, then train on all rows. 0
+    """[Cross-validate](training.md#little-data) in this many folds, up to 20, then train on all rows. 0
     holds rows out instead. Default: 5 for up to 2,000 rows with no validation file, `train_size` or
     `early_stopping_patience`."""
     group_col: Text | None = None
@@ -117,11 +117,11 @@ class Settings(BaseModel):
     id_col: Text | None = None
     """A column to copy into the prediction files."""
     multi_label: Switch | None = None
-    """Whether a row may have several labels. Default: [detected](data.md#single-label-and-multi-label)."""
+    """Whether a row may have several labels. Default: [detected](data.md#labels)."""
     label_separator: Text | None = None
     """The character between several labels in one cell. Default: detected."""
     offset_unit: Annotated[Literal["auto", "code_points", "utf-16"], Choice] = "auto"
-    """What the [offsets of entities](entities.md#offsets) count. The two differ only after an emoji or the like."""
+    """What the [offsets of entities](tasks.md#entities) count. The two differ only after an emoji or the like."""
 
     header: Switch | None = None
     """Whether the files have a header. Without one, columns are named `0`, `1`, ... Default: detected."""
@@ -135,9 +135,9 @@ class Settings(BaseModel):
 
     model_name: Text = "sentence-transformers/all-MiniLM-L6-v2"
     """The model to start from: a Hugging Face Hub name, a model baked into the image, or a folder.
-    Language models have [their own default](language-models.md)."""
+    Language models have [their own default](tasks.md#language-models)."""
     model_candidates: Columns = ()
-    """A list of models to [choose from](little-data.md#choosing-a-model), in place of `model_name`. The one whose
+    """A list of models to [choose from](training.md#choosing-a-model), in place of `model_name`. The one whose
     linear probe validates best is trained."""
     pooling: Annotated[Literal["auto", "mean", "first"], Choice] = "auto"
     """Whether a classifier's head reads the mean of a text's tokens, or the first one. `auto` follows the config of
@@ -151,7 +151,7 @@ class Settings(BaseModel):
     max_seq_length: Integer | None = Field(None, ge=3)
     """The maximum number of tokens read from each text. Default: 512, or the model's limit if that is lower."""
     long_text: Annotated[LongText, Choice] | None = None
-    """How the model [reads a text](inputs.md#long-texts) that is longer than `max_seq_length`. Default: `windows`, but
+    """How the model [reads a text](data.md#long-texts) that is longer than `max_seq_length`. Default: `windows`, but
     `truncate` if `max_seq_length` is given without `max_windows`. `ner` uses `windows` even then."""
     max_windows: Integer = Field(16, ge=1, le=MAX_WINDOWS)
     """The maximum number of windows per text, when `long_text` is `windows`. For `ner` the default is 1,024."""
@@ -161,8 +161,8 @@ class Settings(BaseModel):
     """How a new head is initialized. `probe` fits a linear probe on the frozen encoder's features
     before fine-tuning."""
     lora_rank: Integer | None = Field(None, ge=0, le=1024)
-    """Trains [low-rank adapters](large-models.md) of this rank, such as 16, and the head. The other weights stay
-    frozen, and the saved model is merged. Default, or 0: all weights are trained."""
+    """Trains [low-rank adapters](training.md#large-models) of this rank, such as 16, and the head. The other weights
+    stay frozen, and the saved model is merged. Default, or 0: all weights are trained."""
 
     mlm: Switch | None = None
     """fast-bert's way to choose the task: true is `masked_lm`, and false `causal_lm`."""
@@ -176,7 +176,7 @@ class Settings(BaseModel):
 
     epochs: Integer | None = Field(None, ge=0)
     """Passes over the training rows; 0 fits only the linear probe. Default: 3, or as many as `max_steps` needs.
-    `ner` runs [more on little data](entities.md#training)."""
+    `ner` runs [more on little data](tasks.md#entities)."""
     max_steps: Integer | None = Field(None, ge=1)
     """Stop after this many updates (optimizer steps)."""
     global_batch_size: Integer | None = Field(None, ge=1)
@@ -219,13 +219,13 @@ class Settings(BaseModel):
     """Makes the model abstain on its least confident rows, so that this share of its answers is right. Retraining
     inherits it, and 0 turns it off."""
     min_label_precision: Number | None = Field(None, ge=0, le=1)
-    """For multi-label: each label's [threshold](decisions.md#a-precision-for-each-label) is the lowest at which this
+    """For multi-label: each label's [threshold](scores.md#calibration-and-thresholds) is the lowest at which this
     share of the rows that get the label are right. Retraining inherits it, and 0 turns it off."""
     min_score: Number | None = Field(None, ge=0, le=1)
     """Fails the job, and saves no model, if the score in the report is lower. That is macro F1 for a classifier,
     micro F1 for `ner`, and the Spearman correlation for `regression`."""
     quantize: Switch = False
-    """Also exports an [int8 model](engines.md#int8), which a CPU then uses if it costs under 0.005 of macro F1."""
+    """Also exports an [int8 model](serving.md#engines), which a CPU then uses if it costs under 0.005 of macro F1."""
 
     processes: Integer | None = Field(None, ge=1, le=256)
     """Training processes (replicas) per host. Default: one per GPU, or one on a CPU."""

@@ -143,7 +143,7 @@ class LinearProbe:
 
 
 def _penalty(rows: int, label_set: LabelSet, is_mean: bool) -> float:
-    """docs/performance.md has the runs behind these."""
+    """benchmarks/README.md has the runs behind these."""
     if label_set.multi_label:
         return 200.0 if is_mean else 100.0
     labels = len(label_set.labels)
