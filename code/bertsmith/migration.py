@@ -120,7 +120,7 @@ def lift_plan(manifest: Content, task: str) -> SavedPlan | None:
     if version in (1, 2):
         conventions = _old_conventions(version, task)
         kind = _PlanOfFormat1 if version == 1 else _PlanOfFormat2
-        return kind(given={}, data_bytes=0, resolved=(), conventions=conventions, split=None)
+        return kind(given={}, data_bytes=0, resolved=({},), conventions=conventions, split=None)
     try:
         return None if is_newer(manifest) else SavedPlan.model_validate(manifest.get("plan"))
     except ValidationError:

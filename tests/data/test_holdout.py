@@ -3,11 +3,12 @@
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertsmith.data.holdout import hold_out
+from bertsmith.data.holdout import choose_holdout
 from bertsmith.errors import Findings
 from bertsmith.settings.schema import Settings
 from support.data import FILLER, read_csv, write_csv
@@ -32,7 +33,8 @@ def distinct_texts(count):
 
 def split(tmp_path, rows, header=("text", "label"), **settings):
     reading, findings = read(write_csv(tmp_path / "train.csv", [header, *rows]), **settings), Findings()
-    held = hold_out(reading.dataset.splits["train"], Settings(**settings), findings)
+    train = reading.dataset.splits["train"]
+    held = choose_holdout(train, np.zeros(len(train), bool), Settings(**settings), findings).scored
     sides = ([row for row, is_held in zip(rows, held, strict=True) if is_held == side] for side in (False, True))
     return *sides, " ".join(map(str, findings.warnings))
 

@@ -190,3 +190,9 @@ def test_two_dashes_as_a_value_and_before_the_data():
 
 def test_a_flag_without_its_value_is_named(data):
     run_cold("check", data, "--multi-label", "--epochs", "1").refused("--multi-label needs a value")
+
+
+def test_a_task_must_be_in_the_registry(data):
+    run("check", data, task="nre").refused(
+        "task is 'nre' (flag), but must be 'classification', 'regression', 'ner', 'masked_lm' or 'causal_lm'."
+    )

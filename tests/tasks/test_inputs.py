@@ -3,11 +3,12 @@
 import json
 import random
 
+import numpy as np
 import pytest
 import transformers
 
 from bertsmith import Predictor, UserError
-from bertsmith.data.holdout import hold_out
+from bertsmith.data.holdout import choose_holdout
 from bertsmith.errors import Findings
 from bertsmith.settings.schema import Settings
 from support.data import FILLER, read_csv, read_json, val_scores, write_csv, write_messages, write_rich
@@ -119,5 +120,5 @@ def test_a_column_does_not_split_a_repeated_text_between_the_sides(tmp_path):
     train = read(write_csv(tmp_path / "a.csv", [("text", "n", "label"), *rows]), numeric_cols="n").dataset.splits[
         "train"
     ]
-    held = hold_out(train, Settings(), Findings())
+    held = choose_holdout(train, np.zeros(len(train), bool), Settings(), Findings()).scored
     assert held.any() and not {*train.keep(held).texts.to_pylist()} & {*train.keep(~held).texts.to_pylist()}

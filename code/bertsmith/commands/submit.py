@@ -23,6 +23,7 @@ from bertsmith.planning.gpu_use import check_cluster, rented
 from bertsmith.planning.plan import Plan, plan
 from bertsmith.planning.summary import log_plan, log_settings
 from bertsmith.settings.resolve import KEYS, Flags, Resolved
+from bertsmith.settings.schema import Settings
 
 CHANNELS = {"training": "train_file", "validation": "val_file", "test": "test_file"}
 
@@ -30,47 +31,60 @@ CHANNELS = {"training": "train_file", "validation": "val_file", "test": "test_fi
 def submit(data: str | None, out: Path | None, flags: Flags) -> int:
     options, flags = split_flags(SubmitOptions, "submit", flags, KEYS)
     require_valid(options, instance_type="TrainingInstanceType", env="TrainingEnvironmentMap", group="EntityName")
-    with stopping.interrupting(), locked(out) if out and not options.dry_run else nullcontext():
-        if options.follow and not (data or options.dry_run):
-            follow_and_fetch(connect(options), options, options.follow, out)
+    with stopping.interrupting():
+        if options.dry_run:
+            _print_request(options, _require_data(data, options), flags)
             return 0
-        if data is None or options.follow:
-            raise UserError("Give either DATA, or --follow with a job's name.")
-        with scratch_folder() as mirror:
-            _submit_new(options, data, out, flags, mirror)
+        with locked(out) if out else nullcontext():
+            if options.follow and not data:
+                follow_and_fetch(connect(options), options, options.follow, out)
+            else:
+                _start_job(options, _require_data(data, options), flags, out)
     return 0
 
 
-def _submit_new(options: SubmitOptions, data: str, out: Path | None, flags: Flags, mirror: Path) -> None:
-    """`mirror` gets a sample of each channel that is in S3, to check the job on."""
-    if options.dry_run:
-        hub.go_offline()
-    places, flags = _take_s3_paths(data, flags)
-    inputs = Inputs(mirror / "training") if is_s3(data) else local_inputs(Path(data))
-    (mirror / "training").mkdir()
-    with redirect_stdout(sys.stderr) if options.dry_run else nullcontext():
-        needs_aws = bool(places or options.stack) and not options.dry_run
-        clients = connect(options) if needs_aws else None
-        options = for_training(clients, options)
-        listings, sample = _sample(clients, places, flags, mirror)
-        job_flags = _with_file_names(flags, listings)
-        if clients:
-            inputs = replace(inputs, channels={name: mirror / name for name in places if name != "training"})
-        findings = Findings()
-        asked = resolve_settings(inputs, job_flags if clients else flags, findings)
-        log_settings(asked)
-        planned = _plan(asked, inputs, options, sample, "training" in listings, findings)
-        _judge_model(planned, options)
-        _name_as_in_s3(planned.findings, listings, mirror)
-        log_plan(planned)
+def _require_data(data: str | None, options: SubmitOptions) -> str:
+    if data is None or options.follow:
+        raise UserError("Give either DATA, or --follow with a job's name.")
+    return data
 
-    # The job plans for itself, so it gets only what was given.
-    bundle = gather(asked.settings, inputs, listings, mirror)
-    title = asked.settings.run_text or Path(data).absolute().stem
-    if options.dry_run:
-        print_job(options, bundle, job_flags, title)
-    else:
-        submit_job(clients or connect(options), options, bundle, job_flags, title, out)
+
+def _print_request(options: SubmitOptions, data: str, flags: Flags) -> None:
+    """A dry run, which contacts nobody. Only the request goes to standard output."""
+    hub.go_offline()
+    places, flags = _take_s3_paths(data, flags)
+    with scratch_folder() as mirror:
+        with redirect_stdout(sys.stderr):
+            inputs = _inputs(data, mirror)
+            options = for_training(None, options)
+            listings = {channel: guess_listing(place) for channel, place in places.items()}
+            job_flags = _with_file_names(flags, listings)
+            settings = _check(options, inputs, flags, listings, None, mirror)
+        print_job(options, gather(settings, inputs, listings, mirror), job_flags, _title(settings, data))
+
+
+def _start_job(options: SubmitOptions, data: str, flags: Flags, out: Path | None) -> None:
+    """The job is checked on a mirror, which has a sample of each channel that is in S3."""
+    places, flags = _take_s3_paths(data, flags)
+    with scratch_folder() as mirror:
+        inputs = _inputs(data, mirror)
+        clients = connect(options) if places or options.stack else None  # local faults need no credentials
+        options = for_training(clients, options)
+        listings, sample = _sample(clients, places, flags, mirror) if clients else ({}, None)
+        inputs = replace(inputs, channels={name: mirror / name for name in places if name != "training"})
+        flags = _with_file_names(flags, listings)
+        settings = _check(options, inputs, flags, listings, sample, mirror)
+        bundle = gather(settings, inputs, listings, mirror)
+        submit_job(clients or connect(options), options, bundle, flags, _title(settings, data), out)
+
+
+def _inputs(data: str, mirror: Path) -> Inputs:
+    (mirror / "training").mkdir()
+    return Inputs(mirror / "training") if is_s3(data) else local_inputs(Path(data))
+
+
+def _title(settings: Settings, data: str) -> str:
+    return settings.run_text or Path(data).absolute().stem
 
 
 def _take_s3_paths(data: str, flags: Flags) -> tuple[dict[str, S3Path], Flags]:
@@ -84,12 +98,11 @@ def _take_s3_paths(data: str, flags: Flags) -> tuple[dict[str, S3Path], Flags]:
 
 
 def _sample(
-    clients: Clients | None, places: Mapping[str, S3Path], flags: Flags, mirror: Path
-) -> tuple[dict[str, Listing], Sample | None]:
-    """Copies some of each place into a folder of the mirror. A dry run has no clients, and so no sample."""
-    if clients is None:
-        return {channel: guess_listing(place) for channel, place in places.items()}, None
-    listings, samples = {}, []
+    clients: Clients, places: Mapping[str, S3Path], flags: Flags, mirror: Path
+) -> tuple[dict[str, Listing], Sample]:
+    """Copies some of each place into a folder of the mirror."""
+    listings = {}
+    samples = []
     for channel, place in places.items():
         with explained(f"read {place}", "No job was started."):
             listings[channel] = list_data(clients.s3, place)
@@ -104,6 +117,25 @@ def _with_file_names(flags: Flags, listings: Mapping[str, Listing]) -> Flags:
     if "train_file" in named and "train_file" in flags:
         raise UserError("DATA is a file and train_file is set too. Give DATA as the folder.")
     return {**flags, **named}
+
+
+def _check(
+    options: SubmitOptions,
+    inputs: Inputs,
+    flags: Flags,
+    listings: Mapping[str, Listing],
+    sample: Sample | None,
+    mirror: Path,
+) -> Settings:
+    """Logs the plan and raises its errors. Returns the settings as they were given, since the job plans for itself."""
+    findings = Findings()
+    asked = resolve_settings(inputs, flags, findings)
+    log_settings(asked)
+    planned = _plan(asked, inputs, options, sample, "training" in listings, findings)
+    _judge_model(planned, options)
+    _name_as_in_s3(planned.findings, listings, mirror)
+    log_plan(planned)
+    return asked.settings
 
 
 def _plan(

@@ -25,7 +25,10 @@ NO_CHECKPOINTS = (
     "This job saves no checkpoints, so it would start again if it were interrupted. To have them, set "
     "checkpoint_s3_uri in the SDK, or mount a folder at /opt/ml/checkpoints."
 )
-KEEPS_ITS_PLAN = "This job began under other defaults, so it keeps the settings and the split that it began with."
+KEEPS_ITS_PLAN = (
+    "This job began under other defaults, so it keeps the settings and the split that it began with. For today's, "
+    "give it an empty checkpoint folder, as a new --out does."
+)
 
 
 def train(data: Path | Inputs | None, outputs: Outputs, flags: Flags) -> int:

@@ -59,12 +59,16 @@ class SpecialTokens:
     @classmethod
     def of(cls, tokenizer: Any, texts: int) -> "SpecialTokens":
         probe = tokenizer(*["a"] * texts, return_special_tokens_mask=True)
-        ids, special = probe["input_ids"], [*probe["special_tokens_mask"], 0]
-        segments, size = probe.get("token_type_ids", [0] * len(ids)), (special.count(0) - 1) // texts
-        spans, start = [], 0
+        ids = probe["input_ids"]
+        segments = probe.get("token_type_ids", [0] * len(ids))
+        is_special = [*probe["special_tokens_mask"], 0]  # with an end to find, where "a" gives no token
+        text_length = (is_special.count(0) - 1) // texts
+        spans = []
+        start = 0
         for _ in range(texts):
-            spans.append(slice(start, first := special.index(0, start)))
-            start = first + size
+            text_start = is_special.index(0, start)
+            spans.append(slice(start, text_start))
+            start = text_start + text_length
         inner = [segments[min(span.stop, len(ids) - 1)] for span in spans]
         spans.append(slice(start, None))
         return cls([ids[span] for span in spans], [segments[span] for span in spans], inner)
@@ -96,9 +100,11 @@ class Featurizer:
     """
 
     def __init__(self, tokenizer: Any, config: FeatureConfig, counts_all: bool = True) -> None:
-        self._config, self._pad_id = config, tokenizer.pad_token_id
+        self._config = config
+        self._pad_id = tokenizer.pad_token_id
         self._tokenize = TextTokenizer(tokenizer, config.split_special_tokens)
-        self.special_tokens = special_tokens = SpecialTokens.of(tokenizer, 2 if config.text_pair_col else 1)
+        special_tokens = SpecialTokens.of(tokenizer, 2 if config.text_pair_col else 1)
+        self.special_tokens = special_tokens
         self._room = special_tokens.room(config.max_seq_length)
         windows = config.max_windows if config.long_text == "windows" else 1
         self._most_read = None if counts_all else (windows + 1) * self._room
@@ -109,8 +115,11 @@ class Featurizer:
         texts = [self._token_ids([example.text for example in examples])]
         if config.text_pair_col:
             texts.append(self._token_ids([example.pair for example in examples]))
-        lists, full_lengths, truncated = defaultdict[str, list[list[Any]]](list), [], []
-        has_columns, added = config.column_features > 0, special_tokens.size
+        lists: dict[str, list[list[Any]]] = defaultdict(list)
+        full_lengths = []
+        truncated = []
+        has_columns = config.column_features > 0
+        added = special_tokens.size
         for example, *whole in zip(examples, *texts, strict=True):
             if self._most_read and config.text_pair_col and min(map(len, whole)) >= 2 * self._most_read:
                 whole = list(self._tokenize([example.text, example.pair]))  # it matters which is the longer
@@ -139,7 +148,8 @@ class Featurizer:
         """The texts of each window, and whether any token is in none."""
         if sum(map(len, texts)) <= self._room:
             return [texts], False
-        sizes, policy = _fair_sizes(list(map(len, texts)), self._room), self._config.long_text
+        policy = self._config.long_text
+        sizes = _fair_sizes(list(map(len, texts)), self._room)
         cut = [len(text) > size for text, size in zip(texts, sizes, strict=True)]
         heads = [ceil(HEAD_SHARE * size) if policy == "head_tail" else size for size in sizes]
         kept = [

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow.compute as pc
 from scipy import sparse
 
+from bertsmith.data.repeats import tells_rows_apart
 from bertsmith.data.rows import Rows
 from bertsmith.data.saved_plan import Holdout
 from bertsmith.data.table import Indices, Mask
@@ -22,67 +23,66 @@ def choose_holdout(
     train: Rows, seen: Mask, settings: Settings, findings: Findings, separate: Separate | None = None
 ) -> Holdout:
     """Folds if they can be had, or else a share of the rows. None that the starting model has `seen` is scored."""
-    excluded = seen if seen.any() else None
+    separate = separate or _without_leaks
     if settings.folds:
         attempt = Findings()
-        folds = assign_folds(train, settings.folds, settings, attempt, excluded, separate)
+        folds = _assign_folds(train, seen, settings.folds, settings, attempt, separate)
         if folds.max(initial=0) > 0:
             findings.extend(attempt)
             return Holdout(folds >= 0, folds)
-    return Holdout(hold_out(train, settings, findings, excluded, separate))
+    return Holdout(_hold_out(train, seen, settings, findings, separate))
 
 
-def hold_out(
-    rows: Rows, settings: Settings, findings: Findings, seen: Mask | None = None, separate: Separate | None = None
-) -> Mask:
+def _hold_out(rows: Rows, seen: Mask, settings: Settings, findings: Findings, separate: Separate) -> Mask:
     """About a share of each label's rows."""
-    share, seed = 1 - settings.train_size, settings.random_state
+    share = 1 - settings.train_size
 
     def assign(groups: Indices) -> Indices:
-        free = ~np.isin(groups, groups[seen]) if seen is not None else np.ones(len(rows), bool)
-        wanted = max(share, min(share * len(rows) / max(1, free.sum()), MAX_SHARE_OF_NEW_ROWS))
+        free = _outside(groups, seen)
+        share_of_free = share * len(rows) / max(1, free.sum())
+        wanted = max(share, min(share_of_free, MAX_SHARE_OF_NEW_ROWS))
         if rows.groups is not None and share:
             wanted = max(wanted, 0.51 / max(1, len(np.unique(groups[free]))))  # at least one group
-        return pick(rows, groups, wanted, seed, free) - 1
+        return np.where(pick(rows, groups, wanted, settings.random_state, free), 0, -1)
 
-    held = (separate or _without_leaks)(rows, assign, findings) == 0
-    if seen is None and share * len(rows) >= 10 and not share / 3 < held.mean() < share * 2.5:
-        _warn_of_share(rows, int(held.sum()), settings, findings)
+    held = separate(rows, assign, findings) == 0
+    if not seen.any() and share * len(rows) >= 10 and not share / 3 < held.mean() < share * 2.5:
+        _warn_of_share(rows, held, settings, findings)
     return held
 
 
-def _warn_of_share(rows: Rows, scored: int, settings: Settings, findings: Findings) -> None:
-    together = "near repeats" + f" and rows that share a value of {quote(settings.group_col)}" * (
-        rows.groups is not None
-    )
-    findings.warn(
-        f"{scored:,} of the {len(rows):,} rows are used for validation, because {together} must stay together, and "
-        "every label must keep a training row. To choose the rows yourself, set val_file.",
-        rows.name,
-    )
-
-
-def assign_folds(
-    rows: Rows,
-    count: int,
-    settings: Settings,
-    findings: Findings,
-    seen: Mask | None = None,
-    separate: Separate | None = None,
+def _assign_folds(
+    rows: Rows, seen: Mask, count: int, settings: Settings, findings: Findings, separate: Separate
 ) -> Indices:
     """Each row's fold, from 0, or -1 if it is never left out. With few groups there may be fewer folds."""
 
     def assign(groups: Indices) -> Indices:
-        free = ~np.isin(groups, groups[seen]) if seen is not None else np.ones(len(rows), bool)
-        order, _, group_of_row = _by_label(rows, groups, 1 / count, settings.random_state, free)
-        folds = np.full(group_of_row.max() + 1, -1)
-        folds[order] = np.arange(len(order)) % count
-        return folds[group_of_row]
+        order, _, group_of_row = _by_label(rows, groups, 1 / count, settings.random_state, _outside(groups, seen))
+        fold_of_group = np.full(group_of_row.max() + 1, -1)
+        fold_of_group[order] = np.arange(len(order)) % count
+        return fold_of_group[group_of_row]
 
-    folds = (separate or _without_leaks)(rows, assign, findings)
-    if seen is None and len(rows) >= 100 and 0 < (folds >= 0).mean() < 0.5:
-        _warn_of_share(rows, int((folds >= 0).sum()), settings, findings)
-    return np.where(folds < 0, -1, np.searchsorted(np.unique(folds[folds >= 0]), folds))
+    folds = separate(rows, assign, findings)
+    scored = folds >= 0
+    if not seen.any() and len(rows) >= 100 and 0 < scored.mean() < 0.5:
+        _warn_of_share(rows, scored, settings, findings)
+    return np.where(scored, np.searchsorted(np.unique(folds[scored]), folds), -1)
+
+
+def _outside(groups: Indices, rows: Mask) -> Mask:
+    """The rows that share no group with these."""
+    return ~np.isin(groups, groups[rows])
+
+
+def _warn_of_share(rows: Rows, scored: Mask, settings: Settings, findings: Findings) -> None:
+    together = "near repeats"
+    if rows.groups is not None:
+        together += f" and rows that share a value of {quote(settings.group_col)}"
+    findings.warn(
+        f"{scored.sum():,} of the {len(rows):,} rows are used for validation, because {together} must stay together, "
+        "and every label must keep a training row. To choose the rows yourself, set val_file.",
+        rows.name,
+    )
 
 
 def _without_leaks(rows: Rows, assign: Assign, findings: Findings) -> Indices:
@@ -96,14 +96,18 @@ def _without_leaks(rows: Rows, assign: Assign, findings: Findings) -> Indices:
             rows.name,
         )
         return folds
-    repeats = _numbered(rows.near_fingerprints)
-    if len(np.unique(repeats)) * 2 < len(np.unique(rows.fingerprints_with_cells)):  # as in TrainedRows.including
-        repeats = _numbered(rows.fingerprints_with_cells)
-    folds_of_text = np.bincount(np.unique(np.stack([repeats, folds]), axis=1)[0])
-    straddles = (folds_of_text[repeats] > 1) & (folds >= 0)
+    near, exact = rows.near_fingerprints, rows.fingerprints_with_cells
+    texts = _numbered(near if tells_rows_apart(near, exact) else exact)
+    text_of_pair, _ = np.unique(np.stack([texts, folds]), axis=1)  # each pair of a text and a fold, once
+    straddles = (np.bincount(text_of_pair)[texts] > 1) & (folds >= 0)
     if straddles.any():
-        cause, outcome = "The text recurs in other groups", "Such rows are trained on, and not scored."
-        findings.notes.append(rows.locations.fault(np.flatnonzero(straddles), cause, outcome))
+        findings.notes.append(
+            rows.locations.fault(
+                np.flatnonzero(straddles),
+                "The text recurs in other groups",
+                "Such rows are trained on, and not scored.",
+            )
+        )
     return np.where(straddles, -1, folds)
 
 
@@ -114,13 +118,16 @@ def by_repeats_and_groups(rows: Rows, assign: Assign) -> tuple[Indices, bool]:
     """
     repeats = _numbered(rows.near_fingerprints)
     if rows.groups is None:
-        if ((strict := _sparing_labels(rows, repeats, assign)) >= 0).any():
+        strict = _sparing_labels(rows, repeats, assign)
+        if (strict >= 0).any():
             return strict, True
         loose = _sparing_labels(rows, _numbered(rows.fingerprints), assign)
     else:
         codes = pc.dictionary_encode(rows.groups).combine_chunks().indices.to_numpy()
-        groups = _numbered(np.where(pc.equal(rows.groups, "").to_numpy(), -1 - np.arange(len(rows)), codes))
-        strict, loose = (_sparing_labels(rows, each, assign) for each in (_merged(groups, repeats), groups))
+        is_alone = pc.equal(rows.groups, "").to_numpy()
+        groups = _numbered(np.where(is_alone, -1 - np.arange(len(rows)), codes))
+        strict = _sparing_labels(rows, _merged(groups, repeats), assign)
+        loose = _sparing_labels(rows, groups, assign)
     if 2 * (strict >= 0).sum() >= (loose >= 0).sum():
         return strict, True
     return loose, False
@@ -130,8 +137,9 @@ def _sparing_labels(rows: Rows, groups: Indices, assign: Assign) -> Indices:
     """Where a fold has all the rows of a label, their groups stay in training."""
     folds = assign(groups)
     for fold in range(folds.max() + 1):
-        used_up = np.flatnonzero(rows.positives[np.flatnonzero(folds != fold)].sum(axis=0) == 0)
-        folds[np.isin(groups, groups[rows.positives[:, used_up].nonzero()[0]])] = -1
+        counts_elsewhere = rows.positives[np.flatnonzero(folds != fold)].sum(axis=0)
+        needed, _ = rows.positives[:, np.flatnonzero(counts_elsewhere == 0)].nonzero()
+        folds[np.isin(groups, groups[needed])] = -1
     return folds
 
 
@@ -143,7 +151,8 @@ def pick(rows: Rows, keys: Indices, share: float, seed: int, free: Mask | None =
     taken = np.diff(np.floor(np.arange(len(order) + 1) * share + 0.5)) > 0
     if rows.groups is None and order.size:  # a group of group_col has no one label
         _, starts, counts = np.unique(strata, return_index=True, return_counts=True)
-        taken[starts[np.add.reduceat(taken.astype(int), starts) == counts]] = False
+        is_used_up = np.add.reduceat(taken.astype(int), starts) == counts
+        taken[starts[is_used_up]] = False
     held = np.zeros(len(sizes), bool)
     held[order[taken & _is_modest(sizes, share)[order]]] = True
     return held[group_of_row]
@@ -154,9 +163,13 @@ def _by_label(
 ) -> tuple[Indices, Indices, Indices]:
     """The groups that may be left out, by their rarest label and otherwise shuffled; those labels; each row's group."""
     _, first, group_of_row, sizes = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
-    strata, shuffled = _rarest_label(rows)[first], np.random.default_rng(seed).permutation(len(first))
+    may_leave = _is_modest(sizes, share)
+    if free is not None:
+        may_leave &= free[first]
+    strata = _rarest_label(rows)[first]
+    shuffled = np.random.default_rng(seed).permutation(len(first))
     order = shuffled[np.argsort(strata[shuffled], kind="stable")]
-    order = order[(_is_modest(sizes, share) & (True if free is None else free[first]))[order]]
+    order = order[may_leave[order]]
     return order, strata[order], group_of_row
 
 

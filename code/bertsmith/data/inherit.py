@@ -1,6 +1,6 @@
 """Reading a file as an earlier model's training read its own: for retraining, and for `evaluate`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import pyarrow.compute as pc
@@ -34,25 +34,49 @@ def inherit(
             return None
         return None if findings.errors else table
 
-    columns, layout = differing(*COLUMN_KEYS), differing(*FORMAT_KEYS)
+    columns = differing(*COLUMN_KEYS)
+    layout = differing(*FORMAT_KEYS)
+    separator = differing("label_separator")
     # An encoding such as cp1252 reads any bytes, so it would garble a file that has since been saved as UTF-8.
     encoding = differing("encoding") if earlier.encoding and not _is_unicode(part) else {}
-    if not (columns or layout or encoding or differing("label_separator")):
+    if not (columns or layout or encoding or separator):
         return {}
     # A position matches some column of any file, so the usual names go first.
-    by_position = earlier.text_col[0].isdecimal() and "text_col" not in given
-    if by_position and (table := read(encoding)) and table.header_row == 1 and table.has(("text", *settings.label_col)):
+    if earlier.text_col[0].isdecimal() and "text_col" not in given and _has_usual_names(read(encoding), settings):
         return encoding
-    attempts = [encoding | layout] * bool(layout) + [encoding] * bool(encoding) + [{}]
-    tables = [(table, form) for form in attempts if (table := read(columns | form)) and table.cells]
-    if not tables:
+
+    readings = []
+    for form in _forms(encoding, layout):
+        table = read(columns | form)
+        if table and table.cells:
+            readings.append((table, form))
+    if not readings:
         return {}
-    table, form = max(tables, key=lambda pair: len(pair[0].cells))
-    found = {key: kept for key, value in columns.items() if (kept := _present(key, value, table))}
-    labels = table.cells.get(found.get("label_col", settings.label_col)[0])
-    if labels and earlier.label_separator and pc.any(pc.match_substring(labels, earlier.label_separator)).as_py():
-        found |= differing("label_separator")
+    table, form = max(readings, key=lambda reading: len(reading[0].cells))
+    present = {key: _present(key, value, table) for key, value in columns.items()}
+    found = {key: value for key, value in present.items() if value}
+    label_col = found.get("label_col", settings.label_col)
+    if _holds(table, label_col[0], earlier.label_separator):
+        found |= separator
     return found | form
+
+
+def _forms(encoding: dict[str, Any], layout: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The ways to read the file, from the one that is most like the earlier."""
+    if layout:
+        yield encoding | layout
+    if encoding:
+        yield encoding
+    yield {}
+
+
+def _has_usual_names(table: Table | None, settings: Settings) -> bool:
+    return bool(table and table.header_row == 1 and table.has(("text", *settings.label_col)))
+
+
+def _holds(table: Table, column: str, separator: str | None) -> bool:
+    cells = table.cells.get(column)
+    return bool(cells and separator and pc.any(pc.match_substring(cells, separator)).as_py())
 
 
 def _present(key: str, value: Any, table: Table) -> Any:

@@ -15,21 +15,40 @@ from bertsmith.settings.schema import Settings
 
 @dataclass(frozen=True)
 class BatchSchedule:
+    """For a fit on other rows, or in other batches, `replace` those. All else follows."""
+
     rows: int
     batch_size: int
     replicas: int
-    micro_batch_size: int
-    steps: int
-    warmup_steps: int
+    accumulation_steps: int
+    max_micro_batch_size: int | None
+    max_epochs: int | None  # at least one of these two is set
+    max_steps: int | None
+    fixed_warmup_steps: int | None
+    warmup_parts: int  # without those, the first of so many equal parts of the fit is the warm-up
     seed: int
+
+    @property
+    def micro_batch_size(self) -> int:
+        share = ceil(self.batch_size / (self.replicas * self.accumulation_steps))
+        return min(share, self.max_micro_batch_size or share)
 
     @property
     def steps_per_epoch(self) -> int:
         return ceil(self.rows / self.batch_size)
 
     @property
+    def steps(self) -> int:
+        epoch_steps = None if self.max_epochs is None else self.max_epochs * self.steps_per_epoch
+        return min(limit for limit in (epoch_steps, self.max_steps) if limit is not None)
+
+    @property
     def epochs(self) -> int:
         return ceil(self.steps / self.steps_per_epoch)
+
+    @property
+    def warmup_steps(self) -> int:
+        return self.steps // self.warmup_parts if self.fixed_warmup_steps is None else self.fixed_warmup_steps
 
     def updates(self, epoch: int) -> list[Indices]:
         """The rows of each update of an epoch, counted from 0."""
@@ -41,18 +60,16 @@ class BatchSchedule:
 def make_schedule(settings: Settings, rows: int, replicas: int) -> BatchSchedule:
     """From a plan's settings, which have one of the two batch sizes, and epochs or max_steps."""
     passes = replicas * settings.grad_accumulation_steps
-    per_pass = settings.train_batch_size
-    batch_size = settings.global_batch_size or (per_pass or 0) * passes
-    epoch_steps = None if settings.epochs is None else settings.epochs * ceil(rows / batch_size)
-    steps = min(limit for limit in (epoch_steps, settings.max_steps) if limit is not None)
-    warmup_steps = steps // 10 if settings.warmup_steps is None else settings.warmup_steps
     return BatchSchedule(
         rows=rows,
-        batch_size=batch_size,
+        batch_size=settings.global_batch_size or (settings.train_batch_size or 0) * passes,
         replicas=replicas,
-        micro_batch_size=min(ceil(batch_size / passes), per_pass or batch_size),
-        steps=steps,
-        warmup_steps=0 if settings.lr_schedule == "none" else warmup_steps,
+        accumulation_steps=settings.grad_accumulation_steps,
+        max_micro_batch_size=settings.train_batch_size,
+        max_epochs=settings.epochs,
+        max_steps=settings.max_steps,
+        fixed_warmup_steps=0 if settings.lr_schedule == "none" else settings.warmup_steps,
+        warmup_parts=settings.conventions.warmup_parts,
         seed=settings.random_state,
     )
 

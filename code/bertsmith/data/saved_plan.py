@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from bertsmith.data.rows import Rows
 from bertsmith.data.table import Indices, Mask
@@ -51,6 +51,15 @@ class SavedSplit(BaseModel):
     folds: str  # -1 for a row that is always trained on. Rows that are simply held out are in fold 0
     val_repeats: str  # 1 for a row of the validation file that is left out, because it repeats a training row
 
+    @field_validator("folds", "val_repeats")
+    @classmethod
+    def _can_be_unpacked(cls, text: str) -> str:
+        try:
+            zlib.decompress(base64.b64decode(text))
+        except zlib.error as error:
+            raise ValueError(str(error)) from None
+        return text
+
     @staticmethod
     def of(splits: Mapping[str, Rows], holdout: Holdout, val_repeats: Mask) -> "SavedSplit":
         folds = holdout.folds if holdout.cross_validates else np.where(holdout.scored, 0, -1)
@@ -74,9 +83,16 @@ class SavedPlan(BaseModel):
 
     given: Values  # by the user, as `given_values` has them
     data_bytes: int  # of the training files
-    resolved: tuple[Values, ...]  # all the other settings, for each candidate
+    resolved: tuple[Values, ...] = Field(min_length=1)  # all the other settings, for each candidate
     conventions: Conventions
     split: SavedSplit | None  # None for a language model
+
+    @field_validator("resolved")
+    @classmethod
+    def _are_settings(cls, resolved: tuple[Values, ...]) -> tuple[Values, ...]:
+        for values in resolved:
+            _as_settings(values)
+        return resolved
 
     def may_be_of(self, asked: Resolved, data_bytes: int) -> bool:
         """A quick test. Only the run fingerprint can tell for sure."""
@@ -84,8 +100,7 @@ class SavedPlan(BaseModel):
 
     def defaults(self, asked: Resolved, candidate: int) -> dict[str, object]:
         """A setting that was added later has the schema's own default, and not one that a job would choose."""
-        known = {key: value for key, value in self.resolved[candidate].items() if key in KEYS}
-        settings = Settings.model_validate(known)
+        settings = _as_settings(self.resolved[candidate])
         return {key: getattr(settings, key) for key in _open_keys(asked)}
 
     def split_of(self, splits: Mapping[str, Rows], seen: Mask, settings: Settings) -> SavedSplit | None:
@@ -106,6 +121,10 @@ def given_values(asked: Resolved) -> Values:
 def resolved_values(asked: Resolved, final: Settings) -> Values:
     """What the plan made of the settings that were not given."""
     return final.model_dump(mode="json", include=_open_keys(asked))
+
+
+def _as_settings(values: Values) -> Settings:
+    return Settings.model_validate({key: value for key, value in values.items() if key in KEYS})
 
 
 def _deciding_keys(asked: Resolved) -> set[str]:

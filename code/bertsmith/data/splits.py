@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -15,7 +15,7 @@ from bertsmith.data.formats.request import section_for
 from bertsmith.data.number_checks import check_notation
 from bertsmith.data.sources import Part, Source, find_sources
 from bertsmith.data.table import TEXT, RowLocations, Table, describe_columns, normalize_name
-from bertsmith.errors import Findings, UserError, names, quote, suggestion
+from bertsmith.errors import Findings, names, quote, suggestion
 from bertsmith.files import Inputs
 from bertsmith.settings.schema import Settings
 
@@ -30,7 +30,8 @@ def read_splits(
     settings: Settings, inputs: Inputs, findings: Findings, read: ReadParts, is_corpus: bool = False
 ) -> dict[str, tuple[str, Pairs]]:
     """Each split's name and parts. Which splits there are may show only once the training file has been read."""
-    sources, splits = find_sources(settings, inputs, is_corpus, findings), dict[str, tuple[str, Pairs]]()
+    sources = find_sources(settings, inputs, is_corpus, findings)
+    splits: dict[str, tuple[str, Pairs]] = {}
     for split in SPLIT_NAMES:
         training = splits["train"][1] if "train" in splits else []
         if source := sources.get(split) or _beside_training(split, training, settings):
@@ -79,7 +80,8 @@ def _beside_training(split: str, training: Pairs, settings: Settings) -> Source 
 def _read_parts(
     reader: ReadPart, source: Source, split: str, settings: Settings, findings: Findings, needs_labels: bool = False
 ) -> Pairs:
-    pairs, earlier_errors = [], len(findings.errors)
+    pairs = []
+    earlier_errors = len(findings.errors)
     for part in source.parts:
         with findings.collecting():
             table = reader(part, split, settings, findings)
@@ -89,10 +91,11 @@ def _read_parts(
                 pairs.append((part, table))
             elif len(source.parts) > 1:
                 findings.note("Empty, and skipped.", part.name)
-    with findings.collecting():
-        if len(findings.errors) == earlier_errors and not any(len(table) for _, table in pairs):
-            raise UserError("Has no rows. Check the export that made it.", source.name)
-    return pairs if any(len(table) for _, table in pairs) else []
+    if any(len(table) for _, table in pairs):
+        return pairs
+    if len(findings.errors) == earlier_errors:
+        findings.error("Has no rows. Check the export that made it.", source.name)
+    return []
 
 
 def require_columns(
@@ -109,19 +112,26 @@ def require_columns(
     if not absent:
         return
     hints = "".join(_hint(name, table, name in settings.label_col) for name in absent[:2])
-    fix = f"Set {' and '.join(key for key in missing if missing[key])}."
-    if not (table.cells or hints or table.keyed) and table.header[:1] != ("0",):
-        fix += " If the file has no header, name its columns by position, from 0."
-    if missing.get("label_col") and (entities := [name for name in table.header if ENTITY_COLUMN.match(name)]):
-        fix += f" If {quote(entities[0])} holds the labels, the task is ner. Set task to ner."
-    if "," in absent[0]:
-        fix += ' Write several columns as a list: ["a", "b"].'
-    if len(table.header) == 1 and not table.keyed:
-        fix += " If it has more columns than that, set delimiter."
-        if table.name.endswith(".txt"):
-            fix += " If it is unlabelled text, set task to masked_lm or causal_lm."
+    fixes = " ".join(_fixes(table, missing, has_hints=bool(hints)))
     columns, excerpt = describe_columns(table)
-    findings.error(f"No column {names(absent)}.{hints} {columns} {fix}", table.name, excerpt=excerpt)
+    findings.error(f"No column {names(absent)}.{hints} {columns} {fixes}", table.name, excerpt=excerpt)
+
+
+def _fixes(table: Table, missing: Mapping[str, list[str]], has_hints: bool) -> Iterator[str]:
+    """`missing` has the columns that the table lacks, by the setting that names them."""
+    keys = [key for key in missing if missing[key]]
+    yield f"Set {' and '.join(keys)}."
+    if not (table.cells or has_hints or table.keyed) and table.header[:1] != ("0",):
+        yield "If the file has no header, name its columns by position, from 0."
+    entity_columns = [name for name in table.header if ENTITY_COLUMN.match(name)]
+    if "label_col" in keys and entity_columns:
+        yield f"If {quote(entity_columns[0])} holds the labels, the task is ner. Set task to ner."
+    if "," in missing[keys[0]][0]:
+        yield 'Write several columns as a list: ["a", "b"].'
+    if len(table.header) == 1 and not table.keyed:
+        yield "If it has more columns than that, set delimiter."
+        if table.name.endswith(".txt"):
+            yield "If it is unlabelled text, set task to masked_lm or causal_lm."
 
 
 def _hint(name: str, table: Table, is_label: bool) -> str:

@@ -109,9 +109,11 @@ def write_store(path: Path, rows: Rows, featurize: Featurize) -> None:
 
 def _block(rows: Rows, start: int, featurize: Featurize) -> pa.RecordBatch:
     span = slice(start, start + BLOCK)
-    features, targets = featurize(rows.examples(span)), rows.targets[span]
+    features = featurize(rows.examples(span))
+    targets = rows.targets[span]
     offsets = pa.array(targets.indptr, pa.int32())
-    cells = {"id": rows.ids, "text": rows.texts, "text_pair": rows.pairs} | {CELL + k: v for k, v in rows.cells.items()}
+    cells = {"id": rows.ids, "text": rows.texts, "text_pair": rows.pairs}
+    cells |= {CELL + name: column for name, column in rows.cells.items()}
     columns = {
         "file": pa.array([rows.locations.files[index] for index in rows.locations.file_index[span].tolist()]),
         "row": pa.array(rows.locations.numbers[span], pa.int64()),
@@ -135,8 +137,10 @@ class TokenWriter:
 
     def __init__(self, path: Path) -> None:
         self._schema = pa.schema({"token_ids": pa.list_(TOKEN_TYPES["token_ids"])})
-        self._writer, self._block = pa.ipc.new_file(str(path), self._schema), list[Indices]()
-        self.path, self.rows = path, 0
+        self._writer = pa.ipc.new_file(str(path), self._schema)
+        self._block: list[Indices] = []
+        self.path = path
+        self.rows = 0
 
     def add(self, ids: list[int]) -> None:
         self._block.append(np.array(ids, np.int32))
@@ -157,7 +161,8 @@ class TokenWriter:
 class Store:
     def __init__(self, path: Path, rows: Indices | None = None) -> None:
         """With `rows`, a copy of only those."""
-        self._path, self._table = path, pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+        self._path = path
+        self._table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
         if rows is not None:
             whole = self._table.combine_chunks()
             self._table = pa.concat_tables(
@@ -208,8 +213,11 @@ class Store:
 
     def occurrences(self, token_id: int) -> Indices:
         """How often each row holds a token."""
-        running = ((offsets, np.r_[0, np.cumsum(values == token_id)]) for offsets, values in self._lists["token_ids"])
-        return np.concatenate([np.diff(counts[offsets]) for offsets, counts in running])
+        counts = []
+        for offsets, values in self._lists["token_ids"]:
+            so_far = np.r_[0, np.cumsum(values == token_id)]
+            counts.append(np.diff(so_far[offsets]))
+        return np.concatenate(counts)
 
     def vocabulary(self) -> Indices:
         """The different token ids, in order."""
@@ -236,6 +244,7 @@ class Store:
     def rows_of_different_labels(self, count: int) -> Indices:
         """Up to `count` rows that take turns among the labels, however rare. To have none counts as one."""
         blocks = self._lists["label_ids"]
+        # Each row's first label, or -1.
         firsts = np.concatenate(
             [np.where(np.diff(offsets), np.r_[ids, -1][offsets[:-1]], -1) for offsets, ids in blocks]
         )

@@ -29,10 +29,8 @@ class TextTokenizer:
     """
 
     def __init__(self, tokenizer: Any, split_special_tokens: bool, keep: int | None = None) -> None:
-        self._tokenizer, self._options = (
-            tokenizer,
-            {"split_special_tokens": keep is None} if split_special_tokens else {},
-        )
+        self._tokenizer = tokenizer
+        self._options = {"split_special_tokens": keep is None} if split_special_tokens else {}
         special = special_tokens(tokenizer) if split_special_tokens else {}
         self._special = {
             index: token for index, token in special.items() if index not in (keep, tokenizer.unk_token_id)
@@ -47,9 +45,8 @@ class TextTokenizer:
 
     def with_offsets(self, texts: Sequence[str]) -> Iterator[tuple[Ids, Offsets]]:
         """And where each token is in its text. A special token that the option does not reach becomes unknown."""
-        unknown = dict.fromkeys(
-            self._special_ids if self._tokenizer.unk_token_id is not None else (), self._tokenizer.unk_token_id
-        )
+        unk_id = self._tokenizer.unk_token_id
+        unknown = {} if unk_id is None else dict.fromkeys(self._special_ids, unk_id)
         for batch in _batches(texts):
             gaps = [self._openings.places(text) if self._openings else [] for text in batch]
             shortened = list(map(without, batch, gaps))
@@ -75,8 +72,10 @@ class TextTokenizer:
                 head, tail = self([text[:size], text[-size:]])
                 if min(len(head), len(tail)) >= count + CUT_MARGIN:
                     return head[:count] + tail[-count:]
-            elif len(head := next(self([text[: 2 * size]]))) >= 2 * count + CUT_MARGIN:
-                return head[: 2 * count]
+            else:
+                (head,) = self([text[: 2 * size]])
+                if len(head) >= 2 * count + CUT_MARGIN:
+                    return head[: 2 * count]
             size *= 4
         return next(self([text]))
 
@@ -92,7 +91,8 @@ class TextTokenizer:
         if self._cached_characters > CACHE_CHARACTERS:
             known.clear()
             self._cached_characters = 0
-        ids, bounds = by_word.values.to_numpy().tolist(), by_word.offsets.to_numpy()[split.offsets.to_numpy()].tolist()
+        ids = by_word.values.to_numpy().tolist()
+        bounds = by_word.offsets.to_numpy()[split.offsets.to_numpy()].tolist()  # of each text, among the ids
         return [ids[start:end] for start, end in pairwise(bounds)]
 
     def _encode(self, texts: list[str]) -> list[Ids]:

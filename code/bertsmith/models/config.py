@@ -59,14 +59,13 @@ def complete_config(
 ) -> None:
     """For training from scratch: what the config leaves out comes from the tokenizer, not from the class's defaults."""
     config = load_config(folder, title, model_class)
-    tokenizer, known = (
-        _read_tokenizer(tokenizer_folder, config, title),
-        {*type(config)().to_dict(), *config.attribute_map},
-    )
+    tokenizer = _read_tokenizer(tokenizer_folder, config, title)
+    known = {*type(config)().to_dict(), *config.attribute_map}
     special = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("pad", "bos", "eos")}
     given = {key: value for key, value in read_json_object(folder / "config.json").items() if value is not None}
     for key in sorted(given.keys() - known):
-        if not key.startswith("_") and (meant := nearest(key, known - given.keys(), cutoff=0.85)):
+        meant = nearest(key, known - given.keys(), cutoff=0.85)
+        if meant and not key.startswith("_"):
             findings.error(
                 f"{quote(key)} is not an option of a {config.model_type} model. Did you mean {meant}?", title
             )
@@ -120,7 +119,9 @@ def first_position(config: Mapping[str, Any]) -> int:
     if str(config.get("model_type")) not in COUNT_FROM_PADDING:
         return 0
     pad_id = config.get("pad_token_id")
-    return (pad_id if isinstance(pad_id, int) and config["model_type"] != "mpnet" else 1) + 1
+    if not isinstance(pad_id, int) or config["model_type"] == "mpnet":  # MPNet ignores its config's
+        pad_id = 1
+    return pad_id + 1
 
 
 def position_limit(config: Mapping[str, Any]) -> int | None:
@@ -135,8 +136,9 @@ def default_length(config: Mapping[str, Any]) -> int:
 
 
 def choose_length(settings: Settings, config: Mapping[str, Any], title: str, has_windows: bool) -> int:
-    limit, block_size = position_limit(config), max(settings.block_size or 0, 0)
-    key, asked = ("block_size", block_size) if block_size else ("max_seq_length", settings.max_seq_length)
+    limit = position_limit(config)
+    key = "block_size" if (settings.block_size or 0) > 0 else "max_seq_length"
+    asked: int | None = getattr(settings, key)
     if asked and limit and asked > limit:
         longer = (
             ". To read all of a longer document, set long_text to windows, or choose a model for long documents, "
@@ -146,7 +148,9 @@ def choose_length(settings: Settings, config: Mapping[str, Any], title: str, has
         raise UserError(
             f"{key} is {asked}, but {title} can read at most {limit} tokens. Set it to {limit} or less{other}."
         )
-    return asked or (settings.block_size is not None and limit) or default_length(config)
+    if asked:
+        return asked
+    return limit if limit and settings.block_size is not None else default_length(config)
 
 
 def choose_pooling(

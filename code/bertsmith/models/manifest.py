@@ -65,7 +65,7 @@ class Manifest(Versioned, FeatureConfig):
     truncates_by_default: bool = Field(default=False, exclude=True)  # then nobody need have chosen its long_text
 
     @field_serializer("conventions")
-    def _unusual_conventions(self, conventions: Conventions) -> dict[str, bool]:
+    def _unusual_conventions(self, conventions: Conventions) -> dict[str, object]:
         return conventions.model_dump(exclude_defaults=True)
 
     @model_validator(mode="after")

@@ -56,7 +56,9 @@ def find_model(settings: Settings, inputs: Inputs, scratch: Path, findings: Find
     if settings.model_config_file:
         return _from_config(settings.model_config_file, settings, inputs, scratch)
     model = _pretrained(settings, inputs, scratch, findings)
-    return replace(model, tokenizer=_tokenizer_location(name, inputs)) if (name := settings.tokenizer_name) else model
+    if settings.tokenizer_name:
+        return replace(model, tokenizer=_tokenizer_location(settings.tokenizer_name, inputs))
+    return model
 
 
 def find_default_model(
@@ -81,14 +83,16 @@ def find_default_model(
 def _from_config(name: str, settings: Settings, inputs: Inputs, scratch: Path) -> ModelSource:
     if settings.finetuned_model or "model" in inputs.channels:
         raise UserError("model_config_file trains from scratch, but the job has starting weights too. Leave one out.")
-    if (path := given_path("model_config_file", name, inputs)) is None or not path.is_file():
+    path = given_path("model_config_file", name, inputs)
+    if path is None or not path.is_file():
         raise UserError(f"model_config_file {quote(name)} is not in {inputs.folder} or its config/. Put it there.")
     config = {"model_type": settings.model_type} | read_json_object(path)
     if not config["model_type"]:
         raise UserError('Names no model_type. Add one, such as "model_type": "gpt2".', name)
     if not settings.tokenizer_name:
         raise UserError("model_config_file needs a tokenizer. Set tokenizer_name to a hub name or a folder.")
-    (folder := scratch / "config").mkdir()
+    folder = scratch / "config"
+    folder.mkdir()
     write_json(folder / "config.json", config)
     return ModelSource(name, config, folder, _tokenizer_location(settings.tokenizer_name, inputs), has_weights=False)
 
@@ -189,7 +193,8 @@ def _from_path(path: Path, title: str, settings: Settings, inputs: Inputs, scrat
     folder = described = checkpoint_folder(path)
     if folder is None:
         weights = lone_weights(path, title)
-        described, config_file = weights.parent, weights.with_name("config.json")
+        described = weights.parent
+        config_file = weights.with_name("config.json")
         if not config_file.is_file():
             config_file = _config_path(_named_location(settings.model_name, inputs, scratch))
         folder = pair_with_config(weights, config_file, scratch / "paired")

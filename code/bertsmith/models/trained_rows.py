@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from bertsmith import migration
+from bertsmith.data.repeats import tells_rows_apart
 from bertsmith.data.rows import Fingerprints, Rows
 from bertsmith.data.table import Mask
 from bertsmith.errors import UserError, first_line
+from bertsmith.migration import in_old_record
 from bertsmith.models.layout import Layout
 
 
@@ -33,20 +34,16 @@ class TrainedRows:
         np.save(path, self.fingerprints)
 
     def including(self, rows: Rows, learned: Mask) -> "TrainedRows":
-        """A looser kind of repeat is recorded only where it still tells most of the rows apart.
-
-        Where the texts are a few templates with other numbers, or a few names beside other columns, the numbers and
-        the columns are the data.
-        """
-        exact, *looser = (np.unique(each[learned]) for each in _kinds(rows))
-        telling = [each for each in looser if 2 * len(each) >= len(exact)]
+        """A looser kind of repeat is recorded only where it still tells most of the rows apart."""
+        exact, *looser = (each[learned] for each in _kinds(rows))
+        telling = [each for each in looser if tells_rows_apart(each, exact)]
         return TrainedRows(np.unique(np.concatenate([self.fingerprints, exact, *telling])))
 
     def holds(self, rows: Rows) -> Mask:
         if not self.fingerprints.size:
             return np.zeros(len(rows), bool)
         found = np.isin(_kinds(rows), self.fingerprints).any(axis=0)
-        return found | migration.in_old_record(rows, self.fingerprints)
+        return found | in_old_record(rows, self.fingerprints)
 
 
 def lacks_record(checkpoint: Path) -> bool:

@@ -51,8 +51,9 @@ def _with_known_task(resolved: Resolved, findings: Findings) -> Resolved:
     if task in TASKS:
         return resolved
     origins = dict(resolved.origins)
+    origin = origins.pop("task")
     *others, last = map(quote, TASKS)
-    findings.error(f"task is {quote(task)} ({origins.pop('task')}), but must be {', '.join(others)} or {last}.")
+    findings.error(f"task is {quote(task)} ({origin}), but must be {', '.join(others)} or {last}.")
     usual = resolved.with_values({"task": Settings.model_fields["task"].default})
     return replace(usual, origins=origins, faulty=resolved.faulty | {"task"})
 

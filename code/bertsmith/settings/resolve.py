@@ -128,7 +128,8 @@ def merge(sources: Mapping[str, Mapping[str, object]], findings: Findings) -> Re
     except ValidationError as error:
         reasons = {str(item["loc"][0]): item["msg"] for item in error.errors()}
         for key, reason in reasons.items():
-            findings.error(f"{key} is {quote(given.pop(key))} ({origins.pop(key)}), but {_plainly(reason)}.")
+            findings.error(f"{key} is {quote(given[key])} ({origins[key]}), but {_plainly(reason)}.")
+            del given[key], origins[key]
         faulty.update(reasons)
         settings = Settings.model_validate(given)
     return Resolved(settings, origins, frozenset(faulty))
@@ -139,8 +140,10 @@ def validated(schema: type[Schema], given: Mapping[str, object], shown: Mapping[
     try:
         return schema.model_validate(given)
     except ValidationError as error:
-        key, reason = str(error.errors()[0]["loc"][0]), _plainly(error.errors()[0]["msg"])
-        raise UserError(f"{(shown or {}).get(key, key)} is {quote(given[key])}, but {reason}.") from None
+        first = error.errors()[0]
+        key = str(first["loc"][0])
+        name = (shown or {}).get(key, key)
+        raise UserError(f"{name} is {quote(given[key])}, but {_plainly(first['msg'])}.") from None
 
 
 def _plainly(reason: str) -> str:

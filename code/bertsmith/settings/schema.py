@@ -62,6 +62,7 @@ class Conventions(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     numeric_labels: bool = False  # the task's: whether label_col holds quantities
+    warmup_parts: int = Field(default=10, ge=1)  # without warmup_steps, the first of so many parts of a fit warms up
 
     # These differ only for what an earlier release stored.
     special_tokens_as_text: bool = True  # a [SEP] in a text

@@ -44,10 +44,7 @@ UPLOADING, UPLOADED = ".sagemaker-uploading", ".sagemaker-uploaded"
 
 _NAME = re.compile(r"step-(\d+)-([0-9a-f]{8})(-final)?_*")
 
-
 OTHER_RUNS_SHOWN = 3
-
-
 INTERVAL_SECONDS = 300.0
 INTERVAL_RATIO = 100  # the interval is at least this many times the last save's duration, so saves cost about 1%
 
@@ -63,11 +60,13 @@ class CheckpointFolder:
 
     @property
     def progress(self) -> int:
+        """As one number, which replicas can exchange."""
         return 2 * self.step + self.final
 
 
 def folder_for(root: Path, step: int, run: str, final: bool) -> CheckpointFolder:
-    folder = CheckpointFolder(root / f"step-{step:08d}-{run}{'-final' * final}", step, run, final)
+    suffix = "-final" if final else ""
+    folder = CheckpointFolder(root / f"step-{step:08d}-{run}{suffix}", step, run, final)
     while is_newer(read_manifest(folder) or {}):
         folder = replace(folder, path=Path(f"{folder.path}_"))
     return folder
@@ -109,7 +108,8 @@ def read_manifest(folder: CheckpointFolder) -> dict[str, Any] | None:
 
 
 def find_damage(folder: CheckpointFolder, manifest: Mapping[str, Any]) -> str | None:
-    for name in (STATE, WEIGHTS, BEST) if folder.final else (STATE, WEIGHTS, BEST, OPTIMIZER):
+    needed = (STATE, WEIGHTS, BEST) if folder.final else (STATE, WEIGHTS, BEST, OPTIMIZER)
+    for name in needed:
         try:
             if _describe(folder.path / name) != manifest["files"].get(name):
                 return f"{name} is cut short or changed"
@@ -165,31 +165,42 @@ class ResumePoint:
         if replica.world_size == 1:
             return held
         tensors: dict[str, Tensor] = {}
-        for key in json.loads(replica.share(json.dumps(list(held)).encode(), self.holder)):
-            tensors |= load(replica.share(save({key: held.pop(key)}) if self.folder else b"", self.holder))
+        keys = json.loads(replica.share(json.dumps(list(held)).encode(), self.holder))
+        for key in keys:
+            content = save({key: held.pop(key)}) if self.folder else b""
+            tensors |= load(replica.share(content, self.holder))
         return tensors
 
 
 def find_resume_point(job: Job, replica: Replica) -> ResumePoint | None:
-    root, notes = job.outputs.checkpoints, list[str]()
-    folder, batch_size = _latest_intact(job, notes) if root and replica.local_rank == 0 else (None, 0)
+    """The furthest intact checkpoint that any host has."""
+    notes: list[str] = []
+    folder, batch_size = None, 0
+    if job.outputs.checkpoints and replica.local_rank == 0:
+        folder, batch_size = _latest_intact(job, notes)
     progress, batch_sizes = replica.gather(folder.progress if folder else -1, batch_size)
     for note in notes:
         log(note)
     if max(progress) < 0:
         return None
     holder = progress.index(max(progress))
-    step, final = divmod(progress[holder], 2)
-    if replica.rank == holder and folder:
-        what = "This job has finished before; its model comes from" if final else f"Resuming at update {step} from"
-        what = "This was validated before; its predictions come from" if final and job.validates_only else what
-        same = batch_size == job.prepared.schedule.batch_size
-        log(
-            f"{what} {folder.path}."
-            + ("" if same else f" It keeps that run's batch size of {plural(batch_size, 'row')}.")
-        )
-    resumed = with_batch_size(job, batch_sizes[holder])
-    return ResumePoint(resumed, holder, folder if replica.rank == holder else None, bool(final))
+    if replica.rank != holder:
+        folder = None
+    if folder:
+        log(_describe_resuming(job, folder, batch_size))
+    return ResumePoint(with_batch_size(job, batch_sizes[holder]), holder, folder, final=progress[holder] % 2 == 1)
+
+
+def _describe_resuming(job: Job, folder: CheckpointFolder, batch_size: int) -> str:
+    if not folder.final:
+        line = f"Resuming at update {folder.step} from {folder.path}."
+    elif job.validates_only:
+        line = f"This was validated before; its predictions come from {folder.path}."
+    else:
+        line = f"This job has finished before; its model comes from {folder.path}."
+    if batch_size != job.prepared.schedule.batch_size:
+        line += f" It keeps that run's batch size of {plural(batch_size, 'row')}."
+    return line
 
 
 def describe_run(job: Job) -> dict[str, Any]:
@@ -205,7 +216,7 @@ def describe_run(job: Job) -> dict[str, Any]:
 def _latest_intact(job: Job, notes: list[str]) -> tuple[CheckpointFolder | None, int]:
     """With its batch size. `notes` gains a line for each checkpoint that is passed over."""
     assert job.outputs.checkpoints
-    other_runs: dict[str, list[str]] = {}
+    other_runs: dict[str, list[str]] = {}  # the name of each one's furthest folder, and then what differs
     for folder in list_folders(job.outputs.checkpoints):
         manifest = read_manifest(folder)
         if manifest is None:
@@ -214,12 +225,12 @@ def _latest_intact(job: Job, notes: list[str]) -> tuple[CheckpointFolder | None,
             )
         elif is_newer(manifest):
             notes.append(f"Warning: The checkpoint {folder.path} is from a newer bertsmith, and is left alone.")
-        elif differing := differences(fingerprint := fingerprint_against(manifest, job), manifest["recipe"]):
+        elif differing := differences(fingerprint_against(manifest, job), manifest["recipe"]):
             other_runs.setdefault(folder.run, [folder.path.name, *differing])
         elif cause := find_damage(folder, manifest):
             notes.append(f"Warning: The checkpoint {folder.path} is incomplete, and is skipped: {cause}.")
         else:
-            return folder, fingerprint["global_batch_size"]
+            return folder, manifest["recipe"]["global_batch_size"]
     for name, *differing in sorted(other_runs.values(), key=len)[:OTHER_RUNS_SHOWN]:
         notes.append(f"Warning: The checkpoint {name} is left alone. Its run differs in {listing(differing, 8)}.")
     if notes:
@@ -237,26 +248,32 @@ class Checkpointer:
     """The first replica that has a checkpoint folder writes. If none has, nothing is ever due."""
 
     def __init__(self, job: Job, replica: Replica, resume_point: ResumePoint | None, step: int) -> None:
-        self._job, self._replica = job, replica
+        self._job = job
+        self._replica = replica
         (able,) = replica.gather(job.outputs.checkpoints is not None)
         self.enabled = any(able)
-        self._root = job.outputs.checkpoints if self.enabled and able.index(1) == replica.rank else None
+        is_writer = self.enabled and able.index(1) == replica.rank
+        self._root = job.outputs.checkpoints if is_writer else None
         self._run = run_name(fingerprint_of(job))
         self._kept = [resume_point.folder] if resume_point and resume_point.folder else []
         self.saved_step = step if resume_point else None
         self._due_at = time.monotonic() + INTERVAL_SECONDS
 
     def is_due(self, step: int) -> bool:
+        if not self.enabled:
+            return False
         if every := self._job.settings.checkpoint_steps:
-            return self.enabled and step % every == 0
-        return self.enabled and any(self._replica.gather(bool(self._root) and time.monotonic() > self._due_at)[0])
+            return step % every == 0
+        (due,) = self._replica.gather(self._root is not None and time.monotonic() > self._due_at)
+        return any(due)
 
     def save(self, step: int, state: str, tensors: Mapping[str, Tensors], final: bool = False) -> float:
         """Returns the seconds that it took."""
         start = time.monotonic()
         if self._root:
             self._write(self._root, folder_for(self._root, step, self._run, final), state, tensors)
-        self.saved_step, seconds = step, time.monotonic() - start
+        self.saved_step = step
+        seconds = time.monotonic() - start
         self._due_at = time.monotonic() + max(INTERVAL_SECONDS, INTERVAL_RATIO * seconds)
         return seconds
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from bertsmith.data.sampler import make_schedule
+from bertsmith.data.sampler import BatchSchedule
 from bertsmith.data.store import Store
 from bertsmith.errors import UserError
 from bertsmith.files import read_json_object
@@ -20,35 +20,45 @@ SETTINGS = {
     *("task", "optimizer_type", "lr_schedule", "weight_decay", "dropout", "head_init", "class_weights"),
     *("early_stopping_patience", "random_state", "mlm_probability", "precision", "fp16"),
 }
-DIGESTS = {"train": "the training rows", "val": "the validation rows", "test": "the test rows"}
-DIGESTS |= {"folds": "the folds", "label_texts": "the label descriptions"}
-MODEL, LABELS = "the starting model", "the labels"
-WEIGHT_PATTERNS = ("config.json", "model*.safetensors", "pytorch_model*.bin")
+DIGESTS = {
+    "train": "the training rows",
+    "val": "the validation rows",
+    "test": "the test rows",
+    "folds": "the folds",
+    "label_texts": "the label descriptions",
+}
+MODEL = "the starting model"
+LABELS = "the labels"
 
 
 def take_digests(prepared: Prepared, model_folder: Path) -> dict[str, str]:
     """Of contents, so that a job may be moved to another folder or another host."""
-    model = hashlib.sha256()
-    weights = [sorted(model_folder.glob(pattern)) for pattern in WEIGHT_PATTERNS]
-    for path in weights[0] + (weights[1] or weights[2]):
-        with path.open("rb") as file:
-            model.update(hashlib.file_digest(file, "sha256").digest())
-    rows = {DIGESTS[split]: Store(path).digest() for split, path in prepared.stores.items()}
+    digests = {DIGESTS[split]: Store(path).digest() for split, path in prepared.stores.items()}
     for name in DIGESTS.keys() & prepared.extras.keys():
-        rows[DIGESTS[name]] = hashlib.sha256(prepared.extras[name].read_bytes()).hexdigest()
-    return {**rows, MODEL: model.hexdigest()}
+        digests[DIGESTS[name]] = hashlib.sha256(prepared.extras[name].read_bytes()).hexdigest()
+    return {**digests, MODEL: _model_digest(model_folder)}
+
+
+def _model_digest(folder: Path) -> str:
+    weights = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    digest = hashlib.sha256()
+    for path in [*folder.glob("config.json"), *weights]:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
 
 
 def fingerprint_of(job: Job) -> dict[str, Any]:
-    schedule, labels = (
-        job.prepared.schedule,
-        json.dumps(job.label_set and [job.label_set.labels, job.label_set.multi_label]),
-    )
-    # Format 1 had none of these.
-    optional: dict[str, object] = {"pooling": job.prepared.pooling, "label_smoothing": job.label_smoothing}
-    optional["lora_rank"] = job.settings.lora_rank
-    # A fold's weights are gone once it is done, so its out-of-scope scores cannot be added later.
-    optional["abstaining"] = job.validates_only and bool(job.settings.target_precision)
+    schedule = job.prepared.schedule
+    labels = [job.label_set.labels, job.label_set.multi_label] if job.label_set else None
+    # These count only when they are on, so that a new one leaves the fingerprints of stopped jobs as they are.
+    optional = {
+        "pooling": job.prepared.pooling,
+        "label_smoothing": job.label_smoothing,
+        "lora_rank": job.settings.lora_rank,
+        # A fold's weights are gone once it is done, so its out-of-scope scores cannot be added later.
+        "abstaining": job.validates_only and bool(job.settings.target_precision),
+    }
     return {
         **job.settings.model_dump(include=SETTINGS),
         "lr": job.prepared.lr,
@@ -57,7 +67,7 @@ def fingerprint_of(job: Job) -> dict[str, Any]:
         "epochs": schedule.epochs,
         "updates": schedule.steps,
         "warmup_steps": schedule.warmup_steps,
-        LABELS: hashlib.sha256(labels.encode()).hexdigest(),
+        LABELS: hashlib.sha256(json.dumps(labels).encode()).hexdigest(),
         **{name: digest for name, digest in job.digests.items() if name != DIGESTS["test"]},
         **{name: value for name, value in optional.items() if value},
     }
@@ -66,10 +76,11 @@ def fingerprint_of(job: Job) -> dict[str, Any]:
 def fingerprint_against(manifest: Mapping[str, Any], job: Job) -> dict[str, Any]:
     """Where only the hardware would change the size of an update, the checkpoint's size stands."""
     batch_size = manifest["recipe"].get("global_batch_size")
-    keeps = isinstance(batch_size, int) and batch_size > 0 and rows_per_replica(job) is not None
-    return fingerprint_of(
-        with_batch_size(job, batch_size) if keeps and manifest.get("rows_per_replica") == rows_per_replica(job) else job
-    )
+    own_rows = rows_per_replica(job)
+    has_same_rows_per_replica = own_rows is not None and own_rows == manifest.get("rows_per_replica")
+    if has_same_rows_per_replica and isinstance(batch_size, int) and batch_size > 0:
+        job = with_batch_size(job, batch_size)
+    return fingerprint_of(job)
 
 
 def checkpoint_manifests(root: Path | None) -> Iterator[dict[str, Any]]:
@@ -83,10 +94,12 @@ def checkpoint_manifests(root: Path | None) -> Iterator[dict[str, Any]]:
 
 def is_checkpoint_of(manifest: Mapping[str, Any], job: Job) -> bool:
     """Of the job's own fit, or of the first that it runs before that, to validate."""
-    trial = without_updates(job) if job.candidates else job
-    rows = int((np.load(job.prepared.extras[FOLDS]) != 0).sum()) if job.prepared.folds else job.prepared.schedule.rows
-    fits = job, as_trial(trial, job.prepared.schedule.batch_size, rows)
-    return any(fingerprint_against(manifest, each) == manifest["recipe"] for each in fits)
+    schedule = job.prepared.schedule
+    rows = schedule.rows
+    if job.prepared.folds:
+        rows = int(np.count_nonzero(np.load(job.prepared.extras[FOLDS])))  # those outside fold 0
+    first_trial = as_trial(without_updates(job) if job.candidates else job, schedule.batch_size, rows)
+    return any(fingerprint_against(manifest, each) == manifest["recipe"] for each in (job, first_trial))
 
 
 def run_name(fingerprint: Mapping[str, Any]) -> str:
@@ -116,17 +129,19 @@ def rows_per_replica(job: Job) -> int | None:
     return settings.train_batch_size * settings.grad_accumulation_steps
 
 
-def with_batch_size(job: Job, batch_size: int, rows: int | None = None) -> Job:
-    settings, schedule = job.settings.model_copy(update={"global_batch_size": batch_size}), job.prepared.schedule
-    schedule = make_schedule(settings, rows or schedule.rows, schedule.replicas)
-    return job.model_copy(update={"prepared": replace(job.prepared, schedule=schedule)})
+def with_batch_size(job: Job, batch_size: int) -> Job:
+    return _rescheduled(job, replace(job.prepared.schedule, batch_size=batch_size))
 
 
 def as_trial(job: Job, batch_size: int, rows: int) -> Job:
     """A fit on so many rows, whose weights are not kept."""
-    return with_batch_size(job, batch_size, rows).model_copy(update={"validates_only": True})
+    trial = _rescheduled(job, replace(job.prepared.schedule, batch_size=batch_size, rows=rows))
+    return trial.model_copy(update={"validates_only": True})
 
 
 def without_updates(job: Job) -> Job:
-    probe_only = job.model_copy(update={"settings": job.settings.model_copy(update={"epochs": 0, "max_steps": None})})
-    return with_batch_size(probe_only, job.prepared.schedule.batch_size)
+    return _rescheduled(job, replace(job.prepared.schedule, max_epochs=0))
+
+
+def _rescheduled(job: Job, schedule: BatchSchedule) -> Job:
+    return job.model_copy(update={"prepared": replace(job.prepared, schedule=schedule)})

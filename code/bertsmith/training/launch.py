@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -52,12 +52,14 @@ class HostGroup:
     """
 
     def __init__(self, hosts: Hosts) -> None:
-        self.hosts, self._own = hosts, HostStatus()
+        self.hosts = hosts
+        self._own = HostStatus()
         self._others = [name for name in hosts.names if name != hosts.current]
         self._statuses: dict[str, HostStatus] = {}
         self._heard_at: dict[str, float] = {}
         self._broken: JobError | None = None
-        self._started, self._done = time.monotonic(), threading.Event()
+        self._started = time.monotonic()
+        self._done = threading.Event()
         self._thread = threading.Thread(target=self._exchange_status, daemon=True)
         self._thread.start()
 
@@ -66,15 +68,14 @@ class HostGroup:
         self._own.plan = own
         self._own.has_planned = True
         log(f"Waiting for {listing(self._others)}.")
-        self._wait_for("has_planned")
-        statuses = {**self._statuses, self.hosts.current: self._own}
+        statuses = {**self._wait_until(lambda status: status.has_planned), self.hosts.current: self._own}
         return next((statuses[name].plan for name in self.hosts.names if statuses[name].plan), None)
 
     def meet(self, config: Mapping[str, Any]) -> None:
         """Wait until every host is ready, and check that they would all train the same thing."""
         self._own.config = dict(config)
-        for name, theirs in zip(self._others, self._wait_for("config"), strict=True):
-            if differing := differences(config, theirs):
+        for name, status in self._wait_until(lambda status: status.config is not None).items():
+            if differing := differences(config, status.config or {}):
                 raise UserError(
                     f"The hosts {name} and {self.hosts.current} differ in {listing(differing, 8)}. "
                     "Give every host the same settings and all of the data (FullyReplicated)."
@@ -83,7 +84,8 @@ class HostGroup:
 
     def failure(self, silence: float = SILENCE_SECONDS) -> JobError | None:
         """Another host's failure or stop, or that it is lost."""
-        entries, now = dict(self._statuses), time.monotonic()
+        entries = dict(self._statuses)  # a copy, since the other thread adds to it
+        now = time.monotonic()
         for name, entry in entries.items():
             if entry.status and not entry.knows_of_failure:
                 return JobError(f"{entry.message}\n(Reported by the host {name}.)", entry.status)
@@ -93,7 +95,8 @@ class HostGroup:
             return self._broken
         if silent := [name for name in self._others if name in entries and now - self._heard_at[name] > silence]:
             return _lost(silent[0])
-        if (absent := [name for name in self._others if name not in entries]) and now - self._started > JOIN_SECONDS:
+        absent = [name for name in self._others if name not in entries]
+        if absent and now - self._started > JOIN_SECONDS:
             return JobError(
                 f"Error: No contact with the host {listing(absent)} after {JOIN_SECONDS:.0f} seconds. The hosts' "
                 "names must resolve, and a VPC's security group must allow all traffic among them."
@@ -106,14 +109,16 @@ class HostGroup:
         if self.hosts.interface and self.hosts.interface in addresses:
             return self.hosts.interface
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-            probe.connect((self.hosts.names[self.hosts.rank == 0], PORT))  # sends nothing; only picks the route
+            probe.connect((self._others[0], PORT))  # sends nothing; only picks the route
             own = probe.getsockname()[0]
         return next(name for name, entries in addresses.items() if any(entry.address == own for entry in entries))
 
     def leave(self, failure: JobError | None) -> None:
         """Stay until the others have heard, since the store may go with us."""
-        self._own.message, self._own.status = str(failure or ""), failure.status if failure else 0
-        heartbeat, deadline = self._own.heartbeat, time.monotonic() + LEAVE_SECONDS
+        self._own.message = str(failure or "")
+        self._own.status = failure.status if failure else 0
+        heartbeat = self._own.heartbeat
+        deadline = time.monotonic() + LEAVE_SECONDS
         while self._thread.is_alive() and time.monotonic() < deadline:
             if self._own.heartbeat > heartbeat + 1 and all(map(self._is_informed, self._others)):
                 break
@@ -121,13 +126,15 @@ class HostGroup:
         self._done.set()
         self._thread.join(2)
 
-    def _wait_for(self, field: str) -> list[Any]:
-        """Each other host's value, once all have posted one."""
-        while not all(values := [getattr(self._statuses.get(name), field, None) for name in self._others]):
+    def _wait_until(self, is_ready: Callable[[HostStatus], bool]) -> dict[str, HostStatus]:
+        """The status of each other host, once all are ready."""
+        while True:
+            statuses = {name: self._statuses.get(name, HostStatus()) for name in self._others}
+            if all(map(is_ready, statuses.values())):
+                return statuses
             if failure := self.failure():
                 raise failure
             time.sleep(TICK_SECONDS)
-        return values
 
     def _is_informed(self, name: str) -> bool:
         entry = self._statuses.get(name)
@@ -153,7 +160,8 @@ class HostGroup:
 
     def _hear(self, name: str, entry: HostStatus) -> None:
         if entry != self._statuses.get(name):
-            self._heard_at[name], self._statuses[name] = time.monotonic(), entry
+            self._heard_at[name] = time.monotonic()
+            self._statuses[name] = entry
         if entry.status and self._own.status is None:
             self._own.knows_of_failure = True
 
@@ -195,17 +203,18 @@ def launch(job: Job, scratch: Path, host_group: HostGroup | None) -> None:
         with stopping.interrupting():
             host_group.meet(_shared_config(job))
     # On one host all goes over loopback, which works where the host's own name does not resolve.
-    interface = (
-        host_group.interface()
-        if host_group
-        else next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    )
+    interface = host_group.interface() if host_group else _loopback()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
     with _supervising(scratch, job.local_replicas, host_group) as kill_reasons:
         exit_codes = _torchrun(job, scratch)
     if exit_codes:
-        raise _with_cause(worker.cause_of_failure(scratch, exit_codes, next(iter(kill_reasons), None)), host_group)
+        kill_reason = kill_reasons[0] if kill_reasons else None
+        raise _with_cause(worker.cause_of_failure(scratch, exit_codes, kill_reason), host_group)
+
+
+def _loopback() -> str:
+    return next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 
 
 def _shared_config(job: Job) -> dict[str, object]:
@@ -251,7 +260,9 @@ def _torchrun(job: Job, scratch: Path) -> dict[int, int]:
 @contextmanager
 def _supervising(scratch: Path, workers: int, host_group: HostGroup | None) -> Iterator[list[JobError]]:
     """Passes a stop on to the workers, and kills them once the job is lost. The list then holds the reason."""
-    done, heartbeats, kill_reasons = threading.Event(), worker.Heartbeats(scratch), list[JobError]()
+    done = threading.Event()
+    heartbeats = worker.Heartbeats(scratch)
+    kill_reasons: list[JobError] = []
 
     def supervise() -> None:
         while not done.wait(TICK_SECONDS):

@@ -64,12 +64,20 @@ class TrainLoop:
         progress: Progress,
         resume_point: ResumePoint | None,
     ) -> None:
-        self.job, self.settings, self.schedule = job, job.settings, job.prepared.schedule
-        self.task, self.network, self.replica, self.progress = task, network, replica, progress
+        self.job = job
+        self.settings = job.settings
+        self.schedule = job.prepared.schedule
+        self.task = task
+        self.network = network
+        self.replica = replica
+        self.progress = progress
         self.train, self.val = stores["train"], stores.get("val")
         self.train_step = TrainStep(job, network, task, self.train, replica, progress)
-        self.epoch_loss, self.recent_loss, self.overflows = MeanLoss(replica), MeanLoss(replica), Overflows(replica)
-        self.state, self.finished = TrainState(precision=job.precision), False
+        self.epoch_loss = MeanLoss(replica)
+        self.recent_loss = MeanLoss(replica)
+        self.overflows = Overflows(replica)
+        self.state = TrainState(precision=job.precision)
+        self.finished = False
         self.evaluations: dict[int, Evaluation] = {}  # by epoch, from 0 for the start; only those that still matter
         self._best_weights: dict[str, Tensor] = {}  # empty where they are the network's own
         if resume_point:
@@ -85,7 +93,8 @@ class TrainLoop:
     def score_start(self) -> None:
         if self.val and not (self.state.steps or self.state.start):
             evaluation = self.task.evaluate(self.network, self.val)
-            self.state.start, self.evaluations[0] = evaluation.metrics, evaluation
+            self.state.start = evaluation.metrics
+            self.evaluations[0] = evaluation
             self.progress.metrics("epoch=0; step=0;", 0, val=evaluation.metrics)
             if not self.schedule.steps:
                 self.state.best_epoch = 0
@@ -94,17 +103,12 @@ class TrainLoop:
 
     def run(self) -> None:
         """Leaves the best epoch's weights in the network. After a Stop, `save` and `load_best` still work."""
-        state, patience = self.state, self.settings.early_stopping_patience
+        state = self.state
+        patience = self.settings.early_stopping_patience
         if self.finished:
             return
         while len(state.history) < self.schedule.epochs:
-            if (
-                patience
-                and self.val
-                and not self.job.validates_only
-                and state.history
-                and len(state.history) - self._top_epoch() >= patience
-            ):
+            if patience and self._epochs_without_gain() >= patience:
                 self.progress.line(f"Stopping early: no gain for {plural(patience, 'epoch')}.")
                 break
             start = time.perf_counter()
@@ -139,14 +143,22 @@ class TrainLoop:
             return self._top_epoch() == len(self.state.history)
         return self.task.keeps_latest(self.evaluations, val)
 
+    def _epochs_without_gain(self) -> int:
+        """Always 0 where the epochs do not compete."""
+        if not (self.val and self.state.history) or self.job.validates_only:
+            return 0
+        return len(self.state.history) - self._top_epoch()
+
     def _top_epoch(self) -> int:
         """The one with the best score, which is not always the one to save."""
         return best_epoch(self.task, {each.epoch: each.val for each in self.state.history})
 
     def _train_epoch(self, epoch: int) -> int:
         """Returns the number of tokens that all replicas trained on."""
-        settings, schedule, state, tokens = self.settings, self.schedule, self.state, 0
-        for rows in schedule.updates(epoch)[state.steps - epoch * schedule.steps_per_epoch :]:
+        settings, schedule, state = self.settings, self.schedule, self.state
+        tokens = 0
+        done = state.steps - epoch * schedule.steps_per_epoch  # before a resume
+        for rows in schedule.updates(epoch)[done:]:
             lr = self.job.prepared.lr * rate_factor(
                 settings.lr_schedule, state.steps, schedule.warmup_steps, schedule.steps
             )
@@ -160,29 +172,37 @@ class TrainLoop:
             if state.steps % HEALTH_STEPS == 0:
                 self.overflows.require_recovery(state.steps, self.job.precision)
             if settings.logging_steps and state.steps % settings.logging_steps == 0:
-                if (loss := self.recent_loss.mean()) is not None:
-                    state.losses.append((state.steps, loss))
-                self.progress.metrics(f"step={state.steps}; lr={lr:.6g};", state.steps, train={"loss": loss})
-                self.recent_loss.reset()
+                self._log_loss(lr)
             self.progress.reached(state.steps)
             if self.checkpointer.is_due(state.steps) and state.steps < schedule.steps:
                 self.save()
         return tokens
+
+    def _log_loss(self, lr: float) -> None:
+        step = self.state.steps
+        loss = self.recent_loss.mean()
+        if loss is not None:
+            self.state.losses.append((step, loss))
+        self.progress.metrics(f"step={step}; lr={lr:.6g};", step, train={"loss": loss})
+        self.recent_loss.reset()
 
     def _usage(self, tokens: int, start: float) -> str:
         """The epoch's speed, and the peak memory of the fullest GPU since the epoch before."""
         memory = ""
         if self.replica.device.type == "cuda":
             torch.cuda.synchronize()
-            memory = f" peak_gpu_mb={max(self.replica.gather(torch.cuda.max_memory_allocated())[0]) / 1e6:.0f};"
+            (peaks,) = self.replica.gather(torch.cuda.max_memory_allocated())
+            memory = f" peak_gpu_mb={max(peaks) / 1e6:.0f};"
             torch.cuda.reset_peak_memory_stats()
         return f"tokens_per_second={tokens / (time.perf_counter() - start):.0f};{memory}" if tokens else ""
 
     def _end_epoch(self, usage: str) -> None:
         """Changes nothing until validation is over, so that a Stop inside it just means validating again."""
         evaluation = self.task.evaluate(self.network, self.val) if self.val else None
-        state, metrics = self.state, evaluation.metrics if evaluation else {}
-        number, loss = len(state.history) + 1, self.epoch_loss.mean()
+        metrics = evaluation.metrics if evaluation else {}
+        loss = self.epoch_loss.mean()
+        state = self.state
+        number = len(state.history) + 1
         state.history.append(Epoch(epoch=number, step=state.steps, train_loss=loss, val=metrics))
         if evaluation:
             self.evaluations[number] = evaluation
@@ -225,8 +245,10 @@ class TrainLoop:
             self.progress.line(f"Checkpoint at update {state.steps}, in {seconds:.2f} s.")
 
     def _restore(self, resume_point: ResumePoint) -> None:
-        replica, self.finished = self.replica, resume_point.final
-        state = self.state = TrainState.model_validate_json(resume_point.read(STATE, replica))
+        replica = self.replica
+        state = TrainState.model_validate_json(resume_point.read(STATE, replica))
+        self.state = state
+        self.finished = resume_point.final
         for name, counter in self._counters().items():
             counter.restore(state.counters[name])
         if weights := resume_point.tensors(WEIGHTS, replica):
@@ -241,5 +263,9 @@ class TrainLoop:
         self._best_weights = best
 
     def _counters(self) -> dict[str, MeanLoss | Overflows | LossScale]:
-        losses = {"epoch_loss": self.epoch_loss, "recent_loss": self.recent_loss}
-        return {**losses, "overflows": self.overflows, "loss_scale": self.train_step.scale}
+        return {
+            "epoch_loss": self.epoch_loss,
+            "recent_loss": self.recent_loss,
+            "overflows": self.overflows,
+            "loss_scale": self.train_step.scale,
+        }

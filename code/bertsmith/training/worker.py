@@ -20,11 +20,13 @@ from bertsmith.errors import JobError, as_job_error
 from bertsmith.job import Job
 from bertsmith.process import prepare_process
 
+if TYPE_CHECKING:
+    from bertsmith.distributed import Replica
+
 PORT = variables.PORT.read()
 JOIN_SECONDS = variables.JOIN_SECONDS.read()  # hosts do not all start at once
 SILENCE_SECONDS = variables.SILENCE_SECONDS.read()
 TICK_SECONDS = 0.1
-
 
 JOB = "job.json"
 # What a replica sees when another one dies.
@@ -32,10 +34,6 @@ LOST_PEER = (
     *("Connection closed by peer", "Connection reset by peer", "remote process exited", "Broken pipe"),
     *("DistNetworkError", "Application timeout caused pair closure"),
 )
-
-
-if TYPE_CHECKING:
-    from bertsmith.distributed import Replica
 
 # A last resort. The launchers notice a lost replica far sooner, and a live one may be busy for minutes.
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
@@ -58,7 +56,8 @@ class Heartbeats:
 
     def silent_for(self, seconds: float) -> int | None:
         for path in self._folder.glob("heartbeat-*"):
-            heartbeat, (last, polls) = path.stat().st_mtime_ns, self._seen.get(path, (0, 0))
+            heartbeat = path.stat().st_mtime_ns
+            last, polls = self._seen.get(path, (0, 0))
             self._seen[path] = (heartbeat, polls + 1 if heartbeat == last else 0)
         silent = (path for path, (_, polls) in self._seen.items() if polls * TICK_SECONDS > seconds)
         return next((int(path.name.removeprefix("heartbeat-")) for path in silent), None)
@@ -89,8 +88,10 @@ def cause_of_failure(folder: Path, exit_codes: Mapping[int, int], kill_reason: J
             return stopping.Stopped("Run the same job again to resume.")
         if code < 0:
             name = signal.Signals(-code).name
-            advice = " The host may be out of memory: lower train_batch_size or processes." * (name == "SIGKILL")
-            return JobError(f"Error: Replica {rank} was killed by {name}.{advice}")
+            message = f"Error: Replica {rank} was killed by {name}."
+            if name == "SIGKILL":
+                message += " The host may be out of memory: lower train_batch_size or processes."
+            return JobError(message)
     rank, code = next(iter(exit_codes.items()))
     return errors[0] if errors else JobError(f"Error: Replica {rank} exited with status {code}. The log may say why.")
 
@@ -109,7 +110,8 @@ def work(job: Job, local_rank: int, scratch: Path) -> None:
     except stopping.Stopped:
         dist.all_reduce(torch.tensor(stopping.requested()), dist.ReduceOp.MAX, group=ending)
         raise
-    dist.all_reduce(signal_number := torch.tensor(0), dist.ReduceOp.MAX, group=ending)
+    signal_number = torch.tensor(0)
+    dist.all_reduce(signal_number, dist.ReduceOp.MAX, group=ending)
     if signal_number:
         stopping.request(int(signal_number))
         raise stopping.Stopped("Run the same job again to resume.")
@@ -121,7 +123,8 @@ def join(job: Job, local_rank: int, scratch: Path) -> "Replica":
 
     from bertsmith.distributed import Replica
 
-    rank, world_size = job.first_rank + local_rank, job.prepared.schedule.replicas
+    rank = job.first_rank + local_rank
+    world_size = job.prepared.schedule.replicas
     if job.hosts:
         first = job.hosts.names[0] if job.hosts.rank else "127.0.0.1"
         store = dist.PrefixStore("replicas", dist.TCPStore(first, PORT, timeout=COLLECTIVE_TIMEOUT))  # type: ignore[attr-defined]
@@ -149,14 +152,17 @@ def send_heartbeats(scratch: Path, rank: int, launcher: int) -> None:
 def main() -> None:
     stopping.listen(acknowledge=False)
     prepare_process()
-    scratch, launcher, local_rank, exit_code = Path(sys.argv[1]), int(sys.argv[2]), int(os.environ["LOCAL_RANK"]), 0
+    scratch, launcher = Path(sys.argv[1]), int(sys.argv[2])
     job = Job.model_validate_json((scratch / JOB).read_bytes())
-    threading.Thread(target=send_heartbeats, args=(scratch, job.first_rank + local_rank, launcher), daemon=True).start()
+    local_rank = int(os.environ["LOCAL_RANK"])
+    rank = job.first_rank + local_rank
+    threading.Thread(target=send_heartbeats, args=(scratch, rank, launcher), daemon=True).start()
+    exit_code = 0
     try:
         work(job, local_rank, scratch)
     except Exception as error:
         failure = as_job_error(error)
-        post_error(scratch, job.first_rank + local_rank, failure)
+        post_error(scratch, rank, failure)
         exit_code = failure.status
     # An orderly exit could wait for ever on a process group whose peers are gone.
     os._exit(exit_code)
