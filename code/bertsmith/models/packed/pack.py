@@ -24,11 +24,24 @@ class Tiling:
     token_multiple: int
     width_multiple: int
     chosen_multiple: int
+    max_growth: int  # a multiple doubles with the size, while it stays within an eighth of it, up to this factor
     grid_cost: float  # of one more grid, in pairs of tokens
+
+    def round_up(self, size: int, multiple: int) -> int:
+        eighth = 2 ** size.bit_length() // 16
+        multiple = min(max(multiple, eighth), multiple * self.max_growth)
+        return -(-size // multiple) * multiple
+
+    def fill(self, values: Indices, multiple: int) -> Indices:
+        filler = np.zeros(self.round_up(len(values), multiple) - len(values), np.int64)
+        return np.concatenate([values, filler])
 
 
 # A GPU would sooner attend to some padding than launch more kernels: a grid costs about as much as 16 rows of 512.
-TILINGS = {"cpu": Tiling(16, 1, 1, 2000), "cuda": Tiling(64, 16, 64, 2**22)}
+TILINGS = {
+    "cpu": Tiling(token_multiple=16, width_multiple=1, chosen_multiple=1, max_growth=1, grid_cost=2000),
+    "cuda": Tiling(token_multiple=64, width_multiple=16, chosen_multiple=64, max_growth=4, grid_cost=2**22),
+}
 
 
 @dataclass(frozen=True)
@@ -114,12 +127,12 @@ def lay_out(
     token_of_slot[slot_of_token] = np.arange(len(ids))
 
     arrays = [
-        *(_filled(values, tiling.token_multiple) for values in (ids, segments, positions)),
+        *(tiling.fill(values, tiling.token_multiple) for values in (ids, segments, positions)),
         starts,
         lengths,
         token_of_slot,
-        _filled(slot_of_token, tiling.token_multiple),
-        _filled(ids[:0] if chosen is None else chosen, tiling.chosen_multiple),
+        tiling.fill(slot_of_token, tiling.token_multiple),
+        tiling.fill(ids[:0] if chosen is None else chosen, tiling.chosen_multiple),
     ]
     return Layout(tuple(map(len, arrays)), grids), np.concatenate(arrays, dtype=np.int64)
 
@@ -135,7 +148,7 @@ def _positions_after(pad_id: int, ids: Indices, starts: Indices, lengths: Indice
 def _grid_shapes(lengths: list[int], tiling: Tiling) -> tuple[GridShape, ...]:
     shapes = []
     for start, end in pairwise(_grid_bounds(lengths, tiling.grid_cost)):
-        width = _round_up(max(lengths[start:end]), tiling.width_multiple)
+        width = tiling.round_up(max(lengths[start:end]), tiling.width_multiple)
         shapes.append(GridShape(end - start, width, is_padded=min(lengths[start:end]) < width))
     return tuple(shapes)
 
@@ -153,14 +166,6 @@ def _grid_bounds(lengths: list[int], grid_cost: float) -> list[int]:
 
 def _real(lengths: Tensor, width: int) -> Tensor:
     return torch.arange(width, device=lengths.device) < lengths.view(-1, 1, 1, 1)
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
-def _filled(values: Indices, multiple: int) -> Indices:
-    return np.concatenate([values, np.zeros(-len(values) % multiple, np.int64)])
 
 
 def attend(qkv: Tensor, pack: Pack, rate: float, reach: int | None = None) -> Tensor:
