@@ -96,24 +96,31 @@ def check_lengths(
     locations: RowLocations, store: Store, feature_config: FeatureConfig, limit: int | None, findings: Findings
 ) -> int:
     """Returns the number of rows that are cut."""
-    lengths, max_length = store.full_lengths, feature_config.max_seq_length
-    if not (cut := np.flatnonzero(store.truncated)).size:
+    cut = np.flatnonzero(store.truncated)
+    if not cut.size:
         return 0
+    max_length = feature_config.max_seq_length
     if feature_config.long_text == "windows":
         cause = f"The text is cut after {plural(feature_config.max_windows, 'window')} of {max_length} tokens"
-        fix = f"The longest has {lengths.max():,} tokens. Raise max_windows or max_seq_length."
         if feature_config.text_pair_col:
             cause += ", or the shorter of its pair to half a window,"
-        findings.warnings.append(locations.fault(cut, cause, fix))
-        return cut.size
-    enough = int(np.quantile(lengths, 0.99, method="inverted_cdf"))
-    fix = f"That is {cut.size / len(store):.1%} of the rows; a length of {enough} would fit 99% of the texts."
-    if enough > max_length:
-        fix += " Raise max_seq_length" if limit is None or limit > max_length else " That is more than this model reads"
-        fix += f" (at most {limit})." if limit else "."
-        fix += " With long_text set to windows, all of a text is read."
-    findings.warnings.append(locations.fault(cut, f"The text is cut to {max_length} tokens", fix))
+        fix = f"The longest has {store.full_lengths.max():,} tokens. Raise max_windows or max_seq_length."
+    else:
+        cause = f"The text is cut to {max_length} tokens"
+        enough = int(np.quantile(store.full_lengths, 0.99, method="inverted_cdf"))
+        fix = f"That is {cut.size / len(store):.1%} of the rows; a length of {enough} would fit 99% of the texts."
+        if enough > max_length:
+            fix += f" {_how_to_read_more(max_length, limit)} With long_text set to windows, all of a text is read."
+    findings.warnings.append(locations.fault(cut, cause, fix))
     return cut.size
+
+
+def _how_to_read_more(max_length: int, limit: int | None) -> str:
+    if limit is None:
+        return "Raise max_seq_length."
+    if limit > max_length:
+        return f"Raise max_seq_length (at most {limit})."
+    return f"That is more than this model reads (at most {limit})."
 
 
 def unreadable_texts(
@@ -121,14 +128,14 @@ def unreadable_texts(
 ) -> Fault | None:
     """The store has those of the rows that are at `locations`. The tokenizer adds `special` tokens to each."""
     if unknown_id is not None:
-        unknown, kept = store.occurrences(unknown_id), np.maximum(store.lengths - special, 1)
-        if (share := unknown.sum() / kept.sum()) > MAX_UNKNOWN:
+        unknown = store.occurrences(unknown_id)
+        share = unknown.sum() / np.maximum(store.lengths - special, 1).sum()
+        if share > MAX_UNKNOWN:
             cause = f"The model's tokenizer does not know {share:.0%} of the tokens. They occur"
             return locations.fault(np.flatnonzero(unknown), cause, OTHER_MODEL)
     texts = [each for each in (rows.texts, rows.pairs) if each is not None]
-    size, characters = (
-        sum(pc.sum(measure(each)).as_py() for each in texts) for measure in (pc.binary_length, pc.utf8_length)
-    )
+    size = sum(pc.sum(pc.binary_length(each)).as_py() for each in texts)
+    characters = sum(pc.sum(pc.utf8_length(each)).as_py() for each in texts)
     tokens = (store.full_lengths.mean() - special) * len(rows)
     if size > 1.5 * characters and tokens > MAX_TOKENS_PER_BYTE * size:
         return Fault(f"The model's tokenizer has to spell these texts out letter by letter. {OTHER_MODEL}", rows.name)

@@ -90,7 +90,8 @@ def fit_columns(
 
 def encode_cells(columns: Sequence[Column], cells: Mapping[str, str | float]) -> tuple[list[int], list[float]]:
     """The features that are not zero."""
-    ids, values, start = [], [], 0
+    ids, values = [], []
+    start = 0
     for column in columns:
         for index, value in column.features(cells.get(column.name, "")):
             ids.append(start + index)

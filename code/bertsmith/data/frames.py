@@ -79,7 +79,10 @@ def _column(values: "pd.Series[Any]") -> Any:
 
 
 def _text(value: Any) -> str:
-    value = value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, tuple | set) else value
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    elif isinstance(value, tuple | set):
+        value = list(value)
     try:
         return whole_characters(cell_text(value))
     except TypeError:

@@ -7,15 +7,15 @@ LINE_CHARACTERS = 50_000_000
 COLUMNS = 20_000
 LABELS = 10_000
 JSON_DOCUMENT_BYTES = 2**30  # it is parsed whole; JSON Lines is streamed and has no limit
-UNPACKED_BYTES, UNPACKED_RATIO = 512 * 2**20, 200  # a packed file may grow to whichever is more
+UNPACKED_BYTES = 512 * 2**20
+UNPACKED_RATIO = 200  # a packed file may grow to whichever of the two is more
 
 
 def require_unpacked_size(unpacked: int, packed: int, name: str) -> None:
-    if unpacked > (limit := max(UNPACKED_BYTES, UNPACKED_RATIO * packed)):
-        message = (
-            f"Unpacks to more than {limit // 2**20:,} MiB, the limit for its size. If that is right, use plain CSV."
-        )
-        raise UserError(message, name)
+    limit = max(UNPACKED_BYTES, UNPACKED_RATIO * packed)
+    if unpacked > limit:
+        cause = f"Unpacks to more than {limit // 2**20:,} MiB, the limit for its size."
+        raise UserError(f"{cause} If that is right, use plain CSV.", name)
 
 
 def require_columns(count: int, name: str, row: int | None = None) -> None:

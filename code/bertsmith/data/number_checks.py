@@ -14,7 +14,8 @@ from bertsmith.data.numbers import CURRENCIES, bare, mark_roles, read_number, th
 from bertsmith.data.table import TEXT, Table
 from bertsmith.errors import Findings, quote
 
-ENOUGH_CELLS, ENOUGH_SHARE = 3, 0.03  # that show a decimal mark, so that they are no slip of the hand
+ENOUGH_CELLS = 3  # that show a decimal mark, so that they are no slip of the hand
+ENOUGH_SHARE = 0.03
 MARK_FIX = "Write every number one way. The surest has a decimal point and no thousands separator, as in 1250.5."
 UNIT_FIX = "Convert them all to one unit."
 _UNIT = re.compile(f"[{CURRENCIES}%]")
@@ -80,7 +81,8 @@ def _unit_clashes(cells: Sequence[str]) -> Iterator[Clash]:
         others = [cell for unit, own in by_unit.items() if unit != usual for cell in own]
         yield Clash(others, by_unit[usual], UNIT_FIX)
     # Beside 20%, a plain 35 is a percentage too, but 0.35 may be 35%.
-    if "%" in by_unit and (fractions := [cell for cell in plain if 0 < abs(read_number(cell, ",")) <= 1]):
+    fractions = [cell for cell in plain if 0 < abs(read_number(cell, ",")) <= 1] if "%" in by_unit else []
+    if fractions:
         yield Clash(by_unit["%"], fractions, "Write them all as percentages, or all as fractions.")
 
 
@@ -98,18 +100,31 @@ def _mark_clashes(cells: Sequence[str]) -> Iterator[Clash]:
             yield Clash(decimal, grouping, MARK_FIX)
         if not unclear or grouping:
             continue
-        # A point is a decimal point unless something speaks against that, as 12.50 € does for 1.250 €.
-        is_money = any(sign in unclear[0] for sign in CURRENCIES) and any(len(_places(cell)) < 3 for cell in decimal)
-        is_doubted = mark == "," or bool(other_decimal) or is_money
-        if decimal and is_doubted and not _are_all_decimals(unclear, decimal):
-            yield Clash(decimal, unclear, MARK_FIX)
-        if mark == "." and not decimal:
-            if other_decimal and not _are_enough(other_decimal, unclear):
-                yield Clash(other_decimal, unclear, MARK_FIX)
-            if thousands_mark(cells) != "." and (hundreds := _hundreds(cells)):  # as 950 is beside 1.200
-                yield Clash(unclear, hundreds, f"{MARK_FIX} If those points are decimal, add a fourth place.")
-            elif other_decimal and thousands_mark(cells) != ".":  # a typed number has settled the point another way
-                yield Clash(unclear, other_decimal, MARK_FIX)
+        if decimal:
+            # A point is a decimal point unless something speaks against that, as 12.50 € does for 1.250 €.
+            is_doubted = mark == "," or bool(other_decimal) or _is_money(unclear, decimal)
+            if is_doubted and not _are_all_decimals(unclear, decimal):
+                yield Clash(decimal, unclear, MARK_FIX)
+        elif mark == ".":
+            yield from _unclear_point_clashes(cells, unclear, other_decimal)
+
+
+def _is_money(unclear: Sequence[str], decimal: Sequence[str]) -> bool:
+    return any(sign in unclear[0] for sign in CURRENCIES) and any(len(_places(cell)) < 3 for cell in decimal)
+
+
+def _unclear_point_clashes(
+    cells: Sequence[str], unclear: Sequence[str], decimal_commas: Sequence[str]
+) -> Iterator[Clash]:
+    """Where every point that a person wrote has three digits after it."""
+    if decimal_commas and not _are_enough(decimal_commas, unclear):
+        yield Clash(decimal_commas, unclear, MARK_FIX)
+    if thousands_mark(cells) == ".":
+        return
+    if hundreds := _hundreds(cells):  # as 950 is beside 1.200
+        yield Clash(unclear, hundreds, f"{MARK_FIX} If those points are decimal, add a fourth place.")
+    elif decimal_commas:  # a typed number has settled the point another way
+        yield Clash(unclear, decimal_commas, MARK_FIX)
 
 
 def _are_all_decimals(unclear: Sequence[str], decimal: Sequence[str]) -> bool:

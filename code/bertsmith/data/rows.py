@@ -5,7 +5,7 @@ from __future__ import annotations
 import string
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import blake2b
 from typing import TYPE_CHECKING
@@ -82,15 +82,23 @@ class Rows:
         if mask.all():
             return self
         kept = np.flatnonzero(mask)
-        texts, ids, pairs, groups = (
-            None if each is None else each.filter(mask) for each in (self.texts, self.ids, self.pairs, self.groups)
+
+        def filtered(column: pa.ChunkedArray | None) -> pa.ChunkedArray | None:
+            return None if column is None else column.filter(mask)
+
+        return replace(
+            self,
+            texts=self.texts.filter(mask),
+            ids=filtered(self.ids),
+            targets=self.targets[kept],
+            labelled=self.labelled[kept],
+            locations=self.locations.take(kept),
+            pairs=filtered(self.pairs),
+            cells={name: column.filter(mask) for name, column in self.cells.items()},
+            groups=filtered(self.groups),
+            lists={name: column.filter(mask) for name, column in self.lists.items()},
+            repeated=None if self.repeated is None else self.repeated[kept],
         )
-        cells = {name: column.filter(mask) for name, column in self.cells.items()}
-        locations = self.locations.take(kept)
-        lists = {name: column.filter(mask) for name, column in self.lists.items()}
-        targets, labelled = self.targets[kept], self.labelled[kept]
-        repeated = None if self.repeated is None else self.repeated[kept]
-        return Rows(self.name, texts, ids, targets, labelled, locations, pairs, cells, groups, lists, repeated)
 
     def examples(self, span: slice) -> list[Example]:
         texts = self.texts[span].to_pylist()

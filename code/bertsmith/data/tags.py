@@ -20,7 +20,8 @@ class Tag(NamedTuple):
 
 def parse_tag(name: str) -> Tag:
     """One without a prefix is inside an entity."""
-    if (name := " ".join(name.split())) in ("O", "o", "0", "_", ""):
+    name = " ".join(name.split())
+    if name in ("O", "o", "0", "_", ""):
         return Tag("O", "")
     if match := _TAG.fullmatch(name) or _REVERSED_TAG.fullmatch(name):
         return Tag(_PREFIXES[match["prefix"].upper()], match["label"] or UNTYPED)

@@ -24,7 +24,8 @@ def accepted_rows(table: Table, request: ReadRequest) -> Table:
     if 2 * verdicts <= pc.not_equal(answers, "").to_numpy().sum():  # as in questions and their answers
         return table
     if ANSWER in request.settings.label_col:
-        if (ignored := np.flatnonzero(pc.equal(answers, "ignore").to_numpy())).size:
+        ignored = np.flatnonzero(pc.equal(answers, "ignore").to_numpy())
+        if ignored.size:
             request.findings.warnings.append(table.locations.fault(ignored, "The answer is ignore", IGNORED))
         return table
     if ANSWER in request.settings.input_cols:

@@ -47,7 +47,8 @@ def refuse_texts(
             continue
         long = [index for index in lone if _count_words(each.names[index]) >= max(SENTENCE_WORDS, 2 * longest + 1)]
         swapped = np.intersect1d(rows_with(each.values, lone), _rows_whose_text_is_one_of(labels, table, text_col))
-        if (strays := np.union1d(rows_with(each.values, long), swapped)).size:
+        strays = np.union1d(rows_with(each.values, long), swapped)
+        if strays.size:
             first = each.names[each.values[[strays[0]]].indices[0]]
             fault = table.locations.fault(strays, "The label cell seems to hold a text", STRAY_FIX)
             raise UserError(fault.message, fault.file, fault.row, f"The first is {quote(first)}.")

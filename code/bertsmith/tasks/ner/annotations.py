@@ -2,7 +2,6 @@
 
 import re
 from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate, pairwise
@@ -18,6 +17,22 @@ from bertsmith.errors import Findings, plural, quote
 from bertsmith.settings.literals import parse_literal
 from bertsmith.settings.schema import Settings
 from bertsmith.tasks.ner.columns import TOKENS, read_tokens
+from bertsmith.tasks.ner.problems import (
+    CUT_WORD,
+    NOT_IN_TEXT,
+    OTHER_TEXT,
+    OUT_OF_ORDER,
+    OUTSIDE,
+    OVERLAP,
+    SEVERAL,
+    SHIFTED,
+    TAG_AS_TYPE,
+    UNEVEN,
+    UNNAMED,
+    UNREADABLE,
+    Flag,
+    Problems,
+)
 from bertsmith.tasks.ner.words import is_inside_word
 
 START_KEYS = ("start", "start_offset", "startOffset", "start_char", "BeginOffset", "begin")
@@ -25,52 +40,8 @@ END_KEYS = ("end", "end_offset", "endOffset", "end_char", "EndOffset")
 LABEL_KEYS = ("label", "labels", "type", "Type", "entity_group", "entity_type", "entity", "tag")
 TEXT_KEYS = ("text", "Text", "name", "word")
 _TAG = re.compile(r"O|[BI]-.+")
+_BARE_SPAN = re.compile(r"\d+ \d+ [^\d-].*")  # one that is not in a list of spans
 _ASTRAL = re.compile("[\U00010000-\U0010ffff]")
-
-
-class Problem(NamedTuple):
-    cause: str
-    fix: str
-    is_error: bool = False
-
-
-UNREADABLE = Problem(
-    "The entities cannot be read",
-    'Write them as [[start, end, "TYPE"], ...], or as a list with a tag for each token.',
-    is_error=True,
-)
-OUTSIDE = Problem("A span is empty or lies outside its text", "Correct its offsets, which count from 0.", is_error=True)
-UNEVEN = Problem("The tokens and the tags differ in number", "Give each token one tag.", is_error=True)
-NOT_IN_TEXT = Problem("A token is not in the text", "To read only the tokens, set text_col to tokens.", is_error=True)
-UNNAMED = Problem(
-    "A tag is a number with no name", "List the tags in order in label_file, one on each line.", is_error=True
-)
-SHIFTED = Problem(
-    "A span's own text is in the text, but not at its offsets,",
-    "Correct the offsets, or restore the text to what it was when it was labelled.",
-    is_error=True,
-)
-OTHER_TEXT = Problem(
-    "A span's own text is not the text at its offsets",
-    "The offsets are used. Check that the text has not been changed since it was labelled.",
-)
-OVERLAP = Problem("Spans overlap", "A word can have only one tag, so the longer span is kept.")
-CUT_WORD = Problem(
-    "A span cuts through a word or token", "Check its offsets: the end is that of the character after the entity."
-)
-OUT_OF_ORDER = Problem(
-    "A tag does not follow from the one before",
-    "It is read as it would be by seqeval: an entity begins or ends there. Correct it if that is wrong.",
-)
-TAG_AS_TYPE = Problem(
-    "A span's type looks like a tag",
-    "It is trained as a type of its own. If it is a tag, give each entity one span, with its bare type.",
-)
-SEVERAL = Problem("A text has several annotations that differ", "The last is used. Keep only the right one.")
-# Their examples are only numbers. Those of the rest quote the texts, and so are excerpts.
-WITH_NUMBERS = (OUTSIDE, UNEVEN, UNNAMED)
-
-Flag = Callable[[Problem, int, str], None]  # is given a problem, its row, and an example
 
 
 class Entity(NamedTuple):
@@ -92,52 +63,52 @@ def read_entities(
     table: Table, settings: Settings, tag_names: Callable[[], Sequence[str]], findings: Findings
 ) -> list[list[Entity] | None]:
     """Each row's, in order and apart; None for a row without labels. `tag_names` is called if the tags are ids."""
-    rows = defaultdict[Problem, list[int]](list)
-    examples = dict[Problem, str]()
-
-    def flag(problem: Problem, row: int, example: str) -> None:
-        rows[problem].append(row)
-        examples.setdefault(problem, example)
-
-    texts, spans, tags = table.cells[settings.text_col[0]].to_pylist(), {}, {}
-    for row, cell in enumerate(table.cells[settings.label_col[0]].to_pylist()):
-        try:
-            if (items := _items(_content(cell), row, flag)) is None:
-                continue
-            if items and all(isinstance(item, str | int) for item in items):
-                tags[row] = list(map(str, items))
-                if re.fullmatch(r"\d+ \d+ [^\d-].*", " ".join(tags[row])) and len(items) == 3:  # a span, not in a list
-                    spans[row] = list(filter(None, [_span(tags.pop(row))]))
-            else:
-                spans[row] = [span for item in items if (span := _span(item))]
-        except (ValueError, TypeError, LookupError, OverflowError):
-            flag(UNREADABLE, row, quote(cell))
-    if (
-        len(tags) > 1
-        and all(len(each) == 1 for each in tags.values())
-        and any("I-" in each[0] for each in tags.values())
-    ):
-        fix = "Write each sentence as one row, with lists of its tokens and its tags, or write a CoNLL file."
-        findings.error(f"Each row has only one word, and entities run across rows. {fix}", table.name)
-        return [None] * len(texts)
-    if _are_words(tags, texts):
-        findings.error("The tags are words of a text. Check text_col and label_col.", table.name)
+    problems = Problems()
+    texts = table.cells[settings.text_col[0]].to_pylist()
+    spans, tags = _read_cells(table.cells[settings.label_col[0]].to_pylist(), problems.flag)
+    if fault := _wrong_layout(tags, texts):
+        findings.error(fault, table.name)
         return [None] * len(texts)
     if _counts_utf16(table, texts, spans, settings, findings):
         spans = {row: _from_utf16(texts[row], each) for row, each in spans.items()}
     if _are_tagged_words(spans):
         findings.note("Each span is a word with a tag such as B-PER, so they are joined into entities.", table.name)
         spans = {row: _joined(texts[row], each) for row, each in spans.items()}
-    spans |= _from_tags(table, texts, tags, tag_names, flag)
-    entities = [_checked(text, spans[row], row, flag) if row in spans else None for row, text in enumerate(texts)]
-    for problem, numbers in rows.items():
-        example, places = examples[problem], np.unique(numbers)
-        if problem in WITH_NUMBERS:
-            fault = table.locations.fault(places, f"{problem.cause}, such as {example},", problem.fix)
-        else:
-            fault = table.locations.fault(places, problem.cause, problem.fix, f"The first is {example}.")
-        (findings.errors if problem.is_error else findings.warnings).append(fault)
+    spans |= _from_tags(table, texts, _parse_tags(tags, tag_names, problems.flag), problems.flag)
+    entities = [
+        _checked(text, spans[row], row, problems.flag) if row in spans else None for row, text in enumerate(texts)
+    ]
+    problems.report(table.locations, findings)
     return entities
+
+
+def _read_cells(cells: list[str], flag: Flag) -> tuple[dict[int, list[Span]], dict[int, list[str]]]:
+    """The rows that have spans, and those that have a tag for each token."""
+    spans, tags = {}, {}
+    for row, cell in enumerate(cells):
+        try:
+            items = _items(_content(cell), row, flag)
+            if items is None:
+                continue
+            if not (items and all(isinstance(item, str | int) for item in items)):
+                spans[row] = list(filter(None, map(_span, items)))
+            elif len(items) == 3 and _BARE_SPAN.fullmatch(" ".join(map(str, items))):
+                spans[row] = list(filter(None, [_span(items)]))
+            else:
+                tags[row] = list(map(str, items))
+        except (ValueError, TypeError, LookupError, OverflowError):
+            flag(UNREADABLE, row, quote(cell))
+    return spans, tags
+
+
+def _wrong_layout(tags: dict[int, list[str]], texts: list[str]) -> str | None:
+    are_single = len(tags) > 1 and all(len(each) == 1 for each in tags.values())
+    if are_single and any("I-" in tag for (tag,) in tags.values()):
+        fix = "Write each sentence as one row, with lists of its tokens and its tags, or write a CoNLL file."
+        return f"Each row has only one word, and entities run across rows. {fix}"
+    if _are_words(tags, texts):
+        return "The tags are words of a text. Check text_col and label_col."
+    return None
 
 
 def _are_words(tags: dict[int, list[str]], texts: list[str]) -> bool:
@@ -205,19 +176,20 @@ def _span(item: Any) -> Span | None:
         case {"value": dict(value)}:
             return _span(value)
         case dict():
-            start, end, label, text = (
-                next((item[key] for key in keys if item.get(key) is not None), None)
-                for keys in (START_KEYS, END_KEYS, LABEL_KEYS, TEXT_KEYS)
-            )
-            start, end = item.get("span") or (start, end)
+            start, end = item.get("span") or (_first(item, START_KEYS), _first(item, END_KEYS))
+            text = _first(item, TEXT_KEYS)
+            label = _first(item, LABEL_KEYS)
             (label,) = label if isinstance(label, list) else [label]
         case _:
             raise ValueError
-    if not (isinstance(label, str | int) and str(label).strip() and float(start) % 1 == float(end) % 1 == 0):
+    start, end = float(start), float(end)
+    if not (isinstance(label, str | int) and str(label).strip() and start.is_integer() and end.is_integer()):
         raise ValueError
-    return Span(
-        int(float(start)), int(float(end)), " ".join(str(label).split()), text if isinstance(text, str) else None
-    )
+    return Span(int(start), int(end), " ".join(str(label).split()), text if isinstance(text, str) else None)
+
+
+def _first(item: dict[str, Any], keys: Sequence[str]) -> Any:
+    return next((item[key] for key in keys if item.get(key) is not None), None)
 
 
 def _counts_utf16(
@@ -227,11 +199,11 @@ def _counts_utf16(
     if settings.offset_unit != "auto":
         return settings.offset_unit == "utf-16"
     converted = {row: _from_utf16(texts[row], each) for row, each in spans.items() if _ASTRAL.search(texts[row])}
-    if not (differing := [row for row, each in converted.items() if each != spans[row]]):
+    differing = [row for row, each in converted.items() if each != spans[row]]
+    if not differing:
         return False
-    plain, utf16 = (
-        sum(_misfit(texts[row], span) for row in differing for span in reading[row]) for reading in (spans, converted)
-    )
+    plain = sum(_misfit(texts[row], span) for row in differing for span in spans[row])
+    utf16 = sum(_misfit(texts[row], span) for row in differing for span in converted[row])
     if plain == utf16:
         cause = "It is unclear whether the offsets count an emoji as one character or, as doccano does, as two,"
         fault = table.locations.fault(np.array(differing), cause, "Set offset_unit to code_points or utf-16.")
@@ -248,7 +220,7 @@ def _misfit(text: str, span: Span) -> int:
         return 3
     own = text[span.start : span.end]
     if span.text is not None:
-        return 3 * (span.text.strip() != own.strip())
+        return 0 if span.text.strip() == own.strip() else 3
     return sum(is_inside_word(text, at) for at in span[:2]) + sum(not edge.isalnum() for edge in (own[0], own[-1]))
 
 
@@ -260,9 +232,9 @@ def _from_utf16(text: str, spans: list[Span]) -> list[Span]:
     ]
 
 
-def _from_tags(
-    table: Table, texts: list[str], written: dict[int, list[str]], tag_names: Callable[[], Sequence[str]], flag: Flag
-) -> dict[int, list[Span]]:
+def _parse_tags(
+    written: dict[int, list[str]], tag_names: Callable[[], Sequence[str]], flag: Flag
+) -> dict[int, list[Tag]]:
     different = {tag for tags in written.values() for tag in tags}
     names = dict(zip(different, different, strict=True))
     if different and all(re.fullmatch(r"-?\d+", tag) for tag in different):
@@ -274,6 +246,10 @@ def _from_tags(
             flag(UNNAMED, row, unnamed[0])
         else:
             by_row[row] = list(accumulate((parsed[tag] for tag in cells), _spelled_as_begun))
+    return by_row
+
+
+def _from_tags(table: Table, texts: list[str], by_row: dict[int, list[Tag]], flag: Flag) -> dict[int, list[Span]]:
     has_ends = any(tag.prefix in "ES" for tags in by_row.values() for tag in tags)
     # In IOB1, B only parts an entity from one of the same type before it.
     pairs = (pair for tags in by_row.values() for pair in pairwise([parse_tag("O"), *tags]))
@@ -302,7 +278,8 @@ def _spelled_as_begun(before: Tag, tag: Tag) -> Tag:
 
 def _out_of_order(tags: list[Tag], has_ends: bool) -> Iterator[str]:
     for before, tag in pairwise([parse_tag("O"), *tags, parse_tag("O")]):
-        is_open, continues = before.prefix in "BI", tag.prefix in "IE"
+        is_open = before.prefix in "BI"
+        continues = tag.prefix in "IE"
         if (continues and not (is_open and before.label == tag.label)) or (has_ends and is_open and not continues):
             yield f"{quote(tag)} after {quote(before)}"
 
@@ -310,16 +287,19 @@ def _out_of_order(tags: list[Tag], has_ends: bool) -> Iterator[str]:
 def _places(text: str, tokens: list[str], row: int, flag: Flag) -> Iterator[tuple[int, int]]:
     end = 0
     for token in map(str.strip, tokens):
-        if (start := text.find(token, end)) < 0:
+        start = text.find(token, end)
+        if start < 0:
             flag(NOT_IN_TEXT, row, quote(token))
             raise ValueError
-        yield start, (end := start + len(token))
+        end = start + len(token)
+        yield start, end
 
 
 def _checked(text: str, spans: list[Span], row: int, flag: Flag) -> list[Entity]:
     entities = set[Entity]()
     for start, end, label, own_text in spans:
-        if not (0 <= start < end <= len(text) and (found := text[start:end]).strip()):
+        found = text[start:end]
+        if not (0 <= start < end <= len(text) and found.strip()):
             flag(OUTSIDE, row, f"{start} to {end} in a text of {plural(len(text), 'character')}")
             continue
         if _is_tag(label):
@@ -332,11 +312,17 @@ def _checked(text: str, spans: list[Span], row: int, flag: Flag) -> list[Entity]
         if is_inside_word(text, start) or is_inside_word(text, end):
             flag(CUT_WORD, row, f"{quote(text[start:end])} in {quote(text[max(0, start - 10) : end + 10])}")
         entities.add(Entity(start, end, label))
-    ordered = sorted(entities)
-    if not (clash := next((pair for pair in pairwise(ordered) if pair[1].start < pair[0].end), None)):
+    return _without_overlaps(text, sorted(entities), row, flag)
+
+
+def _without_overlaps(text: str, ordered: list[Entity], row: int, flag: Flag) -> list[Entity]:
+    """The longer is kept."""
+    clash = next(((one, other) for one, other in pairwise(ordered) if other.start < one.end), None)
+    if clash is None:
         return ordered
     flag(OVERLAP, row, " and ".join(f"{quote(text[start:end])} ({quote(label)})" for start, end, label in clash))
-    taken, kept = np.zeros(len(text), bool), []
+    taken = np.zeros(len(text), bool)
+    kept = []
     for entity in sorted(ordered, key=lambda each: each.start - each.end):
         if not taken[entity.start : entity.end].any():
             taken[entity.start : entity.end] = True

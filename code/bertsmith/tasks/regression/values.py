@@ -49,35 +49,40 @@ def read_values(tables: Mapping[str, Table], settings: Settings, findings: Findi
 def _number(cell: str, thousands: str) -> float:
     """NaN for a missing value, and infinity for what is no number."""
     with suppress(ValueError):
-        if not abs(value := read_number(cell, thousands)) > MAX_VALUE:
+        value = read_number(cell, thousands)
+        if math.isnan(value) or abs(value) <= MAX_VALUE:
             return value
     return math.inf
 
 
 def _thousands(cells: list[str], table: Table, findings: Findings) -> str:
+    """The mark that separates them. Where the cells could mean something else, it says how they are read."""
     mark = thousands_mark(cells)
-    with_comma = [cell for cell in cells if "," in cell and math.isfinite(_number(cell, mark))]
-    if with_comma and mark != ",":
-        findings.note(f"The labels have decimal commas, as {quote(with_comma[0])} does.", table.name)
-    elif with_comma and not any(re.search(r"\.|,.*,", cell) for cell in cells):
-        is_money = any(sign in with_comma[0] for sign in CURRENCIES)  # which seldom has three decimal places
+    marked = [cell for cell in cells if ("," in cell or "." in cell) and math.isfinite(_number(cell, mark))]
+    with_comma = next((cell for cell in marked if "," in cell), None)
+    if with_comma is None:
+        _warn_of_points(marked, mark, table, findings)
+    elif mark != ",":
+        findings.note(f"The labels have decimal commas, as {quote(with_comma)} does.", table.name)
+    elif not any(re.search(r"\.|,.*,", cell) for cell in cells):
+        is_money = any(sign in with_comma for sign in CURRENCIES)  # which seldom has three decimal places
         report = findings.note if is_money else findings.warn
         report(
-            f"The label {quote(with_comma[0])} is read as {_number(with_comma[0], mark):.0f}, because every comma has "
+            f"The label {quote(with_comma)} is read as {_number(with_comma, mark):.0f}, because every comma has "
             "three digits after it. If those are decimal commas, write them as points.",
             table.name,
         )
-    with_dot = [cell for cell in cells if "." in cell and math.isfinite(_number(cell, mark))]
-    could_group = (
-        with_dot and not with_comma and all(re.fullmatch(r"\D*[1-9]\d{0,2}\.\d{3}\D*", cell) for cell in with_dot)
-    )
-    if could_group and (value := _number(with_dot[0], mark)):
+    return mark
+
+
+def _warn_of_points(cells: list[str], mark: str, table: Table, findings: Findings) -> None:
+    if cells and all(re.fullmatch(r"\D*[1-9]\d{0,2}\.\d{3}\D*", cell) for cell in cells):
+        value = _number(cells[0], mark)
         findings.warn(
-            f"The label {quote(with_dot[0])} is read as {value:g}, and not as {1000 * value:.0f}. Every point has "
+            f"The label {quote(cells[0])} is read as {value:g}, and not as {1000 * value:.0f}. Every point has "
             "three digits after it, so if the points separate thousands, remove them.",
             table.name,
         )
-    return mark
 
 
 def _values(rows: Rows) -> Matrix:
@@ -85,7 +90,8 @@ def _values(rows: Rows) -> Matrix:
 
 
 def check_values(splits: Mapping[str, Rows], findings: Findings) -> None:
-    train, values = splits["train"], _values(splits["train"])
+    train = splits["train"]
+    values = _values(train)
     if values.min() == values.max():
         message = f"Every row has the label {values[0]:g}, so there is nothing to learn. Add rows, or check label_col."
         findings.error_of_all_rows(message, train.name)
@@ -99,9 +105,16 @@ def check_values(splits: Mapping[str, Rows], findings: Findings) -> None:
             train.name,
         )
     low, high = np.quantile(values, [0.05, 0.95], method="nearest")
-    for rows in splits.values() if high > low else ():
-        beyond = np.maximum(low - (own := _values(rows)), own - high)
-        if (far := np.flatnonzero(beyond > OUTLIER_RANGES * (high - low))).size:
-            cause = f"The label is far from the usual {low:g} to {high:g}, such as {own[far[0]]:g},"
-            fix = "Such rows outweigh the rest. Correct them or, if they are right, train on the labels' logarithms."
-            findings.warnings.append(rows.locations.fault(far, cause, fix))
+    if high > low:
+        for rows in splits.values():
+            _warn_of_outliers(rows, low, high, findings)
+
+
+def _warn_of_outliers(rows: Rows, low: float, high: float, findings: Findings) -> None:
+    values = _values(rows)
+    beyond = np.maximum(low - values, values - high)
+    far = np.flatnonzero(beyond > OUTLIER_RANGES * (high - low))
+    if far.size:
+        cause = f"The label is far from the usual {low:g} to {high:g}, such as {values[far[0]]:g},"
+        fix = "Such rows outweigh the rest. Correct them or, if they are right, train on the labels' logarithms."
+        findings.warnings.append(rows.locations.fault(far, cause, fix))
