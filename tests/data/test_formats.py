@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bertsmith.data import limits
-from bertsmith.data.formats import read_part
+from bertsmith.data.formats import read_inputs, read_part
 from bertsmith.data.sources import Part
 from bertsmith.errors import Findings, UserError
 from bertsmith.settings.schema import Settings
@@ -74,6 +74,15 @@ def test_the_bundled_samples_saved_again(reading, sample, name):
     marked = ["+".join(label for label, cell in zip(header[1:], row[1:], strict=True) if cell == "1") for row in rows]
     assert result.classes() == ([row[1] for row in rows] if sample == SAMPLE else marked)
     assert not result.warnings
+
+
+@pytest.mark.parametrize("name", ["plain.csv", "lines.jsonl", "table.parquet", "book.xlsx"])
+def test_rows_to_predict_come_in_batches_and_then_the_files_description(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("bertsmith.data.formats.batches.BATCH_ROWS", 2)
+    path = save(tmp_path / name, FORMS[name]([*ROWS, ["slow", "a"]]))
+    *batches, last = read_inputs(Part(name, path), ["text", "absent"], Settings(), Findings())
+    assert [batch.cells["text"].to_pylist() for batch in batches] == [["late", "rude"], ["slow"]]
+    assert (len(last), last.header, list(last.cells)) == (0, ("text", "label"), ["text"])
 
 
 def test_tabs_in_a_file_named_csv(reading):

@@ -116,9 +116,14 @@ def test_tags_that_are_ids(tmp_path):
     assert_read(tmp_path / "rows.parquet")
     path = write_jsonl(tmp_path / "rows.jsonl", pa.table(columns).to_pylist())
     assert "List the tags in order in label_file" in read(path)[1].errors[0].message
-    for content in ("\r\n".join(NAMES), json.dumps({name: index for index, name in enumerate(NAMES)})):
-        (tmp_path / "tags.txt").write_text(content)
-        assert_read(path, label_file="tags.txt")
+    by_name = {name: index for index, name in enumerate(NAMES)}
+    by_id = {"id2label": dict(enumerate(NAMES))}
+    for content in ("\r\n".join(NAMES), json.dumps(by_name), json.dumps(by_id), str(by_name), str(list(NAMES))):
+        for encoding in ("utf-8", "utf-16"):
+            (tmp_path / "tags.txt").write_text(content, encoding=encoding)
+            assert_read(path, label_file="tags.txt")
+    (tmp_path / "tags.txt").write_text(json.dumps(dict(enumerate(NAMES, 1))))
+    assert "do not count up from 0" in read(path, label_file="tags.txt")[1].errors[0].message
 
 
 @pytest.mark.parametrize(

@@ -68,15 +68,18 @@ def _detect(sample: bytes) -> dict[str, float]:
 
 
 def _sample(path: Path) -> bytes:
-    """The first line, and those that are not plain ASCII: chardet scores only the first 16 kB that it is given."""
+    """The lines that are not plain ASCII, since chardet scores only the first 16 kB that it is given."""
+    sample = bytearray()
     with path.open("rb") as file:
-        sample = bytearray(file.readline(PIECE_BYTES))
+        header = file.readline(PIECE_BYTES)
+        file.seek(0)
         for line in iter(partial(file.readline, PIECE_BYTES), b""):
             if not line.isascii() or 0 in line:
                 sample += line
                 if len(sample) > SAMPLE_BYTES:
                     break
-    return bytes(sample)
+    # A few letters are judged better with the header. Alone it would only cost chardet time.
+    return header + sample.removeprefix(header) if sample else b""
 
 
 def _report_unicode(path: Path, name: str, encoding: str, given: str | None, findings: Findings) -> None:
