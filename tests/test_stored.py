@@ -1,12 +1,15 @@
 """Models and checkpoints of every released format still open whole. store_formats.py wrote the archives."""
 
+import shutil
 import tarfile
 from pathlib import Path
 
 import pytest
 
 from bertsmith.migration import FORMAT
+from support import planting
 from support.data import read_json
+from support.planting import plant
 from support.running import predict, run
 
 ARCHIVES = sorted(Path(__file__).with_name("stored").glob("*.tar.xz"))
@@ -43,3 +46,19 @@ def test_a_stored_model_answers_as_it_did_and_a_stored_checkpoint_resumes_to_it(
     assert "Resuming at update 4" in resumed.ok().stdout
     for model in ("finished/model", "stopped/model"):
         assert predict(job / model, job / about["rows"]) == roughly(about["answers"])
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("model-1-checkpoint-1-rules", "typed"), ("model-2-checkpoint-2-splits", "pairs")]
+)
+def test_an_old_job_that_is_stopped_again_resumes_from_todays_format_alone(tmp_path, name, kind):
+    with tarfile.open(Path(__file__).with_name("stored") / f"{name}.tar.xz") as file:
+        file.extractall(tmp_path, filter="data")
+    job = tmp_path / kind
+    about = read_json(job / "about.json")
+    options = {"out": job / "stopped", "model_name": job / "start", **about["settings"]}
+    (old,) = job.glob("stopped/checkpoints/step-*")
+    assert run("train", job / "data", **options, **plant(planting.signal_in_update, 3)).status == 143
+    shutil.rmtree(old)
+    assert "Resuming at update 6" in run("train", job / "data", **options).ok().stdout
+    assert predict(job / "stopped/model", job / about["rows"]) == roughly(about["answers"])
