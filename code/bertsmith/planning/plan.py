@@ -28,6 +28,8 @@ from bertsmith.tasks.base import Dataset
 # With one of these at its default for want of a valid value, further faults would be false alarms.
 DATA_KEYS = {"train_file", "text_col", "label_col", "label_separator", "header", "encoding", "delimiter", "quoting"}
 
+Start = tuple[Resolved, ModelSource]  # a model to start from, with its settings so far
+
 
 @dataclass(frozen=True)
 class DataSummary:
@@ -65,28 +67,29 @@ def plan(
     With `saved`, the job keeps the defaults and the split of a checkpoint.
     """
     resolved = asked.pinning(saved.defaults(asked, 0)).following(saved.conventions) if saved else asked
-    resolved, dataset, models = _check_inputs(resolved, inputs, scratch, findings)
+    resolved, dataset, model = _find_data_and_model(resolved, inputs, scratch, findings)
+    starts = _find_candidates(asked, (resolved, model), inputs, scratch, findings, saved) if model else []
     if isinstance(cluster, Cluster):
         check_cluster(resolved.settings, cluster, findings)
 
     candidates: list[PreparedModel] = []
-    if dataset and models and not findings.errors and not findings.is_sample:
+    if dataset and starts and not findings.errors and not findings.is_sample:
         with findings.collecting():
             if not isinstance(cluster, Cluster):
                 cluster = cluster()
                 check_cluster(resolved.settings, cluster, findings)
+            replicas = cluster.replicas(resolved.settings)
             with _without_torch():
-                replicas = cluster.replicas(resolved.settings)
-                candidates = _prepare_all(asked, resolved, dataset, models, replicas, scratch, findings, saved)
+                candidates = _prepare_all(starts, dataset, replicas, scratch, findings, saved)
             check_batch(candidates[0].settings, candidates[0].prepared, cluster, findings)
 
     data = _summarize(dataset, resolved.settings) if dataset else None
-    return Plan(findings, resolved.origins, data, models[0] if models else None, tuple(candidates))
+    return Plan(findings, resolved.origins, data, model, tuple(candidates))
 
 
-def _check_inputs(
+def _find_data_and_model(
     resolved: Resolved, inputs: Inputs, scratch: Path, findings: Findings
-) -> tuple[Resolved, Dataset | None, list[ModelSource]]:
+) -> tuple[Resolved, Dataset | None, ModelSource | None]:
     """A named model is found before the data, which may be read as that model's was. A default suits the data."""
     can_find = resolved.faulty.isdisjoint(MODEL_KEYS)
     is_named = "model" in inputs.channels or not resolved.decided.isdisjoint({*MODEL_KEYS, "model_candidates"})
@@ -106,14 +109,7 @@ def _check_inputs(
         with findings.collecting():
             model = _default_model(resolved.settings, dataset, inputs, scratch, findings)
             resolved = resolved.with_defaults({"model_name": model.title})
-    if model is None:
-        return resolved, dataset, []
-
-    models = [model, *_other_candidates(resolved, inputs, scratch, findings)]
-    for each in models:
-        with findings.collecting():
-            _check_model(resolved.settings, each, findings)
-    return resolved, dataset, models
+    return resolved, dataset, model
 
 
 def _default_model(
@@ -124,13 +120,21 @@ def _default_model(
     return replace(model, may_lack_the_language=True) if TASKS[settings.task].is_language_model else model
 
 
-def _other_candidates(resolved: Resolved, inputs: Inputs, scratch: Path, findings: Findings) -> list[ModelSource]:
-    models = []
-    for number, name in enumerate(resolved.settings.model_candidates[1:], 1):
+def _find_candidates(
+    asked: Resolved, first: Start, inputs: Inputs, scratch: Path, findings: Findings, saved: SavedPlan | None
+) -> list[Start]:
+    """Each is checked against its config."""
+    shared, _ = first
+    starts = [first]
+    for number, name in enumerate(shared.settings.model_candidates[1:], 1):
+        own = shared.pinning(saved.defaults(asked, number)) if saved else shared
+        own = own.with_values({"model_name": name})
         with findings.collecting():
-            settings = resolved.with_values({"model_name": name}).settings
-            models.append(find_model(settings, inputs, scratch / f"model-{number}", findings))
-    return models
+            starts.append((own, find_model(own.settings, inputs, scratch / f"model-{number}", findings)))
+    for own, model in starts:
+        with findings.collecting():
+            _check_model(own.settings, model, findings)
+    return starts
 
 
 def _check_model(settings: Settings, model: ModelSource, findings: Findings) -> None:
@@ -147,20 +151,12 @@ def _check_model(settings: Settings, model: ModelSource, findings: Findings) -> 
 
 
 def _prepare_all(
-    asked: Resolved,
-    resolved: Resolved,
-    dataset: Dataset,
-    models: list[ModelSource],
-    replicas: int,
-    scratch: Path,
-    findings: Findings,
-    saved: SavedPlan | None,
+    starts: list[Start], dataset: Dataset, replicas: int, scratch: Path, findings: Findings, saved: SavedPlan | None
 ) -> list[PreparedModel]:
     """Each candidate has its own settings, tokens and faults, but all are scored on the same rows."""
-    candidates = [prepare(resolved, dataset, models[0], replicas, scratch, findings, saved)]
-    for number, model in enumerate(models[1:], 1):
-        own = resolved.pinning(saved.defaults(asked, number)) if saved else resolved
-        own = own.with_values({"model_name": model.title})
+    (resolved, model), *others = starts
+    candidates = [prepare(resolved, dataset, model, replicas, scratch, findings, saved)]
+    for number, (own, model) in enumerate(others, 1):
         folder = scratch / f"tokens-{number}"
         folder.mkdir()
         with _about(model, findings) as of_model:
