@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bertsmith.tasks.classification.metrics import f1_interval, score
+from bertsmith.tasks.classification.metrics import f1_interval, macro_f1
 
 SAMPLES = 400
 CASES = {  # each label's share of the rows and its recall, and the sizes of the samples
@@ -24,7 +24,7 @@ def main():
     rng = np.random.default_rng(1)
     print("| Data | Rows | Coverage | Mean width |\n| --- | --- | --- | --- |")
     for name, (shares, recalls, sizes) in CASES.items():
-        true = score(*draw(rng, shares, recalls, 500_000)).f1_macro
+        true = macro_f1(*draw(rng, shares, recalls, 500_000))
         for rows in sizes:
             low, high = np.transpose([f1_interval(*draw(rng, shares, recalls, rows)) for _ in range(SAMPLES)])
             print(f"| {name} | {rows:,} | {np.mean((low <= true) & (true <= high)):.1%} | {np.mean(high - low):.2f} |")

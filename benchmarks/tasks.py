@@ -138,7 +138,7 @@ def numbers(data, _):
 
 
 def show_numbers(out):
-    from bertsmith.tasks.regression.evaluate import interval_margin
+    from bertsmith.tasks.regression.scorer import interval_margin
 
     verdict = read_metrics(out)["verdict"]
     scores = verdict["model"]["spearman"], verdict["baselines"]["tfidf"]["spearman"], verdict["model"]["coverage"]

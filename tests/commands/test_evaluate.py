@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import f1_score
 
-from bertsmith.tasks.classification.metrics import difference_interval, score
+from bertsmith.tasks.classification.metrics import difference_interval, macro_f1
 from support.data import (
     LABELS,
     messages,
@@ -103,7 +103,7 @@ def test_the_paired_interval_covers_the_true_difference(rows, positives):
         return [np.stack([each, ~each], axis=1) for each in (truth, *answers)]
 
     truth, ours, theirs = sample(rng := np.random.default_rng(0), 10**6)
-    real = score(truth, ours).f1_macro - score(truth, theirs).f1_macro
+    real = macro_f1(truth, ours) - macro_f1(truth, theirs)
     intervals = [difference_interval(*sample(rng, rows)) for _ in range(20)]
     assert sum(low <= real <= high for low, high in intervals) >= 18
 

@@ -380,9 +380,9 @@ def test_no_chunk_changes_the_number_of_lines(lines, kind, is_batch):
 def hold_the_model(folder):
     """Each batch notes its size, and then waits until the file `go` exists. `small` does not, and `boom` fails."""
     from bertsmith.serving.server import TRIAL_TEXT
-    from bertsmith.tasks.classification.pipeline import ClassificationPipeline
+    from bertsmith.tasks.supervised.pipeline import SupervisedPipeline
 
-    answer = ClassificationPipeline.predict_arrays
+    answer = SupervisedPipeline.__call__
 
     def held(self, examples):
         if examples[0].text in (TRIAL_TEXT, "small"):
@@ -394,7 +394,7 @@ def hold_the_model(folder):
         assert all(example.text != "boom" for example in examples)
         return answer(self, examples)
 
-    ClassificationPipeline.predict_arrays = held
+    SupervisedPipeline.__call__ = held
 
 
 def wait_until(condition):

@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 
 from bertsmith.models.classifier import Classifier
-from bertsmith.tasks.classification.model import ClassificationLoss
-from bertsmith.tasks.classification.task import ClassificationTask
+from bertsmith.tasks.classification.loss import ClassificationLoss
 from bertsmith.tasks.lm.model import LanguageModel
+from bertsmith.tasks.supervised.task import SupervisedTask
 
 PLANTED = Path(__file__).with_name("planted")
 
@@ -49,7 +49,7 @@ def signal_in_update(update, number=signal.SIGTERM):
 
 
 def signal_in_evaluation(evaluation):
-    on_call(ClassificationTask, "evaluate", evaluation, partial(os.kill, os.getpid(), signal.SIGTERM))
+    on_call(SupervisedTask, "evaluate", evaluation, partial(os.kill, os.getpid(), signal.SIGTERM))
 
 
 def signal_in_probe():
@@ -92,13 +92,13 @@ def little_memory(max_tokens, in_backward, network="Classifier"):
 
 def overflow(first, last):
     """In those passes, one replica's loss is infinite."""
-    loss_sum, calls = ClassificationTask.loss_sum, itertools.count(1)
+    loss_sum, calls = SupervisedTask.loss_sum, itertools.count(1)
 
     def planted(*arguments):
         strikes = first <= next(calls) <= last and _is_last_local_rank()
         return loss_sum(*arguments) * (torch.inf if strikes else 1)
 
-    ClassificationTask.loss_sum = planted
+    SupervisedTask.loss_sum = planted
 
 
 def in_export(action, where="trace"):

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import pkgutil
 
 from bertsmith.process import prepare_process
 
@@ -15,11 +16,8 @@ for module in (
     "bertsmith.training.run",
     "bertsmith.serving.server",
     "bertsmith.serving.predictor",
-    "bertsmith.tasks.classification.task",
     "bertsmith.tasks.lm.task",
-    "bertsmith.tasks.ner.task",
-    "bertsmith.tasks.regression.task",
-    "bertsmith.tasks.classification.label_checks",
+    "bertsmith.commands.evaluate",
     "onnxruntime",
     "torch.onnx",
     "transformers.models.auto.tokenization_auto",
@@ -29,10 +27,16 @@ for module in (
 ):
     importlib.import_module(module)
 
+SUPERVISED = [spec for spec in importlib.import_module("bertsmith.tasks").TASKS.values() if hasattr(spec, "parts")]
+for spec in SUPERVISED:
+    for name in (*vars(spec.parts).values(), spec.network, spec.pipeline):
+        pkgutil.resolve_name(name)
+
 # Each of these would cost every command a further third of a second.
 importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("bert")
-page, report = (importlib.import_module(f"bertsmith.{name}") for name in ("report", "tasks.classification.report"))
-page.load_template(report.TEMPLATES / "card.md")
-for name in ("page.html", "parts.html"):
-    page.load_template(report.TEMPLATES / "report.html").environment.get_template(name)
+load_template = importlib.import_module("bertsmith.report").load_template
+templates = pkgutil.resolve_name(SUPERVISED[0].parts.scorer).templates
+load_template(templates / "card.md").environment.get_template("scored.md")
+for name in ("page.html", "parts.html", "scored.html"):
+    load_template(templates / "report.html").environment.get_template(name)
 gc.freeze()

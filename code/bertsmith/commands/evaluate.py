@@ -30,6 +30,8 @@ from bertsmith.settings.schema import EVALUATE_KEYS
 from bertsmith.staging import publishing
 from bertsmith.tasks import TASKS
 from bertsmith.tasks.base import EvaluatedModel
+from bertsmith.tasks.supervised.spec import SupervisedSpec
+from bertsmith.tasks.supervised.stored import score_saved
 from bertsmith.training.progress import metric_line
 
 LABEL_KEYS = ("label_col", "label_separator")
@@ -44,7 +46,8 @@ def evaluate(model: Path, data: Path | Inputs, out: Path | None, against: Path |
     if out:
         _require_place(out)
     with stopping.interrupting(), scratch_folder() as scratch, ExitStack() as stack:
-        stored, other = stack.enter_context(_opened(model, resolved, inputs, findings)), None
+        stored = stack.enter_context(_opened(model, resolved, inputs, findings))
+        other = None
         if out:
             _require_apart(out, stored.source)
         if against:  # each model reads its own inputs, and both are judged by the same labels
@@ -52,16 +55,9 @@ def evaluate(model: Path, data: Path | Inputs, out: Path | None, against: Path |
             origins = {**resolved.origins, **dict.fromkeys(labels, "")}
             shared = Resolved(resolved.settings.model_copy(update=labels), origins, frozenset())
             other = stack.enter_context(_opened(against, shared, inputs, findings))
-        task = stored.manifest.task
-        if other and other.manifest.task != task:
-            raise UserError(f"A {task} model cannot be compared with one whose task is {other.manifest.task}.")
-        if (evaluate_stored := TASKS[task].evaluate) is None:
-            raise UserError(
-                "evaluate needs labelled rows. For a language model's perplexity, run `bertsmith train` with "
-                "that model as model_name, the text as test_file, and epochs 0."
-            )
-        results = evaluate_stored(stored, other, scratch, findings)
-        summary = {"task": task, "model": stored.title, "finished": stored.manifest.finished, **results.summary}
+        scored = score_saved(_spec_of(stored, other), stored, other, scratch, findings)
+        results, manifest = scored.summarize(), stored.manifest
+        summary = {"task": manifest.task, "model": stored.title, "finished": manifest.finished, **results.summary}
         report = ReportData(
             title=stored.source.name,
             base_model=stored.title,
@@ -77,8 +73,8 @@ def evaluate(model: Path, data: Path | Inputs, out: Path | None, against: Path |
         if out:
             with publishing(out, METRICS, [CHANGED_ROWS]) as folder:
                 write_json(folder / METRICS, summary)
-                results.write_report(folder / REPORT, report)
-                results.write_predictions(folder)
+                scored.write_report(folder / REPORT, report)
+                scored.write_predictions(folder)
     if cut := summary["truncated_rows"]["test"]:
         log(f"Warning: {plural(cut, 'row')} had more text than the model reads, and the rest was cut.")
     for line in results.log_lines:
@@ -87,6 +83,19 @@ def evaluate(model: Path, data: Path | Inputs, out: Path | None, against: Path |
     if results.rejection:
         raise UserError(results.rejection)
     return 0
+
+
+def _spec_of(model: EvaluatedModel, other: EvaluatedModel | None) -> SupervisedSpec:
+    task = model.manifest.task
+    if other and other.manifest.task != task:
+        raise UserError(f"A {task} model cannot be compared with one whose task is {other.manifest.task}.")
+    spec = TASKS[task]
+    if not isinstance(spec, SupervisedSpec):
+        raise UserError(
+            "evaluate needs labelled rows. For a language model's perplexity, run `bertsmith train` with "
+            "that model as model_name, the text as test_file, and epochs 0."
+        )
+    return spec
 
 
 @contextmanager
@@ -105,9 +114,7 @@ def _opened(path: Path, resolved: Resolved, inputs: Inputs, findings: Findings) 
         settings = settings.model_copy(update=changes)
         if manifest.text_pair_col and not settings.text_pair_col:
             settings = settings.model_copy(update={"text_pair_col": "text_pair"})
-        yield EvaluatedModel(
-            str(path), saved.checkpoint, manifest, settings, replace(inputs, train_file=source.name), source
-        )
+        yield EvaluatedModel(str(path), saved, settings, replace(inputs, train_file=source.name), source)
 
 
 def _require_place(out: Path) -> None:

@@ -2,63 +2,103 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from bertsmith.data.store import Tokens, TokenSource, dense
 from bertsmith.data.table import Indices, Matrix
 from bertsmith.distributed import Replica, to_device
-from bertsmith.errors import UserError, first_line
-from bertsmith.files import COLUMN_WEIGHTS
+from bertsmith.errors import UserError
+from bertsmith.models.engine import WindowPooling
 from bertsmith.models.network import Network, run_batched
 from bertsmith.models.packed.kernels import PackedOptions
 
 
 class Classifier(Network):
-    """A row's logits: those of its windows, pooled, plus a linear layer's on its other columns."""
+    """A row's logits: those of its windows, pooled, plus a linear layer's on its other columns.
 
-    def __init__(self, model: Any, packed: PackedOptions | None = None, column_features: int = 0) -> None:
+    Training needs their gradients. Prediction takes only `model_logits`, and does the rest as models/engine.py has it.
+    """
+
+    per_token: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        model: Any,
+        packed: PackedOptions | None = None,
+        column_features: int = 0,
+        window_pooling: Sequence[tuple[slice, WindowPooling | None]] = ((slice(None), "logmeanexp"),),
+    ) -> None:
+        """`window_pooling` has an entry for each head, with its columns among the logits."""
         super().__init__(model, packed)
+        self._window_pooling = window_pooling
         self.columns = nn.Linear(column_features, model.config.num_labels) if column_features else None
-        for parameter in self.columns.to(model.device).parameters() if self.columns else ():
-            nn.init.zeros_(parameter)
+        if self.columns:
+            for parameter in self.columns.to(model.device).parameters():
+                nn.init.zeros_(parameter)
 
     def forward(self, tokens: Tokens) -> Tensor:
-        windows = tokens.each_window()
-        logits = self._packed(self._family.logits, windows) if self.packed else self._padded(windows)
-        logits = logits.float()
-        # Usually each row has one window, and to pool those would only add operations.
-        if tokens.window_lengths is not None and len(logits) > len(tokens.token_ids):
-            logits = self._pool_windows(logits, tokens.window_lengths)
+        logits = self.model_logits(tokens)
+        if windows := _several_windows(tokens):
+            pooled = [_pool_windows(logits[:, span], windows, pooling) for span, pooling in self._window_pooling]
+            logits = torch.cat(pooled, dim=1)
         if self.columns and tokens.column_ids is not None and tokens.column_values is not None:
             features = dense(tokens.column_ids, tokens.column_values, self.columns.in_features)
             logits = logits + self.columns(to_device(features, logits.device))
         return logits
 
-    def _pool_windows(self, logits: Tensor, window_lengths: Sequence[Indices]) -> Tensor:
-        """The log of the mean exponent: near the maximum where one window stands out, and else near the mean."""
-        grid, counts = by_row(logits, window_lengths, -torch.inf)
-        return grid.logsumexp(1) - counts.log()
+    def model_logits(self, tokens: Tokens) -> Tensor:
+        """Those of the transformers model: a line for each window."""
+        windows = tokens.each_window()
+        logits = self._packed(self._family.logits, windows) if self.packed else self._padded(windows)
+        return logits.float()
+
+    def model_outputs(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
+        """Those logits, and what the output layer made each line from."""
+        logits, features = self.watch_features(partial(self.model_logits, tokens), partial(self._input_ids, tokens))
+        return logits, features.float()
 
     def with_features(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
-        """The logits, and what the output layer is given for each row: the mean over its windows."""
-        head, seen = output_layer(self.model), list[Tensor]()
-        assert head
-        with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-            logits, given = self(tokens), seen.pop()
-        if given.ndim == 3:  # a decoder's head scores every token, and the model keeps the last that is not padding
-            lasts = [int(np.flatnonzero(ids != self.pad_id).max(initial=0)) for ids in tokens.each_window().token_ids]
-            given = given[list(range(len(given))), lasts]
-        if tokens.window_lengths is not None and len(given) > len(tokens.token_ids):
-            grid, counts = by_row(given, tokens.window_lengths, 0.0)
-            given = grid.sum(1) / counts
-        return logits, given.float()
+        """Each row's logits, and what the output layer is given for it: the mean over its windows."""
+        logits, features = self.watch_features(partial(self, tokens), partial(self._input_ids, tokens))
+        if windows := _several_windows(tokens):
+            features = _pool_windows(features, windows, "mean")
+        return logits, features.float()
+
+    def watch_features(self, run: Callable[[], Tensor], input_ids: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
+        """The result of a forward pass, and what it gave the output layer for each window."""
+        layer, seen = output_layer(self.model), list[Tensor]()
+        assert layer
+        with layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            logits = run()
+        features = seen.pop()
+        if features.ndim == 3:  # a decoder's head scores every token, and the model keeps the last that is not padding
+            is_text = (input_ids() != self.pad_id).long()
+            features = features[torch.arange(features.shape[0]), (is_text * is_text.cumsum(1)).argmax(1)]
+        return logits, features
+
+    def _input_ids(self, tokens: Tokens) -> Tensor:
+        return self.padded_inputs(tokens.each_window())["input_ids"]
+
+
+def _several_windows(tokens: Tokens) -> Sequence[Indices] | None:
+    """Usually each row has one window, and to pool those would only add operations."""
+    windows = tokens.window_lengths
+    return windows if windows is not None and sum(map(len, windows)) > len(windows) else None
+
+
+def _pool_windows(values: Tensor, window_lengths: Sequence[Indices], pooling: WindowPooling | None) -> Tensor:
+    counts = [len(each) for each in window_lengths]
+    filler = 0.0 if pooling == "mean" else -torch.inf
+    grid = nn.utils.rnn.pad_sequence(list(values.split(counts)), batch_first=True, padding_value=filler)
+    sizes = to_device(np.array(counts, np.float32)[:, None], values.device)
+    return grid.sum(1) / sizes if pooling == "mean" else grid.logsumexp(1) - sizes.log()
 
 
 def output_layer(model: Any) -> nn.Linear | None:
@@ -68,26 +108,10 @@ def output_layer(model: Any) -> nn.Linear | None:
     return next((layer for layer in reversed(layers) if layer.out_features == model.config.num_labels), None)
 
 
-def by_row(values: Tensor, window_lengths: Sequence[Indices], filler: float) -> tuple[Tensor, Tensor]:
-    """[windows, size] to [rows, most windows, size], and each row's number of windows."""
-    counts = [len(each) for each in window_lengths]
-    grid = nn.utils.rnn.pad_sequence(list(values.split(counts)), batch_first=True, padding_value=filler)
-    return grid, to_device(np.array(counts, np.float32)[:, None], values.device)
-
-
-def save_columns(folder: Path, classifier: Classifier) -> None:
+def save_columns(path: Path, classifier: Classifier) -> None:
     """The layer on a table's other columns has no place in a transformers checkpoint."""
     if classifier.columns:
-        save_file(classifier.columns.state_dict(), folder / COLUMN_WEIGHTS)
-
-
-def load_columns(folder: Path, classifier: Classifier) -> None:
-    try:
-        if classifier.columns:
-            classifier.columns.load_state_dict(load_file(folder / COLUMN_WEIGHTS))
-    except (OSError, SafetensorError, RuntimeError) as error:
-        message = f"Cannot be read ({first_line(error)}). Copy the whole model folder again."
-        raise UserError(message, str(folder / COLUMN_WEIGHTS)) from None
+        save_file(classifier.columns.state_dict(), path)
 
 
 def name_outputs(config: Any, labels: tuple[str, ...]) -> None:
@@ -96,12 +120,12 @@ def name_outputs(config: Any, labels: tuple[str, ...]) -> None:
 
 
 @torch.no_grad()
-def rearrange_head(model: Any, labels: tuple[str, ...], earlier_rows: dict[str, int], title: str) -> None:
-    """Give the output layer a row for each label: the earlier one of that name, or a new one."""
+def rearrange_head(model: Any, labels: tuple[str, ...], earlier_rows: dict[int, int], title: str) -> None:
+    """Give the output layer a row for each label: the one that `earlier_rows` gives for its number, or a new one."""
     head = output_layer(model)
     if head is None:
         raise UserError(f"The head of {title} cannot take other labels. Start from the model it was trained from.")
-    ours, theirs = [labels.index(label) for label in earlier_rows], list(earlier_rows.values())
+    ours, theirs = list(earlier_rows), list(earlier_rows.values())
     weight = torch.randn(len(labels), head.in_features) * getattr(model.config, "initializer_range", 0.02)
     weight[ours] = head.weight[theirs]
     head.weight, head.out_features = nn.Parameter(weight), len(labels)
@@ -116,11 +140,15 @@ def rearrange_head(model: Any, labels: tuple[str, ...], earlier_rows: dict[str, 
 def compute_logits(
     classifier: Classifier, store: TokenSource, rows: Indices, replica: Replica, stoppable: bool = True
 ) -> Matrix:
-    logits = torch.zeros(len(rows), classifier.model.config.num_labels, device=replica.device)
-    logits = run_batched(
-        logits, lambda batch: classifier(store.tokens(batch)), classifier, store, rows, replica, stoppable
-    )
-    return logits.cpu().numpy()
+    """A line for each row or, from a model that tags tokens, for each of those."""
+    counts = store.output_counts[rows] if classifier.per_token else None
+    lines = len(rows) if counts is None else int(counts.sum())
+    logits = torch.zeros(lines, classifier.model.config.num_labels, device=replica.device)
+
+    def compute(batch: Indices) -> Tensor:
+        return classifier(store.tokens(batch))
+
+    return run_batched(logits, compute, classifier, store, rows, replica, stoppable, counts).cpu().numpy()
 
 
 def compute_features(

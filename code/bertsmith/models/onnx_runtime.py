@@ -1,7 +1,7 @@
 """Running a model's ONNX export on a CPU, with neither torch nor transformers."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +9,10 @@ import numpy as np
 import psutil
 import tokenizers
 from pydantic import BaseModel
-from safetensors.numpy import load_file
 
-from bertsmith.data.store import Tokens, dense, pad
+from bertsmith.data.store import Tokens, pad
 from bertsmith.data.table import Indices, Matrix
-from bertsmith.files import COLUMN_WEIGHTS
+from bertsmith.models.engine import ModelOutputs
 from bertsmith.models.layout import GRAPHS
 
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "special_tokens.json"
@@ -41,10 +40,8 @@ class SavedTokenizer:
         backend.no_padding()
         backend.encode_special_tokens = config.split_special_tokens
         self.pad_token_id, self.unk_token_id = config.pad_token_id, config.unk_token_id
-        self.all_special_tokens, self.added_tokens_decoder = (
-            config.all_special_tokens,
-            backend.get_added_tokens_decoder(),
-        )
+        self.all_special_tokens = config.all_special_tokens
+        self.added_tokens_decoder = backend.get_added_tokens_decoder()
         self.convert_tokens_to_ids = backend.token_to_id
         self.normalizer = backend.normalizer
         self._has_segments = "token_type_ids" in config.model_input_names
@@ -63,7 +60,7 @@ class SavedTokenizer:
         return {"input_ids": encoding.ids, "special_tokens_mask": encoding.special_tokens_mask, **segments}
 
 
-class OnnxModel:
+class OnnxEngine:
     """Threads may share it. `workers` is the number of such models that share the CPU."""
 
     def __init__(self, path: Path, max_length: int, workers: int = 1) -> None:
@@ -82,7 +79,13 @@ class OnnxModel:
         self._pad_id, self._pads_left = int(padding["pad_token_id"]), padding["padding_side"] == "left"
         self._max_length, self._is_int8 = max_length, path.name == GRAPHS["int8"]
 
-    def __call__(self, tokens: Tokens) -> list[Matrix]:
+    def __call__(self, tokens: Tokens) -> ModelOutputs:
+        logits, *features = self._outputs(tokens.each_window())
+        if tokens.target_positions is not None:
+            logits = logits[tokens.flat_positions()]
+        return ModelOutputs(logits, *features)
+
+    def _outputs(self, tokens: Tokens) -> list[Matrix]:
         """Each of the graph's outputs, for all rows. One that is by token has the rows' tokens end to end."""
         widths = [len(ids) for ids in tokens.token_ids]
         if self._is_int8:
@@ -109,18 +112,6 @@ class OnnxModel:
         if tokens.segment_ids is not None:
             inputs["token_type_ids"] = grid([tokens.segment_ids[row] for row in batch], 0)
         return self._session.run(None, {name: inputs[name] for name in self._inputs})
-
-
-def load_column_layer(root: Path, features: int) -> Callable[[Tokens], Matrix | float]:
-    """What a row's numeric and categorical columns add to its logits. That layer is not in the graph."""
-    layer = load_file(root / COLUMN_WEIGHTS) if features else None
-
-    def forward(tokens: Tokens) -> Matrix | float:
-        if layer is None or tokens.column_ids is None or tokens.column_values is None:
-            return 0.0
-        return dense(tokens.column_ids, tokens.column_values, features) @ layer["weight"].T + layer["bias"]
-
-    return forward
 
 
 def _batches(widths: Sequence[int], most_padding: int) -> Iterator[list[int]]:

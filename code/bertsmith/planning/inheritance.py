@@ -16,6 +16,7 @@ from bertsmith.settings.resolve import Resolved, describe_values
 from bertsmith.tasks import TASKS
 from bertsmith.tasks.base import Dataset
 from bertsmith.tasks.retraining import earlier_model
+from bertsmith.tasks.supervised.dataset import LabelledDataset
 
 ORIGIN = "the starting model"
 
@@ -58,12 +59,13 @@ def _is_for_another_task(dataset: Dataset | None, earlier: Manifest) -> bool:
 
 def _spelled_as(earlier: Manifest, dataset: Dataset, findings: Findings) -> Dataset:
     """Or `Billing` would be a new label, and `billing` would vanish."""
-    if (label_set := dataset.label_set) is None:
+    if not (isinstance(dataset, LabelledDataset) and dataset.label_set):
         return dataset
+    label_set = dataset.label_set
     meant = merge_spellings(dict.fromkeys(label_set.labels, 1), earlier.labels, findings)
     labels = tuple(meant.get(label, label) for label in label_set.labels)
     ids = {number: meant.get(label, label) for number, label in label_set.ids.items()}
-    return replace(dataset, label_set=replace(label_set, labels=labels, ids=ids))  # type: ignore[type-var]
+    return dataset.with_label_set(replace(label_set, labels=labels, ids=ids))
 
 
 def _reading(resolved: Resolved, model: ModelSource, inputs: Inputs) -> dict[str, object]:

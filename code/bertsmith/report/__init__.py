@@ -75,8 +75,9 @@ def scatter_chart(title: str, x_title: str, points: Sequence[Point]) -> Chart | 
 
 def _ticks(low: float, high: float, min_step: float) -> list[float]:
     """About five round numbers that span the range."""
-    rough = max((high - low) / 5, min_step, abs(high) / 200, 1e-4 * (high == low))
-    step = next(step for factor in (1, 2, 5, 10) if (step := factor * 10.0 ** floor(log10(rough))) >= rough * 0.999)
+    rough = max((high - low) / 5, min_step, abs(high) / 200, 1e-4 if high == low else 0)
+    steps = (factor * 10.0 ** floor(log10(rough)) for factor in (1, 2, 5, 10))
+    step = next(step for step in steps if step >= rough * 0.999)
     first, last = floor(low / step + 1e-9), ceil(high / step - 1e-9)
     if first == last:
         first, last = (first - 1, last) if first > 0 else (first, last + 1)
@@ -139,7 +140,7 @@ def load_template(path: Path) -> jinja2.Template:
     )
     environment.filters |= {
         "number": format_number,
-        "figure": _figure,
+        "figure": format_figure,
         "percent": _percent,
         "count": "{:,}".format,
         "value": _value,
@@ -166,11 +167,11 @@ def learning_curves(report: ReportData, title: str, metrics: Mapping[str, str]) 
 def format_number(value: float | None) -> str:
     """In the user's own units, which may be of any size."""
     if value is None or not value or 0.1 <= abs(value) < 1000:
-        return _figure(value)
+        return format_figure(value)
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.3g}"
 
 
-def _figure(value: float | None) -> str:
+def format_figure(value: float | None) -> str:
     return "n/a" if value is None else f"{value:,.3f}"
 
 

@@ -19,6 +19,7 @@ from bertsmith.models.saved import SavedModel
 from bertsmith.serving.inputs import Predict
 from bertsmith.tasks import TASKS
 from bertsmith.tasks.base import Pipeline, Prediction
+from bertsmith.tasks.supervised.spec import SupervisedSpec
 
 EngineName = Literal["auto", "torch", "onnx", "int8"]
 
@@ -61,9 +62,11 @@ def load_workers(saved: SavedModel, choice: Choice, workers: int = 1) -> list[Pr
     """What `predict`, `serve` and Predictor all call. Threads may share what it returns."""
     spec = TASKS[saved.manifest.task]
     if choice.engine != "torch":
-        assert spec.load_onnx_pipeline
+        assert isinstance(spec, SupervisedSpec)
         try:
-            pipeline = spec.load_onnx_pipeline(saved.graph(choice.engine), saved.manifest, workers)
+            pipeline = spec.load_onnx_pipeline(saved, saved.graph(choice.engine), workers)
+        except UserError:
+            raise
         except Exception as error:  # ONNX Runtime's errors share no base class
             message = f"Cannot load the {choice.engine} export ({first_line(error)}). Set engine to torch."
             raise UserError(message, str(saved.root)) from None
@@ -77,10 +80,7 @@ def load_workers(saved: SavedModel, choice: Choice, workers: int = 1) -> list[Pr
         torch.set_num_threads(max(1, torch.get_num_threads() // workers))
     gpus = choice.machine.gpus if workers > 1 else 0
     devices = [usable_device(f"cuda:{index % gpus}" if gpus else choice.device) for index in range(workers)]
-    return [
-        _in_blocks(spec.load_pipeline(saved.checkpoint, saved.manifest, device), is_thread_safe=False)
-        for device in devices
-    ]
+    return [_in_blocks(spec.load_pipeline(saved, device), is_thread_safe=False) for device in devices]
 
 
 def _in_blocks(pipeline: Pipeline, is_thread_safe: bool) -> Predict:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -22,7 +23,9 @@ from bertsmith.errors import Findings
 from bertsmith.files import Inputs
 from bertsmith.job import Job, Metrics, TrainState
 from bertsmith.models.config import ModelClass
-from bertsmith.models.manifest import Engine, Manifest
+from bertsmith.models.layout import Layout
+from bertsmith.models.manifest import Manifest
+from bertsmith.models.saved import SavedModel
 from bertsmith.models.source import ModelSource
 from bertsmith.settings.schema import Conventions, Settings
 
@@ -43,30 +46,18 @@ Autocast = Callable[[], AbstractContextManager[None]]  # enters the precision th
 
 
 @dataclass(frozen=True, kw_only=True)
-class TaskSpec:
+class TaskSpec(ABC):
+    """A task as the registry holds it. Only `load_task` and `load_pipeline` import torch."""
+
     model_class: ModelClass
     settings: tuple[str, ...]  # those that not every task uses
     defaults: Mapping[str, object] = field(default_factory=dict)  # in place of the schema's
-    data_defaults: Callable[[Settings, Any], Mapping[str, object]] = lambda settings, dataset: {}
     conventions: Conventions = field(default_factory=Conventions)
     default_lr: float | None = None  # for AdamW, in place of the rate that suits a classifier of that size
     lr_scale: float = 1.0  # or else a multiple of that rate
-    check_settings: Callable[[Settings, Findings], None] = lambda settings, findings: None
-    check_model: Callable[[Settings, ModelSource, Findings], None] = lambda settings, model, findings: None
-
-    # Data. `read` returns None after an error that leaves nothing to summarize.
     is_language_model: bool = False  # it trains on unlabelled text, for which a folder of .txt files will do
-    read: Callable[[Settings, Inputs, Findings], Dataset | None]
     read_part: ReadPart = formats.read_part
     read_inputs: ReadInputs = formats.read_inputs
-
-    # Only these three import torch, and only when they are called.
-    load_task: Callable[[Job, Mapping[str, Store], Replica], Task]
-    load_pipeline: Callable[[Path, Manifest, torch.device], Pipeline]
-    # For `bertsmith evaluate`. The second model is one to compare with, and the folder is for scratch files.
-    evaluate: Callable[[EvaluatedModel, EvaluatedModel | None, Path, Findings], Results] | None = None
-    # Given an ONNX graph in the model's folder, and the number of workers that share the CPU. Threads may share it.
-    load_onnx_pipeline: Callable[[Path, Manifest, int], Pipeline] | None = None
 
     # Inputs and outputs of a prediction
     prepare_text: Callable[[str, Manifest], str] = lambda text, manifest: text  # may raise UserError
@@ -74,9 +65,30 @@ class TaskSpec:
     has_scores: bool = False  # for each label, and so takes top_k and explain
     labels_of: Callable[[Prediction], list[str]] = lambda prediction: prediction.get("labels", [])  # for monitoring
     empty_prediction: Callable[[Manifest], Prediction]  # its cells give a CSV file its header
-    file_cells: Callable[[Prediction, Manifest, int | None], Cells]  # for `predict`, with so many labels
-    response_cells: Callable[[Prediction, int | None], Cells]  # for the endpoint, with at most so many labels
+    # For `predict`, with so many labels, and for the endpoint, with at most so many.
+    file_cells: Callable[[Prediction, Manifest, int | None], Cells] = lambda prediction, *_: dict(prediction)
+    response_cells: Callable[[Prediction, int | None], Cells]
     fast_bert_response: Callable[[Prediction, int | None], object] | None = None  # to the request {"text": ...}
+
+    @abstractmethod
+    def check_settings(self, settings: Settings, findings: Findings) -> None: ...
+
+    def check_model(self, settings: Settings, model: ModelSource, findings: Findings) -> None:  # noqa: B027
+        """The starting model."""
+
+    @abstractmethod
+    def read(self, settings: Settings, inputs: Inputs, findings: Findings) -> Dataset | None:
+        """None after an error that leaves nothing to summarize."""
+
+    def data_defaults(self, settings: Settings, dataset: Any) -> Mapping[str, object]:
+        """Those of the settings that depend on what `read` found."""
+        return {}
+
+    @abstractmethod
+    def load_task(self, job: Job, stores: Mapping[str, Store], replica: Replica) -> Task: ...
+
+    @abstractmethod
+    def load_pipeline(self, saved: SavedModel, device: torch.device) -> Pipeline: ...
 
 
 class Split(Protocol):
@@ -130,48 +142,52 @@ class EvaluatedModel:
     """A model to evaluate, with the rows to score it on and the settings to read them by."""
 
     title: str
-    folder: Path
-    manifest: Manifest
+    saved: SavedModel
     settings: Settings
     inputs: Inputs
     source: Source
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.saved.manifest
 
 
 @dataclass(frozen=True)
 class Evaluation:
     metrics: Metrics  # empty if no row has a label
     logits: Matrix = field(default_factory=lambda: np.zeros(0))  # for a task that needs them after training
-    distances: Matrix = field(default_factory=lambda: np.zeros(0))  # out-of-scope scores
+    distances: Matrix = field(default_factory=lambda: np.zeros(0))  # out-of-scope scores, by head
     store: Store | None = None  # for out-of-fold predictions: their rows, and the fold of each training row
     folds: Indices | None = None
 
 
 @dataclass(frozen=True)
-class Quantized:
-    engine: Engine  # the one to use on a CPU
-    log_line: str
-    scores: Mapping[str, float] | None = None  # of int8, beside those of fp32
-
-
-@dataclass(frozen=True, kw_only=True)
 class Results:
-    """A task's part of the export. Each writer is given its file, or the folder to write into."""
-
-    summary: Mapping[str, Any]  # for metrics.json, with the keys `val` and `test`
+    summary: Mapping[str, Any]  # for metrics.json, with each split's metrics under its name
     log_lines: Sequence[str] = ()
-    rejection: str | None = None  # why the model must not be saved
+    rejection: str | None = None  # why the model does not pass
 
-    manifest: Mapping[str, Any] = field(default_factory=dict)  # for bertsmith.json
-    write_model_files: Callable[[Path], None] = lambda folder: None
-    has_learned: bool = True  # or its weights are still the starting model's
 
-    # These run only once the model is safe. The exports are given a copy of its folder.
-    with_baselines: Callable[[], Results] | None = None  # the same, compared with those that take time to fit
-    export_onnx: Callable[[Path, Manifest], None] | None = None
-    quantize: Callable[[Path, Manifest], Quantized] | None = None
-    write_card: Callable[[Path, ReportData], None] = lambda path, report: None
-    write_predictions: Callable[[Path], None] = lambda folder: None
-    write_report: Callable[[Path, ReportData], None]
+class FinishedModel(Protocol):
+    """A trained model whose weights are final. Only `summarize` and `write_model_files` run before it is safe."""
+
+    @property
+    def manifest_fields(self) -> Mapping[str, Any]: ...
+
+    @property
+    def has_learned(self) -> bool:
+        """False if its weights are still the starting model's."""
+
+    def summarize(self) -> Results: ...
+
+    def write_model_files(self, layout: Layout) -> None:
+        """Those that it keeps beside the checkpoint."""
+
+    def write_card(self, path: Path, report: ReportData) -> None: ...
+
+    def write_predictions(self, folder: Path) -> None: ...
+
+    def write_report(self, path: Path, report: ReportData) -> None: ...
 
 
 class Task(Protocol):
@@ -215,37 +231,13 @@ class Task(Protocol):
     def evaluate_final(self, network: Any, val: Evaluation | None) -> dict[str, Evaluation]:
         """Evaluate the finished model on each split, on all replicas. `val` is the best epoch's."""
 
-    def summarize(self, network: Any, evaluations: Mapping[str, Evaluation], state: TrainState) -> Results:
-        """On the leader only. It does only what the model cannot be saved without."""
-
-
-class CrossValidatedTask(Task, Protocol):
-    """What a task needs too if it uses `folds` or `model_candidates`."""
-
-    def score(self, store: Store, logits: Matrix, distances: Matrix) -> Evaluation: ...
-
-    def tuned_metrics(self, store: Store, evaluation: Evaluation) -> Metrics:
-        """With the thresholds that the model would be served with."""
-
-
-def check_folds(settings: Settings, findings: Findings) -> None:
-    """The settings of a task that cross-validates."""
-    if settings.folds == 1:
-        findings.error("folds is 1, but cross-validation needs at least 2. To hold rows out instead, set it to 0.")
-    if settings.folds and settings.early_stopping_patience:
-        findings.warn("early_stopping_patience is ignored, because every fold must train for the same epochs.")
-    for key in ("model_candidates", "label_descriptions"):
-        if getattr(settings, key) and settings.head_init == "random":
-            findings.error(f"{key} works through the linear probe, but head_init is random. Leave one of them out.")
+    def finish(self, network: Any, evaluations: Mapping[str, Evaluation], state: TrainState) -> FinishedModel:
+        """Once, on the leader only: the last changes to the weights, and all else that saving them needs."""
 
 
 def best_epoch(task: Task, metrics: Mapping[int, Metrics]) -> int:
     """The first of those with the best score."""
     return max(sorted(metrics), key=lambda epoch: task.selection_key(metrics[epoch]))
-
-
-def is_best_so_far(task: Task, evaluations: Mapping[int, Evaluation]) -> bool:
-    return best_epoch(task, {epoch: each.metrics for epoch, each in evaluations.items() if epoch}) == max(evaluations)
 
 
 def score_confidence(scores: Matrix, multi_label: bool) -> Matrix:

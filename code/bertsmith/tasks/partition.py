@@ -80,11 +80,11 @@ def partition_rows(
 
 def mark_repeats(model: EvaluatedModel, rows: Rows, findings: Findings) -> Rows:
     """For `evaluate`."""
-    if lacks_record(model.folder):
+    if lacks_record(model.saved.checkpoint):
         findings.warn(
             f"The model {model.title} has no record of its training rows. If any are here, its score is too high."
         )
-    repeated = TrainedRows.of_model(model.folder).holds(rows) & rows.labelled
+    repeated = TrainedRows.of_model(model.saved.checkpoint).holds(rows) & rows.labelled
     if repeated.any():
         cause = f"The model {model.title} was trained on the text"
         findings.warnings.append(rows.locations.fault(np.flatnonzero(repeated), cause, _outcome(rows, repeated)))

@@ -18,11 +18,12 @@ from bertsmith.files import METRICS, REPORT, TRAINED_ROWS, write_json
 from bertsmith.hardware import free_memory
 from bertsmith.job import Job
 from bertsmith.models.checksums import take_checksums
-from bertsmith.models.layout import GRAPHS, MANIFEST, ONNX_FOLDER, Layout
+from bertsmith.models.layout import Layout
 from bertsmith.models.load import LoadedModel
 from bertsmith.models.lora import has_adapters, merged
 from bertsmith.models.manifest import Manifest, write_manifest
 from bertsmith.models.pooling import add_pooling_layer
+from bertsmith.models.saved import SavedModel
 from bertsmith.models.source import is_path
 from bertsmith.models.trained_rows import TrainedRows
 from bertsmith.outputs import Earlier, folder_for_rejected, publishing_results, save_model, write_card
@@ -30,7 +31,8 @@ from bertsmith.process import log
 from bertsmith.report import ReportData
 from bertsmith.settings.schema import FILE_KEYS, MODEL_KEYS
 from bertsmith.staging import fsync_file, fsync_folder, replacing, staging_folder
-from bertsmith.tasks.base import Results
+from bertsmith.tasks.base import FinishedModel, Results
+from bertsmith.tasks.supervised.finished import SupervisedModel
 from bertsmith.training.contained import run_contained
 from bertsmith.training.fit import Fitted
 
@@ -48,9 +50,10 @@ NOT_REACHED = "the job ended first"
 
 
 class Export:
-    def __init__(self, fitted: Fitted, results: Results, finished: bool) -> None:
+    def __init__(self, fitted: Fitted, model: FinishedModel, finished: bool) -> None:
         self._fitted, self._job, self._finished = fitted, fitted.job, finished
-        self.results = results
+        self._model = model
+        self.results = self._summarize()
         self.lacks: dict[str, str] = {}  # why, for each optional part that is not there
         self.earlier: Earlier | None = None
         self._engines: dict[str, object] = {}  # for metrics.json
@@ -62,20 +65,15 @@ class Export:
             self.earlier = save_model(staged, outputs)
         log(f"Saved epoch {self._fitted.state.saved_epoch} to {outputs.model}.")
 
-        steps = {
-            "baselines": self.results.with_baselines,
-            "onnx": self.results.export_onnx,
-            "int8": self.results.quantize,
-        }
-        self.lacks = {name: NOT_REACHED for name in OPTIONAL if steps.get(name, True)}
-        self._engines = {"engine": manifest.engine, "int8": None} if self.results.export_onnx else {}
+        self.lacks = dict.fromkeys(self._optional_parts(), NOT_REACHED)
+        self._engines = {"engine": manifest.engine, "int8": None} if "onnx" in self.lacks else {}
         with publishing_results(outputs.results) as folder:  # true even if the job is killed from here on
             write_json(folder / METRICS, self._report().summary)
 
         self._add_baselines()
         self._add_onnx(manifest)
         with self._optional("card"):
-            write_card(outputs.model, lambda path: self.results.write_card(path, self._public_report()))
+            write_card(outputs.model, lambda path: self._model.write_card(path, self._public_report()))
         self._write_results(outputs.results)
         if self.earlier:
             self.earlier.conclude(is_replaced=not self.lacks)
@@ -86,6 +84,17 @@ class Export:
         folder = folder_for_rejected(self._job.outputs)
         self._write_results(folder)
         return folder
+
+    def _summarize(self) -> Results:
+        """A model that is unfinished is saved whatever its score."""
+        results = self._model.summarize()
+        return results if self._finished else replace(results, rejection=None)
+
+    def _optional_parts(self) -> list[str]:
+        absent = [] if self._job.settings.quantize else ["int8"]
+        if not isinstance(self._model, SupervisedModel):
+            absent = ["baselines", "onnx", "int8"]
+        return [name for name in OPTIONAL if name not in absent]
 
     @contextmanager
     def _optional(self, name: str) -> Iterator[None]:
@@ -99,20 +108,20 @@ class Export:
             log(f"Warning: The model has no {OPTIONAL[name]}. Cause: {self.lacks[name]}.")
 
     def _write_model(self, folder: Path) -> Manifest:
-        job, loaded = self._job, self._fitted.task.loaded
+        job, loaded, layout = self._job, self._fitted.task.loaded, Layout.of(folder)
         # First, since by this file a folder that lacks the manifest is known not to be whole.
         config = {**self._public_report().settings, "model_type": loaded.model.config.model_type}
-        write_json(Layout.of(folder).settings_file, config)
-        _write_checkpoint(Layout.of(folder).checkpoint, job, loaded)
-        self.results.write_model_files(folder)
+        write_json(layout.settings_file, config)
+        _write_checkpoint(layout.checkpoint, job, loaded)
+        self._model.write_model_files(layout)
         if job.labels_metadata:
             shutil.copyfile(job.labels_metadata, folder / job.labels_metadata.name)
         if record := job.prepared.extras.get(TRAINED_ROWS):
-            trained = TrainedRows.load(record) if self.results.has_learned else TrainedRows.of_model(job.start.folder)
-            trained.save(folder / TRAINED_ROWS)
+            trained = TrainedRows.load(record) if self._model.has_learned else TrainedRows.of_model(job.start.folder)
+            trained.save(layout.trained_rows)
         manifest = Manifest(
             **dict(job.prepared.feature_config),
-            **self.results.manifest,
+            **self._model.manifest_fields,
             conventions=job.plan.conventions,
             finished=self._finished,
             run=job.run,
@@ -122,54 +131,56 @@ class Export:
         return manifest
 
     def _add_baselines(self) -> None:
-        if with_baselines := self.results.with_baselines:
+        if isinstance(self._model, SupervisedModel):
             with self._optional("baselines"), stopping.interrupting():
-                self.results = replace(with_baselines(), rejection=self.results.rejection)
+                self._model = self._model.with_fitted_baselines()
+                self.results = self._summarize()
 
     def _add_onnx(self, manifest: Manifest) -> None:
         """It is made in a draft of the model's folder, so that nothing unchecked is ever in the real one."""
-        model = self._job.outputs.model.absolute()
-        if not self.results.export_onnx or stopping.requested():
+        model, final = self._model, Layout.of(self._job.outputs.model.absolute())
+        if not isinstance(model, SupervisedModel) or stopping.requested():
             return
-        with self._optional("onnx"), staging_folder(model) as draft:
-            _require_memory(Layout.of(model).checkpoint)
-            for entry in model.iterdir():
-                (draft / entry.name).symlink_to(entry)
+        with self._optional("onnx"), staging_folder(final.root) as folder:
+            _require_memory(final.checkpoint)
+            for entry in final.root.iterdir():
+                (folder / entry.name).symlink_to(entry)
+            draft = SavedModel.written(folder, manifest)
             log("Exporting the model to ONNX.")
-            run_contained("The export to ONNX", partial(self.results.export_onnx, draft, manifest))
+            run_contained("The export to ONNX", partial(model.export_onnx, draft))
             log("Exported the model to ONNX, which gives the same answers as torch.")
-            engines = {"engine": "onnx", "int8": None} | self._add_int8(draft, manifest)
+            engines = {"engine": "onnx", "int8": None} | self._add_int8(model, draft)
 
-            checksums = manifest.checksums | take_checksums(draft, [f"{ONNX_FOLDER}/*"])
-            (draft / MANIFEST).unlink()
-            write_manifest(draft, manifest.model_copy(update={"engine": engines["engine"], "checksums": checksums}))
-            fsync_folder(draft / ONNX_FOLDER)
-            (draft / ONNX_FOLDER).rename(model / ONNX_FOLDER)
-            fsync_file(draft / MANIFEST).replace(model / MANIFEST)
+            checksums = manifest.checksums | take_checksums(folder, [f"{draft.name_of(draft.onnx)}/*"])
+            draft.manifest_file.unlink()
+            write_manifest(folder, manifest.model_copy(update={"engine": engines["engine"], "checksums": checksums}))
+            fsync_folder(draft.onnx)
+            draft.onnx.rename(final.onnx)
+            fsync_file(draft.manifest_file).replace(final.manifest_file)
             self._engines = engines
-        if "onnx" in self.lacks and self.results.quantize:
+        if "onnx" in self.lacks and self._job.settings.quantize:
             self.lacks["int8"] = "there is no ONNX export to quantize"
 
-    def _add_int8(self, draft: Path, manifest: Manifest) -> dict[str, Any]:
-        if not self.results.quantize:
+    def _add_int8(self, model: SupervisedModel, draft: SavedModel) -> dict[str, Any]:
+        if not self._job.settings.quantize:
             return {}
         with self._optional("int8"):
             log("Quantizing it to int8, and scoring that.")
-            quantized = run_contained("Scoring int8", partial(self.results.quantize, draft, manifest))
+            quantized = run_contained("Scoring int8", partial(model.quantize, draft))
             log(quantized.log_line)
             return {"engine": quantized.engine, "int8": quantized.scores}
-        for path in (draft / ONNX_FOLDER).glob(f"{GRAPHS['int8']}*"):
+        for path in draft.onnx.glob(f"{draft.graph('int8').name}*"):
             path.unlink()
         return {}
 
     def _write_results(self, destination: Path) -> None:
         with publishing_results(destination) as folder:
             with self._optional("predictions"), staging_folder(destination) as draft:
-                self.results.write_predictions(draft)
+                self._model.write_predictions(draft)
                 for path in draft.iterdir():
                     path.rename(folder / path.name)
             with self._optional("report"), replacing(folder / REPORT) as page:
-                self.results.write_report(page, self._report())
+                self._model.write_report(page, self._report())
             write_json(folder / METRICS, self._report().summary)
 
     def _report(self) -> ReportData:

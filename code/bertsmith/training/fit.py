@@ -42,10 +42,8 @@ def fit(job: Job, replica: Replica, stores: Mapping[str, Store] | None = None) -
     """Load the starting model and train it. No model is exported, so a job may call this more than once."""
     resume_point = find_resume_point(job, replica)
     job = resume_point.job if resume_point else job
-    schedule, stores = (
-        job.prepared.schedule,
-        stores or {split: Store(path) for split, path in job.prepared.stores.items()},
-    )
+    schedule = job.prepared.schedule
+    stores = stores or {split: Store(path) for split, path in job.prepared.stores.items()}
     if job.device_type == "cpu":
         keep_freed_memory()
     torch.manual_seed(schedule.seed)  # for new weights

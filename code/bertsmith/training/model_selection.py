@@ -6,16 +6,17 @@ Each of those fits has a checkpoint folder of its own, in which only its validat
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import cast
 
 import numpy as np
 
 from bertsmith.data.store import Store
+from bertsmith.data.table import Indices
 from bertsmith.distributed import Replica
 from bertsmith.errors import plural
 from bertsmith.job import FOLDS, Candidate, Epoch, Job, Metrics, TrainState
 from bertsmith.process import log, log_metrics
-from bertsmith.tasks.base import CrossValidatedTask, Evaluation
+from bertsmith.tasks.base import Evaluation
+from bertsmith.tasks.supervised.task import SupervisedTask
 from bertsmith.training.fingerprint import as_trial, with_batch_size, without_updates
 from bertsmith.training.fit import Fitted, fit
 from bertsmith.training.progress import metric_line
@@ -30,6 +31,16 @@ class Validation:
     keeps_last: bool  # whether the last epoch has earned its place over the start
     start: Metrics  # as it would be served
     start_key: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Trials:
+    """Fits whose weights are not kept: one for each fold, or one on the validation rows."""
+
+    by_epoch: list[Mapping[int, Evaluation]]
+    states: list[TrainState]
+    batch_size: int
+    task: SupervisedTask  # of the last
 
 
 class _Unfinished(Exception):
@@ -87,53 +98,67 @@ def _cross_validate_and_fit(job: Job, replica: Replica) -> Fitted:
 
 
 def _validate(job: Job, replica: Replica, name: str) -> Validation:
-    """On the validation rows, or else in folds. Each row's fold is -1 if it is never left out."""
-    path, count = job.prepared.stores["train"], job.prepared.folds
-    if count:
-        folds = np.load(job.prepared.extras[FOLDS])
-        store, scored_folds = Store(path, np.flatnonzero(folds >= 0)), folds[folds >= 0]
-    else:
-        store = Store(job.prepared.stores["val"])
-        scored_folds = np.zeros(len(store), int)
-    results, states, batch_size = list[Mapping[int, Evaluation]](), list[TrainState](), job.prepared.schedule.batch_size
+    """On the validation rows, or else in folds."""
+    trials = _run_trials(job, replica, name)
+    task, states = trials.task, trials.states
+    store, folds = _scored_rows(job)
+    fold_of_row = np.zeros(len(store), int) if folds is None else folds[folds >= 0]
+    in_file_order = np.argsort(np.argsort(np.repeat(fold_of_row, store.output_counts), kind="stable"))
+
+    def pooled(epoch: int) -> Evaluation:
+        parts = [each[min(epoch, max(each))] for each in trials.by_epoch]  # max_steps may end a fold earlier
+        return replace(task.pool(store, parts, in_file_order), store=store, folds=folds)
+
+    # With max_steps, the epochs depend on the batch size.
+    last = with_batch_size(job, trials.batch_size).prepared.schedule.epochs
+    by_epoch = {epoch: pooled(epoch) for epoch in range(min(trials.by_epoch[0]), last)}
+    by_epoch[last] = pooled(max(map(max, trials.by_epoch)))
+    history = [_mean_epoch(epoch, states, by_epoch[epoch]) for epoch in range(1, last + 1)]
+    keeps_last = last > 0 and (0 not in by_epoch or task.keeps_latest({0: by_epoch[0], last: by_epoch[last]}, store))
+    start = task.tuned_metrics(store, by_epoch[min(by_epoch)])
+    start_key = task.selection_key(start)
+    return Validation(by_epoch, history, states[0].losses, trials.batch_size, keeps_last, start, start_key)
+
+
+def _scored_rows(job: Job) -> tuple[Store, Indices | None]:
+    """With folds, also returns that of each training row, which is -1 if it is never left out."""
+    if not job.prepared.folds:
+        return Store(job.prepared.stores["val"]), None
+    folds = np.load(job.prepared.extras[FOLDS])
+    return Store(job.prepared.stores["train"], np.flatnonzero(folds >= 0)), folds
+
+
+def _run_trials(job: Job, replica: Replica, name: str) -> Trials:
+    by_epoch: list[Mapping[int, Evaluation]] = []
+    states: list[TrainState] = []
+    count, root, batch_size = job.prepared.folds, job.outputs.checkpoints, job.prepared.schedule.batch_size
     for fold in range(count or 1):
+        stores = _trial_stores(job, fold)
         if count:
-            stores = {
-                "train": Store(path, np.flatnonzero(folds != fold)),
-                "val": Store(path, np.flatnonzero(folds == fold)),
-            }
             _say(replica, f"Fold {fold + 1} of {count}: leaving out {plural(len(stores['val']), 'row')}.")
-        else:
-            stores = {"train": Store(path), "val": store}
-        root = job.outputs.checkpoints
         outputs = replace(job.outputs, checkpoints=root and root / name / f"fold-{fold + 1}", tensorboard=None)
         trial = as_trial(job, batch_size, len(stores["train"])).model_copy(update={"outputs": outputs})
         fitted = fit(trial, replica, stores)
         if not fitted.finished:
             raise _Unfinished(fitted)
-        results.append(fitted.by_epoch)
+        by_epoch.append(fitted.by_epoch)
         states.append(fitted.state)
-        batch_size, task = fitted.job.prepared.schedule.batch_size, cast(CrossValidatedTask, fitted.task)
+        batch_size = fitted.job.prepared.schedule.batch_size
         if fold + 1 < count:
-            del fitted, task  # or two models would be in memory
+            del fitted  # or two models would be in memory
+    assert isinstance(fitted.task, SupervisedTask)
+    return Trials(by_epoch, states, batch_size, fitted.task)
 
-    in_file_order = np.argsort(np.argsort(np.repeat(scored_folds, store.output_counts), kind="stable"))
 
-    def pooled(epoch: int) -> Evaluation:
-        parts = [each[min(epoch, max(each))] for each in results]  # max_steps may end a fold in an earlier epoch
-        logits, distances = (
-            np.concatenate([getattr(part, key) for part in parts])[in_file_order] for key in ("logits", "distances")
-        )
-        return replace(task.score(store, logits, distances), store=store, folds=folds if count else None)
-
-    last = with_batch_size(job, batch_size).prepared.schedule.epochs  # with max_steps, they depend on the batch size
-    by_epoch = {
-        epoch: pooled(epoch if epoch < last else max(map(max, results))) for epoch in range(min(results[0]), last + 1)
+def _trial_stores(job: Job, fold: int) -> dict[str, Store]:
+    paths = job.prepared.stores
+    if not job.prepared.folds:
+        return {split: Store(paths[split]) for split in ("train", "val")}
+    is_left_out = np.load(job.prepared.extras[FOLDS]) == fold
+    return {
+        "train": Store(paths["train"], np.flatnonzero(~is_left_out)),
+        "val": Store(paths["train"], np.flatnonzero(is_left_out)),
     }
-    history = [_mean_epoch(epoch, states, by_epoch[epoch]) for epoch in range(1, last + 1)]
-    keeps_last = last > 0 and (0 not in by_epoch or task.keeps_latest({0: by_epoch[0], last: by_epoch[last]}, store))
-    start = task.tuned_metrics(store, by_epoch[min(by_epoch)])
-    return Validation(by_epoch, history, states[0].losses, batch_size, keeps_last, start, task.selection_key(start))
 
 
 def _mean_epoch(epoch: int, states: list[TrainState], evaluation: Evaluation) -> Epoch:

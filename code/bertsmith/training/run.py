@@ -1,7 +1,6 @@
 """One replica's part of a job: fit a model, evaluate it, and export it."""
 
 from contextlib import suppress
-from dataclasses import replace
 
 import torch
 
@@ -12,7 +11,7 @@ from bertsmith.files import REPORT
 from bertsmith.job import Job
 from bertsmith.outputs import holds_finished_model
 from bertsmith.process import log, log_metrics
-from bertsmith.tasks.base import Results
+from bertsmith.tasks.base import FinishedModel, Results
 from bertsmith.training.export import Export
 from bertsmith.training.fit import Fitted, stopped
 from bertsmith.training.model_selection import select_and_fit
@@ -28,14 +27,14 @@ def run(job: Job, replica: Replica) -> None:
             evaluations = fitted.task.evaluate_final(fitted.network, fitted.val)
     if not replica.is_leader:
         return
-    results = fitted.task.summarize(fitted.network, evaluations, fitted.state)
+    model = fitted.task.finish(fitted.network, evaluations, fitted.state)
     if stopping.requested():  # it may have cut short the training, the scoring or the checks
-        raise _save_unfinished(fitted, results)
-    export = Export(fitted, results, finished=True)
-    if results.rejection:
+        raise _save_unfinished(fitted, model)
+    export = Export(fitted, model, finished=True)
+    if rejection := export.results.rejection:
         folder = export.reject()
         _log_lines(export.results)
-        raise UserError(f"{results.rejection} It is not saved; {folder / REPORT} shows where it fails.")
+        raise UserError(f"{rejection} It is not saved; {folder / REPORT} shows where it fails.")
     export.save()
     _log_lines(export.results)
     if stopping.requested():
@@ -43,11 +42,11 @@ def run(job: Job, replica: Replica) -> None:
     _log_ending(fitted.job, export.results)
 
 
-def _save_unfinished(fitted: Fitted, results: Results) -> stopping.Stopped:
+def _save_unfinished(fitted: Fitted, model: FinishedModel) -> stopping.Stopped:
     folder = fitted.job.outputs.model
     if holds_finished_model(folder):
         return stopped(fitted, f"The finished model in {folder} is left as it is.")
-    Export(fitted, replace(results, rejection=None), finished=False).save()
+    Export(fitted, model, finished=False).save()
     return stopped(fitted, "The best model so far is saved, marked as unfinished.")
 
 

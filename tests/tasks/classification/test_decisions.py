@@ -19,7 +19,7 @@ from bertsmith.tasks.classification.calibration import (
     lowest_threshold,
     reliability,
 )
-from bertsmith.tasks.classification.metrics import f1_interval, is_clearly_better, score
+from bertsmith.tasks.classification.metrics import f1_interval, is_clearly_better, macro_f1
 from bertsmith.tasks.classification.postprocessing import postprocess
 
 
@@ -118,7 +118,7 @@ def test_the_interval_covers_the_true_score_about_19_times_in_20():
         logits, targets = classes(count, seed)
         return targets > 0, logits == logits.max(axis=1, keepdims=True)
 
-    true = score(*draw(200_000, 0)).f1_macro
+    true = macro_f1(*draw(200_000, 0))
     intervals = np.array([f1_interval(*draw(150, seed)) for seed in range(1, 41)])
     assert ((intervals[:, 0] < true) & (true < intervals[:, 1])).sum() >= 36
     assert np.diff(intervals).mean() < 0.18
@@ -144,7 +144,7 @@ def test_the_interval_covers_rare_labels_too(shares, recalls, rows, monkeypatch)
         errors = (rng.random(len(truth)) > np.take(recalls, truth)) * rng.integers(1, len(shares), len(truth))
         return labels[truth], labels[(truth + errors) % len(shares)]
 
-    true = score(*draw(200_000)).f1_macro
+    true = macro_f1(*draw(200_000))
     low, high = np.transpose([f1_interval(*draw(rows)) for _ in range(100)])
     assert ((low <= true) & (true <= high)).mean() >= 0.9 and (high - low).mean() < 0.55
 

@@ -12,7 +12,7 @@ from bertsmith import Predictor
 from bertsmith.data.featurizer import Featurizer
 from bertsmith.data.rows import Example
 from bertsmith.models.manifest import Manifest
-from bertsmith.tasks.classification.explain import explain
+from bertsmith.tasks.supervised.explain import explain
 from support.data import CUES, FILLER, messages, read_csv, write_messages
 from support.running import predict, run
 from support.serving import serving
@@ -26,12 +26,11 @@ def explained(text, pair="", **config):
     """By a model that counts the word parcel. Also returns the number of rows that it was run on."""
     manifest, passes = Manifest(**{"max_seq_length": 512} | config), []
 
-    def logits_of(features):
+    def evidence_in(features):
         passes.extend(features.lists["token_ids"])
-        return np.array([[ids.count(PARCEL), 0.5] for ids in features.lists["token_ids"]])
+        return np.array([ids.count(PARCEL) - 0.5 for ids in features.lists["token_ids"]])
 
-    labels = np.array([True, False])
-    return explain(manifest, Featurizer(TOKENIZER, manifest), logits_of, Example(text, pair), labels), len(passes)
+    return explain(manifest, Featurizer(TOKENIZER, manifest), evidence_in, Example(text, pair)), len(passes)
 
 
 @pytest.mark.parametrize("multi_label", [False, True])

@@ -14,7 +14,7 @@ from bertsmith import Predictor
 from bertsmith.data.featurizer import FeatureConfig
 from bertsmith.data.rows import Example
 from bertsmith.models.packed.kernels import PackedOptions
-from bertsmith.tasks.ner import model as ner_model
+from bertsmith.tasks.ner import network
 from bertsmith.tasks.ner.featurizer import WordFeaturizer, words_of
 from bertsmith.tasks.ner.tags import best_tags, tag_names
 from support.data import FILLER, entity_rows, read_csv, read_json, write_csv, write_entities, write_jsonl
@@ -97,7 +97,7 @@ def test_every_pass_gives_the_logits_of_transformers_for_each_window(family, mon
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     config = FeatureConfig(max_seq_length=12, long_text="windows", max_windows=99)
     features = WordFeaturizer(tokenizer, config)([Example("my invoice"), Example(" ".join(FILLER * 2))])
-    monkeypatch.setattr(ner_model, "PART_TOKENS", 30)
+    monkeypatch.setattr(network, "PART_TOKENS", 30)
     model.config.pad_token_id = tokenizer.pad_token_id
     for rows in ([0, 1], [1]):
         tokens = features.tokens(np.array(rows))
@@ -106,7 +106,7 @@ def test_every_pass_gives_the_logits_of_transformers_for_each_window(family, mon
             inputs = {} if segments is None else {"token_type_ids": torch.tensor(segments)[None]}
             logits.append(model(torch.tensor(ids)[None], **inputs).logits[0])
         for packed in [None, PackedOptions()][: 1 + (family in FAMILIES)]:
-            ours = ner_model.TokenClassifier(model, packed).eval()(tokens)
+            ours = network.TokenClassifier(model, packed).eval()(tokens)
             torch.testing.assert_close(ours, torch.cat(logits)[tokens.flat_positions()], atol=1e-4, rtol=1e-4)
 
 

@@ -13,9 +13,10 @@ from bertsmith.data.formats.conll import is_conll
 from bertsmith.errors import Findings
 from bertsmith.files import local_inputs
 from bertsmith.settings.schema import Settings
+from bertsmith.tasks import TASKS
 from bertsmith.tasks.ner.annotations import Entity
-from bertsmith.tasks.ner.dataset import ENTITIES, read_dataset
 from bertsmith.tasks.ner.spelling import merge_types, spelled_as
+from bertsmith.tasks.ner.targets import ENTITIES
 from support.data import public_data, write_csv, write_entities, write_jsonl
 from support.running import check
 
@@ -27,7 +28,7 @@ NAMES = ["O", "B-PER", "I-PER", "B-LOC"]
 
 
 def read(path, **settings):
-    dataset = read_dataset(Settings(task="ner", **settings), local_inputs(path), findings := Findings())
+    dataset = TASKS["ner"].read(Settings(task="ner", **settings), local_inputs(path), findings := Findings())
     if dataset is None:
         return None, findings
     rows, labels = dataset.splits["train"], dataset.label_set.labels
@@ -243,7 +244,7 @@ def test_types_are_merged_across_the_splits(tmp_path):
     for split, labels in {"train": ["PER", "per", "PER"], "val": ["Per"]}.items():
         records = [{"text": f"Ann left {split} {'a' * n}", "label": [[0, 3, each]]} for n, each in enumerate(labels)]
         write_jsonl(tmp_path / f"{split}.jsonl", records)
-    dataset = read_dataset(Settings(task="ner"), local_inputs(tmp_path), Findings())
+    dataset = TASKS["ner"].read(Settings(task="ner"), local_inputs(tmp_path), Findings())
     assert dataset.label_counts() == {"train": {"PER": 3}, "val": {"PER": 1}}
 
 

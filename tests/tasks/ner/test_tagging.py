@@ -16,10 +16,12 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 from bertsmith import Predictor
 from bertsmith.data.featurizer import FeatureConfig
 from bertsmith.data.rows import Example
+from bertsmith.models.engine import ModelOutputs
 from bertsmith.models.manifest import Manifest
 from bertsmith.models.onnx_export import save_tokenizer
 from bertsmith.models.onnx_runtime import SavedTokenizer
 from bertsmith.tasks.ner import pipeline
+from bertsmith.tasks.ner.answers import EntityAnswers
 from bertsmith.tasks.ner.featurizer import WordFeaturizer, words_of
 from bertsmith.tasks.ner.tags import decode, decode_parts, tag_names
 from support.data import WORDS, messages
@@ -108,14 +110,13 @@ def test_memory_does_not_grow_with_words_times_types(rows):
     manifest = Manifest(task="ner", labels=labels, max_seq_length=512, long_text="windows", max_windows=1024)
     tokenizer, words = make_tokenizer("bert"), 60_000
 
-    def forward(source):
-        tokens = source.tokens(np.arange(len(source.lengths)))
+    def engine(tokens):
         is_invoice = np.concatenate(tokens.token_ids)[tokens.flat_positions()] == tokenizer.vocab["invoice"]
         logits = np.zeros((len(is_invoice), len(tag_names(labels))), np.float32)
         logits[np.arange(len(logits)), is_invoice.astype(int)] = 20
-        return logits
+        return ModelOutputs(logits)
 
-    tag = pipeline.EntityPipeline(manifest, WordFeaturizer(tokenizer, manifest), forward)
+    tag = pipeline.EntityPipeline(manifest, WordFeaturizer(tokenizer, manifest), engine, [EntityAnswers(manifest)])
     tracemalloc.start()
     answers = list(tag([Example("why is my invoice " * (words // rows // 4))] * rows))
     _, peak = tracemalloc.get_traced_memory()

@@ -13,8 +13,8 @@ from bertsmith import Predictor
 from bertsmith.errors import Findings
 from bertsmith.files import local_inputs
 from bertsmith.settings.schema import Settings
-from bertsmith.tasks.regression.dataset import read_dataset
-from bertsmith.tasks.regression.evaluate import RMSE, interval_margin
+from bertsmith.tasks import TASKS
+from bertsmith.tasks.regression.scorer import RMSE, interval_margin
 from bertsmith.tasks.regression.values import VALUE
 from support.data import number_rows, read_csv, read_json, write_csv, write_jsonl, write_numbers, write_rich
 from support.reference import update_error, weights_of
@@ -24,7 +24,9 @@ from support.tiny import save_model, save_sentence_encoder
 
 
 def read(path, **settings):
-    dataset = read_dataset(Settings(task="regression", **settings), local_inputs(path), findings := Findings())
+    dataset = TASKS["regression"].read(
+        Settings(task="regression", **settings), local_inputs(path), findings := Findings()
+    )
     return dataset and dataset.splits["train"].lists[VALUE].flatten().to_pylist(), findings
 
 

@@ -1,6 +1,6 @@
 """Fitting the postprocessing on validation rows: calibration, multi-label thresholds and when to abstain."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
 import numpy as np
 from scipy import optimize
@@ -61,7 +61,8 @@ def fit_decisions(options: CalibrationOptions, logits: Matrix, distances: Matrix
     elif options.calibrates:
         decisions = Decisions(temperature=fit_temperature(logits[sample], targets[sample]))
     # Thresholds that many rows chose for this precision are better than any that a few would choose.
-    if (least := options.min_label_precision) and least != decisions.min_label_precision:
+    least = options.min_label_precision
+    if least and least != decisions.min_label_precision:
         scores = postprocess(decisions, True, logits, distances).scores
         lowest = tuple(lowest_threshold(*columns, least) for columns in zip(scores.T, truth.T, strict=False))
         decisions = decisions.model_copy(update={"thresholds": lowest, "min_label_precision": least})
@@ -83,10 +84,7 @@ def cross_fit(options: CalibrationOptions, logits: Matrix, distances: Matrix, ta
             fit_decisions(options, logits[rest], distances[rest], targets[rest]) if rest.size else options.inherited
         )
         parts.append(postprocess(decisions, options.multi_label, logits[fold], distances[fold]))
-    order = np.argsort(np.concatenate(folds))
-    return PredictionArrays(
-        *(np.concatenate([getattr(part, each.name) for part in parts])[order] for each in fields(PredictionArrays))
-    )
+    return PredictionArrays.join(parts)[np.argsort(np.concatenate(folds))]
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,6 @@
 `targets` may be wider than `logits`: the extra columns are labels that the model lacks, and so always misses.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-
 import numpy as np
 from scipy import sparse
 from scipy.special import log_expit, log_softmax
@@ -13,16 +10,13 @@ from scipy.special import log_expit, log_softmax
 from bertsmith.data.rows import POSITIVE, LabelSet
 from bertsmith.data.store import Store
 from bertsmith.data.table import Indices, Mask, Matrix
-from bertsmith.errors import plural
 from bertsmith.job import Metrics
 from bertsmith.tasks.classification.postprocessing import THRESHOLD, to_scores
-from bertsmith.tasks.comparing import describe_lacks
-from bertsmith.tasks.verdict import standing
+from bertsmith.tasks.supervised.metrics import Baseline, Interval, Metric, Tally
 
 RESAMPLES = 1000
 SIGNIFICANCE = 0.05  # one-sided
 MAX_DRAWS = 10**8  # a large split gets fewer resamples, and has a narrow interval anyway
-BASELINE_NAMES = {"majority": "always giving the most common answer", "tfidf": "a linear model on TF-IDF"}
 
 FBETA_THRESHOLD = 0.3
 BETA = 2
@@ -103,89 +97,47 @@ def widened(chosen: Mask, truth: Mask) -> Mask:
     return np.pad(chosen, ((0, 0), (0, truth.shape[1] - chosen.shape[1])))
 
 
-@dataclass(frozen=True)
-class Score:
-    f1_macro: float
-    accuracy: float  # for multi-label, the share of rows with every label right
+def macro_f1(truth: Mask, chosen: Mask) -> float:
+    return f1_scores(truth, chosen)["f1_macro"] or 0.0
 
 
-@dataclass(frozen=True)
-class MainMetric:
-    """Macro F1 with its 95% interval and baselines. metrics.json stores these fields under `verdict`."""
-
-    split: str
-    rows: int
-    model: Score
-    interval: tuple[float, float]
-    baselines: dict[str, Score]
-    tfidf_rows: int | None
-    labels: int  # that these rows have, and that macro F1 is therefore averaged over
-    absent_labels: int
-    folds: int
-
-    @property
-    def unbeaten(self) -> list[str]:
-        return [name for name, score in self.baselines.items() if score.f1_macro >= self.model.f1_macro]
-
-    @property
-    def within_noise(self) -> list[str]:
-        return [name for name, score in self.baselines.items() if self.interval[0] <= score.f1_macro]
-
-    @property
-    def sentence(self) -> str:
-        rows = plural(self.rows, "test row" if self.split == "test" else "validation row")
-        rows = f"{plural(self.rows, 'row')}, cross-validated in {self.folds} folds" if self.folds else rows
-        low, high = self.interval
-        over = f" It averages over the {plural(self.labels, 'label')} that those rows have; "
-        over += f"they lack {self.absent_labels:,} of the model's."
-        sentence = f"Macro F1 is {self.model.f1_macro:.3f} (95% interval {low:.3f} to {high:.3f}) on {rows}."
-        return sentence + over * bool(self.absent_labels)
-
-    @property
-    def standing(self) -> str:
-        return standing(list(self.baselines), self.unbeaten, self.within_noise, self.against)
-
-    def against(self, names: Iterable[str], conjunction: str = "or") -> str:
-        return f" {conjunction} ".join(
-            f"{BASELINE_NAMES[name]} ({self.baselines[name].f1_macro:.3f})" for name in names
-        )
+def tally_of(truth: Mask, chosen: Mask) -> Tally:
+    return np.stack([truth, widened(chosen, truth)], axis=1)
 
 
-@dataclass(frozen=True)
-class Against:
-    """metrics.json stores these fields under `against`."""
+class MacroF1(Metric):
+    """A row's entry in the tally has two lines: its true labels, and those that were chosen."""
 
-    model: str
-    rows: int  # that both models can read and know the label of, and neither was trained on
-    score: Score  # the other model's
-    own_score: Score  # on the same rows, which need not be those of the headline
-    difference: float  # in macro F1, in favour of the model under evaluation
-    interval: tuple[float, float]
-    changed: int
-    fixed: int  # wrong under the other model, and right under this one
-    broken: int
-    own_lacks: list[str]  # the labels that only the other model has, which are not compared
-    other_lacks: list[str]
+    def value(self, tally: Tally) -> float:
+        return macro_f1(tally[:, 0], tally[:, 1])
 
-    @property
-    def sentence(self) -> str:
-        low, high = self.interval
-        verdict = "better than" if low > 0 else "worse than" if high < 0 else "not clearly different from"
-        lacks = describe_lacks(self.model, self.own_lacks, self.other_lacks)
-        if not self.changed:
-            return f"It gives the same answers as {self.model}, on all {plural(self.rows, 'row')}.{lacks}"
-        return (
-            f"It is {verdict} {self.model}: macro F1 differs by {self.difference:+.3f} (95% interval {low:+.3f} to "
-            f"{high:+.3f}). Answers differ in {plural(self.changed, 'row')}. Only this model is right in "
-            f"{self.fixed:,} of those, and only the other in {self.broken:,}.{lacks}"
-        )
+    def errors(self, tally: Tally) -> Matrix:
+        return (tally[:, 0] != tally[:, 1]).any(axis=1).astype(float)
+
+    def interval(self, tally: Tally) -> Interval:
+        return f1_interval(tally[:, 0], tally[:, 1])
+
+    def lead_interval(self, tally: Tally, other: Tally) -> Interval:
+        return difference_interval(tally[:, 0], tally[:, 1], other[:, 1])
+
+    def figures(self, tally: Tally) -> Metrics:
+        """For multi-label, accuracy is the share of rows with every label right."""
+        return {"f1_macro": self.value(tally), "accuracy": float(exact_match(tally[:, 0], tally[:, 1]).mean())}
 
 
-def score(truth: Mask, chosen: Mask) -> Score:
-    return Score(f1_scores(truth, chosen)["f1_macro"] or 0.0, float(exact_match(truth, chosen).mean()))
+MACRO_F1 = MacroF1(
+    key="f1_macro",
+    gate="f1_macro",
+    titles={"f1_macro": "macro F1", "accuracy": "rows right"},
+    percentages=("accuracy",),
+    baselines={
+        "tfidf": Baseline("TF-IDF", "a linear model on TF-IDF"),
+        "majority": Baseline("Majority", "always giving the most common answer"),
+    },
+)
 
 
-def f1_interval(truth: Mask, chosen: Mask) -> tuple[float, float]:
+def f1_interval(truth: Mask, chosen: Mask) -> Interval:
     """A Bayesian bootstrap over rows, with one more row of the rarest label.
 
     A bootstrap alone never sees an outcome that the rows lack. So that row is mistaken for the next rarest label at
@@ -205,11 +157,11 @@ def f1_interval(truth: Mask, chosen: Mask) -> tuple[float, float]:
         samples.append(2 * np.mean(halves, axis=1))
     plain, low, high = np.transpose(samples)
     # Macro F1 on few rows for each label comes out too low, and the bootstrap's lower still by about as much.
-    bias = max(0.0, score(truth, chosen).f1_macro - plain.mean())
+    bias = max(0.0, macro_f1(truth, chosen) - plain.mean())
     return float(np.quantile(low, 0.025)), float(min(1.0, np.quantile(high, 0.975) + 2 * bias))
 
 
-def difference_interval(truth: Mask, chosen: Mask, other: Mask) -> tuple[float, float]:
+def difference_interval(truth: Mask, chosen: Mask, other: Mask) -> Interval:
     """Of macro F1, by the same bootstrap. Both models get the same weights, so what they share cancels out.
 
     Here the extra row is found by only one of them: by `other` at the lower end, and by `chosen` at the upper.

@@ -1,28 +1,34 @@
 """From logits to predictions, in NumPy alone. Validation, `predict` and `serve` all end here."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from bertsmith.data.rows import Example
-from bertsmith.data.table import Mask, Matrix
+from bertsmith.data.table import Indices, Mask, Matrix
 from bertsmith.models.manifest import Decisions, Manifest, Reference
 from bertsmith.tasks.base import Cells, Prediction, score_confidence
 
 THRESHOLD = 0.5
-
-
 TOP_LABELS = 3  # fast-bert's test_result.csv has three label and confidence pairs
 
 
 @dataclass(frozen=True)
 class PredictionArrays:
+    logits: Matrix  # these two are as the model gave them
+    distances: Matrix
     scores: Matrix
     chosen: Mask  # the predicted labels, whether or not the model abstains
     confidence: Matrix
     abstained: Mask
+
+    def __getitem__(self, rows: Indices) -> "PredictionArrays":
+        return PredictionArrays(*(values[rows] for values in vars(self).values()))
+
+    @staticmethod
+    def join(parts: Sequence["PredictionArrays"]) -> "PredictionArrays":
+        return PredictionArrays(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
 
 def to_scores(logits: Matrix, multi_label: bool) -> Matrix:
@@ -42,10 +48,11 @@ def postprocess(decisions: Decisions, multi_label: bool, logits: Matrix, distanc
         chosen = scores > np.array(decisions.thresholds or THRESHOLD)
         probability = np.where(chosen, scores, 1 - scores).prod(axis=1)
     else:
-        chosen, probability = np.arange(scores.shape[1]) == scores.argmax(axis=1, keepdims=True), scores.max(axis=1)
+        chosen = np.arange(scores.shape[1]) == scores.argmax(axis=1, keepdims=True)
+        probability = scores.max(axis=1)
     rule = decisions.abstention
     confidence = scoped_confidence(probability, distances, rule.distance_weight if rule else 0.0)
-    return PredictionArrays(scores, chosen, confidence, confidence < (rule.cutoff if rule else 0.0))
+    return PredictionArrays(logits, distances, scores, chosen, confidence, confidence < (rule.cutoff if rule else 0.0))
 
 
 def scoped_confidence(probability: Matrix, distances: Matrix, distance_weight: float) -> Matrix:
@@ -59,21 +66,6 @@ def drift_reference(predictions: PredictionArrays, multi_label: bool) -> Referen
         low_confidence=float(np.quantile(score_confidence(predictions.scores, multi_label), 0.1)),
         label_shares=tuple((counts / max(1, counts.sum())).tolist()),
     )
-
-
-def to_dicts(
-    predictions: PredictionArrays, truncated: Sequence[bool], examples: Sequence[Example], labels: Sequence[str]
-) -> Iterator[Prediction]:
-    for row, example in enumerate(examples):
-        abstained = example.is_empty or bool(predictions.abstained[row])
-        yield {
-            "labels": []
-            if abstained
-            else [labels[index] for index in np.flatnonzero(predictions.chosen[row]).tolist()],
-            "scores": dict(zip(labels, predictions.scores[row].tolist(), strict=True)),
-            "abstained": abstained,
-            "truncated": truncated[row],
-        }
 
 
 def empty_prediction(manifest: Manifest) -> Prediction:

@@ -19,7 +19,7 @@ from bertsmith.distributed import Replica, to_device
 from bertsmith.models.classifier import Classifier, compute_features, compute_logits, finite_or_in_fp32, output_layer
 from bertsmith.models.pooling import is_mean_pooled
 from bertsmith.tasks.base import Autocast
-from bertsmith.tasks.classification.model import ClassificationLoss
+from bertsmith.tasks.classification.loss import ClassificationLoss
 
 MAX_ROWS = 16_000
 BLOCK_CELLS = 2**22  # of logits at a time, which bounds the memory for thousands of labels
@@ -49,6 +49,7 @@ class LinearProbe:
     def __init__(
         self,
         network: Classifier,
+        span: slice,
         loss: ClassificationLoss,
         store: Store,
         replica: Replica,
@@ -57,10 +58,13 @@ class LinearProbe:
         log: Callable[[str], None],
         label_texts: Store | None = None,
     ) -> None:
-        self._log, self._label_texts = log, label_texts
-        self._network, self._loss, self._store, self._replica, self._autocast = network, loss, store, replica, autocast
+        """`span` has the head's columns among the network's logits."""
+        self._network, self._span, self._loss = network, span, loss
+        self._store, self._label_texts = store, label_texts
+        self._replica, self._autocast, self._log = replica, autocast, log
         self._rows = np.sort(np.random.default_rng(schedule.seed).permutation(len(store))[:MAX_ROWS])
-        self._jitter, self._labels = JITTER if schedule.steps else 0.0, len(loss.label_set.labels)
+        self._jitter = JITTER if schedule.steps else 0.0
+        self._labels = len(loss.label_set.labels)
         self._curvature = 0.2 / max(self._labels, 4)
 
     def fit_columns(self, beside_text: bool) -> None:
@@ -69,7 +73,9 @@ class LinearProbe:
         features, others = self._column_features(), None
         if beside_text:
             logits = partial(compute_logits, self._network, self._store, self._rows, self._replica)
-            others = finite_or_in_fp32(lambda: to_device(logits(), self._replica.device), self._autocast())
+            others = finite_or_in_fp32(
+                lambda: to_device(logits()[:, self._span], self._replica.device), self._autocast()
+            )
         ones = torch.ones_like(features[0])  # they all lie between 0 and 1, and a rare one must not be magnified
         self._fit(self._network.columns, list(range(self._labels)), features, ones, ones, others)
 
@@ -88,9 +94,11 @@ class LinearProbe:
 
         features = finite_or_in_fp32(compute, self._autocast())
         with torch.no_grad():
-            offsets = [network.columns(self._column_features())] if network.columns else []
+            offsets = [network.columns(self._column_features())[:, self._span]] if network.columns else []
             if len(new) < self._labels:
-                offsets.append(head(features).index_fill(1, torch.tensor(new, device=features.device), 0.0))
+                offsets.append(
+                    head(features)[:, self._span].index_fill(1, torch.tensor(new, device=features.device), 0.0)
+                )
         spread = (features - features.mean(0) * (head.bias is not None)).square().mean(0).sqrt()
         # A feature that barely varies, such as a saturated tanh, holds rounding noise that must not be magnified.
         spread = spread.clamp(min=max(0.1 * float(spread.mean()), 1e-4))
@@ -137,9 +145,9 @@ class LinearProbe:
                 fitted += solve(problem, features, scales, penalties, layer.bias is not None)
         replica.poll()
         replica.total(fitted)
-        layer.weight.data[outputs] = fitted[:, :-1]
+        layer.weight.data[self._span][outputs] = fitted[:, :-1]
         if layer.bias is not None:
-            layer.bias.data[outputs] = fitted[:, -1]
+            layer.bias.data[self._span][outputs] = fitted[:, -1]
 
 
 def _penalty(rows: int, label_set: LabelSet, is_mean: bool) -> float:
@@ -178,7 +186,8 @@ def _minimize(problem: Problem, inputs: Tensor, penalties: Tensor) -> Tensor:
         nonlocal heard_at
         if stopping.requested():
             raise stopping.Stop
-        if (number := next(passes)) > 1 and time.monotonic() > heard_at + QUIET_SECONDS:
+        number = next(passes)
+        if number > 1 and time.monotonic() > heard_at + QUIET_SECONDS:
             problem.log(f"Fitting the head: pass {number} of at most {solver.defaults['max_eval']}.")
             heard_at = time.monotonic()
         solver.zero_grad()

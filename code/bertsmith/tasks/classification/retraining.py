@@ -1,23 +1,15 @@
 """A classifier beside the one that it started from: which labels changed, and how each one's score did."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-import numpy as np
-import torch
-
-from bertsmith.data.rows import Example, LabelSet
-from bertsmith.data.table import Mask, Matrix
+from bertsmith.data.rows import LabelSet
 from bertsmith.errors import names, plural
-from bertsmith.job import Job
 from bertsmith.models.manifest import Decisions, Manifest
-from bertsmith.tasks.classification.calibration import fit_thresholds
-from bertsmith.tasks.classification.evaluate import SplitResult
-from bertsmith.tasks.classification.metrics import difference_interval, label_metrics, score, widened
-from bertsmith.tasks.classification.model import load_torch_pipeline
+from bertsmith.tasks.classification.metrics import label_metrics
 from bertsmith.tasks.classification.postprocessing import THRESHOLD
-from bertsmith.tasks.contest import Contest, earlier_answers
+from bertsmith.tasks.classification.results import ClassResult
 
 
 @dataclass(frozen=True)
@@ -78,55 +70,17 @@ def inherited_decisions(earlier: Manifest | None, label_set: LabelSet, min_label
     )
 
 
-def compare_with_earlier(
-    job: Job, earlier: Manifest, result: SplitResult, label_set: LabelSet, device: torch.device
-) -> tuple[Contest, Comparison] | None:
-    """The contest is over all of the job's labels, since that is what either model would have to answer."""
-
-    def load() -> Callable[[Sequence[Example]], Sequence[Matrix]]:
-        pipeline = load_torch_pipeline(job.start.folder, earlier, device)
-
-        def answer(examples: Sequence[Example]) -> Sequence[Matrix]:
-            arrays, _ = pipeline.predict_arrays(examples)
-            return list(np.stack([arrays.chosen, arrays.scores], axis=1))
-
-        return answer
-
-    if (answers := earlier_answers(job, earlier, result.store, load)) is None:
-        return None
-    position = {label: index for index, label in enumerate(earlier.labels)}
-    padded = np.pad(np.array(answers)[result.scored], ((0, 0), (0, 0), (0, 1)))  # for the labels that it lacks
-    aligned = padded[:, :, [position.get(label, -1) for label in label_set.all_names]]
-    truth, served = result.truth, aligned[:, 0] > 0
-    before, after = served, widened(result.cross_fitted.chosen, truth)
-    if job.settings.min_label_precision:  # it gives up F1 on purpose, so both get the thresholds that suit F1
-        own = np.pad(result.cross_fitted.scores, ((0, 0), (0, len(label_set.unseen))))
-        before, after = (each > fit_thresholds(each, truth) for each in (aligned[:, 1], own))
-    scores = score(truth, after).f1_macro, score(truth, before).f1_macro
-    contest = Contest("macro F1", len(truth), *scores, difference_interval(truth, after, before))
-    return contest, _compare_by_label(earlier.labels, served, result, label_set)
-
-
-def _compare_by_label(
-    earlier_labels: Sequence[str], aligned: Mask, val: SplitResult, label_set: LabelSet
-) -> Comparison:
-    shared_labels = set(earlier_labels) & set(label_set.labels)
+def compare_by_label(ours: ClassResult, earlier: ClassResult, earlier_labels: Sequence[str]) -> Comparison:
+    label_set, truth, chosen = ours.target.labels, ours.truth, ours.cross_fitted.chosen
+    shared_labels = [label for label in label_set.labels if label in earlier_labels]
     # The earlier model must give a row of a new class one of its own, which is no fault of it.
-    known = [label in shared_labels for label in label_set.all_names]
-    shared_rows = val.truth[:, known].any(axis=1) | label_set.multi_label
-    before, after = (
-        label_metrics(val.truth[shared_rows], chosen[shared_rows]) for chosen in (aligned, val.cross_fitted.chosen)
-    )
-    rows = [
-        LabelComparison(
-            label,
-            int(whole["support"] or 0),
-            *((old["f1"], new["f1"]) if label in shared_labels else (None, whole["f1"])),
-        )
-        for label, old, new, whole in zip(
-            label_set.labels, before, after, label_metrics(val.truth, val.cross_fitted.chosen), strict=False
-        )
-    ]
+    shared_rows = ours.comparable(shared_labels)
+    before = label_metrics(earlier.truth[shared_rows], earlier.cross_fitted.chosen[shared_rows])
+    after = label_metrics(truth[shared_rows], chosen[shared_rows])
+    rows = []
+    for label, old, new, whole in zip(label_set.labels, before, after, label_metrics(truth, chosen), strict=False):
+        scores = (old["f1"], new["f1"]) if label in shared_labels else (None, whole["f1"])
+        rows.append(LabelComparison(label, int(whole["support"] or 0), *scores))
     shared = [(row.earlier_f1, row.f1) for row in rows if row.earlier_f1 is not None and row.f1 is not None]
     means = [fmean(column) for column in zip(*shared, strict=True)] if shared else [None, None]
     return Comparison(int(shared_rows.sum()), rows, means[0], means[1])

@@ -3,16 +3,17 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from bertsmith.data.store import Store
 from bertsmith.errors import Findings, UserError
+from bertsmith.files import Inputs
 from bertsmith.job import Job
 from bertsmith.models.config import ModelClass, model_types
 from bertsmith.models.manifest import Manifest
+from bertsmith.models.saved import SavedModel
 from bertsmith.settings.schema import Settings
-from bertsmith.tasks.base import Pipeline, Task, TaskSpec
+from bertsmith.tasks.base import Dataset, Pipeline, Task, TaskSpec
 from bertsmith.tasks.lm.corpus import read_corpus
 
 SETTINGS = ("mlm", "mlm_probability", "line_by_line", "block_size")
@@ -21,13 +22,6 @@ _ANY_MASK = re.compile(r"\[MASK\]|<mask>")
 
 def implied_task(settings: Settings) -> str:
     return "causal_lm" if settings.mlm is False else "masked_lm"
-
-
-def _check_settings(settings: Settings, findings: Findings) -> None:
-    if settings.mlm is not None and settings.task != implied_task(settings):
-        findings.error(f"task is {settings.task}, but mlm is {str(settings.mlm).lower()}. Leave one of them out.")
-    if settings.min_score is not None:
-        findings.error("min_score needs labels, which a language model does not have. Leave it out.")
 
 
 def _is_bidirectional(config: Any) -> bool:
@@ -60,28 +54,34 @@ def _with_own_mask(text: str, manifest: Manifest) -> str:
     return text
 
 
-def _load_task(job: Job, stores: Mapping[str, Store], replica: Any) -> Task:
-    from bertsmith.tasks.lm.task import LanguageModelTask
+class LanguageModelSpec(TaskSpec):
+    def check_settings(self, settings: Settings, findings: Findings) -> None:
+        if settings.mlm is not None and settings.task != implied_task(settings):
+            findings.error(f"task is {settings.task}, but mlm is {str(settings.mlm).lower()}. Leave one of them out.")
+        if settings.min_score is not None:
+            findings.error("min_score needs labels, which a language model does not have. Leave it out.")
 
-    return LanguageModelTask(job, stores, replica)
+    def read(self, settings: Settings, inputs: Inputs, findings: Findings) -> Dataset | None:
+        return read_corpus(settings, inputs, findings)
+
+    def load_task(self, job: Job, stores: Mapping[str, Store], replica: Any) -> Task:
+        from bertsmith.tasks.lm.task import LanguageModelTask
+
+        return LanguageModelTask(job, stores, replica)
+
+    def load_pipeline(self, saved: SavedModel, device: Any) -> Pipeline:
+        from bertsmith.tasks.lm.pipeline import FillMaskPipeline, TextGenerationPipeline
+
+        kind = TextGenerationPipeline if self.generates else FillMaskPipeline
+        return kind(saved.checkpoint, saved.manifest, device)
 
 
-def _load_pipeline(folder: Path, manifest: Manifest, device: Any) -> Pipeline:
-    from bertsmith.tasks.lm.pipeline import FillMaskPipeline, TextGenerationPipeline
-
-    return (FillMaskPipeline if manifest.task == "masked_lm" else TextGenerationPipeline)(folder, manifest, device)
-
-
-MASKED_SPEC = TaskSpec(
+MASKED_SPEC = LanguageModelSpec(
     model_class=MODEL_CLASSES["masked_lm"],
     settings=SETTINGS,
     defaults={"model_name": "distilbert/distilbert-base-uncased"},
     default_lr=5e-5,
-    check_settings=_check_settings,
     is_language_model=True,
-    read=read_corpus,
-    load_task=_load_task,
-    load_pipeline=_load_pipeline,
     prepare_text=_with_own_mask,
     empty_prediction=lambda _: {"completion": "", "truncated": False},
     file_cells=lambda prediction, *_: {key: prediction[key] for key in ("completion", "truncated")},

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -21,17 +20,14 @@ from bertsmith.models.network import (
     run_batched,
 )
 from bertsmith.models.packed.kernels import PackedOptions
-from bertsmith.report import ReportData, learning_curves, write_page
-from bertsmith.tasks.base import Autocast, Evaluation, Results, is_best_so_far
+from bertsmith.tasks.base import Autocast, Evaluation, best_epoch
 from bertsmith.tasks.lm import MODEL_CLASSES
+from bertsmith.tasks.lm.finished import START, FinishedLanguageModel
 from bertsmith.tasks.lm.model import LanguageModel
 
-TEMPLATES = Path(__file__).with_name("templates")
 VALIDATION = -1  # in place of an epoch, so that its masks never change
 SAMPLE_ROWS = 4
 MAX_LOSS_INCREASE = 2.0  # a loss this far above the start's, in nats, on rows that were trained on
-START = "start"  # among the final evaluations: the starting model on the test rows, if there are no others
-CLEARLY_WORSE = 1.1  # times the start's perplexity
 MASKED_SHARE, SWAPPED_SHARE = 0.8, 0.1  # of the targets, as in BERT; the rest stay as they are
 
 
@@ -81,7 +77,8 @@ class MaskedObjective:
 
 class LanguageModelTask:
     start_competes = False
-    starts_at_random, ties_embeddings = False, True
+    starts_at_random = False
+    ties_embeddings = True
 
     def __init__(self, job: Job, stores: Mapping[str, Store], replica: Replica) -> None:
         self._job, self._stores, self._replica = job, stores, replica
@@ -122,7 +119,9 @@ class LanguageModelTask:
         return (-(metrics["loss"] or 0.0),)
 
     def keeps_latest(self, evaluations: Mapping[int, Evaluation], store: Store) -> bool:
-        return is_best_so_far(self, evaluations)
+        return best_epoch(self, {epoch: each.metrics for epoch, each in evaluations.items() if epoch}) == max(
+            evaluations
+        )
 
     def check_health(self, network: Any, before: float, val: Evaluation | None) -> None:
         if (loss := self.measure_health(network)) > before + MAX_LOSS_INCREASE:
@@ -140,20 +139,8 @@ class LanguageModelTask:
             evaluations[START] = self.evaluate(LanguageModel(start.to(self._replica.device), None), test)
         return evaluations
 
-    def summarize(self, network: Any, evaluations: Mapping[str, Evaluation], state: TrainState) -> Results:
-        summary = {split: evaluations[split].metrics if split in evaluations else {} for split in ("val", "test")}
-        results = Results(summary=summary, write_card=_write_card, write_report=_write_report)
-        title, start, end = "Validation", state.start, summary["val"]
-        if START in evaluations:
-            title, start, end = "Test", evaluations[START].metrics, summary["test"]
-        before, after = start.get("perplexity"), end.get("perplexity")
-        if not (before and after and state.steps):
-            return results
-        change = f"{title} perplexity went from {before:,.2f} to {after:,.2f}."
-        if after > CLEARLY_WORSE * before:
-            rejection = f"The model is clearly worse than the one that it started from. {change} Lower lr or epochs."
-            return replace(results, rejection=rejection)
-        return replace(results, log_lines=[change if after < before else f"Warning: {change} Lower lr or epochs."])
+    def finish(self, network: Any, evaluations: Mapping[str, Evaluation], state: TrainState) -> FinishedLanguageModel:
+        return FinishedLanguageModel({split: each.metrics for split, each in evaluations.items()}, state)
 
     def _token_losses(self, model: nn.Module, store: Store, rows: Indices, epoch: int) -> tuple[Tensor, list[int]]:
         """Also returns how many belong to each row."""
@@ -179,12 +166,3 @@ class LanguageModelTask:
         if not math.isfinite(loss):
             raise UserError("Training diverged: the model's loss is not finite. Lower lr. No model is saved.")
         return loss / count
-
-
-def _write_report(path: Path, report: ReportData) -> None:
-    curves = learning_curves(report, "Validation perplexity", {"perplexity": "perplexity"})
-    write_page(path, TEMPLATES / "report.html", report, curves=curves)
-
-
-def _write_card(path: Path, report: ReportData) -> None:
-    write_page(path, TEMPLATES / "card.md", report)

@@ -1,28 +1,25 @@
-"""Named entity recognition: finding spans of text, and their types.
-
-The functions here import what they need when they are called, since the serving image has neither scipy nor torch.
-"""
+"""Named entity recognition: finding spans of text, and their types."""
 
 import json
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from math import ceil
 from pathlib import Path
 from typing import Any
 
-from bertsmith.data.store import Store
-from bertsmith.errors import Findings, UserError
+import numpy as np
+import pyarrow.compute as pc
+
+from bertsmith.errors import Findings
 from bertsmith.files import Inputs
-from bertsmith.job import Job
 from bertsmith.models.config import ModelClass, model_types
-from bertsmith.models.manifest import Manifest
 from bertsmith.settings.resolve import Resolved
-from bertsmith.settings.schema import MAX_WINDOWS, Settings
-from bertsmith.tasks.base import Dataset, EvaluatedModel, Pipeline, Prediction, Results, Task, TaskSpec, check_folds
+from bertsmith.settings.schema import DEFAULT_EPOCHS, MAX_WINDOWS, Settings
+from bertsmith.tasks.base import Prediction
 from bertsmith.tasks.ner.columns import read_inputs, read_part
-from bertsmith.tasks.ner.pipeline import load_onnx_pipeline
-from bertsmith.tasks.retraining import check_starting_model
+from bertsmith.tasks.supervised.spec import Parts, SupervisedSpec
 
 MODEL_CLASS = ModelClass(
     auto_class="AutoModelForTokenClassification",
@@ -30,6 +27,8 @@ MODEL_CLASS = ModelClass(
     example="bert-base-cased",
     supports=lambda config: config.model_type in model_types("TOKEN_CLASSIFICATION"),
 )
+BATCH_ROWS, BATCH_CHARACTERS = 16, 16_000
+MIN_UPDATES, MAX_EPOCHS = 500, 20  # the head starts at random, and first learns to answer O everywhere
 FAST_BERT_FILE = "data.jsonl"
 _FAST_BERT_SPANS = re.compile(rb'"labels"\s*:\s*\[\s*\[\s*\d+\s*,\s*\d+\s*,')
 
@@ -67,47 +66,24 @@ def _has_only_spans(folder: Path, settings: Settings) -> bool:
         return bool(_FAST_BERT_SPANS.search(file.read(2**20)))
 
 
-def require_offsets(tokenizer: Any, title: str) -> None:
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise UserError(f"The tokenizer of {title} cannot say where a token is in its text. Choose another model.")
+class EntitySpec(SupervisedSpec):
+    def check_settings(self, settings: Settings, findings: Findings) -> None:
+        super().check_settings(settings, findings)
+        if settings.long_text == "head_tail":
+            findings.error("long_text is head_tail, which would skip the entities in the middle. Leave it out.")
 
-
-def _check_settings(settings: Settings, findings: Findings) -> None:
-    check_folds(settings, findings)
-    if settings.long_text == "head_tail":
-        findings.error("long_text is head_tail, which would skip the entities in the middle. Leave it out.")
-
-
-def _read(settings: Settings, inputs: Inputs, findings: Findings) -> Dataset | None:
-    from bertsmith.tasks.ner.dataset import read_dataset
-
-    return read_dataset(settings, inputs, findings)
-
-
-def _data_defaults(settings: Settings, dataset: Any) -> Mapping[str, object]:
-    from bertsmith.tasks.ner.dataset import default_schedule
-
-    return default_schedule(settings, dataset)
-
-
-def _load_task(job: Job, stores: Mapping[str, Store], replica: Any) -> Task:
-    from bertsmith.tasks.ner.task import EntityTask
-
-    return EntityTask(job, stores, replica)
-
-
-def _load_pipeline(folder: Path, manifest: Manifest, device: Any) -> Pipeline:
-    from bertsmith.tasks.ner.model import load_torch_pipeline
-
-    return load_torch_pipeline(folder, manifest, device)
-
-
-def _evaluate(model: EvaluatedModel, other: EvaluatedModel | None, scratch: Path, findings: Findings) -> Results:
-    from bertsmith.tasks.evaluate import evaluate_stored
-    from bertsmith.tasks.ner.dataset import read_for_evaluation
-    from bertsmith.tasks.ner.evaluate import score_stored
-
-    return evaluate_stored(read_for_evaluation, score_stored, model, other, scratch, findings)
+    def data_defaults(self, settings: Settings, dataset: Any) -> Mapping[str, object]:
+        train = dataset.splits["train"]
+        if not train:
+            return {}
+        fitting = int(np.clip(BATCH_CHARACTERS // pc.mean(pc.utf8_length(train.texts)).as_py(), 2, BATCH_ROWS))
+        batch_size = settings.global_batch_size or settings.train_batch_size or fitting
+        defaults: dict[str, object] = {}
+        if not settings.train_batch_size:
+            defaults["global_batch_size"] = batch_size
+        if settings.epochs is None and not settings.max_steps:
+            defaults["epochs"] = int(np.clip(ceil(MIN_UPDATES * batch_size / len(train)), DEFAULT_EPOCHS, MAX_EPOCHS))
+        return defaults
 
 
 def _fast_bert_response(prediction: Prediction, count: int | None) -> object:
@@ -115,24 +91,23 @@ def _fast_bert_response(prediction: Prediction, count: int | None) -> object:
     return [{"entity": each["label"], "word": each["text"], "score": each["score"]} for each in entities]
 
 
-SPEC = TaskSpec(
+SPEC = EntitySpec(
     model_class=MODEL_CLASS,
+    parts=Parts(
+        targets=f"{__name__}.targets:EntityTargets",
+        head=f"{__name__}.head:TagHead",
+        answers=f"{__name__}.answers:EntityAnswers",
+        scorer=f"{__name__}.scorer:EntityScorer",
+    ),
+    network=f"{__name__}.network:TokenClassifier",
+    pipeline=f"{__name__}.pipeline:EntityPipeline",
     settings=("long_text", "max_windows", "folds", "group_col", "label_file", "offset_unit", "jsonl_file"),
     defaults={"long_text": "windows", "max_windows": MAX_WINDOWS},
-    data_defaults=_data_defaults,
     lr_scale=2.0,
-    check_settings=_check_settings,
-    check_model=check_starting_model,
-    read=_read,
     read_part=read_part,
     read_inputs=read_inputs,
-    load_task=_load_task,
-    load_pipeline=_load_pipeline,
-    load_onnx_pipeline=load_onnx_pipeline,
-    evaluate=_evaluate,
     labels_of=lambda prediction: [each["label"] for each in prediction["entities"]],
     empty_prediction=lambda _: {"entities": [], "truncated": False},
-    file_cells=lambda prediction, *_: dict(prediction),
     response_cells=lambda prediction, _: {"entities": json.dumps(prediction["entities"], ensure_ascii=False)},
     fast_bert_response=_fast_bert_response,
 )

@@ -42,5 +42,7 @@ def join_tokens(tokens: Sequence[str]) -> str:
         return "".join(token or " " for token in tokens)
     parts = list[str]()
     for token in filter(None, map(str.strip, tokens)):
-        parts += [" "] * bool(parts and not _NEEDS_NO_SPACE.search(parts[-1][-1] + token[0])) + [token]
+        if parts and not _NEEDS_NO_SPACE.search(parts[-1][-1] + token[0]):
+            parts.append(" ")
+        parts.append(token)
     return "".join(parts)

@@ -15,23 +15,20 @@ from bertsmith.data.table import Matrix, Table, distinct
 from bertsmith.errors import Findings, plural, quote
 from bertsmith.report import format_number
 from bertsmith.settings.schema import Settings
-from bertsmith.tasks.labelled import (
-    RowLabels,
-    make_rows,
-)
+from bertsmith.tasks.supervised.targets import RowLabels
 
 VALUE = "value"  # in Rows.lists and in the store: one for each row, NaN if it has no label
 MAX_VALUE = 1e30  # the model computes in float32
 OUTLIER_RANGES = 10  # times the range of the middle nine tenths
 
 
-def read_values(tables: Mapping[str, Table], settings: Settings, findings: Findings) -> dict[str, Rows]:
-    column, rows = settings.label_col[0], {}
+def read_values(tables: Mapping[str, Table], settings: Settings, findings: Findings) -> dict[str, RowLabels]:
+    column, labels = settings.label_col[0], {}
     cells = {split: distinct(table.cells[column]) for split, table in tables.items() if column in table.cells}
     # One file may show what a comma means in another.
     thousands = _thousands([cell for each, _ in cells.values() for cell in each], next(iter(tables.values())), findings)
     for split, table in tables.items():
-        values, labels = np.full(len(table), np.nan), None
+        values = np.full(len(table), np.nan)
         if split in cells:
             written, of_row = cells[split]
             values = np.array([_number(cell, thousands) for cell in written])[of_row]
@@ -40,10 +37,9 @@ def read_values(tables: Mapping[str, Table], settings: Settings, findings: Findi
                 fix = "Correct it, or leave it empty. If the labels are classes, set task to classification."
                 excerpt = f"The first is {quote(written[of_row[bad[0]]])}."
                 findings.errors.append(table.locations.fault(bad, cause, fix, excerpt))
-            labels = RowLabels(np.isfinite(values), np.isnan(values), sparse.csr_array((len(table), 0)))
         lists = {VALUE: pa.ListArray.from_arrays(np.arange(len(table) + 1, dtype=np.int32), values)}
-        rows[split] = make_rows(table, split, labels, settings, findings, lists=lists)
-    return rows
+        labels[split] = RowLabels(np.isfinite(values), np.isnan(values), sparse.csr_array((len(table), 0)), lists)
+    return labels
 
 
 def _number(cell: str, thousands: str) -> float:

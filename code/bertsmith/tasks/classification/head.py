@@ -1,0 +1,106 @@
+"""A classifier's head: an output for each label, kept from the starting model or fitted as a linear probe."""
+
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from bertsmith.data.label_files import write_label_file
+from bertsmith.data.store import Store
+from bertsmith.data.table import Indices, Matrix
+from bertsmith.errors import UserError, plural
+from bertsmith.models.centroids import Centroids, fit_centroids
+from bertsmith.models.classifier import Classifier, output_layer
+from bertsmith.models.layout import Layout
+from bertsmith.models.manifest import Manifest
+from bertsmith.tasks.base import Autocast
+from bertsmith.tasks.classification.loss import ClassificationLoss
+from bertsmith.tasks.classification.postprocessing import to_scores
+from bertsmith.tasks.classification.probe import LinearProbe
+from bertsmith.tasks.classification.retraining import LabelChanges
+from bertsmith.tasks.classification.targets import LABEL_TEXTS
+from bertsmith.tasks.retraining import earlier_model
+from bertsmith.tasks.supervised.head import RANDOM_HEAD, Head, Log, StoredOutputs
+from bertsmith.tasks.supervised.health import COLLAPSED, is_flat, require_finite, require_moderate, spread
+
+SATURATED_LOGIT = 15
+
+
+class ClassHead(Head):
+    def stored_outputs(self, config: Any) -> StoredOutputs:
+        stored = super().stored_outputs(config)
+        earlier = earlier_model(self.job.start, self.target.manifest.task) if stored.by_name else None
+        self._changes = LabelChanges.between(earlier.labels, self.outputs) if earlier else None
+        self._earlier = earlier if stored.usable else None
+        return stored
+
+    @property
+    def problem_type(self) -> str:
+        return "multi_label_classification" if self.target.labels.multi_label else "single_label_classification"
+
+    def attach(self, model: Any, kept: tuple[str, ...]) -> None:
+        super().attach(model, kept)
+        self._uses_probe = self.target.settings.head_init == "probe" and output_layer(model) is not None
+        self.start_competes = self._uses_probe and not kept
+
+    def earlier(self) -> Manifest | None:
+        """One that shares a label competes, even if its head is not kept."""
+        return self._earlier
+
+    def initialize(self, network: Classifier, log: Log, autocast: Autocast) -> None:
+        prepared = self.job.prepared
+        new = [index for index, label in enumerate(self.outputs) if label not in self.kept]
+        if new and not (self._uses_probe or prepared.schedule.steps):
+            raise UserError(RANDOM_HEAD)
+        if self._changes or self.kept:
+            log(str(self._changes or self.describe_start()))
+        label_texts = Store(prepared.extras[LABEL_TEXTS]) if LABEL_TEXTS in prepared.extras else None
+        probe = LinearProbe(
+            network, self.span, self._loss, self.train, self.replica, prepared.schedule, autocast, log, label_texts
+        )
+        if network.columns:
+            probe.fit_columns(beside_text=not new)
+        part = "The rest of the head" if self.kept else "The head"
+        if new and self._uses_probe:
+            log(f"{part} is new. Fitting it as a linear probe on the frozen encoder's features.")
+            described = ", and on the labels' names or descriptions" if label_texts else ""
+            log(f"Fitted the head on {plural(probe.fit_outputs(new), 'row')}{described}.")
+        elif new:
+            log(f"{part} is new, and starts at random.")
+
+    @cached_property
+    def _loss(self) -> ClassificationLoss:
+        loss = ClassificationLoss(self.target.labels)
+        return loss.balanced(self.train) if self.target.settings.class_weights == "balanced" else loss
+
+    def weight(self, store: Store, rows: Indices) -> float:
+        return self._loss.weight(store, rows)
+
+    def loss_sum(self, logits: Tensor, store: Store, rows: Indices) -> Tensor:
+        return self._loss.sum(logits, self._loss.targets(store, rows, logits.device), self.job.label_smoothing)
+
+    def validation_loss(self, store: Store, logits: Matrix) -> None:
+        """The scorer takes it, with no class weights or smoothing, so that `evaluate` reports the same."""
+
+    def check_health(self, logits: Matrix, start_spread: float, val_logits: Matrix | None) -> None:
+        """A few training rows may score alike by chance, so varied validation scores clear the head."""
+        require_finite(logits)
+        multi_label = self.target.labels.multi_label
+        saturated = np.abs(logits).max() > SATURATED_LOGIT and spread(to_scores(logits, multi_label)) < 1e-6
+        varies = val_logits is not None and spread(to_scores(val_logits, multi_label)) >= 1e-2
+        if (is_flat(logits, start_spread) or saturated) and not varies:
+            raise UserError(COLLAPSED)
+        require_moderate(logits)
+
+    def fit_centroids(self, network: Classifier) -> Centroids | None:
+        if not self.target.settings.target_precision or self.target.labels.multi_label:
+            return None
+        return fit_centroids(network, self.train, len(self.outputs), self.replica)
+
+    def summary(self) -> dict[str, Any]:
+        return {"label_changes": self._changes and asdict(self._changes)}
+
+    def write_files(self, layout: Layout) -> None:
+        write_label_file(layout.label_file, self.outputs)

@@ -1,0 +1,137 @@
+"""A classifier's answers on one split, beside the true labels."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from bertsmith.data.rows import POSITIVE
+from bertsmith.data.table import Mask
+from bertsmith.job import Metrics
+from bertsmith.tasks.base import Cells
+from bertsmith.tasks.classification.calibration import NEVER, calibration_error, reliability
+from bertsmith.tasks.classification.metrics import MACRO_F1, exact_match, f1_scores, label_metrics, measure, tally_of
+from bertsmith.tasks.classification.postprocessing import PredictionArrays, labels_cell, postprocess
+from bertsmith.tasks.supervised.metrics import Score, Tally
+from bertsmith.tasks.supervised.scorer import Scores, SplitResult
+from bertsmith.tasks.supervised.spec import Target
+
+
+class ClassResult(SplitResult[PredictionArrays]):
+    @cached_property
+    def served(self) -> PredictionArrays:
+        """Of all rows, as `predict` gives them."""
+        manifest = self.target.manifest
+        return postprocess(manifest.decisions, manifest.multi_label, self.answers.logits, self.answers.distances)
+
+    @cached_property
+    def cross_fitted(self) -> PredictionArrays:
+        """Of the scored rows, each by decisions that were fitted without it."""
+        return self.answers[self.scored]
+
+    @cached_property
+    def truth(self) -> Mask:
+        """Of the scored rows."""
+        return self.store.targets(self.scored, len(self.target.labels.all_names)) >= POSITIVE
+
+    @property
+    def unknown(self) -> Mask:
+        """The scored rows with a label that the model does not have."""
+        return self.truth[:, len(self.target.labels.labels) :].sum(axis=1) > 0
+
+    @property
+    def counted(self) -> Mask:
+        """For a model that may abstain, rows with unknown labels test only that, and are left out of the headline."""
+        known = ~self.unknown
+        return known if self.target.manifest.decisions.abstention and known.any() else np.ones_like(known)
+
+    def measure(self) -> Metrics:
+        label_set, truth, answers = self.target.labels, self.truth, self.cross_fitted
+        metrics = dict(self.measured or measure(label_set, self.store, self.answers.logits))
+        if label_set.multi_label:
+            metrics |= {f"{name}_untuned": metrics[name] for name in ("f1_macro", "f1_micro")}
+            metrics |= f1_scores(truth, answers.chosen)
+        metrics["calibration_error"] = calibration_error(reliability(answers.scores, truth, label_set.multi_label))
+        if self.target.manifest.decisions.abstention:
+            right = exact_match(truth, answers.chosen)[~answers.abstained]
+            metrics["answered"] = right.size / len(truth)
+            metrics["answered_precision"] = float(right.mean()) if right.size else None
+            if self.unknown.any():
+                metrics["unknown_abstained"] = float(answers.abstained[self.unknown].mean())
+        return metrics
+
+    def tally(self, labels: Sequence[str] | None = None) -> Tally:
+        tally = tally_of(self.truth, self.cross_fitted.chosen)
+        return tally if labels is None else tally[:, :, self.columns_of(labels)]
+
+    def served_tally(self) -> Tally:
+        return tally_of(self.truth, self.cross_fitted.chosen & ~self.cross_fitted.abstained[:, None])
+
+    def score(self) -> Score:
+        return self.score_of(self.cross_fitted.chosen)
+
+    def score_of(self, chosen: Mask, training_rows: int | None = None) -> Score:
+        """Of any answers for the scored rows."""
+        tally = tally_of(self.truth, chosen)[self.counted]
+        return Score(tally, MACRO_F1.figures(tally), training_rows)
+
+    def comparable(self, labels: Sequence[str]) -> Mask:
+        """To give such a row a class that the other model lacks is still a mistake."""
+        return (self.truth[:, self.columns_of(labels)].sum(axis=1) > 0) | self.target.labels.multi_label
+
+    def compared_cells(self, index: int, labels: Sequence[str]) -> tuple[object, object]:
+        truth, chosen = self.names_of(self.truth[index]), self.names_of(self.cross_fitted.chosen[index])
+        if not self.target.labels.multi_label:
+            return truth[0], chosen[0]
+        shared = [[label for label in labels if label in own] for own in (truth, chosen)]
+        return labels_cell(shared[0], multi_label=True), labels_cell(shared[1], multi_label=True)
+
+    def cells(self, row: int) -> Cells:
+        served = self.served
+        scores = zip(self.target.labels.labels, served.scores[row].astype(np.float32), strict=True)
+        return {
+            "ground_truth": self.truth_cell(row),
+            "predicted": "" if served.abstained[row] else self.cell_of(served.chosen[row]),
+            **{f"score_{label}": score for label, score in scores},
+        }
+
+    def truth_cell(self, row: int) -> str:
+        (targets,) = self.store.targets(np.array([row]), len(self.target.labels.all_names))
+        return self.cell_of(targets >= POSITIVE) if self.labelled[row] else ""
+
+    def cell_of(self, labels: Mask) -> str:
+        return labels_cell(self.names_of(labels), self.target.labels.multi_label)
+
+    def names_of(self, labels: Mask) -> list[str]:
+        every_name = self.target.labels.all_names
+        return [every_name[index] for index in np.flatnonzero(labels).tolist()]
+
+    def columns_of(self, labels: Sequence[str]) -> list[int]:
+        position = {label: index for index, label in enumerate(self.target.labels.all_names)}
+        return [position[label] for label in labels]
+
+
+ClassScores = Scores[ClassResult]
+
+
+def per_label(scores: ClassScores) -> dict[str, Any]:
+    """Of the model's labels, and of any others that the headline's rows have."""
+    result = scores.headline
+    if result is None:
+        return {}
+    label_set, decisions = result.target.labels, result.target.manifest.decisions
+    rows = dict(zip(label_set.all_names, label_metrics(result.truth, result.cross_fitted.chosen), strict=True))
+    for label, threshold in zip(label_set.labels, decisions.thresholds or (), strict=False):
+        rows[label]["threshold"] = threshold
+    val = scores.splits.get("val")
+    if val and decisions.min_label_precision:
+        for label, fitted in zip(label_set.labels, label_metrics(val.truth, val.served.chosen), strict=False):
+            rows[label]["recall_at_precision"] = fitted["recall"]
+    return {label: row for label, row in rows.items() if row["support"] or label not in label_set.unseen}
+
+
+def unreachable_labels(target: Target) -> list[str]:
+    """Those that no threshold brings to min_label_precision, and that are therefore never given."""
+    thresholds = zip(target.labels.labels, target.manifest.decisions.thresholds or (), strict=False)
+    return [label for label, threshold in thresholds if threshold == NEVER]

@@ -1,0 +1,112 @@
+"""A classifier's targets: one label for each row, or a set of them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from bertsmith.data.rows import LabelSet, Rows
+from bertsmith.data.sources import find_label_file
+from bertsmith.errors import Findings, names, plural, quote
+from bertsmith.models.manifest import Manifest
+from bertsmith.settings.schema import Settings
+from bertsmith.tasks.classification.label_checks import check_labels, check_measured
+from bertsmith.tasks.classification.label_reading import read_labels
+from bertsmith.tasks.classification.label_set import align, rows_with
+from bertsmith.tasks.classification.label_texts import read_label_texts
+from bertsmith.tasks.supervised.targets import MAX_UNLABELLED, UNLABELLED, Reading, RowLabels, Targets
+
+LABEL_TEXTS = "label_texts"  # among the extra rows
+MIN_MISTAKES = 3  # that target_precision must allow among the validation rows
+
+
+@dataclass(frozen=True)
+class ClassTargets(Targets):
+    label_set: LabelSet
+    label_texts: Rows | None = None
+
+    @classmethod
+    def read(cls, reading: Reading, findings: Findings) -> tuple[Self, Mapping[str, RowLabels]] | None:
+        settings, inputs = reading.settings, reading.inputs
+        label_set, parsed = read_labels(reading.tables, settings, inputs, findings, reading.model)
+        if label_set is None:
+            return None
+        every_name = label_set.all_names
+        labels = {split: RowLabels.missing(len(table), len(every_name)) for split, table in reading.tables.items()}
+        labels |= {split: RowLabels(own.labelled, own.blank, align(own, every_name)) for split, own in parsed.items()}
+        if reading.model:
+            return cls(label_set), labels
+        label_texts = None
+        with findings.collecting():
+            label_texts = read_label_texts(settings, inputs, label_set, findings)
+        listed = label_set.labels if find_label_file(settings, inputs, Findings()) else None
+        return cls(label_set, listed, label_texts), labels
+
+    def check(self, splits: Mapping[str, Rows], settings: Settings, findings: Findings) -> None:
+        check_labels(splits, self.label_set, findings)
+        if settings.min_label_precision and not self.label_set.multi_label:
+            findings.error("min_label_precision is for multi-label data. For single-label, set target_precision.")
+
+    def check_evaluated(self, rows: Rows, findings: Findings) -> None:
+        label_set = self.label_set
+        unknown = rows_with(rows.targets, range(len(label_set.labels), len(label_set.all_names)))
+        if unknown.size:
+            cause = f"The model does not have the label {names(label_set.unseen, 5)}, which appears"
+            findings.warnings.append(rows.locations.fault(unknown, cause, "It cannot answer these rows correctly."))
+
+    def extra_rows(self, train: Rows) -> Mapping[str, Rows | None]:
+        return {LABEL_TEXTS: self.label_texts, UNLABELLED: _unlabelled(train)}
+
+    def check_earlier(self, earlier: Manifest, findings: Findings) -> None:
+        if self.label_set.multi_label and not earlier.multi_label:
+            findings.note("The starting model is single-label, and the new one will be multi-label.")
+        if self.listed is None:
+            _refuse_bare_ids(self.label_set, earlier, findings)
+
+    def learns(self, settings: Settings, earlier: Manifest | None, findings: Findings) -> bool:
+        if settings.epochs != 0 or settings.max_steps or settings.numeric_cols or settings.categorical_cols:
+            return True
+        if earlier is None or not set(self.label_set.labels) <= set(earlier.labels):
+            return True
+        findings.note("epochs is 0 and no label is new, so the weights stay as they are. Nothing is learned.")
+        return False
+
+    def check_validation(self, train: Rows, val: Rows, settings: Settings, findings: Findings) -> None:
+        if val:
+            check_measured(train, val, self.label_set, findings)
+        _check_precisions(settings, len(val), findings)
+
+
+def _unlabelled(rows: Rows) -> Rows:
+    """Evenly spread, if there are more than are worth predicting. A repeat of a labelled row needs no label."""
+    missing, kept = np.flatnonzero(~rows.labelled), np.zeros(len(rows), bool)
+    if missing.size:
+        missing = missing[~np.isin(rows.fingerprints[missing], rows.fingerprints[rows.labelled])]
+    kept[missing[:: 1 + len(missing) // MAX_UNLABELLED]] = True
+    return rows.keep(kept)
+
+
+def _check_precisions(settings: Settings, val_rows: int, findings: Findings) -> None:
+    if settings.target_precision and not val_rows:
+        findings.error(
+            "target_precision needs validation rows to choose its cut-off on. Set val_file, add rows, or set it to 0."
+        )
+    elif settings.target_precision and val_rows * (1.001 - settings.target_precision) < MIN_MISTAKES:
+        findings.warn(
+            f"{plural(val_rows, 'validation row')} are too few to set the cut-off for target_precision accurately."
+        )
+    if settings.min_label_precision and not val_rows:
+        findings.error(
+            "min_label_precision needs validation rows to choose thresholds on. Set val_file, add rows, or set it to 0."
+        )
+
+
+def _refuse_bare_ids(label_set: LabelSet, earlier: Manifest, findings: Findings) -> None:
+    """They may be the earlier labels, or those of another task."""
+    first, is_new = label_set.labels[0], set(earlier.labels).isdisjoint(label_set.labels)
+    if is_new and earlier.label_ids and earlier.label_ids.keys() >= set(label_set.labels):
+        findings.error(
+            f"The labels are numbers, which the starting model read as ids: {first} was "
+            f"{quote(earlier.label_ids[first])}. Set label_file to a list of their names, or of the numbers themselves."
+        )

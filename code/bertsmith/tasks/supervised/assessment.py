@@ -1,0 +1,90 @@
+"""All that is known of how one head did, after training or in `evaluate`, and what the log and metrics.json say."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from bertsmith.data.store import Store
+from bertsmith.report import format_number
+from bertsmith.tasks.supervised.against import Against
+from bertsmith.tasks.supervised.contest import Contest
+from bertsmith.tasks.supervised.scorer import Scorer, Scores, SplitResult
+from bertsmith.tasks.supervised.verdict import Verdict
+
+# With fewer, and more validation rows, the headline is on those. They chose the epoch, and so flatter the model.
+MIN_TEST_ROWS = 30
+
+
+@dataclass(frozen=True)
+class Assessment:
+    scorer: Scorer[Any]
+    scores: Scores[Any]
+    contest: Contest | None = None  # with the model that a job started from
+    against: Against | None = None  # with the one that `evaluate` was given
+    facts: Mapping[str, Any] = field(default_factory=dict)  # for metrics.json: what the head and its calibration add
+
+    def with_fitted_baselines(self, train: Store) -> Self:
+        scores = self.scores
+        if scores.verdict is None:
+            return self
+        verdict = scores.verdict.with_baselines(self.scorer.fitted_baselines(scores.headline, train))
+        return replace(self, scores=replace(scores, verdict=verdict))
+
+    def summary(self, splits: Sequence[str]) -> dict[str, Any]:
+        """For metrics.json."""
+        scores, verdict = self.scores, self.scores.verdict
+        return {
+            **{split: scores.splits[split].metrics if split in scores.splits else {} for split in splits},
+            "verdict": verdict and verdict.summary() | self.scorer.verdict_summary(scores),
+            **self.scorer.summary(scores),
+            **self.facts,
+        }
+
+    def score_lines(self) -> Iterator[str]:
+        verdict = self.scores.verdict
+        if verdict is None:
+            return
+        yield from self.scorer.score_lines(self.scores)
+        yield f"{verdict.sentence} {verdict.standing}".strip()
+        if missed := self.scorer.missed(self.scores):
+            yield f"Warning: {missed.sentence} {missed.next_step}"
+        if verdict.unbeaten:
+            fix = "Check the labels and the model's language, or add rows or epochs."
+            yield f"Warning: THE MODEL DOES NOT BEAT THE BASELINE. {fix}"
+
+    @property
+    def rejection(self) -> str | None:
+        """Why the model does not pass."""
+        return self._below_min_score() or (self.contest.rejection if self.contest else None)
+
+    def _below_min_score(self) -> str | None:
+        least, verdict = self.scorer.target.settings.min_score, self.scores.verdict
+        if least is None:
+            return None
+        if verdict is None:
+            cause = "the model was trained on every labelled row"
+            return f"There is no score to hold against min_score, {least:g}: {cause}."
+        gate = verdict.metric.gate
+        value = verdict.model.figures[gate]
+        if (value or 0) >= least:
+            return None
+        return f"The model is below min_score, {least:g}: its {verdict.metric.titles[gate]} is {format_number(value)}."
+
+
+def score_splits(scorer: Scorer[Any], splits: Mapping[str, SplitResult[Any]], train: Store | None) -> Scores[Any]:
+    """With the baselines that take no time."""
+    sizes = {name: min(splits[name].scored.size, MIN_TEST_ROWS) for name in ("test", "val") if name in splits}
+    if not any(sizes.values()):
+        return Scores(splits, None)
+    split = max(sizes, key=sizes.__getitem__)
+    result = splits[split]
+    score = result.score()
+    verdict = Verdict(
+        metric=scorer.metric,
+        split=split,
+        folds=0 if result.folds is None else int(result.folds.max()) + 1,
+        model=score,
+        interval=scorer.metric.interval(score.tally),
+        caveat=scorer.caveat(result),
+    )
+    return Scores(splits, verdict.with_baselines(scorer.quick_baselines(result, train)))

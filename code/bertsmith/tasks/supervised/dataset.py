@@ -1,0 +1,262 @@
+"""Labelled rows: reading and checking them, for a job or for `evaluate`, then splitting and tokenizing them."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bertsmith.data.checks import check_lengths, check_texts, detect_language, unreadable_texts
+from bertsmith.data.columns import fit_columns
+from bertsmith.data.featurizer import FeatureConfig
+from bertsmith.data.missing import MISSING_TEXTS
+from bertsmith.data.numbers import check_numbers
+from bertsmith.data.rows import LabelSet, Rows
+from bertsmith.data.saved_plan import SavedPlan
+from bertsmith.data.splits import read_table, read_tables
+from bertsmith.data.store import Store, write_store
+from bertsmith.data.table import TEXT, FileFormat, Table, join_texts
+from bertsmith.errors import Findings, names
+from bertsmith.files import TRAINED_ROWS, Inputs
+from bertsmith.job import FOLDS
+from bertsmith.models.config import position_limit
+from bertsmith.models.source import ModelSource
+from bertsmith.settings.schema import Settings
+from bertsmith.tasks.base import EvaluatedModel, Tokenized
+from bertsmith.tasks.partition import Partition, mark_repeats, partition_rows
+from bertsmith.tasks.retraining import check_labels_stay, earlier_model
+from bertsmith.tasks.supervised.spec import SupervisedSpec, sole
+from bertsmith.tasks.supervised.targets import Reading, RowLabels, Targets
+
+
+@dataclass(frozen=True)
+class LabelledDataset:
+    spec: SupervisedSpec
+    targets: Sequence[Targets]  # of each head
+    splits: Mapping[str, Rows]
+    extra_rows: Mapping[str, Rows | None]
+    training_format: FileFormat
+
+    @property
+    def label_set(self) -> LabelSet | None:
+        return sole(self.targets).label_set
+
+    def with_label_set(self, label_set: LabelSet) -> Self:
+        return replace(self, targets=[replace(sole(self.targets), label_set=label_set)])
+
+    def language(self) -> str | None:
+        train = self.splits.get("train")
+        return detect_language(train.texts) if train else None
+
+    def label_counts(self) -> dict[str, dict[str, int]]:
+        by_split = {split: sole(self.targets).counts(rows) for split, rows in self.splits.items()}
+        return {split: counts for split, counts in by_split.items() if counts is not None}
+
+    def tokenize(
+        self,
+        settings: Settings,
+        tokenizer: Any,
+        config: FeatureConfig,
+        model: ModelSource,
+        scratch: Path,
+        findings: Findings,
+        saved: SavedPlan | None,
+    ) -> Tokenized:
+        self.spec.pipeline_class.check_tokenizer(tokenizer, model.title)
+        learns = self._check_start(settings, model, findings)
+        partition = partition_rows(self.splits, settings, model, findings, saved, learns)
+        train = self.splits["train"]
+        val = partition.splits.get("val") or train.keep(partition.scored)
+        options: dict[str, Any] = {"training_format": self.training_format}
+        for each in self.targets:
+            each.check_validation(train, val, settings, findings)
+            options |= each.feature_options(train, findings)
+        config = config.model_copy(update=options)
+        tokenized = self._write_stores(partition, settings, tokenizer, config, model, scratch, findings)
+        for each in self.targets:
+            for path in tokenized.stores.values():
+                each.check_tokens(Store(path), findings)
+        return tokenized
+
+    def _check_start(self, settings: Settings, model: ModelSource, findings: Findings) -> bool:
+        """Returns whether any head will learn from the rows."""
+        earlier, learns = earlier_model(model, settings.task), False
+        for each in self.targets:
+            if earlier and each.label_set:
+                check_labels_stay(earlier, each.label_set.labels, each.listed, findings)
+            if earlier:
+                each.check_earlier(earlier, findings)
+            learns |= each.learns(settings, earlier, findings)
+        return learns
+
+    def _write_stores(
+        self,
+        partition: Partition,
+        settings: Settings,
+        tokenizer: Any,
+        config: FeatureConfig,
+        model: ModelSource,
+        scratch: Path,
+        findings: Findings,
+    ) -> Tokenized:
+        splits, folds = dict(partition.splits), partition.folds
+        whole = splits["train"]
+        if partition.scored.any() and not folds.size:
+            splits |= {"train": whole.keep(~partition.scored), "val": whole.keep(partition.scored)}
+        columns = fit_columns(splits["train"].cells, settings.numeric_cols, settings.categorical_cols, findings)
+        config = config.model_copy(update={"columns": columns})
+        featurizer = self.spec.pipeline_class.featurizer_class(tokenizer, config)
+        stores = {}
+        for name, rows in {**splits, **self.extra_rows}.items():
+            if rows:
+                stores[name] = scratch / f"{name}.arrow"
+                write_store(stores[name], rows, featurizer)
+        extras = {name: stores.pop(name) for name in self.extra_rows if name in stores}
+        partition.trained_on.save(extras.setdefault(TRAINED_ROWS, scratch / TRAINED_ROWS))
+        if folds.size:
+            np.save(extras.setdefault(FOLDS, scratch / f"{FOLDS}.npy"), folds)
+        # The split is a copy of every text, which need not be in memory beside the store's pages.
+        locations = {split: splits[split].locations for split in stores}
+        del splits, rows
+        pa.default_memory_pool().release_unused()
+        limit = position_limit(model.config)
+        truncated = {
+            split: check_lengths(locations[split], Store(path), config, limit, findings)
+            for split, path in stores.items()
+        }
+        added = featurizer.special_tokens.size
+        if fault := unreadable_texts(whole, locations["train"], Store(stores["train"]), tokenizer.unk_token_id, added):
+            (findings.errors if model.may_lack_the_language else findings.warnings).append(fault)
+        fold_count = int(folds.max(initial=-1)) + 1
+        return Tokenized(stores, config, fold_count, extras, partition.repeated_rows, truncated, partition.split)
+
+
+def read_dataset(
+    spec: SupervisedSpec, settings: Settings, inputs: Inputs, findings: Findings
+) -> LabelledDataset | None:
+    """None if the training file's labels cannot be read at all."""
+    _check_columns(settings, findings)
+    tables = read_tables(settings, inputs, findings, spec.read_part)
+    with findings.collecting():
+        if read := _read_rows(spec, Reading(tables, settings, inputs), findings):
+            targets, every = read
+            splits = {split: rows if split == "test" else rows.keep(rows.labelled) for split, rows in every.items()}
+            extra_rows: dict[str, Rows | None] = {}
+            for each in targets:
+                each.check(splits, settings, findings)
+                extra_rows |= each.extra_rows(every["train"]) if "train" in every else {}
+            check_texts(splits, findings)
+            return LabelledDataset(spec, targets, splits, extra_rows, tables["train"].format)
+    return None
+
+
+def read_for_evaluation(
+    spec: SupervisedSpec, model: EvaluatedModel, findings: Findings
+) -> tuple[LabelSet | None, Rows]:
+    """As a job reads its test file, but with the model's labels."""
+    table = read_table(model.source, model.settings, findings, spec.read_part)
+    findings.raise_errors()
+    assert table is not None
+    read = _read_rows(spec, Reading({"test": table}, model.settings, model.inputs, model), findings)
+    findings.raise_errors()
+    assert read
+    targets, rows = read[0], read[1]["test"]
+    if not rows.labelled.any():
+        findings.error("No row has both a text and a label. To predict without labels, use predict.", rows.name)
+        findings.raise_errors()
+    for each in targets:
+        each.check_evaluated(rows, findings)
+    return sole(targets).label_set, mark_repeats(model, rows, findings)
+
+
+def _check_columns(settings: Settings, findings: Findings) -> None:
+    if both := [column for column in settings.input_cols if column in settings.label_col]:
+        key = "text_col" if both[0] in settings.text_col else "the inputs"
+        findings.error(
+            f"{names(both)} is in both {key} and label_col, so the model would see the answer. Remove it from one."
+        )
+    if twice := [column for column, count in Counter(settings.input_cols).items() if count > 1]:
+        findings.note(f"{names(twice)} is named as more than one kind of input, and is read as each.")
+
+
+def _read_rows(
+    spec: SupervisedSpec, reading: Reading, findings: Findings
+) -> tuple[list[Targets], dict[str, Rows]] | None:
+    """Of each table that has the inputs, whether or not its rows have labels."""
+    settings = reading.settings
+    tables = {split: _without_empty_texts(table, settings, findings) for split, table in reading.tables.items()}
+    targets, labels = [], []
+    for parts, own_settings in spec.targets_to_read(settings):
+        read = resolve_name(parts.targets).read(replace(reading, tables=tables, settings=own_settings), findings)
+        if read is None:
+            return None
+        targets.append(read[0])
+        labels.append(read[1])
+    return targets, {
+        split: _make_rows(table, split, sole(labels)[split], settings, findings)
+        for split, table in tables.items()
+        if table.has(settings.input_cols)
+    }
+
+
+def _without_empty_texts(table: Table, settings: Settings, findings: Findings) -> Table:
+    """A row stays if it has anything else for the model to read."""
+    if not table.has(settings.input_cols):
+        return table
+    empty = np.ones(len(table), bool)
+    for name in settings.input_cols:
+        column = table.cells[name]
+        empty &= pc.or_(pc.utf8_is_space(column), pc.is_in(column, pa.array(["", *MISSING_TEXTS], TEXT))).to_numpy()
+    if empty.any():
+        cause = "The text is empty, or a placeholder such as nan or #N/A,"
+        findings.warnings.append(
+            table.locations.fault(np.flatnonzero(empty), cause, "Left out of training and scoring.")
+        )
+    return table.keep(~empty)
+
+
+def _make_rows(table: Table, split: str, labels: RowLabels, settings: Settings, findings: Findings) -> Rows:
+    check_numbers(table, settings.numeric_cols, findings)
+    if table.has(settings.label_col):
+        _report_blanks(table, split, labels, settings, findings)
+    elif split == "test":
+        findings.note(f"Has no column {names(settings.label_col)}, so it is predicted but not scored.", table.name)
+    return Rows(
+        name=table.name,
+        texts=join_texts([table.cells[name] for name in settings.text_col]),
+        ids=table.cells.get(settings.id_col or ""),
+        targets=labels.targets,
+        labelled=labels.labelled,
+        locations=table.locations,
+        pairs=table.cells.get(settings.text_pair_col or ""),
+        cells={name: table.cells[name] for name in (*settings.numeric_cols, *settings.categorical_cols)},
+        groups=_groups(table, settings),
+        lists=labels.lists,
+    )
+
+
+def _groups(table: Table, settings: Settings) -> pa.ChunkedArray | None:
+    """A row that is in none has an empty cell."""
+    cells = table.cells.get(settings.group_col or "")
+    if cells is None:
+        return None
+    cells = pc.utf8_trim_whitespace(cells)
+    return pc.if_else(pc.is_in(cells, pa.array([*MISSING_TEXTS, "NA"], TEXT)), pa.scalar("", TEXT), cells)
+
+
+def _report_blanks(table: Table, split: str, labels: RowLabels, settings: Settings, findings: Findings) -> None:
+    if split == "test" and labels.blank.all():
+        findings.note("No row has a label, so it is predicted but not scored.", table.name)
+    elif labels.blank.any():
+        cause = "A label cell is empty"
+        if len(settings.label_col) > 1:
+            cause += ", or holds a placeholder such as NA or -1,"
+        outcome = "Predicted, but not scored." if split == "test" else "Left out."
+        findings.warnings.append(table.locations.fault(np.flatnonzero(labels.blank), cause, outcome))
+    if split != "test" and (labels.blank.all() or not (labels.labelled.any() or findings.errors)):
+        findings.error_of_all_rows("No row has both a text and a label.", table.name)

@@ -1,0 +1,280 @@
+"""The part of a task that judges: it calibrates answers, scores them beside baselines, and describes the result."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bertsmith.data.rows import Example
+from bertsmith.data.store import Store
+from bertsmith.data.table import Indices, Mask, Matrix
+from bertsmith.job import Metrics, TrainState
+from bertsmith.models.manifest import Manifest
+from bertsmith.report import Concern
+from bertsmith.tasks.base import Cells
+from bertsmith.tasks.supervised.answers import Batch, Evidence, Outputs
+from bertsmith.tasks.supervised.explain import Span
+from bertsmith.tasks.supervised.metrics import Metric, Score, Tally
+from bertsmith.tasks.supervised.spec import Target
+from bertsmith.tasks.supervised.verdict import Verdict
+
+Explain = Callable[[Example, Evidence], list[Span]]
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A head's outputs on one split, and the metrics that training took of them."""
+
+    store: Store
+    outputs: Outputs
+    metrics: Metrics
+    folds: Indices | None  # for out-of-fold outputs: the fold of each training row
+
+
+@dataclass(frozen=True)
+class Unlabelled:
+    """Rows that have no label, as the model sees them."""
+
+    store: Store
+    rows: Indices
+    logits: Matrix
+    features: Matrix
+
+
+@dataclass(frozen=True)
+class Trained:
+    """What a calibration may need to know of the head."""
+
+    earlier: Manifest | None  # the model that it was retrained from
+    has_learned: bool
+    has_bias: bool
+
+
+@dataclass(frozen=True)
+class Calibration:
+    manifest: Mapping[str, Any] = field(default_factory=dict)  # its fields, by which Answers will decode
+    bias_shift: Matrix | None = None  # to add to the head's bias, so that the saved model needs nothing beside it
+    cross_fitted: Any = None  # the validation rows' answers, each by a calibration that was fitted without it
+    summary: Mapping[str, Any] = field(default_factory=dict)  # for metrics.json
+
+
+@dataclass(frozen=True)
+class SplitResult(ABC, Generic[Batch]):
+    """A model's answers for all rows of one split, beside their labels."""
+
+    target: Target
+    store: Store
+    answers: Batch
+    measured: Metrics = field(default_factory=dict)  # these two are as in Measured
+    folds: Indices | None = None
+
+    @abstractmethod
+    def measure(self) -> Metrics:
+        """Of the scored rows, of which there are some."""
+
+    @abstractmethod
+    def tally(self, labels: Sequence[str] | None = None) -> Tally:
+        """Of the scored rows, for the Metric. A task that has labels counts only those that are given."""
+
+    @abstractmethod
+    def cells(self, row: int) -> Cells:
+        """For a file of predictions: `ground_truth`, `predicted`, and whatever else the answer has."""
+
+    @cached_property
+    def scored(self) -> Indices:
+        return np.flatnonzero(self.store.scored)
+
+    @cached_property
+    def labelled(self) -> Mask:
+        return self.store.labelled
+
+    @cached_property
+    def metrics(self) -> Metrics:
+        return self.measured | self.measure() if self.scored.size else {}
+
+    def score(self) -> Score:
+        """For the headline."""
+        return Score(self.tally(), self.metrics)
+
+    def served_tally(self) -> Tally:
+        """For a model that may abstain, without the answers that it withholds."""
+        return self.tally()
+
+    def comparable(self, labels: Sequence[str]) -> Mask:
+        """Of the scored rows, those that are a fair test of two models which share these labels."""
+        return np.ones(len(self.scored), bool)
+
+    def compared_cells(self, index: int, labels: Sequence[str]) -> tuple[object, object]:
+        """The label and the answer of one of the scored rows, as changed_rows.csv shows them."""
+        cells = self.cells(self.scored[index])
+        return cells["ground_truth"], cells["predicted"]
+
+    def records(self) -> Iterator[Cells]:
+        for row, record in enumerate(self.store.records()):
+            yield record | self.cells(row)
+
+
+Result = TypeVar("Result", bound=SplitResult[Any])
+
+
+@dataclass(frozen=True)
+class Scores(Generic[Result]):
+    splits: Mapping[str, Result]
+    verdict: Verdict | None  # None if no row is scored
+    unlabelled: Sequence[Unlabelled] = ()
+
+    @property
+    def headline(self) -> Result | None:
+        """The split that the verdict is on."""
+        return self.splits[self.verdict.split] if self.verdict else None
+
+
+class Scorer(ABC, Generic[Result]):
+    """A task must give the three class variables and `describe`. All else has a default."""
+
+    metric: ClassVar[Metric]
+    result_class: type[Result]
+    templates: ClassVar[Path]  # the folder with its report.html and card.md
+    suggests_rows_to_label: ClassVar[bool] = False  # then `Scores.unlabelled` is filled in
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    def decode(self, store: Store, outputs: Outputs) -> Any:
+        return self.target.answers.decode(store, np.arange(len(store)), outputs)
+
+    def grade(self, store: Store, outputs: Outputs) -> Result:
+        return self.result_class(self.target, store, self.decode(store, outputs))
+
+    # Choosing an epoch or a model
+
+    def measure(self, store: Store, outputs: Outputs) -> Metrics:
+        return self.grade(store, outputs).metrics
+
+    def tuned_metrics(self, store: Store, outputs: Outputs) -> Metrics:
+        """Those that a calibration would change too much for candidate models to be compared without one."""
+        return {}
+
+    def selection_key(self, metrics: Metrics) -> tuple[float, ...]:
+        """Larger is better. Loss breaks ties."""
+        return self.metric.sign * (metrics.get(self.metric.key) or 0.0), -(metrics.get("loss") or 0.0)
+
+    def keeps_latest(self, store: Store, by_epoch: Mapping[int, Outputs], favours_start: bool) -> bool:
+        """The latest epoch has had more of the schedule, so only a clear lead beats it. Epoch 0 is the start."""
+        *earlier, latest = (self.grade(store, by_epoch[epoch]).tally() for epoch in sorted(by_epoch))
+        return not any(self.metric.is_clearly_ahead(tally, latest) for tally in earlier)
+
+    def calibrate(self, val: Measured | None, trained: Trained) -> Calibration:
+        return Calibration()
+
+    # Comparing with baselines and other models
+
+    def quick_baselines(self, result: Result, train: Store | None) -> dict[str, Score]:
+        """`evaluate` has no training rows."""
+        return {}
+
+    def fitted_baselines(self, result: Result, train: Store) -> dict[str, Score]:
+        """Those that take time, and so wait until the model is saved."""
+        return {}
+
+    def grade_other(self, store: Store, answers: Any, manifest: Manifest) -> Result:
+        """The answers of another model, whose labels may be others or in another order."""
+        return self.result_class(self.target, store, answers)
+
+    def contest_tallies(self, ours: Result, earlier: Result) -> tuple[Tally, Tally]:
+        """Over all of the job's labels, since that is what either model would have to answer."""
+        labels = self.target.label_set.all_names if self.target.label_set else None
+        return ours.tally(labels), earlier.tally(labels)
+
+    def describe_contest(self, ours: Result, earlier: Result, manifest: Manifest) -> dict[str, Any] | None:
+        """For `earlier_model` in metrics.json, in place of the contest's own figures."""
+        return None
+
+    def stricter_gate(self, result: Result, least: float) -> str | None:
+        """Why `evaluate` should fail a model although its headline reaches min_score."""
+        return None
+
+    # Saying how the model did
+
+    @abstractmethod
+    def describe(self, scores: Scores[Result]) -> str:
+        """The report's first paragraph: what the model does and, if it is scored, how well."""
+
+    def caveat(self, result: Result) -> str:
+        """A sentence on what the headline leaves out."""
+        return ""
+
+    def forecast(self, verdict: Verdict) -> str:
+        """A sentence on what to expect of new rows."""
+        return ""
+
+    def praise(self, verdict: Verdict) -> str:
+        """The report's title, where nothing is amiss."""
+        baselines = "baselines" if len(verdict.baselines) > 1 else "baseline"
+        beaten = f", which beats the {baselines}" if verdict.baselines else ""
+        return f"The model's {self.metric.title} is {verdict.value}{beaten}."
+
+    def advice(self, scores: Scores[Result]) -> str:
+        """How to make a sound model better."""
+        return "Look through the mistakes below for wrong labels, and decide whether such mistakes are acceptable."
+
+    def missed(self, scores: Scores[Result]) -> Concern | None:
+        """A label that the model mostly fails to find."""
+        return None
+
+    def concerns(self, scores: Scores[Result]) -> Iterable[Concern]:
+        """Its own, the gravest first."""
+        return ()
+
+    def summary(self, scores: Scores[Result]) -> dict[str, Any]:
+        """For metrics.json."""
+        return {}
+
+    def verdict_summary(self, scores: Scores[Result]) -> dict[str, Any]:
+        """For `verdict` in metrics.json."""
+        return {}
+
+    def training_lines(self, scores: Scores[Result], state: TrainState) -> Iterable[str]:
+        """For the log of a job."""
+        return ()
+
+    def score_lines(self, scores: Scores[Result]) -> Iterable[str]:
+        """For the log of a job or of `evaluate`, before the verdict."""
+        return ()
+
+    def curves(self) -> tuple[str, Mapping[str, str]]:
+        """The title of the chart of validation metrics, and the names of its lines by their keys."""
+        gate = self.metric.gate
+        return f"Validation {self.metric.titles[gate]}", {gate: gate}
+
+    def page_details(self, scores: Scores[Result], explain: Explain) -> dict[str, object]:
+        """For its report.html."""
+        return {}
+
+    def tables(self, scores: Scores[Result]) -> dict[str, Iterable[Cells]]:
+        """A job's CSV files, by name, beside the usual files of predictions or in their place."""
+        return {}
+
+
+def scorer_of(target: Target) -> Scorer[Any]:
+    return resolve_name(target.parts.scorer)(target)
+
+
+def baseline_answers(
+    baseline: Callable[[Indices, Indices], NDArray[Any]], train: Store, result: SplitResult[Any]
+) -> NDArray[Any]:
+    """`baseline` is given training rows to learn from and rows to answer. With folds, it gets those of the model."""
+    folds = result.folds
+    if folds is None:
+        return baseline(np.arange(len(train)), np.arange(len(result.store)))
+    own = folds[folds >= 0]
+    parts = [baseline(np.flatnonzero(folds != fold), np.flatnonzero(own == fold)) for fold in np.unique(own)]
+    return np.concatenate(parts)[np.argsort(np.argsort(own, kind="stable"))]

@@ -1,0 +1,94 @@
+"""The part of a task that reads: from label cells to targets, and the checks on them. It imports no torch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from scipy import sparse
+
+from bertsmith.data.rows import LabelSet, Rows
+from bertsmith.data.store import Store
+from bertsmith.data.table import Mask, Table
+from bertsmith.errors import Findings
+from bertsmith.files import Inputs
+from bertsmith.models.manifest import Manifest
+from bertsmith.settings.schema import Settings
+from bertsmith.tasks.base import EvaluatedModel
+
+UNLABELLED = "unlabelled"  # among the extra rows: those of the training file that have no label
+MAX_UNLABELLED = 20_000
+
+
+@dataclass(frozen=True)
+class RowLabels:
+    """What a task has made of a table's label cells."""
+
+    labelled: Mask
+    blank: Mask  # a row that is neither has a fault, which has been reported
+    targets: sparse.csr_array  # these two are as in Rows
+    lists: Mapping[str, pa.Array] = field(default_factory=dict)
+
+    @classmethod
+    def missing(cls, rows: int, width: int) -> Self:
+        """Of a table that has no label column."""
+        return cls(np.zeros(rows, bool), np.ones(rows, bool), sparse.csr_array((rows, width), dtype=np.float32))
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What there is to read targets from. A job and `evaluate` differ only in this."""
+
+    tables: Mapping[str, Table]  # by split. One may lack a column, and then that has been reported if it is a fault
+    settings: Settings
+    inputs: Inputs
+    model: EvaluatedModel | None = None  # its labels stand in for the training file's. There is only a test table
+
+
+@dataclass(frozen=True)
+class Targets(ABC):
+    """A task must give `read`. The other methods have defaults, and are listed in the order of their use."""
+
+    label_set: LabelSet | None = None
+    listed: Collection[str] | None = None  # the labels of the label file
+
+    @classmethod
+    @abstractmethod
+    def read(cls, reading: Reading, findings: Findings) -> tuple[Self, Mapping[str, RowLabels]] | None:
+        """With the labels of each table. None after an error that leaves nothing to summarize."""
+
+    def check(self, splits: Mapping[str, Rows], settings: Settings, findings: Findings) -> None:  # noqa: B027
+        """A job's labelled rows, as a whole."""
+
+    def check_evaluated(self, rows: Rows, findings: Findings) -> None:  # noqa: B027
+        """The rows of `evaluate`, against the model's labels."""
+
+    def extra_rows(self, train: Rows) -> Mapping[str, Rows | None]:
+        """To tokenize beside the splits, by their names in `Prepared.extras`. `train` has its unlabelled rows too."""
+        return {}
+
+    def counts(self, rows: Rows) -> dict[str, int] | None:
+        """How often each label occurs."""
+        if self.label_set is None:
+            return None
+        pairs = zip(self.label_set.all_names, rows.label_counts.tolist(), strict=True)
+        return {name: count for name, count in pairs if count or name not in self.label_set.unseen}
+
+    def check_earlier(self, earlier: Manifest, findings: Findings) -> None:  # noqa: B027
+        """Against a starting model of the same task."""
+
+    def learns(self, settings: Settings, earlier: Manifest | None, findings: Findings) -> bool:
+        """False if the job will keep the starting model's weights as they are."""
+        return True
+
+    def check_validation(self, train: Rows, val: Rows, settings: Settings, findings: Findings) -> None:  # noqa: B027
+        """`val` has the rows that will be scored, and may be empty."""
+
+    def feature_options(self, train: Rows, findings: Findings) -> dict[str, Any]:
+        """The fields of FeatureConfig that follow from the labels."""
+        return {}
+
+    def check_tokens(self, store: Store, findings: Findings) -> None:  # noqa: B027
+        """Each split, once it is tokenized."""
