@@ -10,12 +10,9 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import bertsmith
 from bertsmith import Predictor
-from bertsmith.errors import Findings
-from bertsmith.files import local_inputs
-from bertsmith.settings.schema import Settings
-from bertsmith.tasks import TASKS
 from bertsmith.tasks.regression.scorer import RMSE, interval_margin
 from bertsmith.tasks.regression.values import VALUE
+from support import reading
 from support.data import number_rows, read_csv, read_json, write_csv, write_jsonl, write_numbers, write_rich
 from support.reference import update_error, weights_of
 from support.running import check, predict, run
@@ -24,10 +21,8 @@ from support.tiny import save_model, save_sentence_encoder
 
 
 def read(path, **settings):
-    dataset = TASKS["regression"].read(
-        Settings(task="regression", **settings), local_inputs(path), findings := Findings()
-    )
-    return dataset and dataset.splits["train"].lists[VALUE].flatten().to_pylist(), findings
+    found = reading.read(path, task="regression", **settings)
+    return found.dataset and found.dataset.splits["train"].lists[VALUE].flatten().to_pylist(), found.findings
 
 
 def with_labels(path, labels):
