@@ -249,7 +249,7 @@ MAYBE_CLASSES = ["NA", "None", "none", "N/A", "?", ".", "-1", "-100"]
 def test_what_only_a_tool_would_write_is_unlabelled(folder, missing, cells):
     reading = read(folder([missing, *cells]))
     assert reading.labels == ["a", "b"] and len(reading.texts()) == len(cells)
-    assert "train.csv, row 2" in reading.warnings and len(reading.dataset.unlabelled) == 1
+    assert "train.csv, row 2" in reading.warnings and len(reading.dataset.extra_rows["unlabelled"]) == 1
 
 
 @pytest.mark.parametrize("missing", MAYBE_CLASSES)
