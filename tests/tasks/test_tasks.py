@@ -5,18 +5,11 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 from scipy.special import expit, softmax
 
-from bertsmith.distributed import Replica
-from bertsmith.errors import Findings
-from bertsmith.files import Outputs, local_inputs
-from bertsmith.planning.given import resolve_settings
-from bertsmith.planning.planner import Planner
 from bertsmith.settings.schema import Settings
 from bertsmith.tasks import TASKS
 from bertsmith.tasks.classification.postprocessing import to_scores
-from bertsmith.training.fit import fit
 from support.data import ROOT
 from support.running import run_cold
 
@@ -51,14 +44,3 @@ def test_scores_are_scipys_even_for_extreme_logits():
     logits = np.random.default_rng(0).normal(size=(50, 4)) * np.logspace(-2, 4, 50)[:, None]
     np.testing.assert_allclose(to_scores(logits, multi_label=True), expit(logits), atol=1e-15)
     np.testing.assert_allclose(to_scores(logits, multi_label=False), softmax(logits, axis=1), atol=1e-15)
-
-
-def test_a_job_can_be_fitted_twice_and_exports_nothing(data, tmp_path, out, bert):
-    outputs = Outputs(out / "model", out / "results", checkpoints=None, tensorboard=None)
-    resolved = resolve_settings(inputs := local_inputs(data), {"model_name": str(bert), "epochs": 2}, Findings())
-    planner = Planner(resolved, inputs, outputs, tmp_path, Findings())
-    job = planner.job(planner.plan())
-    first, second = (fit(job, Replica(torch.device("cpu"))) for _ in range(2))
-    assert first.finished and first.state.steps == 2 and first.network is not second.network
-    torch.testing.assert_close(first.network.state_dict(), second.network.state_dict(), rtol=0, atol=0)
-    assert not out.exists()

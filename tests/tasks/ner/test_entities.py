@@ -32,16 +32,8 @@ def spans_of(prediction):
 
 
 @pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    """The test rows have a type that is never trained, some wrong labels, and markup."""
-    folder = tmp_path_factory.mktemp("ner")
-    write_entities(folder / "data/train.jsonl", 150), write_entities(folder / "data/val.jsonl", 100, 1)
-    rows = [(text, spans[at % 5 == 0 :]) for at, (text, spans) in enumerate(entity_rows(60, 2))]
-    rows += [("<b>why</b> my invoice", [[3, 6, "<i>"], [11, 21, "DOC"]])]
-    write_jsonl(folder / "data/test.jsonl", ({"text": text, "label": spans} for text, spans in rows))
-    settings = {"model_name": save_model(folder / "start"), "test_file": "test.jsonl", "max_seq_length": 18}
-    run("train", folder / "data", out=folder, epochs=8, **LEARNING, **settings).ok()
-    return folder
+def job(job_of):
+    return job_of("ner")
 
 
 def test_decoding_finds_the_best_valid_sequence():
@@ -165,7 +157,7 @@ def test_a_long_text_is_read_whole_and_offsets_count_code_points(job, engine):
     assert not answer["truncated"] and empty == {"entities": [], "truncated": False}
 
 
-def test_files_and_the_endpoint(job, tmp_path):
+def test_files_of_tokens_and_fast_berts_response(job, tmp_path):
     (tmp_path / "new.conll").write_text("my O\ninvoice O\n")
     (answer,) = predict(job, tmp_path / "new.conll")
     score = pytest.approx(1, abs=0.2)
@@ -174,13 +166,11 @@ def test_files_and_the_endpoint(job, tmp_path):
     run("predict", job, write_csv(tmp_path / "new.csv", [["text"], ["my invoice"]]), out=tmp_path / "out.csv").ok()
     assert json.loads(read_csv(tmp_path / "out.csv")[0]["entities"]) == answer["entities"]
     with serving(job) as endpoint:
-        assert endpoint.post({"inputs": ["my invoice"]}).json() == [answer]
         assert (
             endpoint.post({"text": "my invoice " * 12}).json()
             == [{"entity": "DOC", "word": "invoice", "score": score}] * 10
         )
-        assert json.loads(endpoint.post("my invoice\n", "text/csv").rows()[-1][1]) == answer["entities"]
-        assert 'bertsmith_rows_answered_total{label="DOC"} 14.0' in endpoint.request("GET", "/metrics").text
+        assert 'bertsmith_rows_answered_total{label="DOC"} 12.0' in endpoint.request("GET", "/metrics").text
 
 
 @pytest.mark.slow

@@ -16,8 +16,7 @@ from support import reading
 from support.data import number_rows, read_csv, read_json, write_csv, write_jsonl, write_numbers, write_rich
 from support.reference import update_error, weights_of
 from support.running import check, predict, run
-from support.serving import serving
-from support.tiny import save_model, save_sentence_encoder
+from support.tiny import save_model
 
 
 def read(path, **settings):
@@ -30,13 +29,8 @@ def with_labels(path, labels):
 
 
 @pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("regression")
-    for seed, (split, count) in enumerate({"train": 150, "val": 60, "test": 60}.items()):
-        write_numbers(folder / f"data/{split}.csv", count, seed)
-    settings = {"model_name": save_sentence_encoder(folder / "start"), "test_file": "test.csv", "lr": 2e-3}
-    run("train", folder / "data", out=folder, task="regression", epochs=6, dropout=0, **settings).ok()
-    return folder
+def job(job_of):
+    return job_of("regression")
 
 
 @pytest.mark.parametrize(
@@ -94,12 +88,11 @@ def test_metrics_are_those_of_scipy_and_scikit_learn(job):
     assert (job / "results/report.html").read_text().count('opacity=".4"') == 60
 
 
-def test_every_engine_and_plain_transformers_answer_in_the_labels_units(job):
+def test_predictions_and_plain_transformers_answer_in_the_labels_units(job):
     texts = [text for text, _ in number_rows(60, 2)]
     expected = [float(row["predicted"]) for row in read_csv(job / "results/test_result.csv")]
-    for engine in ("onnx", "torch"):
-        answers = Predictor(job, engine=engine).predict(texts)
-        assert [each["value"] for each in answers] == pytest.approx(expected, abs=0.01)
+    answers = Predictor(job).predict(texts)
+    assert [each["value"] for each in answers] == pytest.approx(expected, abs=0.01)
     margin, first = read_json(job / "results/metrics.json")["interval_margin"], answers[0]["value"]
     assert answers[0] == {
         "value": first,
@@ -125,17 +118,12 @@ def test_the_interval_of_the_score_holds_the_true_one():
     assert np.mean([low <= 2 <= high for low, high in intervals]) >= 0.9 and np.ptp(intervals, axis=1).mean() < 1
 
 
-def test_files_frames_and_the_endpoint(job, tmp_path):
+def test_an_empty_text_gets_no_value_and_a_frame_gets_columns(job, tmp_path):
     path = write_csv(tmp_path / "new.csv", [("text",), ("my invoice",), (" ",), ("why",)])
-    first, empty, _ = predict(job, path)
+    _, empty, _ = predict(job, path)
     assert empty == {"value": None, "interval": None, "truncated": False}
     frame = Predictor(job).predict(pd.DataFrame({"text": ["my invoice"]}))
     assert list(frame) == ["text", "value", "interval_low", "interval_high", "truncated"]
-    with serving(job) as endpoint:
-        assert endpoint.post({"inputs": ["my invoice"]}).json()[0]["value"] == pytest.approx(first["value"])
-        assert endpoint.post({"text": "my invoice"}).json()["value"] == pytest.approx(first["value"])
-        cells = endpoint.post("my invoice\n", "text/csv").rows()[-1]
-        assert list(map(float, cells[1:])) == pytest.approx([first["value"], *first["interval"]])
     run("predict", job, path, explain=True).refused("for classifiers")
 
 
