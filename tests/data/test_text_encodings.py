@@ -31,6 +31,7 @@ def reading(tmp_path):
         ("iso8859-2", "Przesyłka nie dotarła, proszę o zwrot pieniędzy, bo czekam już miesiąc i mam dość"),
         ("koi8-r", "Моя посылка не пришла, верните деньги"),
         ("cp1253", "Το δέμα μου δεν έφτασε"),  # noqa: RUF001
+        ("cp850", "Größe zu klein für mich, bitte zurück"),
         ("cp932", "荷物がまだ届きません"),
         ("gbk", "我的包裹还没有到"),
         ("cp949", "택배가 아직 도착하지 않았습니다"),
@@ -40,6 +41,13 @@ def test_windows_code_pages_are_detected_and_the_guess_is_shown(reading, encodin
     result = reading(delimited([*ROWS, [text, "a"]]).encode(encoding))
     assert result.texts()[-1] == text
     assert "set encoding" in result.warnings and result.warnings.isascii() and not result.excerpts.isascii()
+
+
+def test_a_csv_for_the_macintosh_is_read_rightly_or_refused(reading):
+    text = "Größe zu klein für mich, bitte zurück"
+    result = reading(content := delimited([*ROWS, [text, "a"]]).encode("mac-roman"))
+    assert "could be cp1252 or mac-roman. Set encoding" in result.errors or result.texts()[-1] == text
+    assert reading(content, encoding="mac-roman").texts()[-1] == text
 
 
 def test_a_given_encoding_wins_and_a_wrong_one_names_the_line(reading):

@@ -14,11 +14,14 @@ from bertsmith.errors import Findings, UserError, quote
 
 MARKED = ("utf-8-sig", "utf-16", "utf-32")  # chardet's names for a file that begins with a byte-order mark
 UNICODE = (*MARKED, "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
-# Those that files are still saved in. A further one takes files from the right one: cp850 fits English best.
+# Those that files are still saved in. A further one would take files from the right one.
 LEGACY = (
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
     *("cp932", "cp949", "gb18030", "big5hkscs", "euc_jis_2004", "cp866", "iso8859-2", "koi8-r", "koi8-u"),
+    *("cp850", "mac-roman"),
 )
+# Excel's rarer kinds of CSV. On English with a few accents they tie with cp1252, which is far likelier.
+PRIORS = {"cp850": 0.87, "mac-roman": 0.87}
 WESTERN = "cp1252"
 MIN_LEAD = 1.7  # times its score, for another encoding to be believed over one so common
 SAMPLE_BYTES = 200_000
@@ -64,7 +67,9 @@ def _detect(sample: bytes) -> dict[str, float]:
     guesses = chardet.detect_all(
         sample, ignore_threshold=True, compat_names=False, include_encodings=("ascii", *UNICODE, *LEGACY)
     )
-    return {(guess["encoding"] or "ascii").replace("ascii", "utf-8"): guess["confidence"] for guess in guesses}
+    scores = {(guess["encoding"] or "ascii").replace("ascii", "utf-8"): guess["confidence"] for guess in guesses}
+    weighed = {encoding: score * PRIORS.get(encoding, 1.0) for encoding, score in scores.items()}
+    return dict(sorted(weighed.items(), key=lambda item: -item[1]))
 
 
 def _sample(path: Path) -> bytes:
