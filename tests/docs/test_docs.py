@@ -43,6 +43,17 @@ def test_the_contributors_page_names_real_files():
     assert len(names) > 30 and [name for name in names if not any(path.endswith(f"/{name}") for path in paths)] == []
 
 
+def test_the_folders_match_the_picture_of_the_flow():
+    (picture,) = re.findall(r"```text\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.DOTALL)
+    heading, *lines = picture.splitlines()
+    shared, own = heading.index("tasks/supervised/"), heading.index("a task's folder")
+    columns = {"": slice(shared), "tasks/supervised": slice(shared, own)}
+    columns |= {f"tasks/{task}": slice(own, None) for task in ("classification", "ner", "regression")}
+    for folder, column in columns.items():
+        names = [name for line in lines for name in re.findall(r"\w+(?:\.py|/)", line[column])]
+        assert names and [name for name in names if not (ROOT / "code/bertsmith" / folder / name).exists()] == []
+
+
 @pytest.mark.slow
 def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
