@@ -95,7 +95,8 @@ def evaluate(
 def _job(
     data: Data, val: Data | None, test: Data | None, settings: Mapping[str, object], scratch: Path
 ) -> tuple[Inputs, dict[str, object]]:
-    given, frames = dict(settings), {}
+    given = dict(settings)
+    frames = {}
     for split, rows in (("val", val), ("test", test)):
         if rows is not None and given.get(f"{split}_file"):
             raise UserError(f"Both {split} and {split}_file are given. Leave one out.")
@@ -106,7 +107,8 @@ def _job(
     if isinstance(data, str | os.PathLike):
         inputs = local_inputs(_path(data))
     else:
-        inputs, frames["train"] = Inputs(Path(), train_file=FRAME), write_frame(data, scratch / FRAME)
+        inputs = Inputs(Path(), train_file=FRAME)
+        frames["train"] = write_frame(data, scratch / FRAME)
     return replace(inputs, frames=frames, flags_origin="argument"), given
 
 

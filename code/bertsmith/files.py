@@ -14,11 +14,18 @@ from typing import Any
 
 from bertsmith.errors import UserError, names
 
-METRICS, REPORT = "metrics.json", "report.html"
-VAL_PREDICTIONS, TEST_RESULT = "val_predictions.csv", "test_result.csv"
-PREDICTIONS, CHANGED_ROWS = "predictions.csv", "changed_rows.csv"  # of `evaluate`
+# The results. A model's own files are named in models/layout.py.
+METRICS = "metrics.json"
+REPORT = "report.html"
+VAL_PREDICTIONS = "val_predictions.csv"
+TEST_RESULT = "test_result.csv"
+SUSPECT_LABELS = "suspect_labels.csv"
+TO_LABEL = "to_label.csv"
+PREDICTIONS = "predictions.csv"  # of `evaluate`
+CHANGED_ROWS = "changed_rows.csv"
+
 CENTROIDS, COLUMN_WEIGHTS = "landmarks.safetensors", "columns.safetensors"
-TRAINED_ROWS, SUSPECT_LABELS, TO_LABEL = "trained_rows.npy", "suspect_labels.csv", "to_label.csv"
+TRAINED_ROWS = "trained_rows.npy"
 TAGS = "labels.txt"  # of an entity model
 LFS_POINTER = b"version https://git-lfs"
 
@@ -87,8 +94,9 @@ def if_present(folder: Path) -> Path | None:
 def describe_contents(folder: Path) -> str:
     """A sentence for a message about what the folder lacks."""
     paths = sorted(path for path in folder.glob("*") if not path.name.startswith("."))
-    present = names(path.name + "/" * path.is_dir() for path in paths)
-    return f"It holds {present}." if present else "It is empty." if folder.is_dir() else "It is a file."
+    if present := names(f"{path.name}/" if path.is_dir() else path.name for path in paths):
+        return f"It holds {present}."
+    return "It is empty." if folder.is_dir() else "It is a file."
 
 
 def read_json_object(path: Path, **options: Any) -> dict[str, Any]:
@@ -120,7 +128,8 @@ def require_writable(folder: Path) -> None:
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """One job at a time. The lock is on the folder itself, so the system lifts it however the process ends."""
-    created, descriptor = [path for path in (folder, *folder.parents) if not os.path.lexists(path)], None
+    created = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
+    descriptor = None
     try:
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(folder, os.O_RDONLY)

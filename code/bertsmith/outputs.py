@@ -94,7 +94,8 @@ def write_card(folder: Path, write: Callable[[Path], None]) -> None:
 
 def settle(folder: Path) -> None:
     """Put an arriving model in its place. This can be killed, and called again."""
-    if not os.path.isdir(arriving := folder / ARRIVING):
+    arriving = folder / ARRIVING
+    if not os.path.isdir(arriving):
         return
     with publishing(folder, MANIFEST, [path.name for path in _model_files(folder)]) as staging:
         link_into(staging, arriving.iterdir())
@@ -157,13 +158,15 @@ def _result_files(folder: Path) -> list[Path]:
 
 def _set_aside(outputs: Outputs, files: Mapping[str, list[Path]], is_spare: bool) -> Earlier | None:
     """In the next numbered folder, with a subfolder for each key."""
-    if not (files := {name: paths for name, paths in files.items() if paths}):
+    files = {name: paths for name, paths in files.items() if paths}
+    if not files:
         return None
     shelf = _lasting_folder(outputs) / "earlier"
     with staging_folder(shelf) as staging:
         for name, paths in files.items():
             link_into(staging / name, paths)
-        kept = next(path for number in count(1) if not os.path.lexists(path := shelf / str(number)))
+        numbered = (shelf / str(number) for number in count(1))
+        kept = next(path for path in numbered if not os.path.lexists(path))
         staging.rename(kept)
     earlier = Earlier(kept, is_spare)
     if not is_spare:

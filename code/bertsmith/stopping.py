@@ -70,7 +70,8 @@ def interrupting() -> Iterator[None]:
 @contextmanager
 def again() -> Iterator[None]:
     """For cleaning up, perhaps after a Stop: only a further signal raises one."""
-    before, _state.interrupts = _state.interrupts, True
+    before = _state.interrupts
+    _state.interrupts = True
     try:
         yield
     finally:

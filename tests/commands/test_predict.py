@@ -17,7 +17,9 @@ from pyarrow import parquet
 
 from bertsmith import Predictor, UserError
 from bertsmith.models.manifest import Manifest
-from bertsmith.serving.files import check_file, write_predictions
+from bertsmith.models.saved import SavedModel
+from bertsmith.serving.files import check_file
+from bertsmith.serving.prediction_files import write_predictions
 from support.data import LABELS, messages, read_csv, read_json, val_scores, write_csv
 from support.forms import FORMS, delimited, json_lines, save
 from support.running import COMMAND, predict, run
@@ -146,12 +148,12 @@ def test_a_pipe_in_an_archived_model_and_a_pipe_out_that_closes(trained, tmp_pat
 
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_file(tmp_path):
-    manifest = Manifest(labels=("a",), multi_label=False, max_seq_length=8)
+    saved = SavedModel.written(tmp_path, Manifest(labels=("a",), multi_label=False, max_seq_length=8))
 
     def peak(count):
         path = write_csv(tmp_path / "new.csv", [["text"], *[["word " * 2000]] * count])
         tracemalloc.start()
-        reading = check_file(str(path), manifest, {}, tmp_path / "out.jsonl")
+        reading = check_file(str(path), saved, {}, tmp_path / "out.jsonl")
         assert write_predictions(reading, lambda batch: ({"arrow": pa.total_allocated_bytes()} for _ in batch))
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()

@@ -10,6 +10,7 @@ import pytest
 from bertsmith import Predictor, UserError
 from bertsmith.data.columns import NumericColumn
 from bertsmith.models.manifest import Manifest
+from bertsmith.models.saved import SavedModel
 from bertsmith.serving.files import check_file
 from bertsmith.serving.inputs import read_input
 from support.data import LABELS, messages, write_csv, write_jsonl
@@ -87,11 +88,11 @@ def test_what_counts_as_a_misspelling(extra, is_misspelt):
 
 
 def test_text_does_not_stand_in_for_a_misspelt_text_column(tmp_path):
-    manifest = Manifest(labels=("a",), max_seq_length=8, text_col=("title", "text"))
+    saved = SavedModel.written(tmp_path, Manifest(labels=("a",), max_seq_length=8, text_col=("title", "text")))
     path = str(write_csv(tmp_path / "a.csv", [("titel", "text"), ("a", "b")]))
     with pytest.raises(UserError, match=r"'titel'.*set text_col"):
-        check_file(path, manifest, {}, None)
-    assert check_file(path, manifest, {"text_col": "text"}, None).readings[0].inputs == ("text",)
+        check_file(path, saved, {}, None)
+    assert check_file(path, saved, {"text_col": "text"}, None).readings[0].inputs == ("text",)
 
 
 RECORDS = [

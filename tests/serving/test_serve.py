@@ -25,7 +25,8 @@ from hypothesis import strategies as st
 
 from bertsmith.models.manifest import Manifest
 from bertsmith.serving.options import ServerOptions
-from bertsmith.serving.requests import RequestError, RequestParser
+from bertsmith.serving.records import RequestError
+from bertsmith.serving.requests import RequestParser
 from bertsmith.serving.responses import ResponseWriter
 from support.data import LABELS, read_csv, read_json, val_scores, write_rich
 from support.running import PATIENCE, run
@@ -324,9 +325,9 @@ def test_a_bad_byte_in_a_ragged_row_spoils_only_that_row(batch):
 
 
 def slow_down():
-    from bertsmith.serving import server
+    from bertsmith.serving import chunks
 
-    server.CHUNK_SECONDS = 1e-3
+    chunks.CHUNK_SECONDS = 1e-3
 
 
 @pytest.mark.slow
@@ -379,7 +380,7 @@ def test_no_chunk_changes_the_number_of_lines(lines, kind, is_batch):
 
 def hold_the_model(folder):
     """Each batch notes its size, and then waits until the file `go` exists. `small` does not, and `boom` fails."""
-    from bertsmith.serving.server import TRIAL_TEXT
+    from bertsmith.serving.chunks import TRIAL_TEXT
     from bertsmith.tasks.supervised.pipeline import SupervisedPipeline
 
     answer = SupervisedPipeline.__call__

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from itertools import dropwhile
 from pathlib import Path
 
 from bertsmith.aws.container import FILES_CHANNEL
@@ -35,7 +36,7 @@ class Bundle:
     @property
     def prefix(self) -> str:
         """The way to the uploaded files from the training channel, where a setting's path starts."""
-        return f"../{FILES_CHANNEL}/" * (self.channel == FILES_CHANNEL)
+        return f"../{FILES_CHANNEL}/" if self.channel == FILES_CHANNEL else ""
 
     @property
     def size(self) -> int:
@@ -45,13 +46,15 @@ class Bundle:
 
 def gather(settings: Settings, inputs: Inputs, in_place: Mapping[str, Listing], mirror: Path) -> Bundle:
     """`mirror` has a sample of each channel that is in place. What cannot be found has been reported, or is in S3."""
-    bundle, sources = Bundle(in_place), _sources(settings, inputs)
+    bundle = Bundle(in_place)
+    sources = _sources(settings, inputs)
     for key, source in sources.items():
         if not _plain(source.parts[0].path).is_relative_to(mirror):
             _add_source(bundle, key, source, getattr(settings, key), inputs)
     for key in () if settings.model_candidates else MODEL_KEYS:
         with suppress(UserError) if "training" in in_place else nullcontext():
-            if (name := getattr(settings, key)) and (path := given_path(key, name, inputs)):
+            name = getattr(settings, key)
+            if name and (path := given_path(key, name, inputs)):
                 _add_model(bundle, key, name, path, inputs)
     _add_candidates(bundle, settings.model_candidates, inputs)
     if not inputs.train_file:
@@ -62,11 +65,11 @@ def gather(settings: Settings, inputs: Inputs, in_place: Mapping[str, Listing], 
 
 
 def _sources(settings: Settings, inputs: Inputs) -> dict[str, Source]:
-    is_corpus = TASKS[settings.task].is_language_model
-    found = find_sources(settings, inputs, is_corpus, Findings())
+    is_language_model = TASKS[settings.task].is_language_model
+    found = find_sources(settings, inputs, is_language_model, Findings())
     sources = {f"{split}_file": source for split, source in found.items()}
     with suppress(UserError):
-        if not is_corpus and (part := find_label_file(settings, inputs, Findings())):
+        if not is_language_model and (part := find_label_file(settings, inputs, Findings())):
             sources["label_file"] = Source(part.name, (part,))
     with suppress(UserError):
         if part := find_file("label_descriptions", settings, inputs, Findings()):
@@ -76,7 +79,6 @@ def _sources(settings: Settings, inputs: Inputs) -> dict[str, Source]:
 
 def _add_source(bundle: Bundle, key: str, source: Source, given: str | None, inputs: Inputs) -> None:
     paths = list(dict.fromkeys(path for part in source.parts for path in part.files))
-    sections = "+".join(dict.fromkeys(part.section for part in source.parts if part.section))
     if _stays(given or "", paths, inputs):
         bundle.files |= _under("", paths, inputs.folder)
         return
@@ -84,13 +86,18 @@ def _add_source(bundle: Bundle, key: str, source: Source, given: str | None, inp
     is_lone_data = key == "train_file" and len(paths) == 1 and inputs.train_file and not source.parts[0].documents
     files = _under("" if is_lone_data else f"{key}/", paths, _common(map(_above_partitions, source.parts)))
     bundle.files |= files
-    # A glob, since a folder would be read without its Markdown and its `_name` folders.
-    everything = f"{key}/**/*{'.md' if paths[0].suffix == '.md' else ''}"
+    bundle.settings[key] = bundle.prefix + _setting_for(key, source, list(files))
+
+
+def _setting_for(key: str, source: Source, names: list[str]) -> str:
+    """What names the source's files in the channel."""
     if source.parts[0].documents:
-        bundle.settings[key] = bundle.prefix + key
-        return
-    place = next(iter(files)) if len(files) == 1 else everything
-    bundle.settings[key] = bundle.prefix + place + (sections and f"#{sections}")
+        return key
+    # A glob, since a folder would be read without its Markdown and its `_name` folders.
+    everything = f"{key}/**/*.md" if names[0].endswith(".md") else f"{key}/**/*"
+    place = names[0] if len(names) == 1 else everything
+    sections = "+".join(dict.fromkeys(part.section for part in source.parts if part.section))
+    return f"{place}#{sections}" if sections else place
 
 
 def _above_partitions(part: Part) -> Path:
@@ -98,7 +105,8 @@ def _above_partitions(part: Part) -> Path:
     if part.documents:
         return _plain(part.path)
     folders = Path(part.name).parent.parts
-    return _plain(part.path).parents[next((len(folders) - at for at, name in enumerate(folders) if "=" in name), 0)]
+    partitions = list(dropwhile(lambda name: "=" not in name, folders))
+    return _plain(part.path).parents[len(partitions)]
 
 
 def _add_model(bundle: Bundle, key: str, name: str, path: Path, inputs: Inputs) -> None:
@@ -116,7 +124,8 @@ def _add_candidates(bundle: Bundle, names: Sequence[str], inputs: Inputs) -> Non
     places = {}
     for number, name in enumerate(names):
         if path := given_path("model_name", name, inputs):
-            _add_model(bundle, key := f"model_candidates/{number}", name, path, inputs)
+            key = f"model_candidates/{number}"
+            _add_model(bundle, key, name, path, inputs)
             places[name] = bundle.settings.pop(key, name)
     if places:
         bundle.settings["model_candidates"] = json.dumps([places.get(name, name) for name in names])
@@ -129,7 +138,8 @@ def _require_same_sources(bundle: Bundle, settings: Settings, expected: Mapping[
         return [(path.resolve(), part.section) for part in source.parts for path in part.files] if source else []
 
     for name, path in bundle.files.items():
-        (link := job.folder.parent / bundle.channel / name).parent.mkdir(parents=True, exist_ok=True)
+        link = job.folder.parent / bundle.channel / name
+        link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(path.resolve())
     found = _sources(settings.model_copy(update=bundle.settings), job)
     for key in (*expected, *found):
@@ -141,7 +151,8 @@ def _stays(given: str, paths: Sequence[Path], inputs: Inputs) -> bool:
     """Whether the setting names these from within the data folder, and so will find them in the channel too."""
     if inputs.train_file or given.startswith(("/", "~")) or ".." in Path(given).parts:
         return False
-    folder, first = _plain(inputs.folder), next(iter(Path(given).parts), "*").partition("#")[0]
+    folder = _plain(inputs.folder)
+    first = next(iter(Path(given).parts), "*").partition("#")[0]
     starts_there = any(any(place.glob(first)) for place in (folder, folder / "finetuned", folder / "config"))
     return starts_there and all(_plain(path).is_relative_to(folder) for path in paths)
 

@@ -81,7 +81,8 @@ def connect(options: AwsOptions) -> Clients:
         )
         if session.get_credentials() is None:
             raise exceptions.NoCredentialsError
-        if not (region := session.region_name or region_of(options.image)):
+        region = session.region_name or region_of(options.image)
+        if not region:
             raise UserError("No AWS region is set. Give --region, or run `aws configure`.")
         names = ("sagemaker", "s3", "logs", "cloudformation", "ecr", "sagemaker-runtime")
         return Clients(region, options.profile, *(session.client(name, region, config=CONFIG) for name in names))
@@ -114,6 +115,11 @@ def code_of(error: BaseException) -> str:
 def is_missing(error: BaseException) -> bool:
     """SageMaker has no code of its own for that."""
     return _says(error, "could not find|not found|does not exist") or code_of(error) in ("ResourceNotFound", "404")
+
+
+def is_in_progress(error: BaseException) -> bool:
+    """Nor has it one for an endpoint that is still starting."""
+    return _says(error, "in-progress")
 
 
 def if_found(call: Callable[..., T], **request: object) -> T | None:

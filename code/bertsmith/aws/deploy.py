@@ -18,6 +18,7 @@ from bertsmith.aws.clients import (
     failure_reason,
     hide,
     if_found,
+    is_in_progress,
     patiently,
     printable,
     undoing,
@@ -43,7 +44,9 @@ from bertsmith.errors import JobError, UserError, plural, quote
 from bertsmith.process import log
 
 # Tags. Only what has the first, with the endpoint's name, is ever changed or deleted.
-OWNER, UPLOADED, KMS_KEY = "bertsmith:endpoint", "bertsmith:uploaded", "bertsmith:kms-key"
+OWNER = "bertsmith:endpoint"
+UPLOADED = "bertsmith:uploaded"
+KMS_KEY = "bertsmith:kms-key"
 IMAGE_TAG = "bertsmith:image-tag"  # says which build a digest is, even after the tag has moved on
 SETTLED = ("InService", "Failed", "OutOfService", "UpdateRollbackFailed")
 ANSWER_SHOWN = 600  # characters
@@ -59,29 +62,44 @@ class Deployment:
 
 
 def find_deployment(clients: Clients, options: DeployOptions) -> Deployment | None:
-    name, sagemaker = str(options.name), clients.sagemaker
+    name = str(options.name)
     with explained(f"look for the endpoint {name}"):
-        if not (endpoint := _own_endpoint(clients, name)):
+        endpoint = _own_endpoint(clients, name)
+        if not endpoint:
             return None
-        if (status := endpoint["EndpointStatus"]) == "Failed" or status not in SETTLED:
-            fix = "Delete it first:" if status == "Failed" else "Try again once it is in service, or delete it:"
-            raise UserError(f"The endpoint {name} is {status}. {fix}\n  {_delete_command(clients, name)}")
-        if not endpoint["EndpointConfigName"].startswith(name_prefix(name)):
-            raise UserError(f"The endpoint {name} has a configuration that deploy did not make. Choose another --name.")
-        config = sagemaker.describe_endpoint_config(EndpointConfigName=endpoint["EndpointConfigName"])
-        model = sagemaker.describe_model(ModelName=endpoint["EndpointConfigName"])
+        _require_updatable(clients, name, endpoint)
+        config = clients.sagemaker.describe_endpoint_config(EndpointConfigName=endpoint["EndpointConfigName"])
+        model = clients.sagemaker.describe_model(ModelName=endpoint["EndpointConfigName"])
         tags = _tags(clients, model["ModelArn"])
-    variant, container = config["ProductionVariants"][0], model["PrimaryContainer"]
+    variant = config["ProductionVariants"][0]
     if options.serverless and not variant.get("ServerlessConfig"):
         raise UserError(f"SageMaker cannot make {name} serverless, since it has instances. Choose another --name.")
-    serverless = {} if options.instance_type else variant.get("ServerlessConfig") or {}
+    earlier = _options_of(model, variant, tags, wants_instances=bool(options.instance_type))
+    hide(earlier["env"].values())
+    return Deployment(model["ModelName"], endpoint["EndpointArn"], earlier)
+
+
+def _require_updatable(clients: Clients, name: str, endpoint: Mapping[str, Any]) -> None:
+    status = endpoint["EndpointStatus"]
+    if status == "Failed" or status not in SETTLED:
+        fix = "Delete it first:" if status == "Failed" else "Try again once it is in service, or delete it:"
+        raise UserError(f"The endpoint {name} is {status}. {fix}\n  {_delete_command(clients, name)}")
+    if not endpoint["EndpointConfigName"].startswith(name_prefix(name)):
+        raise UserError(f"The endpoint {name} has a configuration that deploy did not make. Choose another --name.")
+
+
+def _options_of(
+    model: Mapping[str, Any], variant: Mapping[str, Any], tags: Mapping[str, str], wants_instances: bool
+) -> dict[str, Any]:
+    """The reverse of `build_requests`."""
+    container = model["PrimaryContainer"]
+    serverless = {} if wants_instances else variant.get("ServerlessConfig") or {}
     env = dict(container.get("Environment") or {})
     if hosting_environment(bool(variant.get("ServerlessConfig"))).items() <= env.items():
         env = {key: value for key, value in env.items() if key not in hosting_environment()}
-    hide(env.values())
     uploaded = _uploaded(model, tags)
     image = Image.parse(container["Image"])
-    earlier = network_options(model) | {
+    return network_options(model) | {
         "image": str(replace(image, tag=tags.get(IMAGE_TAG, image.tag))),
         "role": model["ExecutionRoleArn"],
         "bucket": uploaded and str(uploaded.parent.parent),
@@ -94,24 +112,32 @@ def find_deployment(clients: Clients, options: DeployOptions) -> Deployment | No
         "tags": {key: value for key, value in tags.items() if not key.startswith(("aws:", "bertsmith:"))},
         "env": env,
     }
-    return Deployment(model["ModelName"], endpoint["EndpointArn"], earlier)
 
 
 def build_requests(options: DeployOptions, model: Model, current: Deployment | None) -> dict[str, Request]:
     """By operation, in the order in which they are made."""
-    name, owner = new_name(str(options.name)), {OWNER: str(options.name).lower()}
-    # For the next deployment to read.
-    image_tag = Image.parse(options.image).tag
-    notes = optional(**{UPLOADED: not model.archive and "true", KMS_KEY: options.kms_key, IMAGE_TAG: image_tag})
-    tags, variant = tag_list((options.tags or {}) | owner), {"VariantName": "AllTraffic", "ModelName": name}
-    config = {"EndpointConfigName": name, "ProductionVariants": [variant | _hardware(options)], "Tags": tags}
-    endpoint = {"EndpointName": options.name, "EndpointConfigName": name}
+    name = new_name(str(options.name))
+    owner = {OWNER: str(options.name).lower()}
+    tags = tag_list((options.tags or {}) | owner)
+    variant = {"VariantName": "AllTraffic", "ModelName": name, **_hardware(options)}
+    config = {"EndpointConfigName": name, "ProductionVariants": [variant], "Tags": tags}
+    environment = hosting_environment(options.serverless)
     requests = {
-        "CreateModel": model_request(options, name, model, hosting_environment(options.serverless), owner | notes),
+        "CreateModel": model_request(options, name, model, environment, owner | _notes(options, model)),
         "CreateEndpointConfig": config | optional(KmsKeyId=volume_key(options)),
-        **({"UpdateEndpoint": endpoint} if current else {"CreateEndpoint": endpoint | {"Tags": tags}}),
     }
+    endpoint = {"EndpointName": options.name, "EndpointConfigName": name}
+    if current:
+        requests["UpdateEndpoint"] = endpoint
+    else:
+        requests["CreateEndpoint"] = endpoint | {"Tags": tags}
     return {operation: checked(operation, request) for operation, request in requests.items()}
+
+
+def _notes(options: DeployOptions, model: Model) -> dict[str, str]:
+    """Tags for the next deployment to read."""
+    uploaded = None if model.archive else "true"
+    return optional(**{UPLOADED: uploaded, KMS_KEY: options.kms_key, IMAGE_TAG: Image.parse(options.image).tag})
 
 
 def _hardware(options: DeployOptions) -> Request:
@@ -125,8 +151,10 @@ def _hardware(options: DeployOptions) -> Request:
 
 def deploy(clients: Clients, options: DeployOptions, model: Model, current: Deployment | None, trial: object) -> None:
     """`trial` is a request that the model should be able to answer."""
-    requests, endpoint, sagemaker = build_requests(options, model, current), str(options.name), clients.sagemaker
-    name, delete = requests["CreateModel"]["ModelName"], _delete_command(clients, endpoint)
+    requests = build_requests(options, model, current)
+    endpoint = str(options.name)
+    name = requests["CreateModel"]["ModelName"]
+    delete = _delete_command(clients, endpoint)
     archive = model.place(options, name)
     hardware = "serverless" if options.serverless else f"on {options.instance_count} x {options.instance_type}"
     log(f"The endpoint will run {options.image}, {hardware}.")
@@ -148,15 +176,13 @@ def deploy(clients: Clients, options: DeployOptions, model: Model, current: Depl
     with undoing(undo, otherwise), explained(f"deploy {endpoint}"):
         start = time.time()
         create_model(clients, options, model, requests["CreateModel"])
-        create(sagemaker.create_endpoint_config, requests["CreateEndpointConfig"])
+        create(clients.sagemaker.create_endpoint_config, requests["CreateEndpointConfig"])
         if current:
-            sagemaker.add_tags(ResourceArn=current.endpoint_arn, Tags=requests["CreateEndpointConfig"]["Tags"])
-            if removed := [key for key in current.options["tags"] if key not in (options.tags or {})]:
-                sagemaker.delete_tags(ResourceArn=current.endpoint_arn, TagKeys=removed)
-            sagemaker.update_endpoint(**requests["UpdateEndpoint"])
+            _retag(clients, current, options, requests["CreateEndpointConfig"]["Tags"])
+            clients.sagemaker.update_endpoint(**requests["UpdateEndpoint"])
             log(f"Updating {endpoint}, which takes some minutes. The earlier model answers meanwhile.")
         else:
-            create(sagemaker.create_endpoint, requests["CreateEndpoint"])
+            create(clients.sagemaker.create_endpoint, requests["CreateEndpoint"])
             log(f"Creating {endpoint}, which takes some minutes. Ctrl-C deletes it.")
         try:
             _require_started(clients, endpoint, name)
@@ -168,7 +194,17 @@ def deploy(clients: Clients, options: DeployOptions, model: Model, current: Depl
     log(f"{endpoint} is in service, and is billed {billing}. To delete it:\n  {delete}")
     if current and not is_tested:
         log(f"The earlier model, {current.name}, is kept until the next deploy.")
-        return
+    else:
+        _remove_earlier(clients, endpoint, name)
+
+
+def _retag(clients: Clients, current: Deployment, options: DeployOptions, tags: list[dict[str, str]]) -> None:
+    clients.sagemaker.add_tags(ResourceArn=current.endpoint_arn, Tags=tags)
+    if removed := [key for key in current.options["tags"] if key not in (options.tags or {})]:
+        clients.sagemaker.delete_tags(ResourceArn=current.endpoint_arn, TagKeys=removed)
+
+
+def _remove_earlier(clients: Clients, endpoint: str, name: str) -> None:
     try:
         with explained("remove the earlier models", f"{endpoint} is not affected."):
             _remove_deployments(clients, endpoint, keep=name)
@@ -240,7 +276,7 @@ def _delete_endpoint(clients: Clients, endpoint: str) -> None:
     try:
         if_found(clients.sagemaker.delete_endpoint, EndpointName=endpoint)
     except ClientError as error:
-        if "in-progress" not in str(error):
+        if not is_in_progress(error):
             raise
         log(f"SageMaker cannot delete {endpoint} while it is starting. Waiting for that; Ctrl-C gives up.")
         if if_found(lambda: _settled(clients, endpoint)):

@@ -22,7 +22,8 @@ def for_training(clients: Clients | None, options: SubmitOptions) -> SubmitOptio
     _note_dry_run(options)
     if Image.parse(options.image).build == SERVING:
         raise UserError("--image is the serving image, which cannot train. Give the full one.")
-    if not (images := {build: uri for build, uri in (images or _named_image(options)).items() if build != SERVING}):
+    images = _with_torch(images or _named_image(options))
+    if not images:
         return with_defaults(options, {"instance_type": DEFAULT_GPU_TYPE})
     return options.model_copy(update=_match(images, options.instance_type))
 
@@ -38,7 +39,8 @@ def for_inference(
     """What the flags leave open comes from the stack, and then from the endpoint that is updated or else the job."""
     options, images = _with_stack(clients, options)
     options = with_defaults(options, {"image": model.options.get("image")})  # which is known to open this model
-    options = with_defaults(with_defaults(options, earlier or model.options), {"bucket": model.options.get("bucket")})
+    options = with_defaults(options, earlier or model.options)
+    options = with_defaults(options, {"bucket": model.options.get("bucket")})
     _require(options, "image", "role")
     if model.files:
         home(options.bucket)  # a missing flag shows before any call
@@ -68,20 +70,23 @@ def _why_torch(options: AwsOptions, model: Model) -> str | None:
             f"BERTSMITH_ENGINE asks for the {engine} export, which this model lacks. "
             """Give --env '{"BERTSMITH_ENGINE": null}'."""
         )
-    return (
-        None
-        if model.saved.has_graph(model.saved.manifest.engine)
-        else "this model needs torch, as it has no ONNX export"
-    )
+    if model.saved.has_graph(model.saved.manifest.engine):
+        return None
+    return "this model needs torch, as it has no ONNX export"
 
 
 def _to_serve(images: dict[str, str], instance_type: str, torch_cause: str | None) -> str:
     if SERVING in images and not (torch_cause or count_gpus(instance_type)):
         return images[SERVING]
-    if not (full := {build: uri for build, uri in images.items() if build != SERVING}):
+    full = _with_torch(images)
+    if not full:
         cause = torch_cause or f"so cannot use the GPU of an {instance_type}"
         raise UserError(f"The image is the serving one, which has no torch, and {cause}. Give --image or --stack.")
     return _match(full, instance_type)["image"]
+
+
+def _with_torch(images: dict[str, str]) -> dict[str, str]:
+    return {build: uri for build, uri in images.items() if build != SERVING}
 
 
 def _require(options: AwsOptions, *keys: str) -> None:
@@ -96,7 +101,8 @@ def _note_dry_run(options: AwsOptions) -> None:
 
 
 def _named_image(options: AwsOptions) -> dict[str, str]:
-    return {build: str(options.image)} if (build := Image.parse(options.image).build) else {}
+    build = Image.parse(options.image).build
+    return {build: str(options.image)} if build else {}
 
 
 def _match(images: dict[str, str], instance_type: str | None) -> dict[str, str]:
@@ -144,7 +150,7 @@ def _with_stack(clients: Clients | None, options: Options) -> tuple[Options, dic
 
 def _pushed_images(clients: Clients, latest: str) -> dict[str, str]:
     """The newest image of each build in the repository of `latest`."""
-    repository, images = latest.rpartition(":")[0], {}
+    repository = latest.rpartition(":")[0]
     with explained("list the stack's images"):
         try:
             pages = clients.ecr.get_paginator("describe_images").paginate(repositoryName=repository.partition("/")[2])
@@ -157,6 +163,7 @@ def _pushed_images(clients: Clients, latest: str) -> dict[str, str]:
     if tag_sets and "latest" in tag_sets[0] and not any(map(build_of, tag_sets[0])):
         log(f"Warning: `make push` did not push {latest}, so there is no telling whether it can use a GPU.")
         return {}
+    images = {}
     for tags in tag_sets:
         for build in filter(None, map(build_of, tags)):
             if f"latest-{build}" in tags:

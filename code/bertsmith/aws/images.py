@@ -47,12 +47,16 @@ class Image:
 
 def build_of(tag: str) -> str | None:
     """From a tag that `make push` gave."""
-    return next((match[1] for pattern in _PUSHED_TAGS if (match := re.fullmatch(pattern, tag))), None)
+    for pattern in _PUSHED_TAGS:
+        if match := re.fullmatch(pattern, tag):
+            return match[1]
+    return None
 
 
 def pinned(clients: Clients, uri: str | None) -> Image:
     """With its digest and its most telling tag, as far as ECR will say."""
-    image, region = Image.parse(uri), region_of(uri)
+    image = Image.parse(uri)
+    region = region_of(uri)
     if region not in (None, clients.region):
         raise UserError(
             f"The image is in {region}, and SageMaker in {clients.region} needs one in its own region. "

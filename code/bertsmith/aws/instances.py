@@ -4,8 +4,11 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-DEFAULT_GPU_TYPE, DEFAULT_CPU_TYPE, CHEAPEST_GPU_TYPE = "ml.g5.xlarge", "ml.m5.2xlarge", "ml.g4dn.xlarge"
-DEFAULT_ENDPOINT_TYPE, DEFAULT_TRANSFORM_TYPE = "ml.m5.large", "ml.m5.xlarge"
+DEFAULT_GPU_TYPE = "ml.g5.xlarge"
+DEFAULT_CPU_TYPE = "ml.m5.2xlarge"
+CHEAPEST_GPU_TYPE = "ml.g4dn.xlarge"
+DEFAULT_ENDPOINT_TYPE = "ml.m5.large"
+DEFAULT_TRANSFORM_TYPE = "ml.m5.xlarge"
 CUDA_BUILDS = ("cu126", "cu130")  # the first asks less of the driver
 BUILDS = ("cpu", *CUDA_BUILDS)
 # For an endpoint and for a batch transform. On a g4dn, g5 or p4d, the default has a driver too old for either build.

@@ -10,14 +10,17 @@ from bertsmith.aws.clients import DENIED, code_of, printable
 from bertsmith.process import log, log_error, log_metrics
 
 GROUPS = "/aws/sagemaker"
-TAIL_STREAMS, TAIL_LINES = 3, 30
+TAIL_STREAMS = 3
+TAIL_LINES = 30
 
 
 class TrainingLog:
     """There is a stream for each host, and a new one after each spot restart."""
 
     def __init__(self, logs: Any, name: str) -> None:
-        self._logs, self._name, self._is_denied = logs, name, False
+        self._logs = logs
+        self._name = name
+        self._is_denied = False
         self._group = f"{GROUPS}/TrainingJobs"
         self._positions: dict[str, dict[str, str]] = {}
 
@@ -27,7 +30,8 @@ class TrainingLog:
         try:
             streams = list(_streams(self._logs, self._group, f"{self._name}/"))
             for stream in streams:
-                self._show(stream, f"{stream.partition('/')[2].rpartition('-')[0]}: " if len(streams) > 1 else "")
+                host = stream.partition("/")[2].rpartition("-")[0]  # of JOB/algo-1-1700000000
+                self._show(stream, f"{host}: " if len(streams) > 1 else "")
         except ClientError as error:
             if code_of(error) in DENIED:
                 self._is_denied = True
@@ -35,7 +39,7 @@ class TrainingLog:
             elif code_of(error) != "ResourceNotFoundException":  # the group comes with an account's first job
                 raise
 
-    def _show(self, stream: str, host: str) -> None:
+    def _show(self, stream: str, prefix: str) -> None:
         """A page may be empty with more to follow; only a token that repeats marks the end."""
         while True:
             position = self._positions.get(stream, {})
@@ -43,7 +47,7 @@ class TrainingLog:
                 logGroupName=self._group, logStreamName=stream, startFromHead=True, **position
             )
             for event in page["events"]:
-                log_metrics(host + printable(event["message"]).rstrip("\n"))
+                log_metrics(prefix + printable(event["message"]).rstrip("\n"))
             self._positions[stream] = {"nextToken": page["nextForwardToken"]}
             if self._positions[stream] == position:
                 return
@@ -51,7 +55,8 @@ class TrainingLog:
 
 def show_tail(logs: Any, group: str, prefix: str = "", since: float = 0) -> None:
     """The last lines of the newest streams, after a failure. Without a log, the failure still has to be reported."""
-    group, lines = f"{GROUPS}/{group}", []
+    group = f"{GROUPS}/{group}"
+    lines = []
     with suppress(BotoCoreError, ClientError):
         for stream in list(_streams(logs, group, prefix))[-TAIL_STREAMS:]:
             page = logs.get_log_events(

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from bertsmith.aws.clients import Clients, create, explained, if_found
+from bertsmith.aws.clients import Clients, connect, create, explained, if_found
 from bertsmith.aws.images import Image
 from bertsmith.aws.options import AwsOptions
 from bertsmith.aws.requests import Request, checked, is_new_name, network, network_options, optional, tag_list
@@ -19,14 +19,15 @@ from bertsmith.models.manifest import Manifest
 from bertsmith.models.saved import SavedModel
 
 ARCHIVE = "model.tar.gz"
-RESPONSE_MB, SERVERLESS_RESPONSE_MB = 6, 4  # SageMaker's limits
+RESPONSE_MB = 6  # SageMaker's limit
+SERVERLESS_RESPONSE_MB = 4
 _JOB_NAME = re.compile(r"[a-zA-Z0-9](-*[a-zA-Z0-9]){0,62}")
 
 
 @dataclass(frozen=True)
 class Model:
-    saved: SavedModel | None = None  # a dry run cannot look into S3
-    files: Mapping[str, Path] = field(default_factory=dict)  # of one on this machine, by their names in an archive
+    saved: SavedModel | None  # a dry run cannot look into S3
+    files: Mapping[str, Path] = field(default_factory=dict)  # of one to upload, by their names in an archive
     archive: S3Path | None = None  # of one that is in S3 already
     options: Mapping[str, object] = field(default_factory=dict)  # those of the job that trained it
 
@@ -35,15 +36,33 @@ class Model:
         return self.archive or home(options.bucket) / name / ARCHIVE
 
 
-def is_local(place: str) -> bool:
-    return Path(place).exists() or not (is_s3(place) or _JOB_NAME.fullmatch(place))
+@dataclass(frozen=True)
+class CheckedModel(Model):
+    saved: SavedModel
 
 
 @contextmanager
-def open_local(path: Path) -> Iterator[Model]:
-    with SavedModel.open(path) as saved:
-        require_finished(saved.manifest, path)
-        yield Model(saved, saved.files())
+def open_to_host(place: str, options: AwsOptions) -> Iterator[tuple[Clients, CheckedModel]]:
+    """A model on this machine is checked before signing in."""
+    if _is_local(place):
+        with _open_local(Path(place)) as model:
+            yield connect(options), model
+    else:
+        clients = connect(options)
+        with _open_remote(clients, place) as model:
+            yield clients, model
+
+
+@contextmanager
+def open_without_aws(place: str, options: AwsOptions) -> Iterator[Model]:
+    """For a dry run."""
+    if _is_local(place):
+        with _open_local(Path(place)) as model:
+            yield model
+    elif is_s3(place):
+        yield Model(None, archive=_archive_at(place))
+    else:
+        yield Model(None, archive=home(options.bucket or "the-jobs-bucket") / place / "output" / ARCHIVE)
 
 
 def require_finished(manifest: Manifest, place: Path | S3Path) -> None:
@@ -55,23 +74,28 @@ def require_finished(manifest: Manifest, place: Path | S3Path) -> None:
         )
 
 
+def _is_local(place: str) -> bool:
+    return Path(place).exists() or not (is_s3(place) or _JOB_NAME.fullmatch(place))
+
+
 @contextmanager
-def open_remote(clients: Clients | None, place: str, options: AwsOptions) -> Iterator[Model]:
-    """Downloads and checks it, since SageMaker would take minutes to find it damaged. A dry run has no clients."""
-    if is_s3(place) and not place.endswith((".tar.gz", ".tgz")):
-        raise UserError(f"SageMaker needs a model in S3 to be a .tar.gz. Give the path of its {ARCHIVE}.", place)
-    if clients is None:
-        guess = home(options.bucket or "the-jobs-bucket") / place / "output" / ARCHIVE
-        yield Model(archive=S3Path.parse(place) if is_s3(place) else guess)
-        return
+def _open_local(path: Path) -> Iterator[CheckedModel]:
+    with SavedModel.open(path) as saved:
+        require_finished(saved.manifest, path)
+        yield CheckedModel(saved, saved.files())
+
+
+@contextmanager
+def _open_remote(clients: Clients, place: str) -> Iterator[CheckedModel]:
+    """Downloads and checks it, since SageMaker would take minutes to find it damaged."""
     job = None if is_s3(place) else _finished_job(clients, place)
-    archive = archive_of(job) if job else S3Path.parse(place)
+    archive = archive_of(job) if job else _archive_at(place)
     with scratch_folder() as scratch, ExitStack() as stack:
         with explained(f"download {archive}"):
             if not download(clients.s3, archive, scratch / ARCHIVE):
                 raise UserError("No such archive in S3. Check MODEL.", str(archive))
         try:
-            model = stack.enter_context(open_local(scratch / ARCHIVE))
+            model = stack.enter_context(_open_local(scratch / ARCHIVE))
         except UserError as error:
             inside = Path(error.fault.file or ARCHIVE).name
             where = str(archive) if inside == ARCHIVE else f"{archive}, {inside}"
@@ -79,7 +103,13 @@ def open_remote(clients: Clients | None, place: str, options: AwsOptions) -> Ite
         if is_new_name(archive.parent.name):  # an endpoint's upload, which goes when that is updated
             yield replace(model, options={"bucket": str(archive.parent.parent)})
         else:
-            yield replace(model, files={}, archive=archive, options=_options_of(job) if job else {})
+            yield CheckedModel(model.saved, archive=archive, options=_options_of(job) if job else {})
+
+
+def _archive_at(place: str) -> S3Path:
+    if not place.endswith((".tar.gz", ".tgz")):
+        raise UserError(f"SageMaker needs a model in S3 to be a .tar.gz. Give the path of its {ARCHIVE}.", place)
+    return S3Path.parse(place)
 
 
 def archive_of(job: Mapping[str, Any]) -> S3Path:

@@ -102,7 +102,8 @@ class SubmitOptions(AwsOptions):
     instance_type: Text | None = None
     """What to train on. Default: ml.g5.xlarge, or ml.m5.2xlarge if the image is built for CPUs."""
     volume_gb: Integer | None = Field(None, ge=1)
-    """Each instance's disk, in gigabytes. Default: 50, and more for large data."""
+    """Each instance's disk, in gigabytes. Default: 50, and more for large data. No effect on a type with its own disk,
+    such as a g5."""
     max_hours: Number = Field(24, gt=0, le=28 * 24)
     """The time limit, in hours. A spot job may wait as long again for capacity."""
     spot: Switch = False

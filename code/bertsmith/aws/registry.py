@@ -22,7 +22,9 @@ def registry_requests(
     group: str, job: Mapping[str, Any], tags: Mapping[str, str] | None, scores: Mapping[str, float]
 ) -> dict[str, Request]:
     """`job` is the request that started it, or its description. A version cannot have tags, but shares its group's."""
-    name, archive, key = job["TrainingJobName"], archive_of(job), job["OutputDataConfig"].get("KmsKeyId")
+    name = job["TrainingJobName"]
+    archive = archive_of(job)
+    key = job["OutputDataConfig"].get("KmsKeyId")
     container = {
         "Image": job["AlgorithmSpecification"]["TrainingImage"],
         "ModelDataUrl": str(archive),
@@ -68,10 +70,14 @@ def register(
         if isinstance(value, int | float)
     }
     requests = registry_requests(group, job, tags, scores)
-    folder, key = archive_of(job).parent, job["OutputDataConfig"].get("KmsKeyId")
     with scratch_folder() as scratch:
         write_json(scratch / STATISTICS, {"metrics": {name: {"value": value} for name, value in scores.items()}})
-        upload(clients.s3, {STATISTICS: scratch / STATISTICS}, folder, key)
+        upload(
+            clients.s3,
+            {STATISTICS: scratch / STATISTICS},
+            archive_of(job).parent,
+            job["OutputDataConfig"].get("KmsKeyId"),
+        )
     if not find_group(clients, group):
         create(clients.sagemaker.create_model_package_group, requests["CreateModelPackageGroup"])
     version = clients.sagemaker.create_model_package(**requests["CreateModelPackage"])

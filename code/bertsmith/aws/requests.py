@@ -87,6 +87,11 @@ def require_valid(options: AwsOptions, **shapes: str) -> None:
     if options.bucket:
         home(options.bucket)
     require_shape(tag_list(options.tags), "TagList", "--tags")
+    _require_own_rules(options)
+
+
+def _require_own_rules(options: AwsOptions) -> None:
+    """Those that the service's model does not state."""
     for key, start in (("subnets", "subnet-"), ("security_groups", "sg-")):
         if odd := [each for each in getattr(options, key) or () if not each.startswith(start)]:
             raise UserError(f"{flag(key)} has {quote(odd[0])}, but must be ids that start with {start}.")
@@ -122,10 +127,7 @@ def _faults(value: Any, shape: Any, title: str) -> Iterator[str]:
     """botocore leaves maximums, patterns and enums to the service, which would find them only after the upload."""
     limits = shape.metadata
     if isinstance(value, str | list | tuple | dict) and len(value) > limits.get("max", len(value)):
-        unit = "characters" if isinstance(value, str) else "entries"
-        is_setting = "HyperParameter" in shape.name
-        advice = " A setting may stand in config/training_config.json instead." if is_setting else ""
-        yield f"{title} is longer than SageMaker's limit of {limits['max']:,} {unit}.{advice}"
+        yield _too_long(value, shape, title)
     if shape.type_name == "structure":
         for key, member in value.items():
             yield from _faults(member, shape.members[key], title if title.startswith("--") else key)
@@ -141,6 +143,14 @@ def _faults(value: Any, shape: Any, title: str) -> Iterator[str]:
         yield f"{title} is {quote(value)}, which this boto3 does not know.{hint} If it is new, upgrade boto3."
     elif isinstance(value, str) and not _matches(value, limits):
         yield f"{title} cannot be {quote(value)}. It must match {limits.get('pattern', '.+')}."
+
+
+def _too_long(value: object, shape: Any, title: str) -> str:
+    unit = "characters" if isinstance(value, str) else "entries"
+    fault = f"{title} is longer than SageMaker's limit of {shape.metadata['max']:,} {unit}."
+    if "HyperParameter" in shape.name:
+        return f"{fault} A setting may stand in config/training_config.json instead."
+    return fault
 
 
 def _matches(value: str, limits: Mapping[str, Any]) -> bool:

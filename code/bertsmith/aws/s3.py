@@ -26,7 +26,8 @@ class S3Path:
 
     @classmethod
     def parse(cls, text: str, title: str = "The path") -> "S3Path":
-        if not (match := _PLACE.fullmatch(text)):
+        match = _PLACE.fullmatch(text)
+        if not match:
             raise UserError(f"{title} is {quote(text)}, but must be a bucket's name, or s3://name/prefix.")
         return cls(match[1], match[2] or "")
 
@@ -97,7 +98,8 @@ def _encryption(kms_key: str | None) -> dict[str, str]:
 
 def download(s3: Any, source: S3Path, path: Path) -> bool:
     """Returns whether there was such an object."""
-    if (size := size_of(s3, source)) is None:
+    size = size_of(s3, source)
+    if size is None:
         return False
     path.parent.mkdir(parents=True, exist_ok=True)
     with metered("Downloading", size, "B", sys.stdout.isatty()) as meter:

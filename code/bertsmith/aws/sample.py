@@ -17,10 +17,14 @@ from typing import Any
 from bertsmith.aws.s3 import S3Path, list_objects, size_of
 from bertsmith.errors import UserError
 
-MAX_LISTED, MAX_FILES = 50_000, 400
+MAX_LISTED = 50_000
+MAX_FILES = 400
 SAMPLE_BYTES = 32 * 2**20
 MIN_SHARE = 2**16  # of each file that is in the sample
-PARQUET_ROWS, PARQUET_FILES, PARQUET_BYTES = 1000, 4, 8 * 2**20  # a column's first rows may need a megabyte
+PARQUET_ROWS = 1000
+PARQUET_FILES = 4
+PARQUET_BYTES = 8 * 2**20  # a column's first rows may need a megabyte
+WIDE_ENCODINGS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 _FOUND_BY_NAME = re.compile(r"(train(ing)?|val(id(ation)?)?|dev|test|labels(_metadata)?|.*config)\.[\w.]+", re.I)
 
 
@@ -42,12 +46,15 @@ class Sample:
 
 
 def list_data(s3: Any, place: S3Path) -> Listing:
-    if not place.key.endswith("/") and (size := size_of(s3, place)) is not None:
+    size = None if place.key.endswith("/") else size_of(s3, place)
+    if size is not None:
         return Listing(place, {place.name: size}, is_file=True)
-    found = list(islice(list_objects(s3, folder := place / ""), MAX_LISTED + 1))
+    folder = place / ""
+    found = list(islice(list_objects(s3, folder), MAX_LISTED + 1))
     sizes = {path.key.removeprefix(folder.key): size for path, size in found if not path.key.endswith("/")}
-    if odd := next((name for name in sizes if not set(name.split("/")).isdisjoint(("", ".", ".."))), None):
-        raise UserError("This key cannot be a file's path. Rename or remove it.", f"{folder}{odd}")
+    for name in sizes:
+        if {"", ".", ".."}.intersection(name.split("/")):
+            raise UserError("This key cannot be a file's path. Rename or remove it.", f"{folder}{name}")
     if not sizes:
         fix = "Give a file or a folder. To choose among a folder's files, set train_file to a glob."
         raise UserError(f"No such file or folder in S3. {fix}", str(place))
@@ -63,10 +70,7 @@ def guess_listing(place: S3Path) -> Listing:
 def copy_sample(s3: Any, listing: Listing, folder: Path, named: Collection[str] = ()) -> Sample:
     """`named` are paths that the settings give, which come before any other."""
     chosen = _spread(listing.sizes, named)[:MAX_FILES]
-    shares, left = dict[str, int](), SAMPLE_BYTES
-    for name in sorted(chosen, key=listing.sizes.__getitem__):  # small files leave more for large ones
-        shares[name] = min(listing.sizes[name], max(left // (len(chosen) - len(shares)), MIN_SHARE))
-        left -= shares[name]
+    shares = _shares({name: listing.sizes[name] for name in chosen})
     cut = [name for name in chosen if name.lower().endswith(".parquet") and shares[name] < listing.sizes[name]]
     chosen = [name for name in chosen if name not in cut[PARQUET_FILES:]]
 
@@ -79,15 +83,30 @@ def copy_sample(s3: Any, listing: Listing, folder: Path, named: Collection[str] 
     return Sample(listing.is_whole and shares == listing.sizes, tuple(unreadable))
 
 
+def _shares(sizes: dict[str, int]) -> dict[str, int]:
+    """How many bytes of each file to copy. Small files leave more for large ones."""
+    shares: dict[str, int] = {}
+    left = SAMPLE_BYTES
+    for name in sorted(sizes, key=sizes.__getitem__):
+        equal_share = left // (len(sizes) - len(shares))
+        shares[name] = min(sizes[name], max(equal_share, MIN_SHARE))
+        left -= shares[name]
+    return shares
+
+
 def _spread(names: Collection[str], named: Collection[str]) -> list[str]:
     """The first of each series of numbered parts, and of each folder, before the second of any."""
-    seen, ranks = Counter[object](), {}
+    in_series = Counter[str]()
+    in_folder = Counter[tuple[PurePosixPath, int]]()  # of those that have the same place in their series
+    ranks = {}
     for name in names:
-        path, series = PurePosixPath(name), re.sub(r"\d+", "", name)
-        seen[series] += 1
-        seen[path.parent, seen[series]] += 1
+        path = PurePosixPath(name)
+        series = re.sub(r"\d+", "", name)
+        in_series[series] += 1
+        place = in_series[series]
+        in_folder[path.parent, place] += 1
         is_plain = name not in named and not (_FOUND_BY_NAME.fullmatch(path.name) and len(path.parts) < 3)
-        ranks[name] = (is_plain, seen[series], seen[path.parent, seen[series]])
+        ranks[name] = (is_plain, place, in_folder[path.parent, place])
     return sorted(names, key=ranks.__getitem__)
 
 
@@ -95,7 +114,11 @@ class _Object(io.RawIOBase):
     """A file that reads only the ranges that are asked for, and no more than `budget` bytes in all."""
 
     def __init__(self, s3: Any, path: S3Path, size: int) -> None:
-        self._s3, self._path, self.size, self.budget, self._position = s3, path, size, size, 0
+        self.size = size
+        self.budget = size
+        self._s3 = s3
+        self._path = path
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -114,13 +137,15 @@ class _Object(io.RawIOBase):
         if not size:
             return b""
         span = f"bytes={self._position}-{self._position + size - 1}"
-        self._position, self.budget = self._position + size, self.budget - size
+        self._position += size
+        self.budget -= size
         return self._s3.get_object(Bucket=self._path.bucket, Key=self._path.key, Range=span)["Body"].read()
 
 
 def _copy_start(source: _Object, share: int, path: Path) -> bool:
     """Returns whether the copy is a valid file in itself."""
-    path.write_bytes(start := source.read(share))
+    start = source.read(share)
+    path.write_bytes(start)
     if share == source.size:
         return True
     if start.startswith(b"PAR1"):
@@ -147,8 +172,7 @@ def _copy_parquet_rows(source: _Object, path: Path) -> bool:
 
 def _whole_rows(start: bytes, name: str) -> bytes:
     """Up to the last line end that is not inside a quoted cell. Nothing for a workbook, an archive or one document."""
-    is_wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    encoding = "latin-1" if not is_wide else "utf-16-le" if start[0] == 0xFF else "utf-16-be"
+    encoding = WIDE_ENCODINGS.get(start[:2], "latin-1")  # which gives any bytes back unchanged
     lines = [line + "\n" for line in start.decode(encoding, "ignore").split("\n")[:-1]]
     if not lines or "\0" in "".join(lines[:100]):
         return b""
@@ -161,5 +185,6 @@ def _whole_rows(start: bytes, name: str) -> bytes:
     end = quotes = 0
     for number, line in enumerate(lines, 1):
         quotes += line.count('"')
-        end = end if quotes % 2 else number
+        if quotes % 2 == 0:
+            end = number
     return "".join(lines[: end or None]).encode(encoding)

@@ -51,7 +51,8 @@ def _prepare() -> tuple[Any, Path]:
     try:
         job = environment.Environment()
         files.download_and_extract(job.module_dir, environment.code_dir)
-        if not (script := Path(environment.code_dir, job.user_entry_point)).is_file():
+        script = Path(environment.code_dir, job.user_entry_point)
+        if not script.is_file():
             raise UserError(f"The entry point {quote(job.user_entry_point)} is not in its source_dir. Correct it.")
         entry_point.install(job.user_entry_point, environment.code_dir)
         if len(job.hosts) > 1:

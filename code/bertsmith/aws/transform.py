@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import ceil
 from pathlib import Path
-from typing import Any
 
 from bertsmith import stopping
+from bertsmith.aws import earlier_answers
 from bertsmith.aws.clients import (
     ENDINGS,
     Clients,
@@ -30,8 +30,10 @@ from bertsmith.errors import JobError, UserError
 from bertsmith.process import log
 from bertsmith.tasks import TASKS
 
-# A chunk has to be answered within the timeout, and an hour is the longest that SageMaker allows.
-CPU_PAYLOAD_MB, GPU_PAYLOAD_MB, MAX_PAYLOAD_MB, TIMEOUT_SECONDS = 1, 6, 100, 3600
+CPU_PAYLOAD_MB = 1
+GPU_PAYLOAD_MB = 6
+MAX_PAYLOAD_MB = 100
+TIMEOUT_SECONDS = 3600  # for a chunk; the longest that SageMaker allows
 
 
 @dataclass(frozen=True)
@@ -46,19 +48,24 @@ class Lines:
     names: Sequence[str] = ()  # of the files in that input
 
 
+@dataclass(frozen=True)
+class Answers:
+    """What a job wrote."""
+
+    folder: S3Path
+    kms_key: str | None
+
+
 def build_requests(options: TransformOptions, name: str, model: Model, lines: Lines) -> dict[str, Request]:
     source, output = lines.in_place or (home(options.bucket) / name / side for side in ("input/", "output/"))
     instance_type = str(options.instance_type)
-    payload_mb = max(ceil(lines.longest / 1e6), GPU_PAYLOAD_MB if count_gpus(instance_type) else CPU_PAYLOAD_MB)
-    if payload_mb > MAX_PAYLOAD_MB:
-        raise UserError(f"A row has {payload_mb} MB, and SageMaker takes {MAX_PAYLOAD_MB}. Shorten or remove it.")
     _, ami = amis(instance_type, Image.parse(options.image).build)
     generates = model.saved and TASKS[model.saved.manifest.task].generates  # a megabyte of prompts would take days
     job = {
         "TransformJobName": name,
         "ModelName": name,
         "BatchStrategy": "SingleRecord" if generates else "MultiRecord",
-        "MaxPayloadInMB": payload_mb,
+        "MaxPayloadInMB": _payload_mb(lines, instance_type),
         "MaxConcurrentTransforms": 1,  # a chunk keeps every core busy, and a CSV file's header has to come first
         "ModelClientConfig": {"InvocationsTimeoutInSeconds": TIMEOUT_SECONDS, "InvocationsMaxRetries": 1},
         "TransformInput": {
@@ -82,7 +89,18 @@ def build_requests(options: TransformOptions, name: str, model: Model, lines: Li
     }
 
 
+def _payload_mb(lines: Lines, instance_type: str) -> int:
+    needed = ceil(lines.longest / 1e6)
+    if needed > MAX_PAYLOAD_MB:
+        raise UserError(f"A row has {needed} MB, and SageMaker takes {MAX_PAYLOAD_MB}. Shorten or remove it.")
+    return max(needed, GPU_PAYLOAD_MB if count_gpus(instance_type) else CPU_PAYLOAD_MB)
+
+
 def start(clients: Clients, options: TransformOptions, name: str, model: Model, lines: Lines) -> None:
+    if lines.in_place:
+        _, output = lines.in_place
+        with explained(f"look into {output}", "No job was started."):
+            earlier_answers.require_none(clients.s3, output, lines.names)
     requests = build_requests(options, name, model, lines)
     count = requests["CreateTransformJob"]["TransformResources"]["InstanceCount"]
     fewer = " Each instance needs a file of its own." if count < options.instance_count else ""
@@ -98,8 +116,8 @@ def start(clients: Clients, options: TransformOptions, name: str, model: Model, 
             create(clients.sagemaker.create_transform_job, requests["CreateTransformJob"])
 
 
-def wait(clients: Clients, name: str) -> dict[str, Any]:
-    """Returns the description of a job that has completed. Any other is cleaned up."""
+def wait(clients: Clients, name: str) -> Answers:
+    """A job that does not complete is cleaned up."""
     again = f"To wait for the job again, repeat the command with --follow {name}."
 
     def cancel() -> str:
@@ -111,7 +129,8 @@ def wait(clients: Clients, name: str) -> dict[str, Any]:
             wait_until(clients, "TransformJob", name, ENDINGS)
         job = patiently(lambda: clients.sagemaker.describe_transform_job(TransformJobName=name))
     if job["TransformJobStatus"] == "Completed":
-        return job
+        output = job["TransformOutput"]
+        return Answers(S3Path.parse(output["S3OutputPath"]) / "", output.get("KmsKeyId"))
     with undoing(cancel, f"To remove its model and files, repeat the command with --follow {name}."):
         if model := if_found(clients.sagemaker.describe_model, ModelName=name):  # with --follow, --env is not given
             hide(model["PrimaryContainer"].get("Environment", {}).values())
@@ -146,6 +165,7 @@ def _folder_of(clients: Clients, name: str) -> S3Path | None:
     job = clients.sagemaker.describe_transform_job(TransformJobName=name)
     model = if_found(clients.sagemaker.describe_model, ModelName=name)
     places = [job["TransformInput"]["DataSource"]["S3DataSource"]["S3Uri"]]
-    places += [model["PrimaryContainer"]["ModelDataUrl"]] if model else []
+    if model:
+        places.append(model["PrimaryContainer"]["ModelDataUrl"])
     folders = (path.parent for path in map(S3Path.parse, places) if path.name in ("input", ARCHIVE))
     return next((folder for folder in folders if folder.name == name and is_new_name(name)), None)

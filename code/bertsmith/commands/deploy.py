@@ -1,18 +1,16 @@
-"""`bertsmith deploy`, and the first steps of `transform`, which are the same."""
+"""`bertsmith deploy`."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
-from pathlib import Path
+from contextlib import redirect_stdout
 
 from bertsmith import stopping
 from bertsmith.aws import deploy as endpoints
-from bertsmith.aws.clients import Clients, connect
+from bertsmith.aws.clients import connect
 from bertsmith.aws.destination import for_inference
 from bertsmith.aws.instances import DEFAULT_ENDPOINT_TYPE
-from bertsmith.aws.model import Model, is_local, open_local, open_remote
-from bertsmith.aws.options import AwsOptions, DeployOptions, flag, split_flags
-from bertsmith.aws.requests import print_requests, require_valid
+from bertsmith.aws.model import open_to_host, open_without_aws
+from bertsmith.aws.options import DeployOptions, flag, split_flags
+from bertsmith.aws.requests import Request, print_requests, require_valid
 from bertsmith.aws.update import log_changes, with_merged_pairs
 from bertsmith.errors import UserError
 from bertsmith.models.manifest import Manifest
@@ -26,42 +24,39 @@ def deploy(place: str | None, flags: Flags) -> int:
         raise UserError("Give MODEL and --name, as in: bertsmith deploy out/model --name tickets --stack bertsmith")
     require_valid(options, name="EndpointName", instance_type="ProductionVariantInstanceType", env="EnvironmentMap")
     _require_one_kind(options, set(flags))
-    if options.delete and options.dry_run:
-        log_error("That would be followed by its models, configurations and uploads, which a dry run cannot look for.")
-        print_requests({"DeleteEndpoint": {"EndpointName": options.name}})
-        return 0
     with stopping.interrupting():
-        if options.delete:
+        if options.dry_run:
+            print_requests(_dry_run(str(place), options, flags))
+        elif options.delete:
             endpoints.delete(connect(options), options.name)
-            return 0
-        with opened(str(place), options) as (clients, model):
-            current = endpoints.find_deployment(clients, options) if clients else None
-            if current:
-                options = with_merged_pairs(options, current.options, flags)
-            options = for_inference(clients, options, model, current.options if current else {}, DEFAULT_ENDPOINT_TYPE)
-            _require_one_kind(options, set(flags))
-            if current:
-                log_changes(options, current.options)
-            if clients and model.saved:
-                endpoints.deploy(clients, options, model, current, _trial_request(model.saved.manifest))
-                return 0
-            requests = endpoints.build_requests(options, model, current)
-    log_error("A dry run cannot look for the endpoint. One that exists is updated, and keeps its other options.")
-    print_requests(requests)
+        else:
+            _deploy(str(place), options, flags)
     return 0
 
 
-@contextmanager
-def opened(place: str, options: AwsOptions) -> Iterator[tuple[Clients | None, Model]]:
-    """A dry run has no clients, and keeps standard output for its requests."""
-    with redirect_stdout(sys.stderr) if options.dry_run else nullcontext():
-        if is_local(place):
-            with open_local(Path(place)) as model:
-                yield None if options.dry_run else connect(options), model
-        else:
-            clients = None if options.dry_run else connect(options)
-            with open_remote(clients, place, options) as model:
-                yield clients, model
+def _deploy(place: str, options: DeployOptions, flags: Flags) -> None:
+    with open_to_host(place, options) as (clients, model):
+        current = endpoints.find_deployment(clients, options)
+        if current:
+            options = with_merged_pairs(options, current.options, flags)
+        options = for_inference(clients, options, model, current.options if current else {}, DEFAULT_ENDPOINT_TYPE)
+        _require_one_kind(options, set(flags))
+        if current:
+            log_changes(options, current.options)
+        endpoints.deploy(clients, options, model, current, _trial_request(model.saved.manifest))
+
+
+def _dry_run(place: str, options: DeployOptions, flags: Flags) -> dict[str, Request]:
+    """Standard output is kept for the requests."""
+    if options.delete:
+        log_error("That would be followed by its models, configurations and uploads, which a dry run cannot look for.")
+        return {"DeleteEndpoint": {"EndpointName": options.name}}
+    with redirect_stdout(sys.stderr), open_without_aws(place, options) as model:
+        options = for_inference(None, options, model, {}, DEFAULT_ENDPOINT_TYPE)
+        _require_one_kind(options, set(flags))
+        requests = endpoints.build_requests(options, model, None)
+    log_error("A dry run cannot look for the endpoint. One that exists is updated, and keeps its other options.")
+    return requests
 
 
 def _require_one_kind(options: DeployOptions, given: set[str]) -> None:

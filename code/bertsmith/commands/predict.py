@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from bertsmith import stopping
 from bertsmith.aws import container
@@ -14,8 +15,9 @@ from bertsmith.models.saved import UNFINISHED, SavedModel
 from bertsmith.process import log_error
 from bertsmith.serving.cut_rows import CutRows
 from bertsmith.serving.engines import choose_engine, load_workers
-from bertsmith.serving.files import check_file, write_predictions
+from bertsmith.serving.files import check_file
 from bertsmith.serving.options import read_options
+from bertsmith.serving.prediction_files import write_predictions
 
 
 def predict(model: Path, file: str, out: Path | None, flags: Mapping[str, object]) -> int:
@@ -51,7 +53,11 @@ def _seekable(file: str) -> Iterator[str]:
     if file != "-" and (os.path.isfile(file) or os.path.isdir(file) or not os.path.exists(file)):
         yield file
         return
-    with scratch_folder() as scratch, Path(file).open("rb") if file != "-" else os.fdopen(os.dup(0), "rb") as source:
-        with (scratch / "stdin").open("wb") as copy:
-            shutil.copyfileobj(source, copy)
+    with scratch_folder() as scratch:
+        with _open_pipe(file) as pipe, (scratch / "stdin").open("wb") as copy:
+            shutil.copyfileobj(pipe, copy)
         yield str(scratch / "stdin")
+
+
+def _open_pipe(file: str) -> BinaryIO:
+    return os.fdopen(os.dup(0), "rb") if file == "-" else Path(file).open("rb")

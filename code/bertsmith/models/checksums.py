@@ -22,9 +22,8 @@ def take_checksums(root: Path, patterns: Iterable[str] = PATTERNS) -> dict[str, 
 def verify_checksums(root: Path, checksums: Mapping[str, str]) -> None:
     """The ONNX export may be left out as a whole."""
     has_export = (root / ONNX_FOLDER).is_dir()
-    expected = {
-        root / name: each for name, each in checksums.items() if has_export or Path(name).parts[0] != ONNX_FOLDER
-    }
+    names = [name for name in checksums if has_export or not name.startswith(f"{ONNX_FOLDER}/")]
+    expected = {root / name: checksums[name] for name in names}
     if missing := next((path for path in expected if not path.is_file()), None):
         raise UserError("This file of the model is missing. Copy the whole model folder again.", str(missing))
     for (path, checksum), digest in zip(expected.items(), digests(expected), strict=True):

@@ -16,7 +16,9 @@ from bertsmith.data.rows import Example
 from bertsmith.serving.inputs import Predict
 from bertsmith.tasks.base import Prediction
 
-SMALL_ROWS, SMALL_CHARACTERS = 16, 1000  # in a whole request
+# Of a whole request.
+SMALL_ROWS = 16
+SMALL_CHARACTERS = 1000
 
 Deliver = Callable[[int, Prediction], object]
 
@@ -35,7 +37,8 @@ Batch = list[tuple[_Work, int]]
 
 class Batcher:
     def __init__(self, workers: Sequence[Predict], max_rows: int, max_characters: int) -> None:
-        self._small, self._large = (_Queue(workers, max_rows, max_characters) for _ in range(2))
+        self._small = _Queue(workers, max_rows, max_characters)
+        self._large = _Queue(workers, max_rows, max_characters)
 
     def submit(self, examples: Sequence[Example], deliver: Deliver) -> Future[None]:
         """`deliver` is called on a worker's thread. To cancel the future drops the rows that still wait."""
@@ -51,8 +54,10 @@ class Batcher:
 
 class _Queue:
     def __init__(self, workers: Sequence[Predict], max_rows: int, max_characters: int) -> None:
-        self._max_rows, self._max_characters = max_rows, max_characters
-        self._queue, self._arrival = deque[_Work](), threading.Condition()
+        self._max_rows = max_rows
+        self._max_characters = max_characters
+        self._queue = deque[_Work]()
+        self._arrival = threading.Condition()
         for predict in workers:
             threading.Thread(target=self._work, args=(predict,), daemon=True).start()
 
@@ -66,7 +71,8 @@ class _Queue:
             self._answer(self._take(), predict)
 
     def _take(self) -> Batch:
-        batch, characters = Batch(), 0
+        batch: Batch = []
+        characters = 0
         with self._arrival:
             self._arrival.wait_for(lambda: self._queue)
             while self._queue and len(batch) < self._max_rows and characters < self._max_characters:

@@ -13,7 +13,8 @@ class CutRows:
     """Predicts as `predict` does, and keeps count."""
 
     def __init__(self, predict: Predict, manifest: Manifest) -> None:
-        self._predict, self._manifest = predict, manifest
+        self._predict = predict
+        self._manifest = manifest
         self._rows = self._cut = 0
 
     def __call__(self, examples: Iterable[Example]) -> Iterator[Prediction]:

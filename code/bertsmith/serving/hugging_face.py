@@ -3,7 +3,7 @@
 from typing import Any
 
 from bertsmith.serving.inputs import best_scores
-from bertsmith.serving.requests import Record
+from bertsmith.serving.records import Record
 from bertsmith.tasks.base import Prediction
 
 COLUMNS = ("label", "score")
@@ -25,7 +25,7 @@ def answer(record: Record, prediction: Prediction, declines: bool) -> object:
 
 def csv_rows(record: Record, prediction: Prediction, is_alone: bool) -> list[list[object]]:
     """Among other inputs, each has one row, so that the rows can be told apart."""
-    entries = _entries(record if is_alone else Record([]), prediction)
+    entries = _entries(record if is_alone else Record(), prediction)
     return [list(entry.values()) for entry in entries]
 
 

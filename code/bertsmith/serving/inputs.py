@@ -44,7 +44,8 @@ def best_scores(prediction: Prediction, top_k: int | None) -> Prediction:
 
 
 def read_predict_options(manifest: Manifest, given: Mapping[str, object]) -> PredictOptions:
-    if isinstance(keep := given.get("keep"), str) and not keep.lstrip().startswith("["):
+    keep = given.get("keep")
+    if isinstance(keep, str) and not keep.lstrip().startswith("["):
         given = {**given, "keep": [name.strip() for name in keep.split(",")]}
     elif isinstance(keep, Iterable) and not isinstance(keep, str):  # such as a DataFrame's columns
         given = {**given, "keep": list(map(str, keep))}
@@ -85,7 +86,8 @@ def read_max_new_tokens(value: object) -> int | None:
     if value is None:
         return None
     with suppress(ValueError):
-        if 1 <= (bound := read_integer(value)) <= MAX_NEW_TOKENS:
+        bound = read_integer(value)
+        if 1 <= bound <= MAX_NEW_TOKENS:
             return bound
     raise UserError(f"max_new_tokens is {quote(value)}, but must be a whole number from 1 to {MAX_NEW_TOKENS}.")
 

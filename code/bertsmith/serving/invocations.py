@@ -4,7 +4,7 @@ import asyncio
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
 
@@ -18,7 +18,8 @@ from bertsmith.process import log_error
 from bertsmith.serving.batcher import SMALL_ROWS, Batcher
 from bertsmith.serving.monitoring import Monitor
 from bertsmith.serving.options import ServerOptions
-from bertsmith.serving.requests import RequestError, RequestParser
+from bertsmith.serving.records import RequestError
+from bertsmith.serving.requests import RequestParser
 from bertsmith.serving.responses import IN_MEMORY_BYTES, ResponseWriter
 from bertsmith.tasks.base import Prediction
 
@@ -38,14 +39,18 @@ class Invocations:
     """An ASGI app and not a handler, so that a request keeps its place in the queue until its response is sent."""
 
     def __init__(self, manifest: Manifest, options: ServerOptions, batcher: Batcher, version: str, engine: str) -> None:
-        self._manifest, self._options, self._batcher, self._version = manifest, options, batcher, version
+        self._manifest = manifest
+        self._options = options
+        self._batcher = batcher
+        self._version = version
         self._parser = RequestParser(manifest, options)
         self._sizes: dict[int, float] = {}  # each request in progress, with what it counts against the capacity
         self._room_made = asyncio.Event()
         self.monitor = Monitor(manifest, version, engine, self._sizes.__len__)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, start = Request(scope, receive), time.perf_counter()
+        start = time.perf_counter()
+        request = Request(scope, receive)
         with ExitStack() as held:
             response = await self._respond(request, held)
             self.monitor.count_request(response.status_code, time.perf_counter() - start)
@@ -66,14 +71,17 @@ class Invocations:
             return JSONResponse({"error": str(as_job_error(error)).partition("\n")[0]}, 500)
 
     async def _receive(self, request: Request, held: ExitStack) -> bytes:
-        limit, stated, body = self._options.payload_bytes, int(request.headers.get("content-length", 0)), bytearray()
+        limit = self._options.payload_bytes
+        stated = int(request.headers.get("content-length", 0))
         too_large = f"A request may have {limit / 2**20:g} MB. Split it, or {RAISE_PAYLOAD}."
         if stated > limit:
             raise RequestError(413, too_large)
         if len(self._sizes) >= self._options.max_queue:
             raise _busy()
-        self._sizes[key := id(request)] = 0
+        key = id(request)
+        self._sizes[key] = 0
         held.callback(self._release, key)
+        body = bytearray()
         try:
             async with asyncio.timeout(CLIENT_SECONDS) as deadline:
                 async for chunk in request.stream():
@@ -107,33 +115,43 @@ class Invocations:
         async def run(work: Callable[[], T]) -> T:
             return await asyncio.to_thread(work) if len(body) > LARGE_BYTES else work()
 
-        headers, key = request.headers, id(request)
+        headers = request.headers
         parsed = await run(partial(self._parser.read, body, headers.get("content-type", ""), headers.get("accept", "")))
-        writer = held.enter_context(closing(await run(partial(ResponseWriter, parsed, self._manifest, self._options))))
-        if (self._sizes[key] or len(writer.examples) > SMALL_ROWS) and not self._options.batch:
-            self._sizes[key] = max(self._sizes[key], FULL_OF_ROWS * len(writer.examples) / self._parser.max_rows)
-            if sum(self._sizes.values()) > 2 * CAPACITY:
-                raise _busy()
+        writer = await run(partial(ResponseWriter, parsed, self._manifest, self._options))
+        held.callback(writer.close)
+        self._charge_for_rows(id(request), len(writer.examples))
         self.monitor.count_unreadable(sum(bool(record.fault) for record in parsed.records))
         await self._predict(request, writer)
+        return self._response(request, writer, parsed.response_type)
 
-        # SageMaker passes no other header on, and clients may compare this one whole, so they have to ask.
-        version = f",version={self._version}" if headers.get(ATTRIBUTES_HEADER) == "version" else ""
-        sent = {ATTRIBUTES_HEADER: writer.attributes + version, "Content-Length": str(size := writer.file.tell())}
+    def _charge_for_rows(self, key: int, rows: int) -> None:
+        is_large = self._sizes[key] or rows > SMALL_ROWS
+        if is_large and not self._options.batch:
+            self._sizes[key] = max(self._sizes[key], FULL_OF_ROWS * rows / self._parser.max_rows)
+            if sum(self._sizes.values()) > 2 * CAPACITY:
+                raise _busy()
+
+    def _response(self, request: Request, writer: ResponseWriter, media_type: str) -> Response:
+        size = writer.file.tell()
         self._require_small(size)
+        attributes = writer.attributes
+        # SageMaker passes no other header on, and clients may compare this one whole, so they have to ask.
+        if request.headers.get(ATTRIBUTES_HEADER) == "version":
+            attributes += f",version={self._version}"
+        headers = {ATTRIBUTES_HEADER: attributes, "Content-Length": str(size)}
         writer.file.seek(0)
         if size <= IN_MEMORY_BYTES:
-            return Response(writer.file.read(), headers=sent, media_type=parsed.response_type)
+            return Response(writer.file.read(), headers=headers, media_type=media_type)
         chunks = iter(partial(writer.file.read, IN_MEMORY_BYTES), b"")
-        return StreamingResponse(chunks, headers=sent, media_type=parsed.response_type)
+        return StreamingResponse(chunks, headers=headers, media_type=media_type)
 
     def _require_small(self, size: int) -> None:
         """SageMaker would drop a larger response, and give the client no reason."""
-        if (limit := self._options.max_response_mb) and size > limit * 2**20 and not self._options.batch:
-            cause = f"The response would have {size / 2**20:.3g} MB, and may have {limit:g}"
-            raise RequestError(
-                413, f'{cause}. Send fewer rows, or ask for fewer labels with "parameters": {{"top_k": 3}}.'
-            )
+        limit = self._options.max_response_mb
+        if limit and size > limit * 2**20 and not self._options.batch:
+            cause = f"The response would have {size / 2**20:.3g} MB, and may have {limit:g}."
+            fix = 'Send fewer rows, or ask for fewer labels with "parameters": {"top_k": 3}.'
+            raise RequestError(413, f"{cause} {fix}")
 
     async def _predict(self, request: Request, writer: ResponseWriter) -> None:
         def deliver(index: int, prediction: Prediction) -> None:

@@ -34,7 +34,8 @@ def misspelling(record: dict[str, Any], column: str, known: Collection[str]) -> 
     if look_up(record, column) is not ABSENT:
         return None
     parent, dot, rest = column.partition(".")
-    if dot and isinstance(inner := look_up(record, parent), dict):
+    inner = look_up(record, parent) if dot else None
+    if isinstance(inner, dict):
         siblings = [name.removeprefix(parent + dot) for name in known if name.startswith(parent + dot)]
         if key := misspelling(inner, rest, siblings):
             return parent + dot + key

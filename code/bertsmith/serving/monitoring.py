@@ -24,10 +24,13 @@ class Monitor:
     """It is given predictions and never texts, so none can reach the log."""
 
     def __init__(self, manifest: Manifest, version: str, engine: str, queue: Callable[[], int]) -> None:
-        self._manifest, self._version, self._queue = manifest, version, queue
+        self._manifest = manifest
+        self._version = version
+        self._queue = queue
         self._labels_of = TASKS[manifest.task].labels_of
         self._registry = registry = CollectorRegistry()
-        self._lock, self._since_summary = threading.Lock(), Tally[str]()
+        self._lock = threading.Lock()
+        self._since_summary = Tally[str]()
         self._latencies = deque[float](maxlen=RECENT_REQUESTS)
         self._recent = deque[tuple[float, list[str]]](maxlen=RECENT_ROWS)  # each row's confidence and labels
 
@@ -66,9 +69,13 @@ class Monitor:
         self._unreadable.inc(rows)
 
     def count_row(self, prediction: Prediction, is_empty: bool) -> None:
-        flags, labels = [flag for flag in FLAGS if prediction.get(flag)], self._labels_of(prediction)
-        for each in (self._rows, *map(self._flagged.__getitem__, flags), *map(self._answered.__getitem__, labels)):
-            each.inc()
+        self._rows.inc()
+        flags = [flag for flag in FLAGS if prediction.get(flag)]
+        for flag in flags:
+            self._flagged[flag].inc()
+        labels = self._labels_of(prediction)
+        for label in labels:
+            self._answered[label].inc()
         with self._lock:
             self._since_summary.update(["rows", *flags])
             if self._manifest.reference and not is_empty:
@@ -81,7 +88,8 @@ class Monitor:
     def summary(self) -> str:
         """Since the last one, in the form of the training log's metrics."""
         with self._lock:
-            counts, self._since_summary = self._since_summary, Tally()
+            counts = self._since_summary
+            self._since_summary = Tally()
             latencies = list(self._latencies)
             self._latencies.clear()
         values: dict[str, object] = {name: counts[name] for name in ("requests", "errors", "rows", *FLAGS)}
@@ -94,10 +102,12 @@ class Monitor:
     def _drift(self) -> dict[str, float]:
         with self._lock:
             recent = list(self._recent)
-        if not (reference := self._manifest.reference) or len(recent) < MIN_DRIFT_ROWS:
+        reference = self._manifest.reference
+        if not reference or len(recent) < MIN_DRIFT_ROWS:
             return {}
         confidences, labels = zip(*recent, strict=True)
-        counts = Tally(chain(*labels))
-        shares = np.array([counts[label] for label in self._manifest.labels]) / max(1, counts.total())
         drift = {"low_confidence": float(np.mean(np.array(confidences) < reference.low_confidence))}
-        return drift | ({"labels": float(np.abs(shares - reference.label_shares).sum() / 2)} if counts else {})
+        if counts := Tally(chain(*labels)):
+            shares = np.array([counts[label] for label in self._manifest.labels]) / counts.total()
+            drift["labels"] = float(np.abs(shares - reference.label_shares).sum() / 2)
+        return drift

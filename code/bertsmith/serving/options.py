@@ -10,7 +10,7 @@ from bertsmith.errors import refuse_unknown_options
 from bertsmith.settings.resolve import validated
 from bertsmith.settings.schema import Integer, Names, Number, Switch, Text
 
-VARIABLES = {
+VARIABLES = {  # by preference
     "host": ["BERTSMITH_HOST"],
     "port": ["SAGEMAKER_BIND_TO_PORT"],
     "engine": ["BERTSMITH_ENGINE"],
@@ -40,7 +40,7 @@ class ServerOptions(BaseModel):
     workers: Integer | None = Field(None, ge=1, le=64)
     """How many batches may run at once. Default: one per GPU, or one on a CPU."""
     max_payload_mb: Number = Field(REAL_TIME_MB, ge=0)
-    """The largest request, in megabytes. A larger one gets status 413."""
+    """The largest request, in megabytes; 0 means 100. A larger one gets status 413."""
     max_response_mb: Number | None = Field(None, gt=0)
     """The largest response, in megabytes. A request that would get a larger one gets status 413. Default: no limit."""
     max_queue: Integer = Field(256, ge=1)
@@ -63,6 +63,11 @@ class ServerOptions(BaseModel):
 
 def read_options(flags: Mapping[str, object]) -> ServerOptions:
     refuse_unknown_options("serve", flags, VARIABLES)
-    origins = {key: name for key, each in VARIABLES.items() for name in reversed(each) if os.environ.get(name)}
-    given = {key: os.environ[name] for key, name in origins.items()} | dict(flags)
-    return validated(ServerOptions, given, {key: name for key, name in origins.items() if key not in flags})
+    given = dict(flags)
+    origins = {}
+    for key, variables in VARIABLES.items():
+        name = next(filter(os.environ.get, variables), None)
+        if name and key not in flags:
+            given[key] = os.environ[name]
+            origins[key] = name
+    return validated(ServerOptions, given, origins)

@@ -16,7 +16,7 @@ from bertsmith.files import scratch_folder
 from bertsmith.models.saved import SavedModel
 from bertsmith.serving.cut_rows import CutRows
 from bertsmith.serving.engines import EngineName, choose_engine, load_workers
-from bertsmith.serving.files import CheckedFile, check_file, each_prediction, header_of, write_predictions
+from bertsmith.serving.files import CheckedFile, check_file
 from bertsmith.serving.inputs import (
     Input,
     Predict,
@@ -26,8 +26,9 @@ from bertsmith.serving.inputs import (
     read_inputs,
     read_predict_options,
 )
+from bertsmith.serving.prediction_files import header_of, prediction_rows, write_predictions
 from bertsmith.settings.schema import READING_KEYS
-from bertsmith.tasks.base import Cells, Prediction
+from bertsmith.tasks.base import Prediction
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -48,8 +49,7 @@ class Predictor:
 
     def __init__(self, model: str | os.PathLike[str], device: str | None = None, engine: EngineName = "auto") -> None:
         with SavedModel.open(Path(model).expanduser()) as saved:
-            self._saved = saved
-            self._manifest = saved.manifest
+            self._saved = saved  # for its manifest: an archive's files are gone after this block
             self._choice = choose_engine(saved, engine, device)
             (self._predict,) = load_workers(saved, self._choice)
 
@@ -60,7 +60,7 @@ class Predictor:
 
     @property
     def labels(self) -> list[str]:
-        return list(self._manifest.labels)
+        return list(self._saved.manifest.labels)
 
     @overload
     def predict(self, inputs: Input, **options: Unpack[Options]) -> Prediction: ...  # type: ignore[overload-overlap]
@@ -74,7 +74,7 @@ class Predictor:
         For a DataFrame it is a DataFrame on the same index, with the columns that `bertsmith predict` writes.
         `top_k` limits the labels listed, `explain` adds the words behind each answer, and `keep` copies columns.
         """
-        counted = CutRows(self._predict, self._manifest)
+        counted = CutRows(self._predict, self._saved.manifest)
         answers: Prediction | list[Prediction] | pd.DataFrame
         if is_frame(inputs):
             answers = self._predict_frame(inputs, options, counted)
@@ -87,9 +87,9 @@ class Predictor:
 
     def _predict_items(self, inputs: Iterable[object], options: Options, predict: Predict) -> list[Prediction]:
         refuse_unknown_options("predict on texts", options, ("top_k", "explain"))
-        own = read_predict_options(self._manifest, options)
+        own = read_predict_options(self._saved.manifest, options)
         items = ({"text": "", "text_pair": ""} if is_missing(item) else item for item in inputs)
-        examples = (replace(example, explain=own.explain) for example in read_inputs(self._manifest, items))
+        examples = (replace(example, explain=own.explain) for example in read_inputs(self._saved.manifest, items))
         return [best_scores(prediction, own.top_k) for prediction in predict(examples)]
 
     def _predict_frame(self, frame: Frame, options: Mapping[str, object], predict: Predict) -> "pd.DataFrame":
@@ -98,11 +98,10 @@ class Predictor:
         refuse_unknown_options("predict on a table", options, (*PredictOptions.model_fields, *READING_KEYS))
         if not isinstance(frame, pd.DataFrame) and hasattr(frame, "__arrow_c_stream__"):
             frame = pa.table(frame)  # a stream can be read only once
-        rows = list[Cells]()
         with scratch_folder() as scratch:
             source = Source(FRAME, (Part(FRAME, write_frame(frame, scratch / FRAME)),))
             checked = _warning_of(check_file(source, self._saved, options, None), stacklevel=4)
-            each_prediction(checked, predict, rows.append)
+            rows = list(prediction_rows(checked, predict))
         answers = pd.DataFrame(rows, frame.index if isinstance(frame, pd.DataFrame) else None, header_of(checked))
         for name, values in columns_of(frame, {checked.id_col, *checked.options.keep}.intersection(answers.columns)):
             answers[name] = values.array  # with its own type, where a file would give text
@@ -111,7 +110,7 @@ class Predictor:
     def predict_file(self, file: str | os.PathLike[str], out: str | os.PathLike[str], **options: object) -> int:
         """As `bertsmith predict`, whose flags are the options. Returns the number of rows."""
         checked = _warning_of(check_file(os.fspath(file), self._saved, options, Path(out)), stacklevel=3)
-        counted = CutRows(self._predict, self._manifest)
+        counted = CutRows(self._predict, self._saved.manifest)
         rows = write_predictions(checked, counted)
         _warn_of_cuts(counted)
         return rows

@@ -11,32 +11,38 @@ from bertsmith.data.rows import Example
 from bertsmith.errors import Fault
 from bertsmith.models.manifest import Manifest
 from bertsmith.serving import hugging_face
+from bertsmith.serving.bodies import CSV
 from bertsmith.serving.inputs import best_scores
 from bertsmith.serving.options import ServerOptions
-from bertsmith.serving.requests import CSV, ParsedRequest, Record
+from bertsmith.serving.records import Record
+from bertsmith.serving.requests import ParsedRequest
 from bertsmith.tasks import TASKS
 from bertsmith.tasks.base import Prediction
 
 IN_MEMORY_BYTES = 2**18
+
+Writing = Generator[int, None, None]  # pauses with the index of the prediction that it needs next
 
 
 class ResponseWriter:
     """A response can be a thousand times the size of its request, so a large one goes to a file as it is predicted."""
 
     def __init__(self, request: ParsedRequest, manifest: Manifest, options: ServerOptions) -> None:
-        self._request, self._spec, self._csv_labels = request, TASKS[manifest.task], options.output_labels_count
+        self._request = request
+        self._spec = TASKS[manifest.task]
+        self._is_csv = request.response_type == CSV
         self._as_hugging_face = options.response_format == "huggingface"
         self._may_abstain = manifest.decisions.abstention is not None
         self._is_batch = options.batch
         self._has_label_rows = self._as_hugging_face and not request.as_fast_bert
-        self._columns = list(hugging_face.COLUMNS) if self._has_label_rows else ["text"]
-        if request.response_type == CSV and not self._has_label_rows:
-            if len(request.records) == 1 and not options.batch:
-                self._csv_labels = request.records[0].top_k or self._csv_labels
-            self._columns += self._spec.response_cells(self._spec.empty_prediction(manifest), self._csv_labels)
+        self._csv_labels = options.output_labels_count
+        if len(request.records) == 1 and not options.batch:
+            self._csv_labels = request.records[0].top_k or self._csv_labels
+        self._columns = self._csv_columns(manifest) if self._is_csv else []
         self.examples: list[Example] = [example for record in request.records for example in record.examples]
         self.file = SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115 - the server closes it once it is sent
-        self._flagged, self._lock = {"truncated": 0, "abstained": 0}, threading.Lock()
+        self._flagged = {"truncated": 0, "abstained": 0}
+        self._lock = threading.Lock()
         self._arrived: dict[int, Prediction] = {}  # several workers may deliver out of order
         self._writing = self._write()
         self._awaited = next(self._writing, None)
@@ -59,38 +65,49 @@ class ResponseWriter:
             self._writing.close()  # it refers back to this object, which would otherwise wait for the collector
             self.file.close()
 
-    def _write(self) -> Generator[int, None, None]:
-        """Pauses with the index of the prediction that it needs next."""
-        is_csv, index = self._request.response_type == CSV, 0
+    def _csv_columns(self, manifest: Manifest) -> list[str]:
+        if self._has_label_rows:
+            return list(hugging_face.COLUMNS)
+        return ["text", *self._spec.response_cells(self._spec.empty_prediction(manifest), self._csv_labels)]
+
+    def _write(self) -> Writing:
         if self._request.header:
-            self._put(self._csv_line(self._columns) if is_csv else '{"header": true}', "\n")
+            self._put(self._csv_line(self._columns) if self._is_csv else '{"header": true}', "\n")
+        first = 0  # the index of the record's first example
         for record in self._request.records:
             if record.fault:
-                self._put(self._placeholder(record), "\n")
-                continue
-            is_list = not is_csv and self._is_list(record)
-            if is_list:
-                self._put("[")
-            for place, example in enumerate(record.examples):
-                yield index
-                prediction = self._arrived.pop(index)
-                index += 1
-                if is_csv:
-                    for row in self._csv_rows(record, example, prediction):
-                        self._put(self._csv_line(row), "\n")
-                    continue
-                text = json.dumps(self._answer(record, place, prediction), allow_nan=False)
-                if is_list:
-                    self._put(", " if place else "", text)
-                else:
-                    self._put(text, "\n")
-            if is_list:
-                self._put("]\n")
+                self._put(self._placeholder(record.fault, record.raw), "\n")
+            elif self._is_csv:
+                yield from self._write_csv(record, first)
+            else:
+                yield from self._write_json(record, first)
+            first += len(record.examples)
 
-    def _placeholder(self, record: Record) -> str:
-        if self._request.response_type == CSV:
-            return self._csv_line([] if self._has_label_rows else [record.raw])
-        return json.dumps({"error": Fault(record.fault or "", excerpt=record.excerpt).with_excerpt()})
+    def _write_csv(self, record: Record, first: int) -> Writing:
+        for index, example in enumerate(record.examples, first):
+            yield index
+            for row in self._csv_rows(record, example, self._arrived.pop(index)):
+                self._put(self._csv_line(row), "\n")
+
+    def _write_json(self, record: Record, first: int) -> Writing:
+        is_list = self._is_list(record)
+        if is_list:
+            self._put("[")
+        for place in range(len(record.examples)):
+            yield first + place
+            answer = self._answer(record, place, self._arrived.pop(first + place))
+            text = json.dumps(answer, allow_nan=False)
+            if is_list:
+                self._put(", " if place else "", text)
+            else:
+                self._put(text, "\n")
+        if is_list:
+            self._put("]\n")
+
+    def _placeholder(self, fault: Fault, raw: str) -> str:
+        if self._is_csv:
+            return self._csv_line([] if self._has_label_rows else [raw])
+        return json.dumps({"error": fault.with_excerpt()})
 
     def _is_list(self, record: Record) -> bool:
         if self._as_hugging_face:
@@ -124,6 +141,7 @@ class ResponseWriter:
         self.file.write("".join(texts).encode(errors="replace"))
 
     def _csv_line(self, cells: Iterable[object]) -> str:
-        line, row = io.StringIO(), list(cells)
+        row = list(cells)
+        line = io.StringIO()
         csv.writer(line).writerow(row + [""] * (len(self._columns) - len(row)))
         return line.getvalue().removesuffix("\r\n")

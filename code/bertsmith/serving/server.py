@@ -4,8 +4,6 @@ The event loop only moves bytes, so /ping answers under load.
 """
 
 import asyncio
-import json
-import os
 import socket
 import time
 from collections.abc import Callable
@@ -24,25 +22,22 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from bertsmith import stopping
 from bertsmith.data.rows import Example
 from bertsmith.errors import UserError, plural, quote
-from bertsmith.models.manifest import Manifest
 from bertsmith.models.saved import UNFINISHED, SavedModel
 from bertsmith.process import log, log_metrics
 from bertsmith.serving import invocations
 from bertsmith.serving.batcher import Batcher
+from bertsmith.serving.chunks import TRIAL_TEXT, execution_parameters
 from bertsmith.serving.engines import Choice, choose_engine, load_workers
 from bertsmith.serving.monitoring import Monitor
 from bertsmith.serving.options import ServerOptions
 from bertsmith.tasks import TASKS
 
 VERSION_HEADER = "X-Bertsmith-Model-Version"
-BATCH_ROWS, BATCH_CHARACTERS = {False: 64, True: 512}, {False: 8_000, True: 200_000}  # by whether there is a GPU
+# By whether there is a GPU.
+BATCH_ROWS = {False: 64, True: 512}
+BATCH_CHARACTERS = {False: 8_000, True: 200_000}
 DRAIN_SECONDS = 25  # SageMaker kills after 30
 KEEP_ALIVE_SECONDS = 75  # longer than a proxy's, so that it never sends on a connection that is closing
-
-CHUNK_SECONDS = 400  # SageMaker gives a batch transform's request 600
-CHUNK_MB = 6
-TRIAL_TEXT = "The parcel that I ordered has not come yet"
-LONG_TRIAL_REPEATS = 128  # three windows of 512 tokens
 
 
 def serve(model: Path, options: ServerOptions) -> None:
@@ -58,9 +53,10 @@ def serve(model: Path, options: ServerOptions) -> None:
             version = saved.version(choice.engine)
             batcher = _load(saved, choice, options)
         answer = invocations.Invocations(manifest, options, batcher, version, choice.engine)
-        chunk_mb = cache(partial(_chunk_megabytes, batcher, manifest, options, bool(choice.machine.gpus)))
+        on_gpu = bool(choice.machine.gpus)
+        read_parameters = cache(partial(execution_parameters, batcher, manifest, options, BATCH_ROWS[on_gpu], on_gpu))
         config = uvicorn.Config(
-            _build_app(answer, chunk_mb),
+            _build_app(answer, read_parameters),
             http=_Connection,
             ws="none",
             proxy_headers=False,
@@ -81,7 +77,9 @@ def serve(model: Path, options: ServerOptions) -> None:
 class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, monitor: Monitor, summary_seconds: float) -> None:
         super().__init__(config)
-        self._monitor, self._summary_seconds, self._summarized = monitor, summary_seconds, time.monotonic()
+        self._monitor = monitor
+        self._summary_seconds = summary_seconds
+        self._summarized = time.monotonic()
 
     async def on_tick(self, counter: int) -> bool:
         if 0 < self._summary_seconds <= time.monotonic() - self._summarized:
@@ -160,44 +158,21 @@ def _load(saved: SavedModel, choice: Choice, options: ServerOptions) -> Batcher:
     return Batcher(workers, rows, BATCH_CHARACTERS[on_gpu])
 
 
-def _chunk_megabytes(batcher: Batcher, manifest: Manifest, options: ServerOptions, on_gpu: bool) -> int:
-    """How much of a file this model answers in time on this machine, going by a trial."""
-    trials = [[Example(TRIAL_TEXT)] * BATCH_ROWS[on_gpu]]
-    if manifest.long_text == "windows":  # they overlap, so a long text costs more than as many bytes of short ones
-        long = Example(" ".join([TRIAL_TEXT] * LONG_TRIAL_REPEATS))
-        trials.append([long] * (8 if on_gpu else 1))
-    seconds_per_mb = max(_seconds_per_mb(batcher, examples) for examples in trials)
-    return int(min(CHUNK_SECONDS / seconds_per_mb, CHUNK_MB if on_gpu else 1, options.payload_bytes / 2**20))
-
-
-def _seconds_per_mb(batcher: Batcher, examples: list[Example]) -> float:
-    start = time.perf_counter()
-    batcher.submit(examples, lambda _, prediction: json.dumps(prediction)).result()
-    return (time.perf_counter() - start) * 2**20 / sum(len(example.text) for example in examples)
-
-
-def _build_app(answer: invocations.Invocations, chunk_mb: Callable[[], int]) -> Starlette:
+def _build_app(answer: invocations.Invocations, read_parameters: Callable[[], dict[str, object]]) -> Starlette:
     async def ping(_: Request) -> Response:
         return Response("\n", media_type="application/json")
 
     def metrics(_: Request) -> Response:
         return Response(answer.monitor.exposition(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    def execution_parameters(_: Request) -> Response:
-        """One request at a time keeps a file's header ahead of its rows. A chunk cannot be smaller than 1 MB."""
-        strategy = "MULTI_RECORD" if chunk_mb() else "SINGLE_RECORD"
-        # The SDK's local mode, which shows by its capital T, refuses the spelling that the service documents.
-        if os.environ.get("SAGEMAKER_BATCH") == "True":
-            strategy = strategy.title().replace("_", "")
-        return JSONResponse(
-            {"MaxConcurrentTransforms": 1, "BatchStrategy": strategy, "MaxPayloadInMB": chunk_mb() or 1}
-        )
+    def parameters(_: Request) -> Response:
+        return JSONResponse(read_parameters())
 
     return Starlette(
         routes=[
             Route("/invocations", answer, methods=["POST"]),
             Route("/ping", ping, methods=["GET", "POST"]),
             Route("/metrics", metrics),
-            Route("/execution-parameters", execution_parameters),
+            Route("/execution-parameters", parameters),
         ]
     )
