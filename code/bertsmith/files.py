@@ -24,9 +24,6 @@ TO_LABEL = "to_label.csv"
 PREDICTIONS = "predictions.csv"  # of `evaluate`
 CHANGED_ROWS = "changed_rows.csv"
 
-CENTROIDS, COLUMN_WEIGHTS = "landmarks.safetensors", "columns.safetensors"
-TRAINED_ROWS = "trained_rows.npy"
-TAGS = "labels.txt"  # of an entity model
 LFS_POINTER = b"version https://git-lfs"
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 CHECKPOINT = "model_out"
 MANIFEST = "bertsmith.json"
+TRAINED_ROWS = "trained_rows.npy"
 ONNX_FOLDER = "onnx"
 GRAPHS = {"onnx": "model.onnx", "int8": "model_int8.onnx"}  # by engine
 ARRIVING = ".bertsmith-arriving"  # in a model folder: a whole model that is taking the place of the one around it
@@ -82,7 +83,7 @@ class Layout:
 
     @property
     def trained_rows(self) -> Path:
-        return self.root / "trained_rows.npy"
+        return self.root / TRAINED_ROWS
 
     @property
     def side_files(self) -> tuple[Path, ...]:

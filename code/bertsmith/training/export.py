@@ -14,11 +14,11 @@ from typing import Any
 
 from bertsmith import stopping
 from bertsmith.errors import first_line
-from bertsmith.files import METRICS, REPORT, TRAINED_ROWS, write_json
+from bertsmith.files import METRICS, REPORT, write_json
 from bertsmith.hardware import free_memory
 from bertsmith.job import Job
 from bertsmith.models.checksums import take_checksums
-from bertsmith.models.layout import Layout
+from bertsmith.models.layout import TRAINED_ROWS, Layout
 from bertsmith.models.load import LoadedModel
 from bertsmith.models.lora import has_adapters, merged
 from bertsmith.models.manifest import Manifest, write_manifest

@@ -22,9 +22,10 @@ from bertsmith.data.splits import read_table, read_tables
 from bertsmith.data.store import Store, write_store
 from bertsmith.data.table import TEXT, FileFormat, Table, join_texts
 from bertsmith.errors import Findings, names
-from bertsmith.files import TRAINED_ROWS, Inputs
+from bertsmith.files import Inputs
 from bertsmith.job import FOLDS
 from bertsmith.models.config import position_limit
+from bertsmith.models.layout import TRAINED_ROWS
 from bertsmith.models.source import ModelSource
 from bertsmith.settings.schema import Settings
 from bertsmith.tasks.base import EvaluatedModel, Tokenized
