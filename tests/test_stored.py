@@ -1,5 +1,6 @@
 """Models and checkpoints of every released format still open whole. store_formats.py wrote the archives."""
 
+import json
 import shutil
 import tarfile
 from pathlib import Path
@@ -62,3 +63,11 @@ def test_an_old_job_that_is_stopped_again_resumes_from_todays_format_alone(tmp_p
     shutil.rmtree(old)
     assert "Resuming at update 6" in run("train", job / "data", **options).ok().stdout
     assert predict(job / "stopped/model", job / about["rows"]) == roughly(about["answers"])
+
+
+def test_a_model_of_a_task_that_a_later_release_adds_is_refused(trained, tmp_path):
+    model = shutil.copytree(trained / "model", tmp_path / "model")
+    manifest = read_json(model / "bertsmith.json") | {"task": "ranking"}
+    (model / "bertsmith.json").write_text(json.dumps(manifest))
+    for command in ("predict", "evaluate"):
+        run(command, model, trained / "data/val.csv").refused("task is 'ranking'", "Upgrade it")

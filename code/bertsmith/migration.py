@@ -81,9 +81,8 @@ def lift_manifest(manifest: Content, file: str) -> dict[str, Any]:
     version = manifest.get("format_version")
     if not isinstance(version, int) or version > FORMAT:
         raise UserError(f"Has format_version {version}, and this bertsmith reads up to {FORMAT}. Upgrade it.", file)
-    lifted = dict(manifest)
+    lifted = {"conventions": _old_conventions(version, manifest.get("task")), **manifest}
     if version < 3:
-        lifted["conventions"] = _old_conventions(version, manifest.get("task"))
         lifted["truncates_by_default"] = True
         if isinstance(manifest.get("columns"), list):
             lifted["columns"] = [_with_digests(column) for column in manifest["columns"]]
