@@ -35,7 +35,7 @@ for spec in SUPERVISED:
 # Each of these would cost every command a further third of a second.
 importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("bert")
 load_template = importlib.import_module("bertsmith.report").load_template
-templates = pkgutil.resolve_name(SUPERVISED[0].parts.scorer).templates
+templates = pkgutil.resolve_name(SUPERVISED[0].parts.reporter).templates
 load_template(templates / "card.md").environment.get_template("scored.md")
 for name in ("page.html", "parts.html", "scored.html"):
     load_template(templates / "report.html").environment.get_template(name)

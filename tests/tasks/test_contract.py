@@ -75,7 +75,7 @@ def test_training_gives_a_verdict_a_report_a_card_and_predictions(job):
     metrics = read_json(job / "results/metrics.json")
     verdict = metrics["verdict"]
     assert metrics["lacks"] == {} and metrics["val"]["loss"] > 0
-    assert (verdict["split"], verdict["rows"]) == ("test", metrics["rows"]["test"])
+    assert (verdict["split"], verdict["rows"]) == ("test", metrics["rows"]["test"] - metrics["repeated_rows"]["test"])
     low, high = verdict["interval"]
     assert low <= verdict["model"][verdict["metric"]] == metrics["test"][verdict["metric"]] <= high
     assert set(verdict["unbeaten"]) <= set(verdict["within_noise"]) <= set(verdict["baselines"])

@@ -73,7 +73,8 @@ class Classifier(Network):
 
     def watch_features(self, run: Callable[[], Tensor], input_ids: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
         """The result of a forward pass, and what it gave the output layer for each window."""
-        layer, seen = output_layer(self.model), list[Tensor]()
+        layer = output_layer(self.model)
+        seen = list[Tensor]()
         assert layer
         with layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
             logits = run()
@@ -125,10 +126,12 @@ def rearrange_head(model: Any, labels: tuple[str, ...], earlier_rows: dict[int, 
     head = output_layer(model)
     if head is None:
         raise UserError(f"The head of {title} cannot take other labels. Start from the model it was trained from.")
-    ours, theirs = list(earlier_rows), list(earlier_rows.values())
+    ours = list(earlier_rows)
+    theirs = list(earlier_rows.values())
     weight = torch.randn(len(labels), head.in_features) * getattr(model.config, "initializer_range", 0.02)
     weight[ours] = head.weight[theirs]
-    head.weight, head.out_features = nn.Parameter(weight), len(labels)
+    head.weight = nn.Parameter(weight)
+    head.out_features = len(labels)
     if head.bias is not None:
         bias = torch.zeros(len(labels))
         bias[ours] = head.bias[theirs]

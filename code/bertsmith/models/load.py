@@ -31,7 +31,8 @@ class LoadedModel:
 
 def load_model(start: StartingModel, model_class: ModelClass, config: Any = None) -> LoadedModel:
     config = config or load_config(start.folder, start.title, model_class)
-    text_config, kind = config.get_text_config(), getattr(transformers, model_class.auto_class)
+    text_config = config.get_text_config()
+    kind = getattr(transformers, model_class.auto_class)
     if getattr(text_config, "pad_token_id", None) is None:
         text_config.pad_token_id = start.pad_id
     own_dropout = _dropout_rates(text_config)

@@ -27,11 +27,12 @@ def trace(module: nn.Module, inputs: Mapping[str, Tensor], outputs: Sequence[str
         examples = dict(zip(outputs, module(*(grid[:1] for grid in inputs.values())), strict=True))
         by_token = [*inputs, *(name for name, example in examples.items() if example.ndim == 3)]
         axes = {name: {0: "rows"} for name in outputs} | {name: {0: "rows", 1: "tokens"} for name in by_token}
+        path = scratch / "traced.onnx"
         # The exporter that is built on torch.export would add many seconds to every job.
         torch.onnx.export(
             module,
             tuple(inputs.values()),
-            str(path := scratch / "traced.onnx"),
+            str(path),
             input_names=list(inputs),
             output_names=list(outputs),
             dynamic_axes=axes,
@@ -61,7 +62,9 @@ def quantize(model: onnx.ModelProto) -> None:
     Weights have a scale for each output, and activations one for each token. ONNX Runtime's own dynamic
     quantization takes one scale for a whole batch, which lets a row's neighbours change its answer.
     """
-    graph, nodes, quantized = model.graph, list[onnx.NodeProto](), set[str]()
+    graph = model.graph
+    nodes = list[onnx.NodeProto]()
+    quantized = set[str]()
     matrices = {each.name: each for each in graph.initializer if len(each.dims) == 2}
     constants = {"int8/last": np.array([-1]), "int8/one": np.float32(1), "int8/zero": np.uint8(128)}
     constants |= {"int8/step": np.float32(1 / 127), "int8/least": np.float32(1e-12)}

@@ -76,8 +76,10 @@ class OnnxEngine:
         self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         self._inputs = {each.name for each in self._session.get_inputs()}
         padding = self._session.get_modelmeta().custom_metadata_map
-        self._pad_id, self._pads_left = int(padding["pad_token_id"]), padding["padding_side"] == "left"
-        self._max_length, self._is_int8 = max_length, path.name == GRAPHS["int8"]
+        self._pad_id = int(padding["pad_token_id"])
+        self._pads_left = padding["padding_side"] == "left"
+        self._max_length = max_length
+        self._is_int8 = path.name == GRAPHS["int8"]
 
     def __call__(self, tokens: Tokens) -> ModelOutputs:
         logits, *features = self._outputs(tokens.each_window())
@@ -116,13 +118,15 @@ class OnnxEngine:
 
 def _batches(widths: Sequence[int], most_padding: int) -> Iterator[list[int]]:
     """Of rows, each with its widest first."""
-    batch, padding = list[int](), 0
+    batch = list[int]()
+    padding = 0
     for row in sorted(range(len(widths)), key=widths.__getitem__, reverse=True):
         width = widths[batch[0] if batch else row]
         padding += width - widths[row]
         if batch and (padding > most_padding or (len(batch) + 1) * width > PASS_TOKENS):
             yield batch
-            batch, padding = [], 0
+            batch = []
+            padding = 0
         batch.append(row)
     yield batch
 
@@ -135,7 +139,8 @@ def padded_length(length: int) -> int:
 
 def _cores() -> int:
     """As many as torch would use."""
-    if (stated := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+    stated = os.environ.get("OMP_NUM_THREADS", "")
+    if stated.isdecimal():
         return int(stated)
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(filter(None, [psutil.cpu_count(logical=False), allowed]), default=1)

@@ -49,7 +49,8 @@ def line_chart(title: str, x_title: str, series: Mapping[str, Sequence[Point]], 
     if not series:
         return None
     xs, ys = zip(*(point for points in series.values() for point in points), strict=True)
-    x_ticks, y_ticks = _ticks(min(xs), max(xs), 1 if whole_x else 0), _ticks(min(ys), max(ys), 0)
+    x_ticks = _ticks(min(xs), max(xs), 1 if whole_x else 0)
+    y_ticks = _ticks(min(ys), max(ys), 0)
 
     def across(x: float) -> float:
         return round(LEFT + (x - x_ticks[0]) / (x_ticks[-1] - x_ticks[0]) * (WIDTH - LEFT - RIGHT), 1)
@@ -78,7 +79,8 @@ def _ticks(low: float, high: float, min_step: float) -> list[float]:
     rough = max((high - low) / 5, min_step, abs(high) / 200, 1e-4 if high == low else 0)
     steps = (factor * 10.0 ** floor(log10(rough)) for factor in (1, 2, 5, 10))
     step = next(step for step in steps if step >= rough * 0.999)
-    first, last = floor(low / step + 1e-9), ceil(high / step - 1e-9)
+    first = floor(low / step + 1e-9)
+    last = ceil(high / step - 1e-9)
     if first == last:
         first, last = (first - 1, last) if first > 0 else (first, last + 1)
     return [index * step for index in range(first, last + 1)]

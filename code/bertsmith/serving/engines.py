@@ -41,7 +41,8 @@ def choose_engine(saved: SavedModel, asked: object = "auto", device: str | None 
     """A GPU means torch. A CPU means the engine that training chose, if its files are there."""
     if asked not in get_args(EngineName):
         raise UserError(f"engine is {quote(asked)}, but must be one of {names(get_args(EngineName))}.")
-    wants_gpu, has_torch = device is not None and str(device) != "cpu", find_spec("torch") is not None
+    wants_gpu = device is not None and str(device) != "cpu"
+    has_torch = find_spec("torch") is not None
     if asked in GRAPHS:
         if wants_gpu:
             raise UserError(f"The {asked} engine runs only on a CPU, but device is {quote(device)}. Leave one out.")

@@ -3,7 +3,6 @@
 The model is whole on disk before any of those begins. If one of them fails, the job goes on without it.
 """
 
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,16 +23,15 @@ from bertsmith.models.lora import has_adapters, merged
 from bertsmith.models.manifest import Manifest, write_manifest
 from bertsmith.models.pooling import add_pooling_layer
 from bertsmith.models.saved import SavedModel
-from bertsmith.models.source import is_path
 from bertsmith.models.trained_rows import TrainedRows
 from bertsmith.outputs import Earlier, folder_for_rejected, publishing_results, save_model, write_card
 from bertsmith.process import log
 from bertsmith.report import ReportData
-from bertsmith.settings.schema import FILE_KEYS, MODEL_KEYS
 from bertsmith.staging import fsync_file, fsync_folder, replacing, staging_folder
 from bertsmith.tasks.base import FinishedModel, Results
 from bertsmith.tasks.supervised.finished import SupervisedModel
 from bertsmith.training.contained import run_contained
+from bertsmith.training.description import describe_job, made_public
 from bertsmith.training.fit import Fitted
 
 COPIES_IN_MEMORY = 5  # of the weights, at the peak of an export to ONNX
@@ -108,7 +106,9 @@ class Export:
             log(f"Warning: The model has no {OPTIONAL[name]}. Cause: {self.lacks[name]}.")
 
     def _write_model(self, folder: Path) -> Manifest:
-        job, loaded, layout = self._job, self._fitted.task.loaded, Layout.of(folder)
+        job = self._job
+        loaded = self._fitted.task.loaded
+        layout = Layout.of(folder)
         # First, since by this file a folder that lacks the manifest is known not to be whole.
         config = {**self._public_report().settings, "model_type": loaded.model.config.model_type}
         write_json(layout.settings_file, config)
@@ -138,7 +138,8 @@ class Export:
 
     def _add_onnx(self, manifest: Manifest) -> None:
         """It is made in a draft of the model's folder, so that nothing unchecked is ever in the real one."""
-        model, final = self._model, Layout.of(self._job.outputs.model.absolute())
+        model = self._model
+        final = Layout.of(self._job.outputs.model.absolute())
         if not isinstance(model, SupervisedModel) or stopping.requested():
             return
         with self._optional("onnx"), staging_folder(final.root) as folder:
@@ -184,61 +185,16 @@ class Export:
             write_json(folder / METRICS, self._report().summary)
 
     def _report(self) -> ReportData:
-        job, state = self._job, self._fitted.state
-        summary = {
-            "task": job.settings.task,
-            "finished": self._finished,
-            "steps": state.steps,
-            "best_epoch": state.saved_epoch,
-            "rows": {split: len(store) for split, store in self._fitted.stores.items()},
-            "repeated_rows": dict(job.prepared.repeated_rows),
-            "truncated_rows": dict(job.prepared.truncated_rows),
-            "folds": job.prepared.folds,
-            "candidates": [each.model_dump() for each in state.candidates],
-            **self.results.summary,
-            "start": state.start,
-            "history": [epoch.model_dump() for epoch in state.history],
-            **self._engines,
-            "lacks": dict(self.lacks),
-        }
-        return ReportData(
-            title=job.settings.run_text or job.data_title,
-            base_model=job.start.title,
-            rejection=self.results.rejection,
-            summary=summary,
-            losses=state.losses,
-            settings=_as_run(job, state.precision),
-            origins=job.origins,
-            warnings=job.warnings,
-            notes=job.notes,
-        )
+        return describe_job(self._fitted, self.results, self._finished, {**self._engines, "lacks": dict(self.lacks)})
 
     def _public_report(self) -> ReportData:
-        """For the model's folder, which is passed around: with no text, and no path of this machine."""
-        report, given = self._report(), self._job.settings
-        settings = dict(report.settings)
-        settings |= {key: Path(settings[key]).name for key in FILE_KEYS if settings[key]}
-        settings |= {key: _without_path(settings[key]) for key in MODEL_KEYS if settings[key]}
-        settings["model_candidates"] = list(map(_without_path, given.model_candidates))
-        base_model = settings["model_config_file"] or settings["finetuned_model"]
-        return replace(
-            report,
-            title=given.run_text or Path(report.title).name,
-            base_model=base_model or report.base_model.replace(given.model_name, settings["model_name"]),
-            settings=settings,
-            warnings=(),
-            notes=(),
-        )
-
-
-def _without_path(name: str) -> str:
-    """A name on the hub stays whole."""
-    return Path(name).name if is_path(name) or os.path.exists(name) else name
+        return made_public(self._report(), self._job.settings)
 
 
 def _require_memory(checkpoint: Path) -> None:
     needed = COPIES_IN_MEMORY * sum(path.stat().st_size for path in checkpoint.glob("*.safetensors"))
-    if needed > (free := free_memory()):
+    free = free_memory()
+    if needed > free:
         raise MemoryError(f"it needs {needed / 1e9:.1f} GB of free memory, and there are {free / 1e9:.1f}")
 
 
@@ -248,22 +204,3 @@ def _write_checkpoint(folder: Path, job: Job, loaded: LoadedModel) -> None:
     add_pooling_layer(model)
     model.save_pretrained(folder)
     shutil.copytree(job.prepared.tokenizer, folder, dirs_exist_ok=True)
-
-
-def _as_run(job: Job, precision: str) -> dict[str, Any]:
-    settings, prepared = job.settings, job.prepared
-    as_run = {
-        "multi_label": bool(job.label_set and job.label_set.multi_label),
-        "max_seq_length": prepared.feature_config.max_seq_length,
-        "epochs": prepared.schedule.epochs,
-        "global_batch_size": prepared.schedule.batch_size,
-        "warmup_steps": prepared.schedule.warmup_steps,
-        "lr": prepared.lr,
-        "folds": prepared.folds,
-        "precision": precision,
-        "fp16": precision == "fp16",
-    }
-    # fast-bert's clients expect a lone column as a bare name.
-    columns = {"text_col": settings.text_col, "label_col": settings.label_col}
-    lone = {key: names[0] for key, names in columns.items() if len(names) == 1}
-    return settings.model_dump(mode="json") | as_run | lone

@@ -16,6 +16,7 @@ from bertsmith.models.lora import add_adapters
 from bertsmith.models.network import Network
 from bertsmith.tasks import TASKS
 from bertsmith.tasks.base import Evaluation, Task
+from bertsmith.tasks.supervised.targets import LABEL_TEXTS
 from bertsmith.training.checkpoints import find_resume_point
 from bertsmith.training.loop import TrainLoop
 from bertsmith.training.precision import HALF_TYPES, job_precision, without_cudnn_attention
@@ -52,7 +53,7 @@ def fit(job: Job, replica: Replica, stores: Mapping[str, Store] | None = None) -
         add_adapters(task.loaded, rank, HALF_TYPES.get(job.precision, torch.float32))
     task.loaded.model.to(replica.device)
     seen = [store for split, store in stores.items() if split != "test"]
-    seen += [Store(path) for name, path in job.prepared.extras.items() if name == "label_texts"]
+    seen += [Store(path) for name, path in job.prepared.extras.items() if name == LABEL_TEXTS]
     with (
         showing_progress(schedule.steps, replica.is_leader, job.progress_bar, job.outputs.tensorboard) as progress,
         nullcontext() if task.ties_embeddings else lean_embeddings(job, task.loaded.model, seen),

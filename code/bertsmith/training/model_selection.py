@@ -60,7 +60,8 @@ def select_and_fit(job: Job, replica: Replica) -> Fitted:
 
 
 def _choose_model(job: Job, replica: Replica) -> tuple[Job, list[Candidate]]:
-    jobs, validations = [job, *job.candidates], []
+    jobs = [job, *job.candidates]
+    validations = []
     for number, each in enumerate(jobs, 1):
         _say(replica, f"Candidate {number} of {len(jobs)}: {each.start.title}")
         validations.append(_validate(without_updates(each), replica, f"candidate-{number}"))
@@ -84,7 +85,8 @@ def _cross_validate_and_fit(job: Job, replica: Replica) -> Fitted:
     fitted = fit(final if epoch else without_updates(final), replica)
     if not fitted.finished:
         return fitted
-    start, val = validation.by_epoch.get(0), validation.by_epoch[epoch]
+    start = validation.by_epoch.get(0)
+    val = validation.by_epoch[epoch]
     state = fitted.state.model_copy(update={"start": start.metrics if start else {}, "best_epoch": epoch})
     if epoch:
         state.history = [

@@ -10,6 +10,7 @@ SPEC = SupervisedSpec(
         head=f"{__name__}.head:ClassHead",
         answers=f"{__name__}.answers:ClassAnswers",
         scorer=f"{__name__}.scorer:ClassScorer",
+        reporter=f"{__name__}.reporter:ClassReporter",
     ),
     settings=(
         *ROW_SETTINGS,

@@ -23,7 +23,8 @@ def majority_baseline(result: ClassResult, train: Store | None) -> Score:
 
 def tfidf_baseline(result: ClassResult, train: Store) -> Score | None:
     """None if the training rows hold no words."""
-    labels, multi_label = len(result.target.labels.labels), result.target.labels.multi_label
+    labels = len(result.target.labels.labels)
+    multi_label = result.target.labels.multi_label
     sample_sizes = []
 
     def answer(training_rows: Indices, rows: Indices) -> Mask:
@@ -39,7 +40,8 @@ def tfidf_baseline(result: ClassResult, train: Store) -> Score | None:
 
 def _linear_answers(tfidf: Tfidf, truth: Mask, rows: Indices, multi_label: bool) -> Mask:
     labels = truth.shape[1]
-    weights, biases = np.zeros((tfidf.features.shape[1], labels)), np.where(truth[0], np.inf, -np.inf)
+    weights = np.zeros((tfidf.features.shape[1], labels))
+    biases = np.where(truth[0], np.inf, -np.inf)
     for label in np.flatnonzero(truth.any(axis=0) & ~truth.all(axis=0)):
         machine = LinearSVC(class_weight="balanced", random_state=0, tol=1e-2)
         machine.fit(tfidf.features, truth[:, label])

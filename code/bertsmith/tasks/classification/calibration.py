@@ -49,7 +49,8 @@ class CalibrationOptions:
 
 
 def fit_decisions(options: CalibrationOptions, logits: Matrix, distances: Matrix, targets: Matrix) -> Decisions:
-    decisions, truth = options.inherited, targets >= POSITIVE
+    decisions = options.inherited
+    truth = targets >= POSITIVE
     sample = np.random.default_rng(0).permutation(len(logits))[
         : max(MIN_CALIBRATION_ROWS, MAX_CELLS // logits.shape[1])
     ]
@@ -130,7 +131,8 @@ def reliability(scores: Matrix, truth: Mask, multi_label: bool) -> list[Bin]:
     if multi_label:
         claimed, hits = scores.ravel(), truth.ravel()
     else:
-        claimed, hits = scores.max(axis=1), truth[np.arange(len(scores)), scores.argmax(axis=1)]
+        claimed = scores.max(axis=1)
+        hits = truth[np.arange(len(scores)), scores.argmax(axis=1)]
     index = np.minimum((claimed * BINS).astype(int), BINS - 1)
     totals = zip(np.bincount(index, claimed), np.bincount(index, hits), np.bincount(index), strict=True)
     return [Bin(float(score / count), float(hit / count), int(count)) for score, hit, count in totals if count]
@@ -152,7 +154,8 @@ def fit_thresholds(scores: Matrix, truth: Mask) -> Matrix:
 def lowest_threshold(scores: Matrix, present: Mask, precision: float) -> float:
     """It lies halfway between the last row that gets the label and the next. Where none will do, it is NEVER."""
     order = np.argsort(-scores, kind="stable")
-    values, following = scores[order], np.r_[scores[order][1:], 0.0]
+    values = scores[order]
+    following = np.r_[scores[order][1:], 0.0]
     reaches = np.cumsum(present[order]) / np.arange(1, len(order) + 1) >= precision
     ends = np.flatnonzero(reaches & (values > following))  # rows with the same score cannot be parted
     return float(values[ends[-1]] + following[ends[-1]]) / 2 if ends.size else NEVER
@@ -175,7 +178,8 @@ def fit_abstention(probability: Matrix, distances: Matrix, right: Mask, target: 
     weight = DISTANCE_WEIGHT if distances.any() else 0.0
     values = scoped_confidence(probability, distances, weight)
     order = np.argsort(-values, kind="stable")
-    values, answered = values[order], np.arange(1, len(right) + 1)
+    values = values[order]
+    answered = np.arange(1, len(right) + 1)
     precision = np.cumsum(right[order]) / answered
     # Nothing is known of rows less confident than all of these, so the last cut-off lies just below them.
     following = np.r_[values[1:], 0.98 * values[-1]]

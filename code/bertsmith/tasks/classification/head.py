@@ -20,10 +20,10 @@ from bertsmith.tasks.classification.loss import ClassificationLoss
 from bertsmith.tasks.classification.postprocessing import to_scores
 from bertsmith.tasks.classification.probe import LinearProbe
 from bertsmith.tasks.classification.retraining import LabelChanges
-from bertsmith.tasks.classification.targets import LABEL_TEXTS
 from bertsmith.tasks.retraining import earlier_model
 from bertsmith.tasks.supervised.head import RANDOM_HEAD, Head, Log, StoredOutputs
 from bertsmith.tasks.supervised.health import COLLAPSED, is_flat, require_finite, require_moderate, spread
+from bertsmith.tasks.supervised.targets import LABEL_TEXTS
 
 SATURATED_LOGIT = 15
 

@@ -49,9 +49,12 @@ def multi_label_metrics(logits: Matrix, targets: Matrix) -> Metrics:
     losses = -(known * log_expit(logits) + (1 - known) * log_expit(-logits))
     scores = np.zeros(targets.shape)
     scores[:, : logits.shape[1]] = to_scores(logits, multi_label=True)
-    truth, predicted, lenient = targets >= POSITIVE, scores > THRESHOLD, scores > FBETA_THRESHOLD
+    truth = targets >= POSITIVE
+    predicted = scores > THRESHOLD
+    lenient = scores > FBETA_THRESHOLD
 
-    row_hits, row_claims = (truth & lenient).sum(axis=1), BETA**2 * truth.sum(axis=1) + lenient.sum(axis=1)
+    row_hits = (truth & lenient).sum(axis=1)
+    row_claims = BETA**2 * truth.sum(axis=1) + lenient.sum(axis=1)
     both_kinds = truth.any() and not truth.all()
     return {
         "loss": float(losses.mean()),
@@ -65,7 +68,8 @@ def multi_label_metrics(logits: Matrix, targets: Matrix) -> Metrics:
 def f1_scores(truth: Mask, chosen: Mask) -> Metrics:
     """Macro F1 is over the labels that these rows have."""
     chosen = widened(chosen, truth)
-    hits, claims = (truth & chosen).sum(axis=0), truth.sum(axis=0) + chosen.sum(axis=0)
+    hits = (truth & chosen).sum(axis=0)
+    claims = truth.sum(axis=0) + chosen.sum(axis=0)
     in_play = truth.any(axis=0)
     return {
         "f1_macro": float((2 * hits[in_play] / claims[in_play]).mean()) if in_play.any() else None,
@@ -147,12 +151,15 @@ def f1_interval(truth: Mask, chosen: Mask) -> Interval:
     if not present.any():
         return 0.0, 1.0
     hits, claims = _counts(truth[:, present], widened(chosen, truth)[:, present])
-    rng, rarity = np.random.default_rng(0), claims.sum(axis=1).argsort().argsort()
+    rng = np.random.default_rng(0)
+    rarity = claims.sum(axis=1).argsort().argsort()
     samples = []
     for _ in range(min(RESAMPLES, max(50, MAX_DRAWS // len(truth)))):
-        weights, extra = rng.exponential(size=len(truth)), rng.exponential()
+        weights = rng.exponential(size=len(truth))
+        extra = rng.exponential()
         right, claimed = hits @ weights, claims @ weights
-        found, mistaken = extra * (rarity == 0), extra * (rarity <= 1)
+        found = extra * (rarity == 0)
+        mistaken = extra * (rarity <= 1)
         halves = right / claimed, right / (claimed + mistaken), (right + found) / (claimed + 2 * found)
         samples.append(2 * np.mean(halves, axis=1))
     plain, low, high = np.transpose(samples)
@@ -170,11 +177,14 @@ def difference_interval(truth: Mask, chosen: Mask, other: Mask) -> Interval:
     if not (present.any() and (chosen != other).any()):
         return 0.0, 0.0
     sides = [_counts(truth[:, present], each[:, present]) for each in (chosen, other)]
-    rng, rarity = np.random.default_rng(0), truth[:, present].sum(axis=0).argsort().argsort()
+    rng = np.random.default_rng(0)
+    rarity = truth[:, present].sum(axis=0).argsort().argsort()
     samples = []
     for _ in range(min(RESAMPLES, max(50, MAX_DRAWS // len(truth)))):
-        weights, extra = rng.exponential(size=len(truth)), rng.exponential()
-        found, mistaken = extra * (rarity == 0), extra * (rarity <= 1)
+        weights = rng.exponential(size=len(truth))
+        extra = rng.exponential()
+        found = extra * (rarity == 0)
+        mistaken = extra * (rarity <= 1)
         sums = [(hits @ weights, claims @ weights) for hits, claims in sides]
         best = [2 * np.mean((right + found) / (claimed + 2 * found)) for right, claimed in sums]
         worst = [2 * np.mean(right / (claimed + mistaken)) for right, claimed in sums]
@@ -185,7 +195,8 @@ def difference_interval(truth: Mask, chosen: Mask, other: Mask) -> Interval:
 
 def is_clearly_better(truth: Mask, chosen: Mask, other: Mask) -> bool:
     """Whether `chosen` leads in macro F1 by more than chance does when the answers of random rows are swapped."""
-    present, rng = truth.any(axis=0), np.random.default_rng(0)
+    present = truth.any(axis=0)
+    rng = np.random.default_rng(0)
     differing = np.flatnonzero((chosen != other).any(axis=1))
     if not (present.any() and differing.size):
         return False

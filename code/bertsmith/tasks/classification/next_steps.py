@@ -58,7 +58,8 @@ def uncertain_and_diverse(uncertainty: Matrix, features: Matrix, count: int) -> 
     """Each next row has the largest product of its uncertainty and its cosine distance from those before it."""
     centred = features - features.mean(axis=0)
     directions = centred / np.maximum(np.linalg.norm(centred, axis=1, keepdims=True), 1e-12)
-    distance, is_open = np.ones(len(features)), np.ones(len(features), bool)
+    distance = np.ones(len(features))
+    is_open = np.ones(len(features), bool)
     while count and is_open.any():
         row = int(np.where(is_open, uncertainty * distance, -1).argmax())
         yield row

@@ -70,7 +70,8 @@ class LinearProbe:
     def fit_columns(self, beside_text: bool) -> None:
         """Always, since a learning rate that suits the encoder would barely move these weights from zero."""
         assert self._network.columns
-        features, others = self._column_features(), None
+        features = self._column_features()
+        others = None
         if beside_text:
             logits = partial(compute_logits, self._network, self._store, self._rows, self._replica)
             others = finite_or_in_fp32(
@@ -81,7 +82,8 @@ class LinearProbe:
 
     def fit_outputs(self, new: list[int]) -> int:
         """Returns the number of rows used."""
-        network, head = self._network, output_layer(self._network.model)
+        network = self._network
+        head = output_layer(self._network.model)
         assert head
         parts = [(self._store, self._rows)]
         parts += [(self._label_texts, np.arange(len(self._label_texts)))] if self._label_texts else []
@@ -122,7 +124,8 @@ class LinearProbe:
         penalties: Tensor,
         others: Tensor | None,
     ) -> None:
-        replica, places = self._replica, torch.tensor(outputs, device=features.device)
+        replica = self._replica
+        places = torch.tensor(outputs, device=features.device)
 
         def targets(start: int, stop: int) -> Tensor:
             own = self._loss.targets(self._store, self._rows[start:stop], replica.device)
@@ -177,7 +180,8 @@ def _minimize(problem: Problem, inputs: Tensor, penalties: Tensor) -> Tensor:
     blocks = [slice(start, start + problem.block_rows) for start in range(0, len(inputs), problem.block_rows)]
     point = inputs.new_zeros(problem.outputs, len(basis), requires_grad=True)
     iterations = int(np.clip(MAX_CELLS / (len(inputs) * problem.outputs), MIN_ITERATIONS, MAX_ITERATIONS))
-    passes, heard_at = count(1), time.monotonic()
+    passes = count(1)
+    heard_at = time.monotonic()
     solver = torch.optim.LBFGS(
         [point], max_iter=iterations, tolerance_grad=1e-5, history_size=10, line_search_fn="strong_wolfe"
     )

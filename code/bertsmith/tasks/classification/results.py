@@ -2,20 +2,19 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from bertsmith.data.rows import POSITIVE
 from bertsmith.data.table import Mask
+from bertsmith.errors import plural
 from bertsmith.job import Metrics
 from bertsmith.tasks.base import Cells
-from bertsmith.tasks.classification.calibration import NEVER, calibration_error, reliability
-from bertsmith.tasks.classification.metrics import MACRO_F1, exact_match, f1_scores, label_metrics, measure, tally_of
+from bertsmith.tasks.classification.calibration import calibration_error, reliability
+from bertsmith.tasks.classification.metrics import MACRO_F1, exact_match, f1_scores, measure, tally_of
 from bertsmith.tasks.classification.postprocessing import PredictionArrays, labels_cell, postprocess
 from bertsmith.tasks.supervised.metrics import Score, Tally
-from bertsmith.tasks.supervised.scorer import Scores, SplitResult
-from bertsmith.tasks.supervised.spec import Target
+from bertsmith.tasks.supervised.scorer import SplitResult
 
 
 class ClassResult(SplitResult[PredictionArrays]):
@@ -76,12 +75,25 @@ class ClassResult(SplitResult[PredictionArrays]):
         tally = tally_of(self.truth, chosen)[self.counted]
         return Score(tally, MACRO_F1.figures(tally), training_rows)
 
+    def label_coverage(self) -> tuple[int, int]:
+        """How many labels the headline's rows have, and how many of the model's they lack."""
+        is_present = self.truth[self.counted].sum(axis=0) > 0
+        return int(is_present.sum()), int((~is_present[: len(self.target.labels.labels)]).sum())
+
+    def caveat(self) -> str:
+        present, absent = self.label_coverage()
+        if not absent:
+            return ""
+        labels = plural(present, "label")
+        return f"It averages over the {labels} that those rows have; they lack {absent:,} of the model's."
+
     def comparable(self, labels: Sequence[str]) -> Mask:
         """To give such a row a class that the other model lacks is still a mistake."""
         return (self.truth[:, self.columns_of(labels)].sum(axis=1) > 0) | self.target.labels.multi_label
 
     def compared_cells(self, index: int, labels: Sequence[str]) -> tuple[object, object]:
-        truth, chosen = self.names_of(self.truth[index]), self.names_of(self.cross_fitted.chosen[index])
+        truth = self.names_of(self.truth[index])
+        chosen = self.names_of(self.cross_fitted.chosen[index])
         if not self.target.labels.multi_label:
             return truth[0], chosen[0]
         shared = [[label for label in labels if label in own] for own in (truth, chosen)]
@@ -110,28 +122,3 @@ class ClassResult(SplitResult[PredictionArrays]):
     def columns_of(self, labels: Sequence[str]) -> list[int]:
         position = {label: index for index, label in enumerate(self.target.labels.all_names)}
         return [position[label] for label in labels]
-
-
-ClassScores = Scores[ClassResult]
-
-
-def per_label(scores: ClassScores) -> dict[str, Any]:
-    """Of the model's labels, and of any others that the headline's rows have."""
-    result = scores.headline
-    if result is None:
-        return {}
-    label_set, decisions = result.target.labels, result.target.manifest.decisions
-    rows = dict(zip(label_set.all_names, label_metrics(result.truth, result.cross_fitted.chosen), strict=True))
-    for label, threshold in zip(label_set.labels, decisions.thresholds or (), strict=False):
-        rows[label]["threshold"] = threshold
-    val = scores.splits.get("val")
-    if val and decisions.min_label_precision:
-        for label, fitted in zip(label_set.labels, label_metrics(val.truth, val.served.chosen), strict=False):
-            rows[label]["recall_at_precision"] = fitted["recall"]
-    return {label: row for label, row in rows.items() if row["support"] or label not in label_set.unseen}
-
-
-def unreachable_labels(target: Target) -> list[str]:
-    """Those that no threshold brings to min_label_precision, and that are therefore never given."""
-    thresholds = zip(target.labels.labels, target.manifest.decisions.thresholds or (), strict=False)
-    return [label for label, threshold in thresholds if threshold == NEVER]

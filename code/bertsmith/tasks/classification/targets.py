@@ -15,9 +15,8 @@ from bertsmith.tasks.classification.label_checks import check_labels, check_meas
 from bertsmith.tasks.classification.label_reading import read_labels
 from bertsmith.tasks.classification.label_set import align, rows_with
 from bertsmith.tasks.classification.label_texts import read_label_texts
-from bertsmith.tasks.supervised.targets import MAX_UNLABELLED, UNLABELLED, Reading, RowLabels, Targets
+from bertsmith.tasks.supervised.targets import LABEL_TEXTS, MAX_UNLABELLED, UNLABELLED, Reading, RowLabels, Targets
 
-LABEL_TEXTS = "label_texts"  # among the extra rows
 MIN_MISTAKES = 3  # that target_precision must allow among the validation rows
 
 

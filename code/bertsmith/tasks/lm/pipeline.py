@@ -62,7 +62,8 @@ class FillMaskPipeline:
 
     def _near_first_mask(self, text: str) -> str:
         """Far more than can be read, and yet little enough to tokenize at once."""
-        first, reach = max(0, text.find(self._tokenizer.mask_token)), 100 * self._room
+        first = max(0, text.find(self._tokenizer.mask_token))
+        reach = 100 * self._room
         return text[max(0, first - reach) : first + reach]
 
     def _around_first_mask(self, ids: Ids) -> Ids:
@@ -73,7 +74,8 @@ class FillMaskPipeline:
     @torch.no_grad()
     def _candidates(self, rows: list[Any]) -> list[list[Any]]:
         target_positions = [np.flatnonzero(row == self._tokenizer.mask_token_id) for row in rows]
-        lengths, found = np.array([len(row) for row in rows]), list[list[Any]]([] for _ in rows)
+        lengths = np.array([len(row) for row in rows])
+        found = list[list[Any]]([] for _ in rows)
         masked = longest_first(np.flatnonzero([len(each) for each in target_positions]), lengths)
         for batch in self._network.passes(masked, lengths, PASS_ROWS * 4, PASS_TOKENS):
             logits = self._network(
@@ -99,12 +101,16 @@ class TextGenerationPipeline:
     def __init__(self, folder: Path, manifest: Manifest, device: torch.device) -> None:
         self._tokenizer, self._model = _load(folder, manifest, device)
         self._tokenize = TextTokenizer(self._tokenizer, manifest.split_special_tokens)
-        self._opening, self._length = SpecialTokens.of(self._tokenizer, 1).ids[0], manifest.max_seq_length
+        self._opening = SpecialTokens.of(self._tokenizer, 1).ids[0]
+        self._length = manifest.max_seq_length
         self._model.generation_config = GenerationConfig()  # the checkpoint's own may ask for sampling
 
     def __call__(self, examples: Sequence[Example]) -> Iterator[Prediction]:
         """A text and its continuation share the model's length. A long text loses its start, down to half of that."""
-        texts, prompts, bounds, truncated = [example.text for example in examples], [], [], []
+        texts = [example.text for example in examples]
+        prompts = []
+        bounds = []
+        truncated = []
         for example, ids in zip(examples, self._tokenize.ends(texts, self._length, has_tail=True), strict=True):
             room = self._length - len(self._opening)
             bounds.append(min(example.max_new_tokens or NEW_TOKENS, max(room - len(ids), room // 2)))

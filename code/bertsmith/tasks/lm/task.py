@@ -67,9 +67,12 @@ class MaskedObjective:
         return max(1, round(self.probability * (len(ids) - int(self.is_special[ids].sum()))))
 
     def make_targets(self, ids: Indices, row: int, epoch: int) -> tuple[Indices, Indices, Indices]:
-        rng, count = np.random.default_rng([self.seed, epoch - VALIDATION, row]), self.count_targets(ids)
+        rng = np.random.default_rng([self.seed, epoch - VALIDATION, row])
+        count = self.count_targets(ids)
         target_positions = np.sort(rng.choice(np.flatnonzero(~self.is_special[ids]), count, replace=False))
-        draws, random_ids, given = rng.random(count), rng.choice(self.ordinary_ids, count), ids.copy()
+        draws = rng.random(count)
+        random_ids = rng.choice(self.ordinary_ids, count)
+        given = ids.copy()
         unmasked = np.where(draws < MASKED_SHARE + SWAPPED_SHARE, random_ids, ids[target_positions])
         given[target_positions] = np.where(draws < MASKED_SHARE, self.mask_id, unmasked)
         return given, target_positions, ids[target_positions]
@@ -124,7 +127,8 @@ class LanguageModelTask:
         )
 
     def check_health(self, network: Any, before: float, val: Evaluation | None) -> None:
-        if (loss := self.measure_health(network)) > before + MAX_LOSS_INCREASE:
+        loss = self.measure_health(network)
+        if loss > before + MAX_LOSS_INCREASE:
             raise UserError(
                 f"Training diverged: the loss on training rows rose from {before:.3g} to {loss:.3g}. "
                 "Lower lr. No model is saved."

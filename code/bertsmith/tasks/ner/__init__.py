@@ -35,7 +35,8 @@ _FAST_BERT_SPANS = re.compile(rb'"labels"\s*:\s*\[\s*\[\s*\d+\s*,\s*\d+\s*,')
 
 def as_fast_bert_job(resolved: Resolved, inputs: Inputs) -> Resolved:
     """fast-bert's entity image read one file, and ignored the files that a job named for its other images."""
-    settings, origins = resolved.settings, dict(resolved.origins)
+    settings = resolved.settings
+    origins = dict(resolved.origins)
 
     def exists(name: str | None) -> bool:
         return name is not None and os.path.exists(inputs.folder / name)
@@ -58,7 +59,8 @@ def as_fast_bert_job(resolved: Resolved, inputs: Inputs) -> Resolved:
 
 
 def _has_only_spans(folder: Path, settings: Settings) -> bool:
-    if not os.path.isfile(path := folder / FAST_BERT_FILE) or any(folder.glob("train*")):
+    path = folder / FAST_BERT_FILE
+    if not os.path.isfile(path) or any(folder.glob("train*")):
         return False
     if settings.train_file not in (None, "train.csv", FAST_BERT_FILE) or not os.access(path, os.R_OK):
         return False
@@ -98,6 +100,7 @@ SPEC = EntitySpec(
         head=f"{__name__}.head:TagHead",
         answers=f"{__name__}.answers:EntityAnswers",
         scorer=f"{__name__}.scorer:EntityScorer",
+        reporter=f"{__name__}.reporter:EntityReporter",
     ),
     network=f"{__name__}.network:TokenClassifier",
     pipeline=f"{__name__}.pipeline:EntityPipeline",

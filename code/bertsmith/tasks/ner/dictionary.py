@@ -24,7 +24,8 @@ def look_up(train: Store, scored: Store, training_rows: Indices, rows: Indices) 
 
     def entities_in(text: str) -> Iterator[Found]:
         matches = list(WORD.finditer(text))
-        words, free = tuple(match[0] for match in matches), 0
+        words = tuple(match[0] for match in matches)
+        free = 0
         for first, word in enumerate(words):
             if first < free or word not in first_words:
                 continue

@@ -21,8 +21,11 @@ class WordFeaturizer(Featurizer):
 
     def __call__(self, examples: Sequence[Example]) -> Features:
         config, special_tokens, room = self._config, self.special_tokens, self._room
-        lists, full_lengths, truncated = defaultdict[str, list[list[Any]]](list), [], []
-        texts, most = [example.text for example in examples], config.max_windows if config.long_text == "windows" else 1
+        lists = defaultdict[str, list[list[Any]]](list)
+        full_lengths = []
+        truncated = []
+        texts = [example.text for example in examples]
+        most = config.max_windows if config.long_text == "windows" else 1
         for text, (ids, offsets) in zip(texts, self._tokenize.with_offsets(texts), strict=True):
             starts = np.array(window_starts(len(ids), room, most) if len(ids) > room else [0])
             windows = [ids[start : start + room] for start in starts]
@@ -48,7 +51,8 @@ class WordFeaturizer(Featurizer):
         words = find_all(CHARACTER if self._config.tags_subwords else WORD, text)
         first, stop = covered_words(words, np.array(offsets, int).reshape(-1, 2))
         tokens = np.flatnonzero(first < stop)  # the others are spaces
-        first, reached = first[tokens], np.maximum.accumulate(stop[tokens])
+        first = first[tokens]
+        reached = np.maximum.accumulate(stop[tokens])
         begins = np.flatnonzero(first >= np.concatenate([[0], reached])[:-1])
         lasts = reached[np.append(begins, len(tokens))[1:] - 1] - 1
         firsts, lasts = _trimmed(first[begins], lasts, visible(text, words))
@@ -57,7 +61,8 @@ class WordFeaturizer(Featurizer):
 
 def _trimmed(firsts: Indices, lasts: Indices, kept: Indices) -> tuple[Indices, Indices]:
     """Narrows each run of words to those in `kept`, if it has any. A token may reach over what its normaliser drops."""
-    starts, stops = np.searchsorted(kept, firsts), np.searchsorted(kept, lasts, "right")
+    starts = np.searchsorted(kept, firsts)
+    stops = np.searchsorted(kept, lasts, "right")
     has_any = starts < stops
     firsts, lasts = firsts.copy(), lasts.copy()
     firsts[has_any] = kept[starts[has_any]]

@@ -27,7 +27,8 @@ class TokenClassifier(Classifier):
         windows, positions = tokens.each_window(), tokens.flat_positions()
         if len(tokens.token_ids) > 1 or len(tokens.token_ids[0]) <= PART_TOKENS:
             return self._logits(windows, positions)
-        width, parts = len(windows.token_ids[0]), []
+        width = len(windows.token_ids[0])
+        parts = []
         count = max(1, PART_TOKENS // width)
         for first in range(0, len(windows.token_ids), count):
             span = slice(first, first + count)

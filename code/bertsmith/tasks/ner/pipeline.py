@@ -31,7 +31,8 @@ class EntityPipeline(SupervisedPipeline):
 
     def _blocks(self, lengths: Indices) -> Iterator[Indices]:
         """Runs of rows with no more than the most tokens. A longer row is alone."""
-        ends, start = np.cumsum(lengths), 0
+        ends = np.cumsum(lengths)
+        start = 0
         while start < len(lengths):
             limit = ends[start] - lengths[start] + self._most_tokens
             stop = max(start + 1, int(np.searchsorted(ends, limit, "right")))

@@ -1,11 +1,10 @@
-"""Scoring whole entities, tuning how readily the model marks them, and the mistakes that the report shows."""
+"""Scoring whole entities, and tuning how readily the model marks them."""
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,8 @@ import numpy as np
 from bertsmith import stopping
 from bertsmith.data.store import Store
 from bertsmith.data.table import Matrix
-from bertsmith.errors import names
 from bertsmith.job import Metrics
 from bertsmith.models.manifest import Manifest
-from bertsmith.report import Concern
 from bertsmith.tasks.base import Cells
 from bertsmith.tasks.ner.answers import FoundByRow, by_row
 from bertsmith.tasks.ner.dictionary import look_up
@@ -24,19 +21,15 @@ from bertsmith.tasks.ner.targets import entities_of
 from bertsmith.tasks.supervised.metrics import Baseline, RatioMetric, Score, Tally
 from bertsmith.tasks.supervised.scorer import (
     Calibration,
-    Explain,
     Measured,
     Scorer,
-    Scores,
     SplitResult,
     Trained,
     baseline_answers,
 )
-from bertsmith.tasks.supervised.verdict import mostly_missed
 
 SHIFTS = (0.0, 0.5, -0.5, 1.0, -1.0, 1.5, 2.0, 2.5, 3.0)  # to take off the logit of O; a tie goes to the earlier
 MIN_TUNING_ENTITIES, TUNING_FOLDS = 100, 5
-SHOWN_ROWS, SHOWN_CHARACTERS, CONTEXT = 20, 400, 100
 
 MICRO_F1 = RatioMetric(
     key="f1_micro",
@@ -91,7 +84,8 @@ class EntityResult(SplitResult[FoundByRow]):
     def measure(self) -> Metrics:
         hits = sum(len(true & found) for true, found in self.pairs)
         support, given = (sum(map(len, side)) for side in zip(*self.pairs, strict=True))
-        micro, by_label = _ratios(hits, support, given), [row["f1"] for row in self.per_label().values()]
+        micro = _ratios(hits, support, given)
+        by_label = [row["f1"] for row in self.per_label().values()]
         return {"f1_micro": micro.pop("f1"), "f1_macro": float(np.mean(by_label)) if by_label else 0.0, **micro}
 
     def cells(self, row: int) -> Cells:
@@ -114,7 +108,6 @@ class EntityResult(SplitResult[FoundByRow]):
 class EntityScorer(Scorer[EntityResult]):
     metric = MICRO_F1
     result_class = EntityResult
-    templates = Path(__file__).with_name("templates")
 
     def calibrate(self, val: Measured | None, trained: Trained) -> Calibration:
         """What to take off the logit of O for the best F1. Cross-entropy leaves a model too slow to mark new names."""
@@ -124,7 +117,8 @@ class EntityScorer(Scorer[EntityResult]):
             self.grade(val.store, replace(val.outputs, logits=val.outputs.logits + self._bias(shift)))
             for shift in SHIFTS
         ]
-        tallies, folds = [each.tally() for each in results], np.arange(len(val.store)) % TUNING_FOLDS
+        tallies = [each.tally() for each in results]
+        folds = np.arange(len(val.store)) % TUNING_FOLDS
 
         def best(rows: Any) -> int:
             return int(np.argmax([MICRO_F1.value(each[rows]) for each in tallies]))
@@ -152,29 +146,9 @@ class EntityScorer(Scorer[EntityResult]):
         found = by_row([(start, end, index[label], score) for start, end, label, score in row] for row in answers)
         return EntityResult(target, store, found)
 
-    def describe(self, scores: Scores[EntityResult]) -> str:
-        purpose = f"This model marks entities in a text: {names(self.target.labels.labels, 6)}."
-        if scores.verdict is None:
-            return purpose
-        recall, precision = (scores.verdict.model.figures[key] or 0 for key in ("recall", "precision"))
-        return f"{purpose} It finds {recall:.1%} of them, and {precision:.1%} of what it marks is exactly right."
-
-    def missed(self, scores: Scores[EntityResult]) -> Concern | None:
-        return mostly_missed(_per_label(scores), "entities")
-
-    def summary(self, scores: Scores[EntityResult]) -> dict[str, Any]:
-        return {"labels": self.target.labels.labels, "per_label": _per_label(scores)}
-
-    def page_details(self, scores: Scores[EntityResult], explain: Explain) -> dict[str, object]:
-        return {"mistakes": list(_mistakes(scores.headline))} if scores.headline else {}
-
 
 def _entity_count(store: Store) -> int:
     return sum(map(len, entities_of(store, np.flatnonzero(store.scored))))
-
-
-def _per_label(scores: Scores[EntityResult]) -> dict[str, dict[str, Any]]:
-    return scores.headline.per_label() if scores.headline else {}
 
 
 def _of_types(spans: set[Span], types: set[int]) -> set[Span]:
@@ -184,31 +158,3 @@ def _of_types(spans: set[Span], types: set[int]) -> set[Span]:
 def _ratios(hits: int, support: int, given: int) -> Metrics:
     f1 = 2 * hits / max(1, support + given)
     return {"precision": hits / given if given else None, "recall": hits / support if support else None, "f1": f1}
-
-
-def _mistakes(result: EntityResult) -> Iterator[dict[str, Any]]:
-    """The rows with the most, each around its first."""
-    errors = MICRO_F1.errors(result.tally())
-    worst = [index for index in np.argsort(-errors, kind="stable")[:SHOWN_ROWS] if errors[index]]
-    for index, record in zip(worst, result.store.records(result.scored[worst]), strict=True):
-        (true, found), text = result.pairs[index], record["text"]
-        start = max(0, min(true ^ found)[0] - CONTEXT) if len(text) > SHOWN_CHARACTERS else 0
-        pieces = partial(_pieces, text, start, start + SHOWN_CHARACTERS, true & found, result.names)
-        yield {"id": ""} | record | {"true": list(pieces(true)), "found": list(pieces(found))}
-
-
-def _pieces(
-    text: str, start: int, stop: int, right: set[Span], labels: Sequence[str], spans: set[Span]
-) -> Iterator[tuple[str, str | None, bool]]:
-    """That part of the text, cut at the spans. A marked piece has its type, and whether it is right."""
-    if start > 0:
-        yield "…", None, False
-    for span in sorted(spans):
-        if span[1] > start and span[0] < stop:
-            end = min(stop, span[1])
-            yield text[start : span[0]], None, False
-            yield text[max(start, span[0]) : end], labels[span[2]], span in right
-            start = end
-    yield text[start:stop], None, False
-    if stop < len(text):
-        yield "…", None, False

@@ -104,7 +104,9 @@ def decode(logits: Matrix, words: Indices, is_lenient: bool = False) -> list[Fou
     """
     if is_lenient:
         logits, probabilities = _leniently(logits)
-    if not (inside := np.flatnonzero(tags := best_tags(logits))).size:
+    tags = best_tags(logits)
+    inside = np.flatnonzero(tags)
+    if not inside.size:
         return []
     chosen = (probabilities[inside] if is_lenient else _softmax(logits[inside]))[np.arange(len(inside)), tags[inside]]
     firsts = np.flatnonzero(tags[inside] % 2)

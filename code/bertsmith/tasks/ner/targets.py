@@ -56,7 +56,8 @@ class EntityTargets(Targets):
             labels = tuple(sorted(_types_in(entities["train"])))
         unseen = set().union(*map(_types_in, entities.values())) - set(labels)
         label_set = LabelSet(labels, False, tuple(sorted(unseen)))
-        if not model and (fault := _not_types(label_set, entities["train"])):
+        fault = None if model else _not_types(label_set, entities["train"])
+        if fault:
             findings.error(fault, tables["train"].name)
             return None
         rows = {split: _row_labels(entities[split], len(table), label_set, findings) for split, table in tables.items()}
@@ -118,7 +119,8 @@ class EntityTargets(Targets):
 
     def check_tokens(self, store: Store, findings: Findings) -> None:
         """A span that cuts through a word has been reported already."""
-        rows, by_file = np.arange(len(store)), dict[str, list[tuple[int, str]]]()
+        rows = np.arange(len(store))
+        by_file = dict[str, list[tuple[int, str]]]()
         for row, words, entities in zip(rows, words_of(store, rows), entities_of(store, rows), strict=True):
             cuts = np.argwhere(_is_cut(words, entities)) if entities.size else ()
             if len(cuts):
@@ -167,7 +169,8 @@ def _row_labels(entities: Annotations, rows: int, label_set: LabelSet, findings:
 
 def _is_cut(words: Indices, entities: Indices) -> Mask:
     """For each entity's start and end, whether it lies inside one of the words."""
-    ends, after = entities[:, :2], np.searchsorted(words[:, 1], entities[:, :2], "right")
+    ends = entities[:, :2]
+    after = np.searchsorted(words[:, 1], entities[:, :2], "right")
     return np.append(words[:, 0], np.iinfo(np.int32).max)[after] < ends
 
 

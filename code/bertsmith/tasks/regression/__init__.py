@@ -24,6 +24,7 @@ SPEC = RegressionSpec(
         head=f"{__name__}.head:ValueHead",
         answers=f"{__name__}.answers:ValueAnswers",
         scorer=f"{__name__}.scorer:ValueScorer",
+        reporter=f"{__name__}.reporter:ValueReporter",
     ),
     settings=(*ROW_SETTINGS, "model_candidates", "head_init"),
     conventions=Conventions(numeric_labels=True),

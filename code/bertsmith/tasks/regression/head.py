@@ -60,7 +60,8 @@ class ValueHead(Head):
         self._rescale(self._layer, 1 / self._std, (offset - self._mean) / self._std)
 
     def initialize(self, network: Classifier, log: Log, autocast: Autocast) -> None:
-        schedule, values = self.job.prepared.schedule, self.train.flat(VALUE)
+        schedule = self.job.prepared.schedule
+        values = self.train.flat(VALUE)
         if self.starts_at_random and not schedule.steps:
             raise UserError(RANDOM_HEAD)
         if self._layer.bias is None and values.std() < self._std / 3:

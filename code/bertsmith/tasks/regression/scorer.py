@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from functools import cached_property, partial
 from math import ceil
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 from scipy.stats import rankdata
@@ -12,19 +10,15 @@ from sklearn.linear_model import Ridge
 
 from bertsmith.data.store import Store
 from bertsmith.data.table import Indices, Matrix
-from bertsmith.errors import quote
 from bertsmith.job import Metrics
-from bertsmith.report import format_number, scatter_chart
 from bertsmith.tasks.base import Cells
 from bertsmith.tasks.regression.answers import ValueAnswers, to_cells
 from bertsmith.tasks.regression.values import VALUE
 from bertsmith.tasks.supervised.metrics import Baseline, RatioMetric, Score, Tally
 from bertsmith.tasks.supervised.scorer import (
     Calibration,
-    Explain,
     Measured,
     Scorer,
-    Scores,
     SplitResult,
     Trained,
     baseline_answers,
@@ -32,7 +26,6 @@ from bertsmith.tasks.supervised.scorer import (
 from bertsmith.tasks.supervised.tfidf import fit_tfidf
 
 COVERAGE_PERCENT = 90
-SHOWN_ROWS = 20
 
 RMSE = RatioMetric(
     key="rmse",
@@ -69,7 +62,9 @@ class ValueResult(SplitResult[Matrix]):
 
     def score_of(self, values: Matrix) -> Score:
         """Of any answers for these rows."""
-        errors, truth, predicted = self._errors(values), self.truth[self.scored], values[self.scored]
+        errors = self._errors(values)
+        truth = self.truth[self.scored]
+        predicted = values[self.scored]
         figures = {
             "mae": float(errors.mean()),
             "rmse": float(np.sqrt(np.mean(errors**2))),
@@ -85,7 +80,6 @@ class ValueResult(SplitResult[Matrix]):
 class ValueScorer(Scorer[ValueResult]):
     metric = RMSE
     result_class = ValueResult
-    templates = Path(__file__).with_name("templates")
 
     def calibrate(self, val: Measured | None, trained: Trained) -> Calibration:
         margin = interval_margin(val.outputs.logits[:, 0] - val.store.flat(VALUE)) if val else None
@@ -104,38 +98,6 @@ class ValueScorer(Scorer[ValueResult]):
 
     def fitted_baselines(self, result: ValueResult, train: Store) -> dict[str, Score]:
         return {"tfidf": result.score_of(baseline_answers(partial(_ridge_answers, train, result.store), train, result))}
-
-    def summary(self, scores: Scores[ValueResult]) -> dict[str, Any]:
-        return {"interval_margin": self.target.manifest.interval_margin}
-
-    def describe(self, scores: Scores[ValueResult]) -> str:
-        paragraph = f"This model predicts the column {quote(self.target.settings.label_col[0])}."
-        verdict, margin = scores.verdict, self.target.manifest.interval_margin
-        if verdict is None:
-            return paragraph
-        figures = verdict.model.figures
-        paragraph += (
-            f" On average it is off by {format_number(figures['mae'])}. "
-            f"Always answering the mean would be off by {format_number(verdict.baselines['mean'].figures['mae'])}."
-        )
-        if margin is not None:
-            paragraph += f" Its 90% interval reaches {format_number(margin)} to each side of a prediction."
-            if verdict.split == "test":
-                paragraph += f" That holds the true value for {figures['coverage']:.1%} of these rows."
-        return paragraph
-
-    def page_details(self, scores: Scores[ValueResult], explain: Explain) -> dict[str, object]:
-        result = scores.headline
-        if result is None:
-            return {}
-        rows = result.scored
-        points = zip(result.truth[rows].tolist(), result.answers[rows].tolist(), strict=True)
-        worst = rows[np.argsort(-RMSE.errors(result.tally()), kind="stable")[:SHOWN_ROWS]]
-        records = zip(worst, result.store.records(worst), strict=True)
-        return {
-            "scatter": scatter_chart("Predicted value", "true value", list(points)),
-            "worst": [{"id": ""} | record | result.cells(row) for row, record in records],
-        }
 
 
 def interval_margin(residuals: Matrix) -> float | None:

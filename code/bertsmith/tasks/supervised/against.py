@@ -99,7 +99,8 @@ def compare(
     if not indices.size:
         raise UserError("No row has a label that both models know, so they cannot be compared.")
 
-    metric, theirs = scorer.metric, scorer.grade_other(ours.store, answers[places], manifest)
+    metric = scorer.metric
+    theirs = scorer.grade_other(ours.store, answers[places], manifest)
     after, before = ours.tally(labels)[indices], theirs.tally(labels)[indices]
     outcomes = list(map(_outcome, metric.errors(before), metric.errors(after)))
     return Against(

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pkgutil import resolve_name
 from typing import Any, Self
 
 from bertsmith.data.store import Store
 from bertsmith.report import format_number
 from bertsmith.tasks.supervised.against import Against
 from bertsmith.tasks.supervised.contest import Contest
+from bertsmith.tasks.supervised.reporter import Reporter
 from bertsmith.tasks.supervised.scorer import Scorer, Scores, SplitResult
 from bertsmith.tasks.supervised.verdict import Verdict
 
@@ -23,6 +26,10 @@ class Assessment:
     against: Against | None = None  # with the one that `evaluate` was given
     facts: Mapping[str, Any] = field(default_factory=dict)  # for metrics.json: what the head and its calibration add
 
+    @cached_property
+    def reporter(self) -> Reporter[Any]:
+        return resolve_name(self.scorer.target.parts.reporter)(self.scorer, self.scores)
+
     def with_fitted_baselines(self, train: Store) -> Self:
         scores = self.scores
         if scores.verdict is None:
@@ -35,8 +42,8 @@ class Assessment:
         scores, verdict = self.scores, self.scores.verdict
         return {
             **{split: scores.splits[split].metrics if split in scores.splits else {} for split in splits},
-            "verdict": verdict and verdict.summary() | self.scorer.verdict_summary(scores),
-            **self.scorer.summary(scores),
+            "verdict": verdict and verdict.summary() | self.reporter.verdict_summary(verdict),
+            **self.reporter.summary(),
             **self.facts,
         }
 
@@ -44,9 +51,9 @@ class Assessment:
         verdict = self.scores.verdict
         if verdict is None:
             return
-        yield from self.scorer.score_lines(self.scores)
+        yield from self.reporter.score_lines(self.scores.headline)
         yield f"{verdict.sentence} {verdict.standing}".strip()
-        if missed := self.scorer.missed(self.scores):
+        if missed := self.reporter.missed():
             yield f"Warning: {missed.sentence} {missed.next_step}"
         if verdict.unbeaten:
             fix = "Check the labels and the model's language, or add rows or epochs."
@@ -85,6 +92,6 @@ def score_splits(scorer: Scorer[Any], splits: Mapping[str, SplitResult[Any]], tr
         folds=0 if result.folds is None else int(result.folds.max()) + 1,
         model=score,
         interval=scorer.metric.interval(score.tally),
-        caveat=scorer.caveat(result),
+        caveat=result.caveat(),
     )
     return Scores(splits, verdict.with_baselines(scorer.quick_baselines(result, train)))

@@ -63,7 +63,8 @@ def earlier_answers(load: Callable[[], SupervisedPipeline], stores: Mapping[str,
     try:
         pipeline = load()
         for split, store in stores.items():
-            examples, blocks = store.examples(), []
+            examples = store.examples()
+            blocks = []
             while block := list(islice(examples, BLOCK)):
                 if stopping.requested():
                     return {}
@@ -85,7 +86,8 @@ def hold_contest(
 
 
 def _on_one_split(scorer: Scorer[Any], ours: SplitResult[Any], answers: Any, earlier: Manifest) -> Contest:
-    metric, theirs = scorer.metric, scorer.grade_other(ours.store, answers, earlier)
+    metric = scorer.metric
+    theirs = scorer.grade_other(ours.store, answers, earlier)
     after, before = scorer.contest_tallies(ours, theirs)
     return Contest(
         metric=metric.title,

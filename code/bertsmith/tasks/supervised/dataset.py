@@ -86,7 +86,8 @@ class LabelledDataset:
 
     def _check_start(self, settings: Settings, model: ModelSource, findings: Findings) -> bool:
         """Returns whether any head will learn from the rows."""
-        earlier, learns = earlier_model(model, settings.task), False
+        earlier = earlier_model(model, settings.task)
+        learns = False
         for each in self.targets:
             if earlier and each.label_set:
                 check_labels_stay(earlier, each.label_set.labels, each.listed, findings)
@@ -105,7 +106,8 @@ class LabelledDataset:
         scratch: Path,
         findings: Findings,
     ) -> Tokenized:
-        splits, folds = dict(partition.splits), partition.folds
+        splits = dict(partition.splits)
+        folds = partition.folds
         whole = splits["train"]
         if partition.scored.any() and not folds.size:
             splits |= {"train": whole.keep(~partition.scored), "val": whole.keep(partition.scored)}
@@ -166,7 +168,8 @@ def read_for_evaluation(
     read = _read_rows(spec, Reading({"test": table}, model.settings, model.inputs, model), findings)
     findings.raise_errors()
     assert read
-    targets, rows = read[0], read[1]["test"]
+    targets = read[0]
+    rows = read[1]["test"]
     if not rows.labelled.any():
         findings.error("No row has both a text and a label. To predict without labels, use predict.", rows.name)
         findings.raise_errors()

@@ -80,7 +80,8 @@ def _words_read(config: FeatureConfig, featurize: Featurizer, example: Example) 
 
 def _without(example: Example, texts: list[list[re.Match[str]]], left_out: Collection[str]) -> Example:
     """Punctuation stays. A doubled space does not, since some tokenizers make a token of it."""
-    left_out, kept = set(left_out), []
+    left_out = set(left_out)
+    kept = []
     for text, words in zip((example.text, example.pair), texts, strict=True):
         pieces = [text[: words[0].start()] if words else text]
         for word in words:

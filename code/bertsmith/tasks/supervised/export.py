@@ -75,7 +75,8 @@ class _Traced(nn.Module):
         self.network, self._names, self._with_features = network, names, with_features
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        network, inputs = self.network, dict(zip(self._names, tensors, strict=True))
+        network = self.network
+        inputs = dict(zip(self._names, tensors, strict=True))
         if not self._with_features:
             return (network.stock_logits(inputs),)
         return network.watch_features(lambda: network.stock_logits(inputs), lambda: inputs["input_ids"])

@@ -75,7 +75,7 @@ class SupervisedModel:
         for each in assessments:
             if each.contest:
                 lines.append(each.contest.sentence)
-            lines += [*each.scorer.training_lines(each.scores, self.state), *each.score_lines()]
+            lines += [*each.reporter.training_lines(self.state), *each.score_lines()]
         summary = sole([each.summary(["val", "test"]) for each in assessments])
         if not self.network.per_token:
             summary["pooling"] = "mean" if is_mean_pooled(self.network.model.config) else "first"
@@ -105,7 +105,7 @@ class SupervisedModel:
     def write_predictions(self, folder: Path) -> None:
         assessment = sole(self.heads).assessment
         tables = {PREDICTION_FILES[split]: result.records() for split, result in assessment.scores.splits.items()}
-        for name, records in (tables | assessment.scorer.tables(assessment.scores)).items():
+        for name, records in (tables | assessment.reporter.tables()).items():
             write_csv(folder / name, records)
 
     def write_report(self, path: Path, report: ReportData) -> None:
@@ -116,7 +116,8 @@ class SupervisedModel:
         """By the network in memory, since a model that is rejected is never saved. On the leader alone."""
 
         def evidence_in(features: Features) -> Matrix:
-            rows, alone = np.arange(len(features.truncated)), Replica(head.replica.device)
+            rows = np.arange(len(features.truncated))
+            alone = Replica(head.replica.device)
             return evidence(compute_logits(self.network, features, rows, alone, stoppable=False)[:, head.span])
 
         if stopping.requested():

@@ -75,7 +75,8 @@ def _judge(scorer: Scorer[Any], val: Measured, picked: Indices, error: Outputs) 
     distances[exact.scored[picked]] += error.distances
     rough = scorer.grade(val.store, Outputs(logits, distances))
 
-    metric, rows = scorer.metric, len(picked)
+    metric = scorer.metric
+    rows = len(picked)
     tallies = exact.tally()[picked], rough.tally()[picked]
     served = exact.served_tally()[picked], rough.served_tally()[picked]
     passes = max(metric.lead(*tallies), metric.lead(*served)) < MAX_LOSS

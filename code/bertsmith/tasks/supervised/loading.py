@@ -55,7 +55,9 @@ def _rearrange(
     model: Any, heads: Sequence[Head], stored: Sequence[StoredOutputs], kept: Sequence[tuple[str, ...]], title: str
 ) -> None:
     """Unless every output is in its place already."""
-    earlier_rows, first, is_in_place = dict[int, int](), 0, True
+    earlier_rows = dict[int, int]()
+    first = 0
+    is_in_place = True
     for head, each, own in zip(heads, stored, kept, strict=True):
         earlier_rows |= {head.span.start + head.outputs.index(name): first + each.names.index(name) for name in own}
         first += len(each.names)

@@ -1,55 +1,54 @@
 """The report and the model card. The report opens in plain words, for a reader who has not trained a model."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from bertsmith.errors import plural
 from bertsmith.report import Concern, Headline, ReportData, learning_curves, write_page
 from bertsmith.tasks.supervised.assessment import Assessment
-from bertsmith.tasks.supervised.scorer import Explain
+from bertsmith.tasks.supervised.reporter import Explain
 from bertsmith.tasks.supervised.verdict import Verdict
 
 MORE_ROWS = "Check that the labels are right and that the model knows the texts' language. Then add rows."
 
 
 def write_card(path: Path, report: ReportData, assessment: Assessment) -> None:
-    scorer = assessment.scorer
-    shown = {"verdict": assessment.scores.verdict, "manifest": scorer.target.manifest}
-    write_page(path, scorer.templates / "card.md", report, **shown)
+    reporter = assessment.reporter
+    shown = {"verdict": assessment.scores.verdict, "manifest": reporter.target.manifest}
+    write_page(path, reporter.templates / "card.md", report, **shown)
 
 
 def write_report(path: Path, report: ReportData, assessment: Assessment, explain: Explain) -> None:
-    scorer, scores = assessment.scorer, assessment.scores
+    reporter, scores = assessment.reporter, assessment.scores
     write_page(
         path,
-        scorer.templates / "report.html",
+        reporter.templates / "report.html",
         report,
         headline=headline(report, assessment),
-        curves=learning_curves(report, *scorer.curves()),
-        metric=scorer.metric,
-        manifest=scorer.target.manifest,
+        curves=learning_curves(report, *reporter.curves()),
+        metric=reporter.metric,
+        manifest=reporter.target.manifest,
         verdict=scores.verdict,
         contest=assessment.contest,
         against=assessment.against,
-        **scorer.page_details(scores, explain),
+        **reporter.page_details(explain),
     )
 
 
 def headline(report: ReportData, assessment: Assessment) -> Headline:
     """Any concern takes the title, so a reader who stops there is never misled."""
-    scorer, scores = assessment.scorer, assessment.scores
+    reporter, scores = assessment.reporter, assessment.scores
     if scores.verdict is None:
         unknown = "No labelled rows were checked against it, so its quality is unknown."
         fix = "Label some rows that it has not trained on, and score them with bertsmith evaluate."
-        return Headline("doubtful", "This model has not been scored.", [f"{scorer.describe(scores)} {unknown}"], fix)
-    paragraphs = [scorer.describe(scores), _evidence(report, scores.verdict, scorer.forecast(scores.verdict))]
+        return Headline("doubtful", "This model has not been scored.", [f"{reporter.describe()} {unknown}"], fix)
+    paragraphs = [reporter.describe(), _evidence(report, scores.verdict, reporter.forecast(scores.verdict))]
     if assessment.against:
         paragraphs.append(assessment.against.sentence)
     if concerns := list(_concerns(report, assessment, scores.verdict)):
         title = " ".join(concern.sentence for concern in concerns)
         return Headline(concerns[0].tone, title, paragraphs, concerns[0].next_step)
-    return Headline("good", scorer.praise(scores.verdict), paragraphs, scorer.advice(scores))
+    return Headline("good", reporter.praise(scores.verdict), paragraphs, reporter.advice(scores.verdict))
 
 
 def _evidence(report: ReportData, verdict: Verdict, forecast: str) -> str:
@@ -72,18 +71,18 @@ def _evidence(report: ReportData, verdict: Verdict, forecast: str) -> str:
 
 def _concerns(report: ReportData, assessment: Assessment, verdict: Verdict) -> Iterator[Concern]:
     """The gravest first."""
-    scorer, scores, against = assessment.scorer, assessment.scores, assessment.against
+    reporter, scores, against = assessment.reporter, assessment.scores, assessment.against
     if report.rejection:
         sentence = f"{report.rejection} It was not saved." if report.is_training else report.rejection
-        yield Concern("bad", sentence, scorer.advice(replace(scores, unlabelled=())))
-    if missed := scorer.missed(scores):
+        yield Concern("bad", sentence, reporter.advice(verdict))
+    if missed := reporter.missed():
         yield missed
     if verdict.unbeaten:
         yield Concern("bad", f"Warning: the model does not beat {verdict.named(verdict.unbeaten)}.", MORE_ROWS)
     if against and against.is_clearly_worse:
         fix = "Keep the other model, and look through changed_rows.csv for what this one gets wrong."
         yield Concern("bad", f"The model is worse than {against.model}.", fix)
-    yield from scorer.concerns(scores)
+    yield from reporter.concerns(scores.headline)
     if not report.summary["finished"]:
         yield Concern("doubtful", "Its training did not finish.", "Run the same job again, so that it can finish.")
     if verdict.within_noise and not verdict.unbeaten:

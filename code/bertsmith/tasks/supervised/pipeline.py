@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -70,11 +71,12 @@ class SupervisedPipeline:
 
     def outputs(self, tokens: Tokens) -> list[Outputs]:
         """Of each head, from one pass through the model."""
-        given, windows = self.engine(tokens), tokens.window_lengths
+        given = self.engine(tokens)
+        windows = tokens.window_lengths
         features = None if given.features is None else pool_windows(given.features, windows, "mean")
         of_columns = self.columns(tokens) if self.columns else None
         outputs = []
-        for head, span in zip(self.heads, spans_of(self.heads), strict=True):
+        for head, span in zip(self.heads, self._spans, strict=True):
             logits = pool_windows(given.logits[:, span], windows, head.window_pooling)
             if of_columns is not None:
                 logits = logits + of_columns[:, span]
@@ -91,6 +93,10 @@ class SupervisedPipeline:
             return evidence(self.outputs(tokens)[head].logits)
 
         return explain(self.manifest, self.featurize, evidence_in, example)
+
+    @cached_property
+    def _spans(self) -> list[slice]:
+        return spans_of(self.heads)
 
     def _blocks(self, lengths: Indices) -> Iterator[Indices]:
         for start in range(0, len(lengths), BLOCK_ROWS):

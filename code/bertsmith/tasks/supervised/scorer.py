@@ -1,32 +1,26 @@
-"""The part of a task that judges: it calibrates answers, scores them beside baselines, and describes the result."""
+"""The part of a task that judges: it calibrates answers, and scores them beside baselines and other models."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bertsmith.data.rows import Example
 from bertsmith.data.store import Store
 from bertsmith.data.table import Indices, Mask, Matrix
-from bertsmith.job import Metrics, TrainState
+from bertsmith.job import Metrics
 from bertsmith.models.manifest import Manifest
-from bertsmith.report import Concern
 from bertsmith.tasks.base import Cells
-from bertsmith.tasks.supervised.answers import Batch, Evidence, Outputs
-from bertsmith.tasks.supervised.explain import Span
+from bertsmith.tasks.supervised.answers import Batch, Outputs
 from bertsmith.tasks.supervised.metrics import Metric, Score, Tally
 from bertsmith.tasks.supervised.spec import Target
 from bertsmith.tasks.supervised.verdict import Verdict
-
-Explain = Callable[[Example, Evidence], list[Span]]
 
 
 @dataclass(frozen=True)
@@ -104,6 +98,10 @@ class SplitResult(ABC, Generic[Batch]):
         """For the headline."""
         return Score(self.tally(), self.metrics)
 
+    def caveat(self) -> str:
+        """A sentence on what that score leaves out."""
+        return ""
+
     def served_tally(self) -> Tally:
         """For a model that may abstain, without the answers that it withholds."""
         return self.tally()
@@ -137,12 +135,11 @@ class Scores(Generic[Result]):
         return self.splits[self.verdict.split] if self.verdict else None
 
 
-class Scorer(ABC, Generic[Result]):
-    """A task must give the three class variables and `describe`. All else has a default."""
+class Scorer(Generic[Result]):
+    """A task must give `metric` and `result_class`. Every method has a default."""
 
     metric: ClassVar[Metric]
     result_class: type[Result]
-    templates: ClassVar[Path]  # the folder with its report.html and card.md
     suggests_rows_to_label: ClassVar[bool] = False  # then `Scores.unlabelled` is filled in
 
     def __init__(self, target: Target) -> None:
@@ -201,67 +198,6 @@ class Scorer(ABC, Generic[Result]):
     def stricter_gate(self, result: Result, least: float) -> str | None:
         """Why `evaluate` should fail a model although its headline reaches min_score."""
         return None
-
-    # Saying how the model did
-
-    @abstractmethod
-    def describe(self, scores: Scores[Result]) -> str:
-        """The report's first paragraph: what the model does and, if it is scored, how well."""
-
-    def caveat(self, result: Result) -> str:
-        """A sentence on what the headline leaves out."""
-        return ""
-
-    def forecast(self, verdict: Verdict) -> str:
-        """A sentence on what to expect of new rows."""
-        return ""
-
-    def praise(self, verdict: Verdict) -> str:
-        """The report's title, where nothing is amiss."""
-        baselines = "baselines" if len(verdict.baselines) > 1 else "baseline"
-        beaten = f", which beats the {baselines}" if verdict.baselines else ""
-        return f"The model's {self.metric.title} is {verdict.value}{beaten}."
-
-    def advice(self, scores: Scores[Result]) -> str:
-        """How to make a sound model better."""
-        return "Look through the mistakes below for wrong labels, and decide whether such mistakes are acceptable."
-
-    def missed(self, scores: Scores[Result]) -> Concern | None:
-        """A label that the model mostly fails to find."""
-        return None
-
-    def concerns(self, scores: Scores[Result]) -> Iterable[Concern]:
-        """Its own, the gravest first."""
-        return ()
-
-    def summary(self, scores: Scores[Result]) -> dict[str, Any]:
-        """For metrics.json."""
-        return {}
-
-    def verdict_summary(self, scores: Scores[Result]) -> dict[str, Any]:
-        """For `verdict` in metrics.json."""
-        return {}
-
-    def training_lines(self, scores: Scores[Result], state: TrainState) -> Iterable[str]:
-        """For the log of a job."""
-        return ()
-
-    def score_lines(self, scores: Scores[Result]) -> Iterable[str]:
-        """For the log of a job or of `evaluate`, before the verdict."""
-        return ()
-
-    def curves(self) -> tuple[str, Mapping[str, str]]:
-        """The title of the chart of validation metrics, and the names of its lines by their keys."""
-        gate = self.metric.gate
-        return f"Validation {self.metric.titles[gate]}", {gate: gate}
-
-    def page_details(self, scores: Scores[Result], explain: Explain) -> dict[str, object]:
-        """For its report.html."""
-        return {}
-
-    def tables(self, scores: Scores[Result]) -> dict[str, Iterable[Cells]]:
-        """A job's CSV files, by name, beside the usual files of predictions or in their place."""
-        return {}
 
 
 def scorer_of(target: Target) -> Scorer[Any]:

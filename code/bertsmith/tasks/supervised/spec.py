@@ -1,4 +1,4 @@
-"""A supervised task as the registry holds it: the names of its four parts, which the flow loads as it needs them."""
+"""A supervised task as the registry holds it: the names of its five parts, which the flow loads as it needs them."""
 
 from __future__ import annotations
 
@@ -54,7 +54,8 @@ class Parts:
     targets: str  # from cells to targets, and the checks on them. No torch
     head: str  # the output layer's start, and the loss. torch
     answers: str  # from logits to predictions. Only NumPy
-    scorer: str  # calibration, metrics, baselines, and its part of the report. No torch
+    scorer: str  # the metric, calibration and baselines. No torch
+    reporter: str  # its sentences, tables and templates. No torch
 
 
 @dataclass(frozen=True)

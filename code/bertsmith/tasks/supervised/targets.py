@@ -18,7 +18,8 @@ from bertsmith.models.manifest import Manifest
 from bertsmith.settings.schema import Settings
 from bertsmith.tasks.base import EvaluatedModel
 
-UNLABELLED = "unlabelled"  # among the extra rows: those of the training file that have no label
+# Among the extra rows: texts that describe the labels, and the training file's rows that have none.
+LABEL_TEXTS, UNLABELLED = "label_texts", "unlabelled"
 MAX_UNLABELLED = 20_000
 
 

@@ -91,7 +91,8 @@ class SupervisedTask:
 
     def _run(self, network: Classifier, store: Store, centroids: Sequence[Centroids | None]) -> tuple[Matrix, Matrix]:
         """The logits, and a column of out-of-scope scores for each head."""
-        rows, outputs = np.arange(len(store)), network.model.config.num_labels
+        rows = np.arange(len(store))
+        outputs = network.model.config.num_labels
         if not any(centroids):
             logits = compute_logits(network, store, rows, self._replica)
             return logits, np.zeros((len(logits), len(self._heads)))

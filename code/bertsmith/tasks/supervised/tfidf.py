@@ -30,7 +30,8 @@ class Tfidf:
 def fit_tfidf(train: Store, training_rows: Indices, scored: Store, outputs: int) -> Tfidf | None:
     """None if the rows hold no words."""
     sample = np.random.default_rng(0).permutation(training_rows)[: min(MAX_ROWS, MAX_CELLS // outputs)]
-    texts, size = [], 0
+    texts = []
+    size = 0
     for record in train.records(sample):
         texts.append(_text(record))
         size += len(texts[-1])
@@ -49,7 +50,8 @@ def fit_tfidf(train: Store, training_rows: Indices, scored: Store, outputs: int)
         words = vectorizer.fit_transform(texts)
     except ValueError:
         return None
-    sample, width = sample[: len(texts)], max(train.column_width, scored.column_width)
+    sample = sample[: len(texts)]
+    width = max(train.column_width, scored.column_width)
 
     def beside_columns(words: Any, store: Store, rows: Indices) -> Any:
         return sparse.hstack([words, store.column_features(rows, width)], "csr") if width else words

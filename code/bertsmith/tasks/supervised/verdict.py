@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 from bertsmith.errors import names, plural, quote
@@ -31,7 +32,7 @@ class Verdict:
     def rows(self) -> int:
         return len(self.model.tally)
 
-    @property
+    @cached_property
     def unbeaten(self) -> list[str]:
         return [name for name, score in self.baselines.items() if self.metric.lead(self.model.tally, score.tally) <= 0]
 

@@ -16,9 +16,10 @@ from bertsmith.tasks.classification.answers import log_odds
 from bertsmith.tasks.classification.calibration import calibration_error, reliability
 from bertsmith.tasks.classification.metrics import exact_match, widened
 from bertsmith.tasks.classification.postprocessing import TOP_LABELS, ranked_cells, to_scores
-from bertsmith.tasks.classification.results import ClassResult, ClassScores, per_label
+from bertsmith.tasks.classification.results import ClassResult
 from bertsmith.tasks.supervised.answers import Evidence
-from bertsmith.tasks.supervised.scorer import Explain
+from bertsmith.tasks.supervised.reporter import Explain
+from bertsmith.tasks.supervised.scorer import Scores
 
 MIN_IN_BIN = 5
 CURVE_POINTS = 50
@@ -29,14 +30,13 @@ CONFIDENT = 0.7
 MAX_LABELS_PAIRED = 5  # a row that is wrong in more than that many labels points to no pair
 
 
-def page_details(scores: ClassScores, explain: Explain) -> dict[str, object]:
+def details(scores: Scores[ClassResult], explain: Explain) -> dict[str, object]:
     result = scores.headline
     if result is None:
         return {}
     label_set = result.target.labels
     return {
         **_calibration(result, label_set.multi_label),
-        "labels": sorted(per_label(scores).items(), key=lambda row: (row[1]["f1"] is None, row[1]["f1"])),
         "confusions": confusions(result, label_set.all_names),
         "matrix": confusion_matrix(result, label_set),
         "mistakes": confident_mistakes(list(scores.splits.values()), explain),
@@ -85,7 +85,8 @@ class Mistake:
 
 def confusions(result: ClassResult, names: Sequence[str]) -> list[Confusion]:
     """For multi-label, a label that was missed with one that was wrongly given to the same row."""
-    truth, chosen = result.truth, widened(result.cross_fitted.chosen, result.truth)
+    truth = result.truth
+    chosen = widened(result.cross_fitted.chosen, result.truth)
     pairs = Counter[tuple[int, int]]()
     for row in np.flatnonzero((truth != chosen).any(axis=1)):
         missed, added = np.flatnonzero(truth[row] & ~chosen[row]), np.flatnonzero(chosen[row] & ~truth[row])
@@ -127,7 +128,8 @@ def _confidence_in_mistakes(result: ClassResult) -> Matrix:
 
 
 def _mistake(confidence: float, result: ClassResult, index: int, explain: Explain) -> Mistake:
-    truth, chosen = result.truth[index], result.cross_fitted.chosen[index]
+    truth = result.truth[index]
+    chosen = result.cross_fitted.chosen[index]
     (record,) = result.store.records(result.scored[[index]])
     (example,) = result.store.examples(result.scored[[index]])
     evidence = partial(log_odds, result.target.manifest, chosen & ~truth[: len(chosen)])
