@@ -12,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 
 from bertsmith import Predictor
 from bertsmith.models.classifier import output_layer
-from bertsmith.models.pooling import add_pooling_layer, mean_head, remove_pooling_layer, set_pooling
+from bertsmith.models.pooling import mean_head, remove_pooling_layer, set_pooling, with_pooling_layer
 from support.data import LABELS, messages, read_json, val_scores, write_messages, write_numbers
 from support.reference import update_error, weights_of
 from support.running import check, run
@@ -85,7 +85,11 @@ def test_a_head_of_any_size_is_saved_and_loaded(family, outputs, size):
     expected = mean_head(model, features)
     scale = float(expected.abs().max())
 
-    add_pooling_layer(model)
+    trained, before = model, deepcopy(model)
+    model = with_pooling_layer(trained)
+    # The report's explanations still come from the trained one.
+    torch.testing.assert_close(trained.state_dict(), before.state_dict(), rtol=0, atol=0)
+    assert trained.config.num_hidden_layers == before.config.num_hidden_layers
     torch.testing.assert_close(model(**inputs).logits, expected, rtol=0, atol=2e-3 * scale)
     if scale < torch.finfo(torch.float16).max:
         torch.testing.assert_close(deepcopy(model).half()(**inputs).logits.float(), expected, rtol=0, atol=0.03 * scale)

@@ -53,10 +53,13 @@ def mean_head(model: Any, means: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def add_pooling_layer(model: Any) -> None:
-    """In place, so that transformers' own forward pass gives the logits that ours did."""
-    if not has_own_head(model.config):
-        return
+def with_pooling_layer(trained: Any) -> Any:
+    """A copy whose stock forward pass gives the logits that ours does. It shares the weights that stay the same."""
+    if not has_own_head(trained.config):
+        return trained
+    layers, dense, _, output = _parts(trained)
+    changed = {*_last_norm(layers[-1]).parameters(), *dense.parameters(), *output.parameters()}
+    model = deepcopy(trained, memo={id(each): each for each in trained.parameters() if each not in changed})
     layers, dense, _, output = _parts(model)
     layer = _pooling_layer(layers[-1])
     for parameter in _last_norm(layers[-1]).parameters():
@@ -71,6 +74,7 @@ def add_pooling_layer(model: Any) -> None:
         _shift_features(dense, output, is_large)
     else:
         _shrink_features(dense, output)
+    return model
 
 
 def _pass_outputs(dense: nn.Linear, output: nn.Linear, has_relu: bool) -> None:

@@ -21,7 +21,7 @@ from bertsmith.models.layout import TRAINED_ROWS, Layout
 from bertsmith.models.load import LoadedModel
 from bertsmith.models.lora import has_adapters, merged
 from bertsmith.models.manifest import Manifest, write_manifest
-from bertsmith.models.pooling import add_pooling_layer
+from bertsmith.models.pooling import with_pooling_layer
 from bertsmith.models.saved import SavedModel
 from bertsmith.models.trained_rows import TrainedRows
 from bertsmith.outputs import Earlier, folder_for_rejected, publishing_results, save_model, write_card
@@ -201,6 +201,5 @@ def _require_memory(checkpoint: Path) -> None:
 def _write_checkpoint(folder: Path, job: Job, loaded: LoadedModel) -> None:
     model = merged(loaded.model) if has_adapters(loaded.model) else loaded.model
     model.config.get_text_config().update(loaded.own_dropout)
-    add_pooling_layer(model)
-    model.save_pretrained(folder)
+    with_pooling_layer(model).save_pretrained(folder)
     shutil.copytree(job.prepared.tokenizer, folder, dirs_exist_ok=True)
