@@ -71,3 +71,23 @@ def test_a_model_of_a_task_that_a_later_release_adds_is_refused(trained, tmp_pat
     (model / "bertsmith.json").write_text(json.dumps(manifest))
     for command in ("predict", "evaluate"):
         run(command, model, trained / "data/val.csv").refused("task is 'ranking'", "Upgrade it")
+
+
+def rerun_with(tmp_path, name, kind, **added):
+    with tarfile.open(Path(__file__).with_name("stored") / f"{name}.tar.xz") as file:
+        file.extractall(tmp_path, filter="data")
+    job = tmp_path / kind
+    settings = read_json(job / "about.json")["settings"] | added
+    log = run("train", job / "data", out=job / "stopped", model_name=job / "start", **settings).ok().stdout
+    assert "Resuming" not in log and "is left alone" in log
+    return job / "stopped"
+
+
+def test_an_old_plan_does_not_override_max_windows(tmp_path):
+    out = rerun_with(tmp_path, "model-2-checkpoint-2-splits", "pairs", max_windows=4)
+    assert read_json(out / "model/model_config.json")["long_text"] == "windows"
+
+
+def test_an_old_plan_does_not_score_the_rows_that_group_col_excludes(tmp_path):
+    out = rerun_with(tmp_path, "model-2-checkpoint-2", "rich", group_col="team")
+    assert read_json(out / "results/metrics.json")["repeated_rows"]["val"] > 0

@@ -142,14 +142,19 @@ class _PlanOfFormat2(SavedPlan):
     def may_be_of(self, asked: Resolved, data_bytes: int) -> bool:
         return True
 
+    def starts_like(self, other: SavedPlan) -> bool:
+        return True
+
     def defaults(self, asked: Resolved, candidate: int) -> dict[str, object]:
         values: dict[str, object] = dict(FORMAT_2_DEFAULTS)
-        if asked.settings.task == "ner":
+        if asked.settings.task == "ner" or "max_windows" in asked.origins:
             del values["long_text"]
         return values
 
-    def split_of(self, splits: Mapping[str, Rows], seen: Mask, settings: Settings) -> SavedSplit:
+    def split_of(self, splits: Mapping[str, Rows], seen: Mask, settings: Settings) -> SavedSplit | None:
         """A validation file was scored whole, with the rows that repeat a training row."""
+        if "val" in splits and settings.group_col:  # it may have been given since, to stop a leak
+            return None
         if "val" in splits:
             holdout = Holdout(np.zeros(len(seen), bool))
         else:
@@ -178,6 +183,8 @@ class _PlanOfFormat1(_PlanOfFormat2):
 
     def defaults(self, asked: Resolved, candidate: int) -> dict[str, object]:
         values: dict[str, object] = dict(FORMAT_1_DEFAULTS)
+        if "max_windows" in asked.origins:
+            del values["long_text"]
         if asked.settings.task == "classification":
             values["model_name"] = FORMAT_1_CLASSIFIER
         return values

@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 from bertsmith.data.formats.encoding import choose_encoding
-from bertsmith.errors import Findings
+from bertsmith.errors import Findings, UserError
 from support.forms import delimited, save
 from support.reading import read
 
@@ -48,6 +48,22 @@ def test_a_csv_for_the_macintosh_is_read_rightly_or_refused(reading):
     result = reading(content := delimited([*ROWS, [text, "a"]]).encode("mac-roman"))
     assert "could be cp1252 or mac-roman. Set encoding" in result.errors or result.texts()[-1] == text
     assert reading(content, encoding="mac-roman").texts()[-1] == text
+
+
+@pytest.mark.parametrize("rows", [0, 200, 5000])
+def test_a_nul_beside_the_only_accent_is_not_utf16(reading, rows):
+    filler = [[f"hello there my friend {number}", "a"] for number in range(rows)]
+    assert reading(delimited([*ROWS, *filler, ["café a\0b", "b"]])).texts()[-1].startswith("café a")
+
+
+def test_a_file_that_is_clearly_not_in_the_encoding_of_the_training_file_is_refused(tmp_path):
+    def choose(text, encoding):
+        path = save(tmp_path / "new.csv", f"text\n{text}\n".encode(encoding))
+        return choose_encoding(path, path.name, None, Findings(), expected="windows-1252")
+
+    assert choose("¿Dónde está mi tarjeta?", "cp1252") == "windows-1252"
+    with pytest.raises(UserError, match=r"trained on cp1252, but this looks like cp1251\. Set encoding"):
+        choose("Моя посылка не пришла, верните деньги", "cp1251")
 
 
 def test_a_given_encoding_wins_and_a_wrong_one_names_the_line(reading):

@@ -108,6 +108,17 @@ def test_other_groups_start_afresh_though_the_tokens_are_the_same(bert, tmp_path
     assert "Its run differs in the training rows" in log and "Resuming" not in log
 
 
+def test_a_starting_model_with_the_same_weights_but_another_promise_is_inherited_from(rows, bert, tmp_path, out):
+    new_rows = write_messages(tmp_path / "new.csv", messages(120, 5))
+    for name, promise in (("plain", {}), ("careful", {"target_precision": 0.9})):
+        run("train", rows, out=tmp_path / name, model_name=bert, folds=0, epochs=0, **promise).ok()
+    job = {"folds": 0, "lr": 1e-6}
+    stop(new_rows, out, model_name=tmp_path / "plain/model", **job)
+    log = run("train", new_rows, out=out, model_name=tmp_path / "careful/model", **job).ok().stdout
+    assert KEEPS_ITS_PLAN not in log
+    assert read_json(out / "model/model_config.json")["target_precision"] == 0.9
+
+
 def test_a_reader_that_gives_other_rows_starts_afresh_and_keeps_the_checkpoint(rows, bert, out, checkpoint):
     before = {path: path.read_bytes() for path in checkpoint.iterdir()}
     log = run("train", rows, out=out, model_name=bert, folds=0, before=a_mended_reader).ok().stdout

@@ -83,6 +83,7 @@ class SavedPlan(BaseModel):
 
     given: Values  # by the user, as `given_values` has them
     data_bytes: int  # of the training files
+    start_digests: tuple[str, ...] = ()  # of the files beside the starting weights, from which settings are inherited
     resolved: tuple[Values, ...] = Field(min_length=1)  # all the other settings, for each candidate
     conventions: Conventions
     split: SavedSplit | None  # None for a language model
@@ -97,6 +98,10 @@ class SavedPlan(BaseModel):
     def may_be_of(self, asked: Resolved, data_bytes: int) -> bool:
         """A quick test. Only the run fingerprint can tell for sure."""
         return self.given == given_values(asked) and self.data_bytes == data_bytes
+
+    def starts_like(self, other: "SavedPlan") -> bool:
+        """Two starting models with the same weights may promise different things."""
+        return self.start_digests == other.start_digests
 
     def defaults(self, asked: Resolved, candidate: int) -> dict[str, object]:
         """A setting that was added later has the schema's own default, and not one that a job would choose."""

@@ -14,7 +14,9 @@ from bertsmith.files import Inputs, Outputs
 from bertsmith.hardware import Hardware, Machine, check_hardware, choose_hardware, detect_machine
 from bertsmith.job import Job
 from bertsmith.migration import lift_plan
-from bertsmith.models.source import StartingModel, weights_folder
+from bertsmith.models.checksums import digests
+from bertsmith.models.layout import Layout
+from bertsmith.models.source import ModelSource, StartingModel, weights_folder
 from bertsmith.planning.gpu_use import Cluster
 from bertsmith.planning.plan import Plan, plan
 from bertsmith.planning.prepare import PreparedModel
@@ -55,6 +57,8 @@ class Planner:
             with suppress(UserError):
                 earlier = self.plan(saved)
                 earlier.findings.raise_errors()
+                if not saved.starts_like(self.saved(earlier)):
+                    continue
                 job = self.job(earlier)
                 own = (manifest for manifest, each in zip(manifests, plans, strict=True) if each == saved)
                 if any(is_checkpoint_of(manifest, job) for manifest in own):
@@ -66,6 +70,7 @@ class Planner:
         return SavedPlan(
             given=given_values(self.asked),
             data_bytes=self._data_bytes,
+            start_digests=tuple(digest for each in plan.candidates for digest in _start_digests(each.source)),
             resolved=tuple(resolved_values(self.asked, each.settings) for each in plan.candidates),
             conventions=first.settings.conventions,
             split=first.split,
@@ -123,3 +128,9 @@ class Planner:
         settings = self.asked.settings
         source = find_sources(settings, self.inputs, TASKS[settings.task].is_language_model, Findings()).get("train")
         return sum(path.stat().st_size for part in source.parts for path in part.files) if source else 0
+
+
+def _start_digests(source: ModelSource) -> list[str]:
+    layout = Layout.around(Path(source.checkpoint))
+    files = [*filter(layout.has, layout.side_files), *layout.checkpoint.glob("*_Pooling/config.json")]
+    return digests(files)

@@ -191,9 +191,9 @@ class Settings(BaseModel):
     optimizer_type: Annotated[Literal["adamw", "lamb", "sgd"], Choice] = "adamw"
     """The optimizer. The gradient norm is always clipped to 1."""
     lr: Number | None = Field(None, gt=0)
-    """The peak learning rate. Default for AdamW: 5e-5 for a small model such as MiniLM, 2e-5 for a base one and
-    1e-5 for a large one. With fewer than 20,000 rows it rises, to at most three times that. `ner` gets twice
-    as much, and a language model 5e-5.
+    """The peak learning rate. Default: by the model's size. For AdamW it is 5e-5 for a small model such as MiniLM,
+    2e-5 for a base one and 1e-5 for a large one. With fewer than 20,000 rows it rises, to at most three times
+    that. `ner` gets twice as much, and a language model 5e-5.
     Training from scratch gets 5e-4 for a small model and 1e-4 for others. With `lora_rank`
     it is ten times as much, up to 1e-3. LAMB gets 2e-3, and SGD 1e-2."""
     lr_schedule: Annotated[LrSchedule, Choice] = "warmup_linear"

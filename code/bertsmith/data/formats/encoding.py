@@ -18,10 +18,10 @@ UNICODE = (*MARKED, "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
 LEGACY = (
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
     *("cp932", "cp949", "gb18030", "big5hkscs", "euc_jis_2004", "cp866", "iso8859-2", "koi8-r", "koi8-u"),
-    *("cp850", "mac-roman"),
+    *("iso8859-5", "cp850", "cp852", "mac-roman"),
 )
-# Excel's rarer kinds of CSV. On English with a few accents they tie with cp1252, which is far likelier.
-PRIORS = {"cp850": 0.87, "mac-roman": 0.87}
+# On English with a few accents they tie with cp1252, which is far likelier.
+PRIORS = {"cp850": 0.87, "cp852": 0.7, "iso8859-5": 0.87, "mac-roman": 0.87}
 WESTERN = "cp1252"
 MIN_LEAD = 1.7  # times its score, for another encoding to be believed over one so common
 SAMPLE_BYTES = 200_000
@@ -51,6 +51,7 @@ def choose_encoding(path: Path, name: str, given: str | None, findings: Findings
     elif expected and not codecs.lookup(expected).name.startswith("utf"):
         encoding = expected
         _refuse_partly_utf8(path, name, encoding)
+        _refuse_unexpected(sample, name, codecs.lookup(expected).name, scores)
     else:
         _refuse_partly_utf8(path, name, encoding)
         _report_guess(sample, name, encoding, scores, findings)
@@ -74,13 +75,16 @@ def _detect(sample: bytes) -> dict[str, float]:
 
 def _sample(path: Path) -> bytes:
     """The lines that are not plain ASCII, since chardet scores only the first 16 kB that it is given."""
+    head = first_bytes(path)
+    if head.count(0) > 1:  # as in UTF-16, whose lines cannot be told apart by bytes
+        return head
     sample = bytearray()
     with path.open("rb") as file:
         header = file.readline(PIECE_BYTES)
         file.seek(0)
         for line in iter(partial(file.readline, PIECE_BYTES), b""):
-            if not line.isascii() or 0 in line:
-                sample += line
+            if not line.isascii():
+                sample += line.replace(b"\0", b"")  # a stray one would make so few bytes look like UTF-16
                 if len(sample) > SAMPLE_BYTES:
                     break
     # A few letters are judged better with the header. Alone it would only cost chardet time.
@@ -123,6 +127,13 @@ def _report_guess(sample: bytes, name: str, encoding: str, scores: dict[str, flo
                 raise UserError(message, name, excerpt=f"They give {quote(western)} and {quote(other)}.")
     excerpt = f"That gives {quote(words[0])}." if words else None
     findings.warn(f"Not UTF-8. Read as {encoding}. If that is wrong, set encoding.", name, excerpt=excerpt)
+
+
+def _refuse_unexpected(sample: bytes, name: str, expected: str, scores: dict[str, float]) -> None:
+    best = next(iter(scores))
+    is_far_behind = expected in LEGACY and scores[best] >= MIN_LEAD * scores.get(expected, 0)
+    if is_far_behind and _words_beyond_ascii(sample, best) != _words_beyond_ascii(sample, expected):
+        raise UserError(f"The model was trained on {expected}, but this looks like {best}. Set encoding.", name)
 
 
 def _words_beyond_ascii(sample: bytes, encoding: str) -> list[str]:
