@@ -21,7 +21,6 @@ from speed import SHAPES, WORKLOADS, draw_rows, save_random_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bertsmith.cli import main as bertsmith
-from bertsmith.models.packed import graphs
 from bertsmith.training.step import TrainStep
 
 UPDATES, WORKLOAD = 6, WORKLOADS["short"]
@@ -102,7 +101,6 @@ def main():
     parser.add_argument("--details", action="store_true", help="also list the operations by name")
     options, rows = parser.parse_args(), draw_rows(WORKLOAD, None, UPDATES * WORKLOAD.batch)
     transformers.logging.set_verbosity_error()
-    graphs.MAX_LAYOUTS = 0  # a replay would hide the operations that it holds
     width, layers = SHAPES[options.model]
     if is_simulated := not torch.cuda.is_available():
         simulate_gpu()

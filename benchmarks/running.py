@@ -4,7 +4,6 @@ import csv
 import json
 import os
 import re
-import signal
 import subprocess
 import sys
 import tempfile
@@ -36,9 +35,9 @@ class Log:
         return max(self.values("peak_gpu_mb"), default=self.host_mb_by_last_epoch)
 
 
-def run_bertsmith(data, until=None, **settings):
+def run_bertsmith(data, **settings):
     with tempfile.TemporaryDirectory() as out:
-        return run(["-m", "bertsmith", "train", data], {"out": out, **settings}, until=until)
+        return run(["-m", "bertsmith", "train", data], {"out": out, **settings})
 
 
 def read_metrics(out):
@@ -49,8 +48,7 @@ def run_trainer(data, **options):
     return run([Path(__file__).with_name("trainer.py"), data], options)
 
 
-def run(command, options, python=sys.executable, until=None):
-    """The program is killed at the first line that starts with `until`."""
+def run(command, options, python=sys.executable):
     flags = [word for key, value in options.items() for word in ("--" + key.replace("_", "-"), value)]
     # With several GPUs the Trainer would split each batch among them.
     first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
@@ -61,11 +59,8 @@ def run(command, options, python=sys.executable, until=None):
         for line in process.stdout:
             lines.append((time.perf_counter() - start, line))
             in_training = peak_so_far(process.pid) if line.startswith("epoch=") else in_training
-            if until and line.startswith(until):
-                os.kill(process.pid, signal.SIGKILL)
-                break
         _, status, usage = os.wait4(process.pid, 0)
-    if status and not (until and lines[-1][1].startswith(until)):
+    if status:
         sys.exit("".join(line for _, line in lines))
     return Log(lines, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024), in_training)
 

@@ -118,8 +118,7 @@ def compare(workload, options, folder, on_gpu):
         ours["head_init"] = "random"
     else:
         ours, theirs = ours | {"task": "masked_lm", "line_by_line": True}, theirs | {"task": "masked_lm"}
-    # A GPU's memory is in the epoch's line. A host's includes the export.
-    programs = {"bertsmith": partial(run_bertsmith, data, until="epoch=2;" if on_gpu else None, **ours)}
+    programs = {"bertsmith": partial(run_bertsmith, data, **ours)}
     programs |= {BASELINES[kind]: partial(run_trainer, data, padding=kind, **theirs) for kind in options.against}
 
     logs = {name: [] for name in programs}

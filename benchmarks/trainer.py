@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from nervaluate import Evaluator
 from scipy.stats import spearmanr
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
@@ -34,8 +35,6 @@ def encode_records(path, tokenizer, tags, options):
 
 def score_records(output, tags):
     """Spearman's correlation, or F1 over whole entities."""
-    from nervaluate import Evaluator  # which a machine that only times need not have
-
     if not tags:
         return spearmanr(output.predictions.ravel(), output.label_ids)[0]
     true, found = (

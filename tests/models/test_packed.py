@@ -119,8 +119,7 @@ def test_the_onednn_linear_layer_is_torchs(width, monkeypatch):
 @given(st.lists(st.integers(1, 90), min_size=1, max_size=30))
 def test_a_pack_gives_each_token_one_slot_in_its_own_row(lengths):
     rows = [np.full(length, number) for number, length in enumerate(lengths)]
-    layout, indices = pack.lay_out(Tokens(rows, None), pack.TILINGS["cpu"])
-    packed, count = layout.unpack(torch.from_numpy(indices)), sum(lengths)
+    packed, count = pack.make_pack(Tokens(rows, None), CPU, None), sum(lengths)
     numbers = torch.arange(len(packed.token_ids))
     assert packed.gather(packed.spread(numbers))[:count].tolist() == list(range(count))
     lines = [line for part in packed.spread(packed.token_ids) for line in part]

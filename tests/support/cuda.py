@@ -15,7 +15,7 @@ import sys
 import threading
 import traceback
 import weakref
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import torch
@@ -24,8 +24,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 FAULT_STATUS = 70
 CAPABILITIES = {"T4": (7, 5), "A10G": (8, 6)}
@@ -115,8 +114,7 @@ def pin(tensor):
 
 
 def copy_into(target, source, non_blocking=False):
-    if not state.in_backward:  # where a gradient has no mark
-        note_copy(source, device_of(target), non_blocking)
+    note_copy(source, device_of(target), non_blocking)
     return target.copy_(source)
 
 
@@ -255,54 +253,6 @@ def simulate_driver():
         return {(device_of(lists[0][0][0]), dtype): lists for (_, dtype), lists in original(*args).items()}
 
 
-class SimulatedGraph(TorchDispatchMode):
-    """Records operations, and repeats them on the same tensors. Like a real one, it runs none of their Python again."""
-
-    def __init__(self):
-        super().__init__()
-        self._operations = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        if not func.is_view:  # aliases, since autograd would keep its graph alive through the tensors themselves
-            self._operations.append((func, *tree_map_only(Tensor, Tensor.detach, (args, kwargs or {}, result))))
-        return result
-
-    def capture_begin(self, pool, capture_error_mode):
-        self._random_state = torch.get_rng_state()
-        self.__enter__()
-
-    def capture_end(self):
-        self.__exit__(None, None, None)
-        torch.set_rng_state(self._random_state)  # a real capture computes nothing
-
-    def replay(self):
-        with torch._C.DisableTorchFunction(), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            for func, args, kwargs, result in self._operations:
-                for old, new in zip(tensors_in(result), tensors_in(func(*args, **kwargs)), strict=True):
-                    old.copy_(new)
-
-
-class SimulatedStream:
-    def __init__(self, device=None):
-        pass
-
-    def wait_stream(self, other):
-        pass
-
-
-def simulate_graphs():
-    vars(torch.cuda).update(
-        CUDAGraph=SimulatedGraph,
-        graph_pool_handle=lambda: None,
-        Stream=SimulatedStream,
-        current_stream=SimulatedStream,
-        stream=nullcontext,
-        get_sync_debug_mode=lambda: "error" if state.waits_forbidden else "default",
-        set_sync_debug_mode=lambda mode: setattr(state, "waits_forbidden", mode == "error"),
-    )
-
-
 def simulate_nccl():
     """gloo does the work. Like NCCL, the default group then takes only this process's own GPU."""
 
@@ -339,7 +289,6 @@ def forbid_waits_in_updates():
 
 def install():
     simulate_driver()
-    simulate_graphs()
     simulate_nccl()
     sys.addaudithook(forbid_network)
 

@@ -20,17 +20,14 @@ from bertsmith.models import bigbird
 from bertsmith.models.config import COUNT_FROM_PADDING
 from bertsmith.models.lora import has_adapters
 from bertsmith.models.packed import bert, modernbert
-from bertsmith.models.packed.graphs import CudaGraphs
 from bertsmith.models.packed.kernels import PackedOptions
-from bertsmith.models.packed.pack import TILINGS, Pack, lay_out
+from bertsmith.models.packed.pack import make_pack
 from bertsmith.models.pooling import has_own_head, mean_head
 
 PACKED_FAMILIES: dict[str, Any] = {
     **dict.fromkeys(["bert", "distilbert", "roberta", "xlm-roberta"], bert),
     "modernbert": modernbert,
 }
-
-PackedPass = Callable[[Any, Pack, PackedOptions], Tensor]
 
 # Roughly what one more forward pass costs, in tokens. A GPU has time to spare for padding.
 PASS_COST = {"cpu": 128, "cuda": 4096}
@@ -49,16 +46,6 @@ class Network(nn.Module):
         self.model, self.packed = model, packed
         self.pad_id: int = model.config.get_text_config().pad_token_id
         self.pads_left = model.config.model_type == "xlnet"
-        self._graphs: CudaGraphs | None = None
-
-    @contextmanager
-    def replaying(self, graphs: CudaGraphs | None) -> Iterator[None]:
-        """For one forward pass, whose backward pass will follow."""
-        self._graphs = graphs
-        try:
-            yield
-        finally:
-            self._graphs = None
 
     def trained_state(self) -> dict[str, Tensor]:
         """What a checkpoint must hold. Beside adapters, the frozen weights are still the starting model's."""
@@ -91,26 +78,13 @@ class Network(nn.Module):
     def _max_tokens(self) -> float:
         return np.inf
 
-    def _packed(
-        self, outputs: PackedPass, tokens: Tokens, chosen: Indices | None = None, replay: bool = True
-    ) -> Tensor:
-        """A row of `outputs` for each row of `tokens`, or for each token that is `chosen`.
-
-        A forward pass that calls this more than once must not `replay`.
-        """
-        model, options, device = self.model, self.packed, self.model.device
-        assert options
-        counts_from_pad = self.pad_id if model.config.model_type in COUNT_FROM_PADDING else None
-        layout, indices = lay_out(tokens, TILINGS[device.type], counts_from_pad, chosen)
-
-        def forward(pack: Pack) -> Tensor:
-            return outputs(model, pack, options)
-
-        if self._graphs and replay:
-            result = self._graphs.run(forward, layout, to_device(indices, device))
-        else:
-            result = forward(layout.unpack(to_device(indices, device)))
-        return result if chosen is None else result[: len(chosen)]
+    def _packed(self, outputs: Callable[..., Tensor], tokens: Tokens, chosen: Indices | None = None) -> Tensor:
+        """A row of `outputs` for each row of `tokens`, or for each token that is `chosen`."""
+        counts_from_pad = self.pad_id if self.model.config.model_type in COUNT_FROM_PADDING else None
+        pack = make_pack(tokens, self.model.device, counts_from_pad)
+        if chosen is None:
+            return outputs(self.model, pack, self.packed)
+        return outputs(self.model, pack, to_device(chosen, self.model.device), self.packed)
 
     @property
     def _family(self) -> Any:

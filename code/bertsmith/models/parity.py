@@ -11,7 +11,6 @@ from torch import Tensor
 from bertsmith.data.store import Store, Tokens
 from bertsmith.errors import first_line, is_out_of_memory
 from bertsmith.models.network import Network, has_packed_pass
-from bertsmith.models.packed.graphs import EAGER_PASSES, CudaGraphs
 from bertsmith.models.packed.kernels import PackedOptions
 from bertsmith.process import log_error
 
@@ -30,12 +29,11 @@ def disagreement(fast: Network, store: Store, max_length: int, in_training: Cont
 
     `in_training` sets the precision of an update, where that is lower than fp32.
     """
-    compare = _compare_replay if fast.packed and fast.packed.cuda_graphs else _compare
     whole = store.tokens(np.argsort(store.lengths, kind="stable")[[-1, len(store) // 2, 0]])
     for length in (min(length, max_length) for length in LENGTHS):  # a row of windows is longer than one can be
         segments = whole.segment_ids and [row[:length] for row in whole.segment_ids]
         try:
-            return compare(fast, Tokens([row[:length] for row in whole.token_ids], segments), in_training)
+            return _compare(fast, Tokens([row[:length] for row in whole.token_ids], segments), in_training)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -75,27 +73,6 @@ def _compare(fast: Network, tokens: Tokens, in_training: Context | None) -> str 
             raise
         return f"it failed with {type(error).__name__}: {first_line(error)}"
     return None
-
-
-def _compare_replay(fast: Network, tokens: Tokens, in_training: Context | None) -> str | None:
-    """A graph that was captured on other tokens, against the eager pass, with the same seed for dropout."""
-    reversed_rows = Tokens(tokens.token_ids[::-1], tokens.segment_ids and tokens.segment_ids[::-1])
-    graphs = CudaGraphs(fast.model)
-
-    def outputs(given: Tokens, graphs: CudaGraphs | None) -> list[Tensor]:
-        torch.cuda.manual_seed(0)
-        with fast.replaying(graphs):
-            return _outputs(fast.train(), given, in_training or nullcontext)
-
-    try:
-        for _ in range(EAGER_PASSES + 1):
-            outputs(reversed_rows, graphs)
-        error = _error(outputs(tokens, graphs), outputs(tokens, None))
-    except Exception as failure:  # as above
-        if is_out_of_memory(failure):
-            raise
-        return f"it failed with {type(failure).__name__}: {first_line(failure)}"
-    return None if error <= HALF_TOLERANCE else f"it differs from the eager one by {error:.1%}"
 
 
 def _outputs(network: Network, tokens: Tokens, context: Context) -> list[Tensor]:

@@ -45,10 +45,7 @@ def choose_network(
         compiles = settings.compile and agrees(replace(plain, compile=True), "compiled")
         name = "compiled" if compiles else "padding-free"
         progress.line(f"The {name} forward pass agrees with transformers' own, and is used.")
-        # A capture can hold neither a recompilation nor the random state that recomputing a layer restores.
-        can_replay = job.device_type == "cuda" and not compiles and not plain.recompute
-        replays = can_replay and agrees(replace(plain, cuda_graphs=True), "replayed")
-        return build(replace(plain, compile=compiles, cuda_graphs=replays))
+        return build(replace(plain, compile=compiles))
 
     progress.line("transformers' own forward pass is used, on batches sorted by length.")
     if settings.compile:

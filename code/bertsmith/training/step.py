@@ -22,7 +22,6 @@ from bertsmith.distributed import Replica
 from bertsmith.errors import is_out_of_memory, row_too_large
 from bertsmith.job import Job
 from bertsmith.models.network import Network
-from bertsmith.models.packed.graphs import CudaGraphs
 from bertsmith.tasks.base import Task
 from bertsmith.training.optimizers import make_optimizer
 from bertsmith.training.precision import LossScale, autocast, tensor_cores
@@ -42,7 +41,6 @@ class TrainStep:
             self._gradient_sync = GradientSync(network, replica, store.tokens(store.lengths.argmin(0, keepdims=True)))
         self._parameters = list(network.parameters())
         self._max_tokens = inf  # in one pass; lowered when memory runs out
-        self._graphs = CudaGraphs(network.model) if network.packed and network.packed.cuda_graphs else None
         self.optimizer: Any = make_optimizer(network, job.settings, job.prepared.lr)
         self.scale = LossScale(replica, enabled=job.precision == "fp16")
 
@@ -61,18 +59,11 @@ class TrainStep:
             if not (failures := list(filter(None, self._replica.poll(too_many)))):
                 return loss_sum, self._apply(lr)
             # A backward pass that failed has added part of its gradients, so all replicas start again.
-            self._use_less_memory(min(failures))
-
-    def _use_less_memory(self, too_many_tokens: int) -> None:
-        if self._graphs:
-            self._graphs = None
-            self._progress.line("Warning: Out of memory. Going on without CUDA graphs, with the same result.")
-            return
-        self._max_tokens = too_many_tokens // 2
-        self._progress.line(
-            f"Warning: Out of memory. Splitting batches into passes of up to {self._max_tokens:,} tokens, "
-            "with the same result."
-        )
+            self._max_tokens = min(failures) // 2
+            self._progress.line(
+                f"Warning: Out of memory. Splitting batches into passes of up to {self._max_tokens:,} tokens, "
+                "with the same result."
+            )
 
     def _accumulate(self, rows: Indices, epoch: int) -> tuple[Tensor, int]:
         """The loss sum, and the tokens of the pass that ran out of memory, or 0."""
@@ -91,14 +82,14 @@ class TrainStep:
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
-                if len(batch) == 1 and not self._graphs:
+                if len(batch) == 1:
                     raise row_too_large(int(lengths[batch[0]])) from None
                 return loss_sum, self._network.pass_tokens(lengths[batch])
         return loss_sum, 0
 
     def _backward(self, batch: Indices, epoch: int, factor: Tensor, last: bool) -> Tensor:
         with self._gradient_sync.running(last) as model, tensor_cores(self._job):
-            with autocast(self._job), self._network.replaying(self._graphs):
+            with autocast(self._job):
                 loss = self._task.loss_sum(model, self._store, batch, epoch)
             (loss * factor).backward()
         return loss.detach()

@@ -40,27 +40,25 @@ def logits(model: Any, pack: Pack, options: PackedOptions) -> Tensor:
     return _head(model, options.compiled(_finish)(last, rest, firsts, attended))
 
 
-def token_logits(model: Any, pack: Pack, options: PackedOptions) -> Tensor:
-    """A masked language model's, for the chosen tokens."""
-    hidden = _states_of(model, pack, options)
+def token_logits(model: Any, pack: Pack, chosen: Tensor, options: PackedOptions) -> Tensor:
+    """A masked language model's, for the tokens `chosen`."""
+    hidden = _states_of(model, pack, chosen, options)
     if model.config.model_type == "distilbert":
         return model.vocab_projector(model.vocab_layer_norm(model.activation(model.vocab_transform(hidden))))
     return model.cls(hidden) if model.config.model_type == "bert" else model.lm_head(hidden)
 
 
-def tag_logits(model: Any, pack: Pack, options: PackedOptions) -> Tensor:
-    """A token classifier's, for the chosen tokens."""
-    return model.classifier(dropout(_states_of(model, pack, options), _rate(model.dropout)))
+def tag_logits(model: Any, pack: Pack, chosen: Tensor, options: PackedOptions) -> Tensor:
+    """A token classifier's, for the tokens `chosen`."""
+    return model.classifier(dropout(_states_of(model, pack, chosen, options), _rate(model.dropout)))
 
 
-def _states_of(model: Any, pack: Pack, options: PackedOptions) -> Tensor:
-    """After the last layer's attention, only the chosen tokens go on."""
+def _states_of(model: Any, pack: Pack, chosen: Tensor, options: PackedOptions) -> Tensor:
+    """After the last layer's attention, only the tokens `chosen` go on."""
     hidden, last = _up_to_last_layer(model, pack, options)
     qkv, *rest = _weights(last, last.qkv)
     attended = attend(_project(qkv, hidden, model.config.num_attention_heads), pack, last.attention_rate)
-    return options.compiled(_finish)(
-        last, rest, hidden.index_select(0, pack.chosen), attended.index_select(0, pack.chosen)
-    )
+    return options.compiled(_finish)(last, rest, hidden.index_select(0, chosen), attended.index_select(0, chosen))
 
 
 def _up_to_last_layer(model: Any, pack: Pack, options: PackedOptions) -> tuple[Tensor, Layer]:

@@ -1,4 +1,4 @@
-"""Linear layers, dropout and attention, and options for running them.
+"""Linear layers, dropout and attention, and options to compile or recompute them.
 
 On a GPU the kernels are torch's own. On a CPU its defaults are slow.
 """
@@ -163,7 +163,6 @@ class _OneDnnLinear(torch.autograd.Function):
 class PackedOptions:
     compile: bool = False
     recompute: bool = False  # keep only each layer's input, and run the layer again in the backward pass
-    cuda_graphs: bool = False  # whether training replays its small passes
 
     def compiled(self, part: Part) -> Part:
         """For a part that treats each token alone, whose one graph then serves every layer and every batch."""

@@ -16,14 +16,14 @@ def logits(model: Any, pack: Pack, options: PackedOptions) -> Tensor:
     return model.classifier(model.drop(model.head(pooled)))
 
 
-def token_logits(model: Any, pack: Pack, options: PackedOptions) -> Tensor:
-    """A masked language model's, for the chosen tokens."""
-    return model.decoder(model.head(_encode(model, pack, options).index_select(0, pack.chosen)))
+def token_logits(model: Any, pack: Pack, chosen: Tensor, options: PackedOptions) -> Tensor:
+    """A masked language model's, for the tokens `chosen`."""
+    return model.decoder(model.head(_encode(model, pack, options).index_select(0, chosen)))
 
 
-def tag_logits(model: Any, pack: Pack, options: PackedOptions) -> Tensor:
-    """A token classifier's, for the chosen tokens."""
-    return model.classifier(model.drop(model.head(_encode(model, pack, options).index_select(0, pack.chosen))))
+def tag_logits(model: Any, pack: Pack, chosen: Tensor, options: PackedOptions) -> Tensor:
+    """A token classifier's, for the tokens `chosen`."""
+    return model.classifier(model.drop(model.head(_encode(model, pack, options).index_select(0, chosen))))
 
 
 def _encode(model: Any, pack: Pack, options: PackedOptions) -> Tensor:

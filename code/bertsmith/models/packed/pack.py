@@ -6,7 +6,6 @@ Attention needs rectangles. For it alone, neighbouring rows of about one length 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from bertsmith.data.store import Tokens
 from bertsmith.data.table import Indices
+from bertsmith.distributed import to_device
 from bertsmith.models.packed.kernels import attention
 
 
@@ -23,25 +23,11 @@ class Tiling:
 
     token_multiple: int
     width_multiple: int
-    chosen_multiple: int
-    max_growth: int  # a multiple doubles with the size, while it stays within an eighth of it, up to this factor
     grid_cost: float  # of one more grid, in pairs of tokens
-
-    def round_up(self, size: int, multiple: int) -> int:
-        eighth = 2 ** size.bit_length() // 16
-        multiple = min(max(multiple, eighth), multiple * self.max_growth)
-        return -(-size // multiple) * multiple
-
-    def fill(self, values: Indices, multiple: int) -> Indices:
-        filler = np.zeros(self.round_up(len(values), multiple) - len(values), np.int64)
-        return np.concatenate([values, filler])
 
 
 # A GPU would sooner attend to some padding than launch more kernels: a grid costs about as much as 16 rows of 512.
-TILINGS = {
-    "cpu": Tiling(token_multiple=16, width_multiple=1, chosen_multiple=1, max_growth=1, grid_cost=2000),
-    "cuda": Tiling(token_multiple=64, width_multiple=16, chosen_multiple=64, max_growth=4, grid_cost=2**22),
-}
+TILINGS = {"cpu": Tiling(16, 1, 2000), "cuda": Tiling(64, 16, 2**22)}
 
 
 @dataclass(frozen=True)
@@ -63,7 +49,6 @@ class Pack:
     lengths: Tensor
     token_of_slot: Tensor  # the slots are those of all grids, one after another
     slot_of_token: Tensor
-    chosen: Tensor  # the tokens that a head on tokens is to score, and then a few that nobody reads
     grids: Sequence[Grid]
 
     def spread(self, values: Tensor) -> list[Tensor]:
@@ -80,61 +65,30 @@ def joined(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-class GridShape(NamedTuple):
-    rows: int
-    width: int
-    is_padded: bool
-
-
-@dataclass(frozen=True)
-class Layout:
-    """The shape of a pack. Passes of one layout launch the same kernels, and differ only in their indices."""
-
-    sizes: tuple[int, ...]  # of the pack's tensors, in the order of its fields
-    grids: tuple[GridShape, ...]
-
-    @property
-    def tokens(self) -> int:
-        return self.sizes[0]
-
-    def unpack(self, indices: Tensor) -> Pack:
-        token_ids, segment_ids, positions, starts, lengths, sources, slots, chosen = indices.split(list(self.sizes))
-        by_grid = zip(self.grids, lengths.split([grid.rows for grid in self.grids]), strict=True)
-        grids = [
-            Grid(rows, width, _real(own, width) if is_padded else None) for (rows, width, is_padded), own in by_grid
-        ]
-        return Pack(token_ids, segment_ids, positions, starts, lengths, sources, slots, chosen, grids)
-
-
-def lay_out(
-    tokens: Tokens, tiling: Tiling, counts_from_pad: int | None = None, chosen: Indices | None = None
-) -> tuple[Layout, Indices]:
-    """A pack's layout, and all its indices in one array, so that they reach the device in one copy.
-
-    `counts_from_pad` is the pad id of a model that numbers its positions from there, as RoBERTa does.
-    """
+def make_pack(tokens: Tokens, device: torch.device, counts_from_pad: int | None) -> Pack:
+    """`counts_from_pad` is the pad id of a model that numbers its positions from there, as RoBERTa does."""
+    tiling = TILINGS[device.type]
     lengths = np.array([len(row) for row in tokens.token_ids])
-    starts = np.cumsum(lengths) - lengths
-    ids = np.concatenate(tokens.token_ids)
+    starts, ids = np.cumsum(lengths) - lengths, np.concatenate(tokens.token_ids)
     columns = np.arange(len(ids)) - np.repeat(starts, lengths)
     positions = columns if counts_from_pad is None else _positions_after(counts_from_pad, ids, starts, lengths)
     segments = np.zeros_like(ids) if tokens.segment_ids is None else np.concatenate(tokens.segment_ids)
 
-    grids = _grid_shapes(lengths.tolist(), tiling)
-    row_widths = np.repeat([grid.width for grid in grids], [grid.rows for grid in grids])
-    slot_of_token = np.repeat(np.cumsum(row_widths) - row_widths, lengths) + columns
+    spans = list(pairwise(_grid_bounds(lengths.tolist(), tiling.grid_cost)))
+    widths = [_round_up(int(lengths[start:end].max()), tiling.width_multiple) for start, end in spans]
+    row_widths = np.repeat(widths, [end - start for start, end in spans])
+    slots = np.repeat(np.cumsum(row_widths) - row_widths, lengths) + columns
     token_of_slot = np.repeat(starts, row_widths)  # padding repeats its row's first token, and is masked
-    token_of_slot[slot_of_token] = np.arange(len(ids))
+    token_of_slot[slots] = np.arange(len(ids))
 
-    arrays = [
-        *(tiling.fill(values, tiling.token_multiple) for values in (ids, segments, positions)),
-        starts,
-        lengths,
-        token_of_slot,
-        tiling.fill(slot_of_token, tiling.token_multiple),
-        tiling.fill(ids[:0] if chosen is None else chosen, tiling.chosen_multiple),
+    filler = np.zeros(_round_up(len(ids), tiling.token_multiple) - len(ids), int)
+    by_token = [np.concatenate([values, filler]) for values in (ids, segments, positions, slots)]
+    *sent, slot_of_token, firsts, sizes, sources = _send([*by_token, starts, lengths, token_of_slot], device)
+    grids = [
+        Grid(end - start, width, _real(sizes[start:end], width) if lengths[start:end].min() < width else None)
+        for (start, end), width in zip(spans, widths, strict=True)
     ]
-    return Layout(tuple(map(len, arrays)), grids), np.concatenate(arrays, dtype=np.int64)
+    return Pack(sent[0], sent[1], sent[2], firsts, sizes, sources, slot_of_token, grids)
 
 
 def _positions_after(pad_id: int, ids: Indices, starts: Indices, lengths: Indices) -> Indices:
@@ -143,14 +97,6 @@ def _positions_after(pad_id: int, ids: Indices, starts: Indices, lengths: Indice
     running = np.cumsum(counted)
     within_row: Indices = running - np.repeat((running - counted)[starts], lengths)
     return within_row * counted + pad_id
-
-
-def _grid_shapes(lengths: list[int], tiling: Tiling) -> tuple[GridShape, ...]:
-    shapes = []
-    for start, end in pairwise(_grid_bounds(lengths, tiling.grid_cost)):
-        width = tiling.round_up(max(lengths[start:end]), tiling.width_multiple)
-        shapes.append(GridShape(end - start, width, is_padded=min(lengths[start:end]) < width))
-    return tuple(shapes)
 
 
 def _grid_bounds(lengths: list[int], grid_cost: float) -> list[int]:
@@ -166,6 +112,15 @@ def _grid_bounds(lengths: list[int], grid_cost: float) -> list[int]:
 
 def _real(lengths: Tensor, width: int) -> Tensor:
     return torch.arange(width, device=lengths.device) < lengths.view(-1, 1, 1, 1)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def _send(arrays: list[Indices], device: torch.device) -> Sequence[Tensor]:
+    """In one copy."""
+    return to_device(np.concatenate(arrays, dtype=np.int64), device).split(list(map(len, arrays)))
 
 
 def attend(qkv: Tensor, pack: Pack, rate: float, reach: int | None = None) -> Tensor:

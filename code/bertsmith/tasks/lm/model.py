@@ -22,8 +22,8 @@ class LanguageModel(Network):
         lengths = np.array([len(ids) for ids in tokens.token_ids])
         starts = np.cumsum(lengths) - lengths if self.packed else np.arange(len(lengths)) * lengths.max()
         places = np.concatenate([start + each for start, each in zip(starts, target_positions, strict=True)])
-        if self.packed:  # each graph would keep logits for the whole vocabulary
-            return self._packed(self._family.token_logits, tokens, places, replay=False).float()
+        if self.packed:
+            return self._packed(self._family.token_logits, tokens, places).float()
 
         chosen = to_device(places, self.model.device)
         selections = []

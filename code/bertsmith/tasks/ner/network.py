@@ -35,13 +35,13 @@ class TokenClassifier(Classifier):
             part = Tokens(windows.token_ids[span], windows.segment_ids and windows.segment_ids[span])
             own = positions[(positions >= span.start * width) & (positions < span.stop * width)] - first * width
             on_device = torch.empty(0, device=self.model.device)  # shows checkpoint whose dropout state to keep
-            run = partial(self._logits, part, own, replay=False)
+            run = partial(self._logits, part, own)
             parts.append(checkpoint(lambda run, _: run(), run, on_device, use_reentrant=False))
         return torch.cat(parts)
 
-    def _logits(self, windows: Tokens, positions: Indices, replay: bool = True) -> Tensor:
+    def _logits(self, windows: Tokens, positions: Indices) -> Tensor:
         if self.packed:
-            return self._packed(self._family.tag_logits, windows, positions, replay).float()
+            return self._packed(self._family.tag_logits, windows, positions).float()
         lengths = np.array([len(ids) for ids in windows.token_ids])
         is_real = np.arange(lengths.max()) < lengths[:, None]
         places = np.flatnonzero(is_real[:, ::-1] if self.pads_left else is_real)[positions]
