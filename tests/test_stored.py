@@ -49,6 +49,7 @@ def test_a_stored_model_answers_as_it_did_and_a_stored_checkpoint_resumes_to_it(
         assert predict(job / model, job / about["rows"]) == roughly(about["answers"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kind"), [("model-1-checkpoint-1-rules", "typed"), ("model-2-checkpoint-2-splits", "pairs")]
 )
@@ -83,11 +84,13 @@ def rerun_with(tmp_path, name, kind, **added):
     return job / "stopped"
 
 
+@pytest.mark.slow
 def test_an_old_plan_does_not_override_max_windows(tmp_path):
     out = rerun_with(tmp_path, "model-2-checkpoint-2-splits", "pairs", max_windows=4)
     assert read_json(out / "model/model_config.json")["long_text"] == "windows"
 
 
+@pytest.mark.slow
 def test_an_old_plan_does_not_score_the_rows_that_group_col_excludes(tmp_path):
     out = rerun_with(tmp_path, "model-2-checkpoint-2", "rich", group_col="team")
     assert read_json(out / "results/metrics.json")["repeated_rows"]["val"] > 0

@@ -108,6 +108,7 @@ def test_other_groups_start_afresh_though_the_tokens_are_the_same(bert, tmp_path
     assert "Its run differs in the training rows" in log and "Resuming" not in log
 
 
+@pytest.mark.slow
 def test_a_starting_model_with_the_same_weights_but_another_promise_is_inherited_from(rows, bert, tmp_path, out):
     new_rows = write_messages(tmp_path / "new.csv", messages(120, 5))
     for name, promise in (("plain", {}), ("careful", {"target_precision": 0.9})):

@@ -131,6 +131,8 @@ def _report_guess(sample: bytes, name: str, encoding: str, scores: dict[str, flo
 
 def _refuse_unexpected(sample: bytes, name: str, expected: str, scores: dict[str, float]) -> None:
     best = next(iter(scores))
+    if best == WESTERN:  # it leads on any English, whatever a few other letters are
+        return
     is_far_behind = expected in LEGACY and scores[best] >= MIN_LEAD * scores.get(expected, 0)
     if is_far_behind and _words_beyond_ascii(sample, best) != _words_beyond_ascii(sample, expected):
         raise UserError(f"The model was trained on {expected}, but this looks like {best}. Set encoding.", name)
