@@ -78,7 +78,8 @@ class Planner:
 
     def job(self, plan: Plan) -> Job:
         """Of a plan that has no errors. This fetches the weights."""
-        jobs = [self._job_of(candidate, plan) for candidate in plan.candidates]
+        saved = self.saved(plan)
+        jobs = [self._job_of(candidate, plan, saved) for candidate in plan.candidates]
         run = model_run_name(jobs)
         first, *others = (job.model_copy(update={"run": run}) for job in jobs)
         return first.model_copy(update={"candidates": tuple(others)})
@@ -87,7 +88,7 @@ class Planner:
     def hardware(self) -> Hardware:
         return choose_hardware(self.asked.settings, self._machine)
 
-    def _job_of(self, candidate: PreparedModel, plan: Plan) -> Job:
+    def _job_of(self, candidate: PreparedModel, plan: Plan, saved: SavedPlan) -> Job:
         assert plan.data
         settings, source, prepared = candidate.settings, candidate.source, candidate.prepared
         start = StartingModel(
@@ -101,7 +102,7 @@ class Planner:
         metadata = self.inputs.folder / "labels_metadata.json"
         return Job(
             settings=settings,
-            plan=self.saved(plan),
+            plan=saved,
             label_set=plan.data.label_set,
             prepared=prepared,
             origins=dict(plan.origins),
