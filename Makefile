@@ -4,7 +4,7 @@ SERVING_IMAGE ?= $(IMAGE)-serving
 TORCH_VERSION ?= 2.13.0
 # For the image: cpu, cu126 or cu130.
 TORCH_BUILD ?= cpu
-MODELS ?= sentence-transformers/all-MiniLM-L6-v2
+MODELS ?= sentence-transformers/all-MiniLM-L6-v2 intfloat/e5-small-v2
 COMPILER ?= no
 # For push, where REPOSITORY_URI is not set: a stack of container/pipeline.yaml.
 STACK ?= bertsmith
@@ -13,7 +13,7 @@ BIN := .venv/bin
 COMMA := ,
 PIP := $(BIN)/pip --disable-pip-version-check
 
-.PHONY: demo install install-sdk3 lint test test-slow test-container test-gpu test-gpu-simulated soak bench bench-accuracy bench-decisions bench-serving \
+.PHONY: demo install install-sdk3 lint test test-slow test-container test-gpu test-gpu-simulated soak bench bench-accuracy bench-serving \
 	bench-tasks bench-scale image image-serving smoke push docs pin
 
 demo: .venv/runtime
@@ -85,9 +85,6 @@ bench: install
 bench-accuracy: install .venv-setfit/done
 	$(BIN)/python benchmarks/accuracy.py $(BENCH)
 
-bench-decisions: install
-	$(BIN)/python benchmarks/decisions.py $(BENCH)
-
 bench-serving: install
 	$(BIN)/python benchmarks/serving.py $(BENCH)
 
@@ -112,7 +109,7 @@ image-serving:
 		--tag $(SERVING_IMAGE) $(if $(BASE),--build-arg BASE=$(BASE)) .
 
 smoke: image-serving
-	IMAGE=$(IMAGE) OUT=out/smoke bash local_test/train.sh --min-score 0.6
+	IMAGE=$(IMAGE) OUT=out/smoke bash local_test/train.sh --epochs 1 --min-score 0.6
 	echo "My parcel never came" | docker run --rm --interactive --network none \
 		--volume "$(CURDIR)/out/smoke/model:/opt/ml/model:ro" $(IMAGE) predict /opt/ml/model - --engine torch
 	echo "My parcel never came" | docker run --rm --interactive --network none \

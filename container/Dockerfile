@@ -62,7 +62,7 @@ FROM runtime AS package
 COPY --from=wheel /wheels /wheels
 RUN pip install --no-deps /wheels/*.whl && pip check
 # Hub names, separated by spaces. A baked model needs no network at run time.
-ARG MODELS=sentence-transformers/all-MiniLM-L6-v2
+ARG MODELS="sentence-transformers/all-MiniLM-L6-v2 intfloat/e5-small-v2"
 RUN python -m bertsmith.models.hub /models "${MODELS}"
 
 FROM runtime

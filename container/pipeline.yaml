@@ -19,7 +19,7 @@ Parameters:
     AllowedValues: [cpu, cu126, cu130]
   Models:
     Type: String
-    Default: sentence-transformers/all-MiniLM-L6-v2
+    Default: sentence-transformers/all-MiniLM-L6-v2 intfloat/e5-small-v2
     Description: Hub names to bake into the image, separated by spaces.
   BaseImage:
     Type: String

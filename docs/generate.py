@@ -7,6 +7,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Literal, Union, get_args, get_origin
 
 from bertsmith.cli.reference import reference
+from bertsmith.settings.by_target import BY_TARGET_KEYS
 from bertsmith.settings.reference import describe, groups
 from bertsmith.settings.schema import EVALUATE_KEYS, Settings
 
@@ -20,7 +21,7 @@ TYPED_INTRODUCTION = '''\
 """The settings as keyword arguments, for type checkers. Generated from schema.py by `make docs`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, TypedDict
 
 Text = str | os.PathLike[str]
@@ -96,8 +97,15 @@ def typed_module():
 
 
 def typed_dict(name, base, keys):
-    lines = (f"    {key}: {argument_type(Settings.model_fields[key].annotation)} | None\n" for key in keys)
+    lines = (f"    {key}: {setting_type(key)} | None\n" for key in keys)
     return f"\n\nclass {name}({base}, total=False):\n{''.join(lines)}"
+
+
+def setting_type(key):
+    if key == "targets":
+        return "Columns | Mapping[str, str]"
+    own = argument_type(Settings.model_fields[key].annotation)
+    return f"{own} | Mapping[str, {own}]" if key in BY_TARGET_KEYS else own
 
 
 def argument_type(annotation):
@@ -108,6 +116,8 @@ def argument_type(annotation):
         return f"Literal{json.dumps(arguments)}"
     if origin is tuple:
         return "Columns"
+    if origin is dict:
+        return f"dict[str, {argument_type(arguments[1])}] | Literal[0]"
     return "Text" if annotation is str else annotation.__name__
 
 

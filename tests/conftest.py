@@ -77,3 +77,10 @@ def data(tmp_path):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    from support.tiny import save_sentence_encoder
+
+    return save_sentence_encoder(tmp_path_factory.mktemp("encoder"))

@@ -10,13 +10,16 @@ import conftest  # noqa: F401  (for its environment)
 from support import planting
 from support.data import (
     LABELS,
+    TARGETS,
     messages,
+    tickets,
     write_csv,
     write_entities,
     write_folder,
     write_lines,
     write_messages,
     write_numbers,
+    write_records,
     write_rich,
 )
 from support.forms import hub_parquet, json_lines, save
@@ -37,6 +40,9 @@ JOBS = {
     "causal": {"task": "causal_lm", "block_size": 32},
     "ner": {"task": "ner", "max_seq_length": 16},
     "regression": {"task": "regression"},
+    "targets": {"targets": json.dumps(TARGETS), "target_precision": 0.9},
+    "rare": {"target_recall": '{"login": 0.9}', "pooling": "mean"},
+    "apart": {"task": "regression", "text_pair_col": "reply", "pair_encoding": "apart"},
     "lora": {"lora_rank": 2},
     "pairs": {"text_pair_col": "reply", "folds": 0, "train_size": 0.7},
     "grouped": {"group_col": "user", "folds": 2},
@@ -80,7 +86,19 @@ def prepare(name, job):
     if name == "ner":
         write_entities(job / "data/train.jsonl", 48)
         return write_entities(job / "data/val.jsonl", 12, 1)
-    if name == "rich":
+    if name == "targets":
+        for seed, (split, count) in enumerate({"train": 64, "val": 48}.items()):
+            rows = [row | {"price": row["price"] and row["price"] / 1000} for row in tickets(count, seed, 0.1)]
+            write_records(job / f"data/{split}.csv", rows)
+    elif name == "apart":
+        for seed, split in enumerate(("train", "val")):
+            pairs = zip(messages(48, seed), messages(48, seed + 2), strict=True)
+            rows = [(text, reply, len({*text.split()} & {*reply.split()}) / 10) for (text, _), (reply, _) in pairs]
+            write_csv(job / f"data/{split}.csv", [("text", "reply", "label"), *rows])
+    elif name == "rare":
+        rows = [row for place, row in enumerate(messages(72)) if row[1] != ["login"] or place < 24]
+        write_messages(job / "data/train.csv", rows), write_messages(job / "data/val.csv", messages(33, 1))
+    elif name == "rich":
         write_rich(job / "data/train.csv", 48), write_rich(job / "data/val.csv", 33, 1)
     elif name == "regression":  # labels near 1, since answers are compared within 0.001
         write_numbers(job / "data/train.csv", 48, scale=0.001), write_numbers(job / "data/val.csv", 33, 1, scale=0.001)

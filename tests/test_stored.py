@@ -66,6 +66,18 @@ def test_an_old_job_that_is_stopped_again_resumes_from_todays_format_alone(tmp_p
     assert predict(job / "stopped/model", job / about["rows"]) == roughly(about["answers"])
 
 
+@pytest.mark.slow
+def test_an_old_job_resumes_without_the_prompt_that_a_new_one_would_read(tmp_path):
+    with tarfile.open(Path(__file__).with_name("stored") / "model-2-checkpoint-2-splits.tar.xz") as file:
+        file.extractall(tmp_path, filter="data")
+    job = tmp_path / "pairs"
+    about = read_json(job / "about.json")
+    (job / "start/config_sentence_transformers.json").write_text(json.dumps({"prompts": {"classification": "my "}}))
+    resumed = run("train", job / "data", out=job / "stopped", model_name=job / "start", **about["settings"])
+    assert "Resuming at update 4" in resumed.ok().stdout
+    assert predict(job / "stopped/model", job / about["rows"]) == roughly(about["answers"])
+
+
 def test_a_model_of_a_task_that_a_later_release_adds_is_refused(trained, tmp_path):
     model = shutil.copytree(trained / "model", tmp_path / "model")
     manifest = read_json(model / "bertsmith.json") | {"task": "ranking"}

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from bertsmith.charted import metric_definitions
 from bertsmith.errors import UserError
 
 if TYPE_CHECKING:
@@ -10,17 +11,19 @@ if TYPE_CHECKING:
     from bertsmith.serving.predictor import Predictor
 
 __version__ = "0.2.0"
-__all__ = ["METRIC_DEFINITIONS", "Evaluation", "Predictor", "Run", "UserError", "check", "evaluate", "train"]
-
-# What SageMaker needs to chart a job's metrics, and a tuner to aim at one. A tuner takes at most twenty.
-_SCORES = ("loss", "accuracy", "f1_macro", "f1_micro", "roc_auc", "answered", "answered_precision", "perplexity")
-_BY_SPLIT = {"train": ("loss",), "val": (*_SCORES, "accuracy_thresh", "fbeta", "calibration_error"), "test": _SCORES}
-
-METRIC_DEFINITIONS = [
-    {"Name": f"{split}:{name}", "Regex": f"{split}_{name}=([0-9.eE+-]+);"}
-    for split, names in _BY_SPLIT.items()
-    for name in names
+__all__ = [
+    "METRIC_DEFINITIONS",
+    "Evaluation",
+    "Predictor",
+    "Run",
+    "UserError",
+    "check",
+    "evaluate",
+    "metric_definitions",
+    "train",
 ]
+
+METRIC_DEFINITIONS = metric_definitions()
 
 
 def __dir__() -> list[str]:

@@ -3,17 +3,19 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from bertsmith.data.featurizer import FeatureConfig
 from bertsmith.data.rows import LabelSet
 from bertsmith.data.sampler import BatchSchedule
 from bertsmith.data.saved_plan import SavedPlan
+from bertsmith.errors import plural
 from bertsmith.files import Hosts, Outputs
+from bertsmith.models.sentence_encoder import SentenceHead
 from bertsmith.models.source import StartingModel
-from bertsmith.settings.schema import Settings
+from bertsmith.settings.schema import PairEncoding, Settings
 
 FOLDS = "folds"  # in Prepared.extras
 
@@ -41,10 +43,24 @@ class Prepared:
     schedule: BatchSchedule
     lr: float
     pooling: Literal["mean", "first"] | None
+    sentence_head: SentenceHead | None
     folds: int  # with more than 0, there is no validation store, and `extras` has each training row's fold
     extras: Mapping[str, Path]  # the task's other files
     repeated_rows: Mapping[str, int]  # by split: those that are not scored, because they repeat a training row
     truncated_rows: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class ChoiceSample:
+    """The rows on which a job's candidates are compared, by cross-validation."""
+
+    split: str
+    rows: tuple[int, ...]  # in that split's store
+    folds: tuple[int, ...]  # of each row, or -1 if it is never left out
+
+    @property
+    def scored_rows(self) -> int:
+        return sum(fold >= 0 for fold in self.folds)
 
 
 class Job(BaseModel):
@@ -52,7 +68,7 @@ class Job(BaseModel):
 
     settings: Settings  # final
     plan: SavedPlan  # for its checkpoints
-    label_set: LabelSet | None  # None for a task without labels
+    label_sets: dict[str, LabelSet | None]  # by target; None for a task without labels
     prepared: Prepared
     origins: dict[str, str]  # of the settings that were given
     warnings: list[str]  # these two are for the report, and may quote the data
@@ -67,12 +83,24 @@ class Job(BaseModel):
     precision: Precision
     progress_bar: bool
     candidates: tuple["Job", ...] = ()  # the same job with each of the other models to choose from
+    sample: ChoiceSample | None = None  # for a job that chooses
     run: str = ""  # as in the model's manifest
     validates_only: bool = False  # one fit of several, whose weights are not kept
 
+    @model_validator(mode="after")
+    def _follow_the_plan(self) -> Self:
+        """The conventions are no setting, so the JSON that a replica is given has them only in the plan."""
+        self.settings._conventions = self.plan.conventions
+        return self
+
     @property
-    def label_smoothing(self) -> float:
-        return self.settings.label_smoothing if self.label_set and not self.label_set.multi_label else 0.0
+    def options(self) -> list["Job"]:
+        """This job with each model that it may train."""
+        return [self, *self.candidates]
+
+    def label_smoothing(self, target: str) -> float:
+        label_set = self.label_sets[target]
+        return self.settings.by_target[target].label_smoothing if label_set and not label_set.multi_label else 0.0
 
     @property
     def local_replicas(self) -> int:
@@ -84,6 +112,13 @@ class Job(BaseModel):
         return self.hosts.rank * self.local_replicas if self.hosts else 0
 
 
+def describe_model(title: str, settings: Settings) -> str:
+    """So that a job's candidates can be told apart."""
+    layers = settings.layers and plural(settings.layers, "layer")
+    pairs = settings.pair_encoding and f"texts {settings.pair_encoding}"
+    return ", ".join(part for part in (title, layers, pairs) if part)
+
+
 class Epoch(BaseModel):
     epoch: int
     step: int
@@ -93,7 +128,11 @@ class Epoch(BaseModel):
 
 class Candidate(BaseModel):
     model: str
+    description: str = ""
+    layers: int | None = None  # None for all that it has
+    pair_encoding: PairEncoding | None = None
     val: Metrics  # of its linear probe
+    ruled_out: str | None = None  # why it could not be chosen
     chosen: bool
 
 

@@ -18,7 +18,8 @@ from pydantic import BaseModel, ValidationError
 from bertsmith.data.columns import category_digest
 from bertsmith.data.rows import BLOCK, Fingerprints, Rows, without_spacing
 from bertsmith.data.saved_plan import Holdout, SavedPlan, SavedSplit
-from bertsmith.data.table import TEXT, Indices, Mask
+from bertsmith.data.store import Store
+from bertsmith.data.table import TEXT, Indices, Mask, Matrix
 from bertsmith.errors import Findings, UserError
 from bertsmith.settings.resolve import Resolved
 from bertsmith.settings.schema import Conventions, Settings
@@ -33,13 +34,19 @@ FORMAT_1_CONVENTIONS = Conventions(
     placeholders_in_val=True,
     scores_repeats=True,
     keeps_top_epoch=True,
+    whole_sentence_encoder=False,
+    shifts_prior=False,
+    class_axes=False,
 )
 # A default that changes needs its old value here. Format 2 inherited no promise from the starting model.
 FORMAT_2_DEFAULTS = {
     "long_text": "truncate",
+    "pair_encoding": None,
     "multi_label": None,
     "target_precision": None,
     "min_label_precision": None,
+    "layers": None,
+    "frozen_layers": None,
 }
 # Format 1 inherited nothing at all.
 FORMAT_1_DEFAULTS = {
@@ -92,7 +99,13 @@ def lift_manifest(manifest: Content, file: str) -> dict[str, Any]:
 def _old_conventions(version: int, task: object) -> Conventions:
     if version == 1:
         return FORMAT_1_CONVENTIONS
-    return Conventions(scores_repeats=True, numeric_labels=task == "regression")
+    return Conventions(
+        scores_repeats=True,
+        whole_sentence_encoder=False,
+        shifts_prior=False,
+        class_axes=False,
+        numeric_labels=task == "regression",
+    )
 
 
 def _with_digests(column: Any) -> Any:
@@ -100,6 +113,14 @@ def _with_digests(column: Any) -> Any:
     if not (isinstance(column, dict) and isinstance(column.get("categories"), dict)):
         return column
     return column | {"digests": {category_digest(value): index for value, index in column["categories"].items()}}
+
+
+def lift_centroids(arrays: dict[str, Any]) -> dict[str, Any]:
+    """Until format 2, a class had a centroid however few its rows were, and no axes."""
+    if arrays.keys() != {"centre", "directions"}:
+        return arrays
+    labels, width = arrays["directions"].shape
+    return arrays | {"axes": np.zeros((labels, 0, width), np.float32), "measured": np.ones(labels, bool)}
 
 
 def in_old_record(rows: Rows, fingerprints: Fingerprints) -> Mask:
@@ -136,6 +157,16 @@ def lift_best(tensors: Mapping[str, Any], best_epoch: int | None) -> dict[str, A
     return lifted
 
 
+def old_centroids(train: Store, label_count: int, features_of: Callable[[Indices], Matrix]) -> dict[str, Any]:
+    """As a job of format 1 or 2 fits them. Its finished folds hold their distances from such centroids."""
+    rows = train.rows_of_different_labels(int(np.clip(50 * label_count, 2000, 30_000)))
+    features = features_of(rows)
+    centre = features.mean(axis=0)
+    sums = train.targets(rows, label_count).T @ (features - centre)
+    lengths = np.maximum(np.linalg.norm(sums, axis=1, keepdims=True), 1e-12)
+    return lift_centroids({"centre": centre, "directions": sums / lengths})
+
+
 class _PlanOfFormat2(SavedPlan):
     """It does not say what the user gave, so any job may be tried with its defaults and its split."""
 
@@ -144,6 +175,9 @@ class _PlanOfFormat2(SavedPlan):
 
     def starts_like(self, other: SavedPlan) -> bool:
         return True
+
+    def settles_choice_of(self, other: SavedPlan) -> bool:
+        return "model_candidates" in other.given
 
     def defaults(self, asked: Resolved, candidate: int) -> dict[str, object]:
         values: dict[str, object] = dict(FORMAT_2_DEFAULTS)

@@ -40,8 +40,9 @@ def train_sh(out, *flags, **env):
     return run_cold(*flags, command=[ROOT / "local_test/train.sh"], env={"IMAGE": IMAGE, "OUT": out, **env})
 
 
-def test_docker_run_trains_the_sample_on_the_baked_model(out):
-    result = train_sh(out).ok()
+def test_docker_run_chooses_among_the_baked_models_and_trains_the_sample(out):
+    result = train_sh(out, "--epochs", "1").ok()
+    assert result.stdout.count("Probing ") == 2
     assert result.values("val_accuracy")[-1] > 0.7
     assert result.stderr == ""
     assert read_json(out / "model/bertsmith.json")["labels"] == (SAMPLE / "labels.csv").read_text().split()

@@ -163,7 +163,7 @@ def test_an_unclosed_quote_in_a_quoted_file_names_its_row(reading):
 def test_a_ragged_row_is_named_with_both_counts(reading, ragged, position):
     result = reading(delimited([*ROWS[:position], ragged, *ROWS[position:]]))
     assert f"data.csv, row {position + 1}: The header has 2 fields, but there are {len(ragged)}" in result.errors
-    assert result.dataset.label_set.labels == ("a", "b")
+    assert result.dataset.label_sets[""].labels == ("a", "b")
 
 
 def test_a_ragged_first_row_without_a_header(reading):

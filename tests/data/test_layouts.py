@@ -158,10 +158,10 @@ SPACY = {
 @pytest.mark.parametrize("name", SPACY)
 def test_spacys_cats(tmp_path, name, settings):
     reading = read(save(tmp_path / name, SPACY[name](CATS)), **settings)
-    assert reading.labels == ["billing", "login"] and reading.dataset.label_set.multi_label
+    assert reading.labels == ["billing", "login"] and reading.dataset.label_sets[""].multi_label
     assert reading.targets() == [{"billing": 1}, {"billing": 1, "login": 1}, {"login": 0.5}]
     reading = read(save(tmp_path / name, SPACY[name]([{"a": True, "b": False}, {"a": False, "b": True}])), **settings)
-    assert reading.classes() == ["a", "b"] and not reading.dataset.label_set.multi_label
+    assert reading.classes() == ["a", "b"] and not reading.dataset.label_sets[""].multi_label
 
 
 def test_cats_named_one_by_one_keep_those_names(tmp_path):

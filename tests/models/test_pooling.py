@@ -12,7 +12,8 @@ from sklearn.preprocessing import StandardScaler
 
 from bertsmith import Predictor
 from bertsmith.models.classifier import output_layer
-from bertsmith.models.pooling import mean_head, remove_pooling_layer, set_pooling, with_pooling_layer
+from bertsmith.models.pooling import own_head, set_pooling
+from bertsmith.models.pooling_layer import remove_pooling_layer, with_pooling_layer
 from support.data import LABELS, messages, read_json, val_scores, write_messages, write_numbers
 from support.reference import update_error, weights_of
 from support.running import check, run
@@ -82,7 +83,7 @@ def test_a_head_of_any_size_is_saved_and_loaded(family, outputs, size):
     output_layer(model).weight.normal_(size if size > 1 else 0, size)  # a large sum is what overflows DistilBERT's bias
     tokenizer = make_tokenizer(family)
     features, inputs = means(model.base_model, tokenizer, VAL), tokenizer(VAL, padding=True, return_tensors="pt")
-    expected = mean_head(model, features)
+    expected = own_head(model, features)
     scale = float(expected.abs().max())
 
     trained, before = model, deepcopy(model)
@@ -94,7 +95,7 @@ def test_a_head_of_any_size_is_saved_and_loaded(family, outputs, size):
     if scale < torch.finfo(torch.float16).max:
         torch.testing.assert_close(deepcopy(model).half()(**inputs).logits.float(), expected, rtol=0, atol=0.03 * scale)
     remove_pooling_layer(model, has_head=True)
-    torch.testing.assert_close(mean_head(model, features), expected, rtol=0, atol=1e-4 * scale)
+    torch.testing.assert_close(own_head(model, features), expected, rtol=0, atol=1e-4 * scale)
 
 
 def test_the_probe_reads_the_mean_and_learns_from_descriptions(data, tmp_path, out):
@@ -105,7 +106,7 @@ def test_the_probe_reads_the_mean_and_learns_from_descriptions(data, tmp_path, o
     texts, labels = zip(*((text, label) for text, (label,) in messages(30)), *extra.items(), strict=True)
     with torch.no_grad():
         train, val = (means(*load(start), list(each)).double().numpy() for each in (texts, VAL))
-    reference = make_pipeline(StandardScaler(), LogisticRegression(C=1 / 4, tol=1e-8)).fit(train, labels)
+    reference = make_pipeline(StandardScaler(), LogisticRegression(C=1 / 16, tol=1e-8)).fit(train, labels)
     assert scores(val_scores(out)) == pytest.approx(reference.predict_proba(val), abs=1e-3)
     assert read_json(out / "results/metrics.json")["rows"] == {"train": 30, "val": 9}
 

@@ -68,7 +68,7 @@ def test_the_distance_from_the_centroids_agrees(tmp_path, out, bert):
     data = write_folder(tmp_path / "data", train=60, val=60, multi_label=False)
     run("train", data, out=out, model_name=bert, target_precision=0.9, long_text="windows", **QUICK).ok()
     manifest = read_json(out / "model/bertsmith.json")
-    manifest["decisions"]["abstention"] = {"target_precision": 0.9, "cutoff": 0.2, "distance_weight": 1.5}
+    manifest["decisions"]["abstention"] = {"target_precision": 0.9, "cutoff": 0.2, "distance_weight": 20}
     (out / "model/bertsmith.json").write_text(json.dumps(manifest))
     assert {each["abstained"] for each in assert_engines_agree(out / "model", TEXTS[:40])} == {True, False}
 

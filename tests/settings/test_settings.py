@@ -194,5 +194,6 @@ def test_a_flag_without_its_value_is_named(data):
 
 def test_a_task_must_be_in_the_registry(data):
     run("check", data, task="nre").refused(
-        "task is 'nre' (flag), but must be 'classification', 'regression', 'ner', 'masked_lm' or 'causal_lm'."
+        "task is 'nre' (flag), but must be 'classification', 'regression', 'ner', "
+        "'multi_target', 'masked_lm' or 'causal_lm'."
     )

@@ -3,7 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from support.data import entity_rows, messages, write_entities, write_jsonl, write_messages, write_numbers
+from support.data import (
+    TARGETS,
+    entity_rows,
+    messages,
+    tickets,
+    write_entities,
+    write_jsonl,
+    write_messages,
+    write_numbers,
+    write_records,
+)
 from support.tiny import save_model, save_sentence_encoder
 
 
@@ -23,6 +33,11 @@ def write_classes(folder):
 def write_prices(folder):
     for seed, (split, count) in enumerate({"train": 150, "val": 60, "test": 60}.items()):
         write_numbers(folder / f"{split}.csv", count, seed)
+
+
+def write_tickets(folder):
+    for seed, (split, count) in enumerate({"train": 150, "val": 60, "test": 60}.items()):
+        write_records(folder / f"{split}.csv", tickets(count, seed, missing=0.2 if split != "test" else 0))
 
 
 def write_spans(folder):
@@ -52,6 +67,15 @@ CASES = {
         save_model,
         {"test_file": "test.jsonl", "epochs": 8, "lr": 5e-3, "dropout": 0, "max_seq_length": 18},
         ["entities"],
+    ),
+    "multi_target": Case(
+        write_tickets,
+        save_sentence_encoder,
+        {"targets": TARGETS, "test_file": "test.csv", "epochs": 1},
+        [
+            *(f"team/{name}_{rank}" for rank in (1, 2, 3) for name in ("label", "confidence")),
+            *(f"price/{name}" for name in ("value", "interval_low", "interval_high")),
+        ],
     ),
 }
 

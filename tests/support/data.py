@@ -18,6 +18,8 @@ LABELS = list(CUES)
 FILLER = ["my", "the", "is", "not", "here", "please", "help", "again", "today", "wrong", "late", "why", "still"]
 WORDS = [*CUES.values(), *FILLER]
 
+TARGETS = {"team": "classification", "topic": "classification", "tags": "classification", "price": "regression"}
+
 # The job in fast-bert's README.
 HYPERPARAMETERS = {
     **{"epochs": 6, "lr": 5e-3, "max_seq_length": 512, "train_batch_size": 8},
@@ -61,6 +63,25 @@ def write_csv(path, rows):
 def write_messages(path, rows, multi_label=False):
     cells = [(text, json.dumps(labels) if multi_label else labels[0]) for text, labels in rows]
     return write_csv(path, [("text", "label"), *cells])
+
+
+def tickets(count, seed=0, missing=0.0):
+    """Rows with four targets. `topic` determines `team`, and a share of each target's cells is empty."""
+    rng, rows = random.Random(seed), []
+    for index in range(count):
+        team, is_late, repeats = LABELS[index % 3], index % 2, rng.randrange(4)
+        tags = [tag for tag in ("help", "wrong") if rng.random() < 0.5]
+        cues = [*[CUES[team]] * 2, *["late" if is_late else "today"] * 2, *tags * 2, *["again"] * repeats]
+        words = cues + rng.sample(["my", "the", "is", "not", "here", "please", "why", "still"], 4)
+        rng.shuffle(words)
+        labels = {"team": team, "topic": f"{team} {'late' if is_late else 'now'}", "tags": json.dumps(tags)}
+        labels["price"] = 1000 + 250 * repeats
+        rows.append({"text": " ".join(words)} | {key: "" if rng.random() < missing else labels[key] for key in labels})
+    return rows
+
+
+def write_records(path, rows):
+    return write_csv(path, [rows[0].keys(), *(row.values() for row in rows)])
 
 
 def write_folder(folder, train=30, val=9, multi_label=False):

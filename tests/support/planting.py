@@ -57,9 +57,9 @@ def signal_in_probe():
 
 
 def signal_in_checks():
-    from bertsmith.planning import plan
+    from bertsmith.planning import candidates
 
-    on_call(plan, "prepare", 1, partial(os.kill, os.getpid(), signal.SIGTERM))
+    on_call(candidates, "prepare", 1, partial(os.kill, os.getpid(), signal.SIGTERM))
 
 
 def kill_in_save(file):

@@ -29,7 +29,7 @@ class Reading:
     @property
     def logged(self):
         """All that a log would show."""
-        counts = self.dataset.label_counts() if self.dataset else ""
+        counts = self.dataset.label_counts("") if self.dataset else ""
         return f"{self.errors}\n{self.warnings}\n{self.notes}\n{counts}"
 
     @property
@@ -40,7 +40,7 @@ class Reading:
     @property
     def labels(self):
         assert not self.errors
-        return list(self.dataset.label_set.labels)
+        return list(self.dataset.label_sets[""].labels)
 
     def texts(self, split="train"):
         assert not self.errors
@@ -49,7 +49,7 @@ class Reading:
     def targets(self, split="train"):
         """For each row, {label: value}."""
         assert not self.errors
-        names = self.dataset.label_set.all_names
+        names = self.dataset.label_sets[""].all_names
         dense = self.dataset.splits[split].targets.toarray()
         return [{name: float(value) for name, value in zip(names, row, strict=True) if value} for row in dense]
 

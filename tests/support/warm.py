@@ -29,13 +29,14 @@ for module in (
 
 SUPERVISED = [spec for spec in importlib.import_module("bertsmith.tasks").TASKS.values() if hasattr(spec, "parts")]
 for spec in SUPERVISED:
-    for name in (*vars(spec.parts).values(), spec.network, spec.pipeline):
+    parts = [name for each in spec.parts.values() for name in vars(each).values()]
+    for name in (*parts, spec.network, spec.pipeline, spec.training, spec.presentation):
         pkgutil.resolve_name(name)
 
 # Each of these would cost every command a further third of a second.
 importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("bert")
 load_template = importlib.import_module("bertsmith.report").load_template
-templates = pkgutil.resolve_name(SUPERVISED[0].parts.reporter).templates
+templates = pkgutil.resolve_name(SUPERVISED[0].parts["classification"].reporter).templates
 load_template(templates / "card.md").environment.get_template("scored.md")
 for name in ("page.html", "parts.html", "scored.html"):
     load_template(templates / "report.html").environment.get_template(name)

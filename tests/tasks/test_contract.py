@@ -22,13 +22,16 @@ from bertsmith.training.fit import fit
 from support import planting
 from support.cases import CASES, prepare_case
 from support.data import (
+    TARGETS,
     read_csv,
     read_json,
+    tickets,
     write_csv,
     write_entities,
     write_folder,
     write_lines,
     write_numbers,
+    write_records,
     write_rich,
 )
 from support.planting import plant
@@ -66,6 +69,11 @@ def parsed(cell):
     return cell
 
 
+def of_the_verdict(metrics):
+    """The scores of the target that the verdict is on."""
+    return metrics["targets"][metrics["verdict"]["target"]] if "targets" in metrics else metrics
+
+
 def assert_same_files(one, other):
     for path in one.glob("[mr]*/**/*.*"):
         assert path.read_bytes() == (other / path.relative_to(one)).read_bytes(), path
@@ -77,7 +85,7 @@ def test_training_gives_a_verdict_a_report_a_card_and_predictions(job):
     assert metrics["lacks"] == {} and metrics["val"]["loss"] > 0
     assert (verdict["split"], verdict["rows"]) == ("test", metrics["rows"]["test"] - metrics["repeated_rows"]["test"])
     low, high = verdict["interval"]
-    assert low <= verdict["model"][verdict["metric"]] == metrics["test"][verdict["metric"]] <= high
+    assert low <= verdict["model"][verdict["metric"]] == of_the_verdict(metrics)["test"][verdict["metric"]] <= high
     assert set(verdict["unbeaten"]) <= set(verdict["within_noise"]) <= set(verdict["baselines"])
     for page in ("results/report.html", "model/model_out/README.md"):
         assert f"on {verdict['rows']} test rows" in (job / page).read_text()
@@ -88,12 +96,13 @@ def test_training_gives_a_verdict_a_report_a_card_and_predictions(job):
 def test_evaluate_gives_the_jobs_score_and_finds_a_model_equal_to_itself(task, job, out):
     run("evaluate", job, job / "data" / CASES[task].settings["test_file"], against=job, out=out).ok()
     trained, later = read_json(job / "results/metrics.json"), read_json(out / "metrics.json")
+    assert len(read_csv(out / "predictions.csv")) == trained["rows"]["test"]
+    trained, later = of_the_verdict(trained), of_the_verdict(later)
     key, against = trained["verdict"]["metric"], later["against"]
     assert later["test"] == close_to({name: trained["test"][name] for name in later["test"]}) and key in later["test"]
     assert later["verdict"]["interval"] == close_to(trained["verdict"]["interval"])
     assert against["score"][key] == against["own_score"][key]
     assert [against[name] for name in ("difference", "interval", "changed", "fixed", "broken")] == [0, [0, 0], 0, 0, 0]
-    assert len(read_csv(out / "predictions.csv")) == trained["rows"]["test"]
 
 
 def test_the_export_is_the_default_and_predicts_as_torch_does(job):
@@ -109,8 +118,8 @@ def test_the_endpoint_and_a_file_get_the_same_answers(task, job, tmp_path):
     in_file = [[parsed(row[name]) for name in columns] for row in read_csv(tmp_path / "answers.csv")]
     with serving(job) as endpoint:
         assert endpoint.post({"inputs": TEXTS}).json() == close_to(Predictor(job).predict(TEXTS))
-        rows = endpoint.post("\n".join(TEXTS), "text/csv").rows()[-len(TEXTS) :]
-    assert [list(map(parsed, row[1:])) for row in rows] == close_to(in_file)
+        header, *rows = endpoint.post("\n".join(["text", *TEXTS]), "text/csv").rows()
+    assert [[parsed(row[header.index(name)]) for name in columns] for row in rows] == close_to(in_file)
 
 
 def test_a_job_can_be_fitted_twice_and_summarized_twice_and_exports_nothing(task, tmp_path, out):
@@ -148,6 +157,7 @@ KINDS = {
     "pairs": {"text_pair_col": "reply", "max_seq_length": 20},
     "columns": {"numeric_cols": "amount", "categorical_cols": "team", "max_seq_length": 20},
     "regression": {"task": "regression", "head_init": "random"},
+    "targets": {"targets": TARGETS},
     "entities": {"task": "ner", "max_seq_length": 10},
     "adapters": {"task": "ner", "lora_rank": 2},
 }
@@ -163,6 +173,10 @@ def train(request, tmp_path, bert):
     elif KINDS[kind].get("task") == "ner":
         write_entities(data / "train.jsonl", 23), write_entities(data / "val.jsonl", 7, 1)
         model = save_tagger(tmp_path / "start")
+    elif kind == "targets":
+        for split, count in (("train", 35), ("val", 14)):
+            rows = [row | {"price": row["price"] and row["price"] / 1000} for row in tickets(count, count, 1 / 3)]
+            write_records(data / f"{split}.csv", rows)
     elif "task" in KINDS[kind]:
         write_lines(data / "train.txt", 23), write_lines(data / "val.txt", 7, 1)
         model = save_language_model(tmp_path / "start", "roberta" if kind == "masked" else "gpt2")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import transformers
 
-from bertsmith.models.source import MULTILINGUAL_MODEL
+from bertsmith.planning.shortlist import MULTILINGUAL_MODEL
 from bertsmith.settings.schema import Settings
 from support.data import CUES, FILLER, LABELS, messages, number_rows, read_csv, read_json, write_csv, write_messages
 from support.running import check, predict, run, run_cold

@@ -30,7 +30,7 @@ def test_the_registry_names_real_settings():
 
 def test_the_registry_and_postprocessing_work_without_torch():
     printed = run_cold("-c", WITHOUT_TORCH, command=[sys.executable]).ok().stdout
-    assert printed == "classification regression ner masked_lm causal_lm [[0.25 0.75]]\n"
+    assert printed == "classification regression ner multi_target masked_lm causal_lm [[0.25 0.75]]\n"
 
 
 @pytest.mark.parametrize("package", ["training", "serving", "commands", "planning", "report", "aws"])

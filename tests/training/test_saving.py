@@ -152,7 +152,7 @@ def test_after_a_signal_in_the_export_the_model_is_whole_and_a_rerun_completes_i
         ((planting.in_export, "hang"), "onnx", "took over 2 seconds"),
         ((planting.in_export, "raise", "quantize"), "int8", "planted"),
         ((planting.fail_in, "bertsmith.tasks.classification.baselines", "fit_tfidf"), "baselines", "planted"),
-        ((planting.fail_in, "bertsmith.tasks.supervised.pages", "headline"), "report", "planted"),
+        ((planting.fail_in, "bertsmith.tasks.supervised.presentation", "headline"), "report", "planted"),
     ],
 )
 def test_a_failure_in_anything_optional_costs_only_that(data, out, bert, fault, lacks, cause):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from bertsmith.aws.container import FILES_CHANNEL
 from bertsmith.aws.sample import Listing
+from bertsmith.charted import metric_definitions
 from bertsmith.data.file_names import LABEL_FILE
 from bertsmith.data.sources import Part, Source, find_file, find_label_file, find_sources
 from bertsmith.errors import Findings, UserError
@@ -17,7 +18,7 @@ from bertsmith.files import Inputs
 from bertsmith.models.folders import files_of_model, files_of_tokenizer
 from bertsmith.models.source import given_path
 from bertsmith.settings.resolve import CONFIG_PLACES
-from bertsmith.settings.schema import MODEL_KEYS, Settings
+from bertsmith.settings.schema import FILE_KEYS, MODEL_KEYS, Settings
 from bertsmith.tasks import TASKS
 
 SIDE_FILES = (*CONFIG_PLACES, "labels_metadata.json", LABEL_FILE)
@@ -26,6 +27,7 @@ SIDE_FILES = (*CONFIG_PLACES, "labels_metadata.json", LABEL_FILE)
 @dataclass
 class Bundle:
     in_place: Mapping[str, Listing]  # by channel: what is in S3 already
+    metric_definitions: list[dict[str, str]]
     files: dict[str, Path] = field(default_factory=dict)  # to upload, by their place in the channel
     settings: dict[str, str] = field(default_factory=dict)  # those whose path is another one there
 
@@ -46,11 +48,13 @@ class Bundle:
 
 def gather(settings: Settings, inputs: Inputs, in_place: Mapping[str, Listing], mirror: Path) -> Bundle:
     """`mirror` has a sample of each channel that is in place. What cannot be found has been reported, or is in S3."""
-    bundle = Bundle(in_place)
+    bundle = Bundle(in_place, metric_definitions(settings.task, settings.targets))
     sources = _sources(settings, inputs)
     for key, source in sources.items():
         if not _plain(source.parts[0].path).is_relative_to(mirror):
             _add_source(bundle, key, source, getattr(settings, key), inputs)
+    for key in settings.given_by_target.keys() & {*FILE_KEYS}:
+        _add_files_of_targets(bundle, key, settings, inputs, mirror)
     for key in () if settings.model_candidates else MODEL_KEYS:
         with suppress(UserError) if "training" in in_place else nullcontext():
             name = getattr(settings, key)
@@ -68,13 +72,25 @@ def _sources(settings: Settings, inputs: Inputs) -> dict[str, Source]:
     is_language_model = TASKS[settings.task].is_language_model
     found = find_sources(settings, inputs, is_language_model, Findings())
     sources = {f"{split}_file": source for split, source in found.items()}
+    shared = settings.model_copy(update=dict.fromkeys(settings.given_by_target))
     with suppress(UserError):
-        if not is_language_model and (part := find_label_file(settings, inputs, Findings())):
+        if not is_language_model and (part := find_label_file(shared, inputs, Findings())):
             sources["label_file"] = Source(part.name, (part,))
     with suppress(UserError):
-        if part := find_file("label_descriptions", settings, inputs, Findings()):
+        if part := find_file("label_descriptions", shared, inputs, Findings()):
             sources["label_descriptions"] = Source(part.name, (part,))
     return sources
+
+
+def _add_files_of_targets(bundle: Bundle, key: str, settings: Settings, inputs: Inputs, mirror: Path) -> None:
+    places = dict(settings.given_by_target[key])
+    for number, (target, name) in enumerate(places.items()):
+        with suppress(UserError):
+            part = find_file(key, settings.model_copy(update={key: name}), inputs, Findings())
+            if part and not _plain(part.path).is_relative_to(mirror):
+                _add_source(bundle, f"{key}/{number}", Source(part.name, (part,)), name, inputs)
+                places[target] = bundle.settings.pop(f"{key}/{number}", name)
+    bundle.settings[key] = json.dumps(places)
 
 
 def _add_source(bundle: Bundle, key: str, source: Source, given: str | None, inputs: Inputs) -> None:
@@ -141,7 +157,8 @@ def _require_same_sources(bundle: Bundle, settings: Settings, expected: Mapping[
         link = job.folder.parent / bundle.channel / name
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(path.resolve())
-    found = _sources(settings.model_copy(update=bundle.settings), job)
+    moved = {key: value for key, value in bundle.settings.items() if key not in settings.given_by_target}
+    found = _sources(settings.model_copy(update=moved), job)
     for key in (*expected, *found):
         if files(found.get(key)) != files(expected.get(key)):
             raise UserError(f"The job would find other files for {key}. Copy the data into one plain folder.")

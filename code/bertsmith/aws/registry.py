@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,13 @@ from bertsmith.aws.images import pinned
 from bertsmith.aws.model import archive_of, hosting_environment, require_finished
 from bertsmith.aws.requests import Request, checked, optional, tag_list
 from bertsmith.aws.s3 import upload
+from bertsmith.charted import log_name
 from bertsmith.files import METRICS, local_outputs, read_json_object, scratch_folder, write_json
 from bertsmith.models.manifest import read_manifest
 from bertsmith.process import log
 
 STATISTICS = "model_quality.json"
+MAX_PROPERTIES, MAX_KEY_LENGTH = 50, 128  # of a version
 CONTENT_TYPES = ["application/json", "application/jsonlines", "text/csv"]
 
 
@@ -31,6 +34,7 @@ def registry_requests(
         "Environment": hosting_environment(),
     }
     statistics = {"ContentType": "application/json", "S3Uri": str(archive.parent / STATISTICS)}
+    properties = ((each, f"{value:.6g}") for each, value in scores.items() if len(each) <= MAX_KEY_LENGTH)
     version = {
         "ModelPackageGroupName": group,
         "ModelApprovalStatus": "PendingManualApproval",
@@ -40,7 +44,7 @@ def registry_requests(
             "SupportedResponseMIMETypes": CONTENT_TYPES,
         },
         "ModelMetrics": {"ModelQuality": {"Statistics": statistics}},
-        "CustomerMetadataProperties": {"training_job": name} | {each: f"{scores[each]:.6g}" for each in scores},
+        "CustomerMetadataProperties": {"training_job": name} | dict(islice(properties, MAX_PROPERTIES - 1)),
         "ClientToken": hashlib.sha256(f"{group}/{name}".encode()).hexdigest()[:36],  # so that --follow adds no second
     }
     requests = {
@@ -64,7 +68,7 @@ def register(
     job = {**job, "AlgorithmSpecification": {"TrainingImage": image.uri}}
     metrics = read_json_object(results / METRICS)
     scores = {
-        f"{split}_{name}": value
+        f"{split}_{log_name(name)}": value
         for split in ("val", "test")
         for name, value in (metrics.get(split) or {}).items()
         if isinstance(value, int | float)

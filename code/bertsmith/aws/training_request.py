@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from math import ceil
 
-from bertsmith import METRIC_DEFINITIONS
 from bertsmith.aws.bundle import Bundle
 from bertsmith.aws.clients import (
     MAX_SECONDS,
@@ -41,7 +40,7 @@ def build_request(
         "AlgorithmSpecification": {
             "TrainingImage": options.image,
             "TrainingInputMode": "File",
-            "MetricDefinitions": METRIC_DEFINITIONS,
+            "MetricDefinitions": bundle.metric_definitions,
         },
         "HyperParameters": {key: str(value) for key, value in {**settings, **bundle.settings}.items()},
         "InputDataConfig": [_channel(name, uri) for name, uri in channels.items()],

@@ -13,15 +13,16 @@ from bertsmith.cli.commands import COMMANDS, Command
 from bertsmith.cli.help import full_help, short_help
 from bertsmith.errors import UserError
 from bertsmith.process import log
+from bertsmith.settings.by_target import BY_TARGET_KEYS
 from bertsmith.settings.values import SWITCH_WORDS, read_any_names
 
 OWN_FLAGS = {"--help", "--help-all", *(each.name for command in COMMANDS.values() for each in command.own_flags)}
 SWITCHES = {each.name for command in COMMANDS.values() for each in command.flags if each.value is None} - OWN_FLAGS
 
 # What a repeated flag means. For any other the last wins, so that a script's own flags can be overridden.
-LIST_KEYS = ("text_col", "label_col", "numeric_cols", "categorical_cols", "model_candidates")
+LIST_KEYS = ("text_col", "label_col", "numeric_cols", "categorical_cols", "model_candidates", "targets")
 COMMA_KEYS = ("keep", "subnets", "security_groups")
-OBJECT_KEYS = ("env", "tags")
+OBJECT_KEYS = ("env", "tags", "target_recall")
 
 
 def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[str, object]]:
@@ -117,7 +118,7 @@ def _one_value(key: str, values: list[object]) -> object:
     values = ["--" if value == [] else value for value in values]  # argparse drops a --
     if len(values) == 1:
         return values[0]
-    if key in OBJECT_KEYS:
+    if key in OBJECT_KEYS or (key in (*BY_TARGET_KEYS, "targets") and any("{" in str(each) for each in values)):
         raise UserError(f"{flag(key)} is given twice. Put all its names in one JSON object.")
     if key in COMMA_KEYS:
         return ",".join(map(str, values))

@@ -81,7 +81,7 @@ def _model_files() -> Meanings:
         layout.label_file: "A classifier's labels, in the order of its outputs.",
         layout.tag_file: "An entity model's tags, in the order of its outputs.",
         layout.column_weights: "The weights of numeric and categorical columns, if the model reads any.",
-        layout.centroids: "Each label's mean features, if the model abstains on rows that lie far from them.",
+        layout.centroids: "Each label's mean features and main axes, if the model abstains on rows far from them.",
         layout.trained_rows: "Hashes of the training rows, so that none is ever scored. It holds no text.",
         layout.graph("onnx"): "The ONNX export, which predicts on a CPU without torch.",
         layout.graph("int8"): "With `quantize`: the same in int8.",

@@ -8,7 +8,7 @@ from pathlib import Path
 from bertsmith import stopping
 from bertsmith.data.inherit import inherit
 from bertsmith.data.sources import Source, find_named, find_split
-from bertsmith.errors import Findings, UserError, merged, plural, refuse_unknown_options
+from bertsmith.errors import Findings, UserError, merged, names, plural, refuse_unknown_options
 from bertsmith.files import (
     CHANGED_ROWS,
     METRICS,
@@ -26,9 +26,9 @@ from bertsmith.planning.given import find_inputs
 from bertsmith.process import log, log_metrics
 from bertsmith.report import ReportData
 from bertsmith.settings.resolve import Flags, Resolved, merge
-from bertsmith.settings.schema import EVALUATE_KEYS
+from bertsmith.settings.schema import EVALUATE_KEYS, Settings
 from bertsmith.staging import publishing
-from bertsmith.tasks import TASKS
+from bertsmith.tasks import TASKS, checked_by_target
 from bertsmith.tasks.base import EvaluatedModel
 from bertsmith.tasks.supervised.spec import SupervisedSpec
 from bertsmith.tasks.supervised.stored import score_saved
@@ -51,10 +51,10 @@ def evaluate(model: Path, data: Path | Inputs, out: Path | None, against: Path |
         if out:
             _require_apart(out, stored.source)
         if against:  # each model reads its own inputs, and both are judged by the same labels
-            labels = stored.settings.model_dump(include=set(LABEL_KEYS))
+            labels = {key: getattr(stored.settings, key) for key in LABEL_KEYS}
             origins = {**resolved.origins, **dict.fromkeys(labels, "")}
             shared = Resolved(resolved.settings.model_copy(update=labels), origins, frozenset())
-            other = stack.enter_context(_opened(against, shared, inputs, findings))
+            other = stack.enter_context(_opened(against, shared, inputs, findings, is_rival=True))
         scored = score_saved(_spec_of(stored, other), stored, other, scratch, findings)
         results, manifest = scored.summarize(), stored.manifest
         summary = {"task": manifest.task, "model": stored.title, "finished": manifest.finished, **results.summary}
@@ -99,12 +99,16 @@ def _spec_of(model: EvaluatedModel, other: EvaluatedModel | None) -> SupervisedS
 
 
 @contextmanager
-def _opened(path: Path, resolved: Resolved, inputs: Inputs, findings: Findings) -> Iterator[EvaluatedModel]:
+def _opened(
+    path: Path, resolved: Resolved, inputs: Inputs, findings: Findings, is_rival: bool = False
+) -> Iterator[EvaluatedModel]:
     with SavedModel.open(path) as saved:
         manifest, earlier = saved.manifest, saved.training_settings()
         if not manifest.finished:
             findings.warn(UNFINISHED, str(path))
-        settings = saved.settings_to_read(resolved.settings)
+        settings = saved.settings_to_read(resolved.settings.model_copy(update={"targets": earlier.targets}))
+        if not is_rival:
+            settings = _checked_by_target(settings, resolved, findings)
         source = find_split("train", settings, inputs, False, findings) if inputs.train_file else None
         source = source or find_named(str(inputs.folder), "FILE", [Path()])
         source = saved.source_to_read(source, settings, "text_col" in resolved.origins)
@@ -115,6 +119,14 @@ def _opened(path: Path, resolved: Resolved, inputs: Inputs, findings: Findings) 
         if manifest.text_pair_col and not settings.text_pair_col:
             settings = settings.model_copy(update={"text_pair_col": "text_pair"})
         yield EvaluatedModel(str(path), saved, settings, replace(inputs, train_file=source.name), source)
+
+
+def _checked_by_target(settings: Settings, given: Resolved, findings: Findings) -> Settings:
+    if len(settings.by_target) > 1 and "label_col" in given.origins:
+        findings.error(f"label_col is given, but the model answers {names(settings.by_target)}. Name the columns so.")
+    settings = checked_by_target(settings, findings)
+    findings.raise_errors()
+    return settings
 
 
 def _require_place(out: Path) -> None:

@@ -12,8 +12,9 @@ import pyarrow.compute as pc
 from bertsmith.data.featurizer import FeatureConfig
 from bertsmith.data.rows import Rows
 from bertsmith.data.store import Store
-from bertsmith.data.table import RowLocations
+from bertsmith.data.table import Indices, RowLocations
 from bertsmith.errors import Fault, Findings, plural, quote
+from bertsmith.settings.by_target import SOLE, about_target
 
 MIN_LOST_SHARE = 0.01  # people do write "???" now and then
 MIN_WORDS = 20  # different ones, to tell a language by
@@ -83,10 +84,19 @@ def _check_repeats(rows: Rows, split: str, findings: Findings) -> None:
         f"{plural(len(rows) - len(first), 'row')} with the same text as an earlier row. The duplicates are kept.",
         rows.name,
     )
-    differs = (rows.positives != rows.positives[first[group]]).sum(axis=1) > 0
+    for target in rows.by_target or [SOLE]:
+        with about_target(target, findings) as own:
+            _check_conflicts(rows.of_target(target), group, own)
+
+
+def _check_conflicts(rows: Rows, group_of_row: Indices, findings: Findings) -> None:
+    labelled = np.flatnonzero(rows.labelled)
+    _, first, group = np.unique(group_of_row[labelled], return_index=True, return_inverse=True)
+    positives = rows.positives[labelled]
+    differs = (positives != positives[first[group]]).sum(axis=1) > 0
     conflicting = np.flatnonzero(np.isin(group, group[differs]))
     if conflicting.size:
-        side_by_side = conflicting[np.argsort(first[group[conflicting]], kind="stable")]
+        side_by_side = labelled[conflicting[np.argsort(first[group[conflicting]], kind="stable")]]
         cause, fix = "A repeated text has conflicting labels", "Give each text the same label everywhere."
         excerpt = f"The first is {quote(rows.texts[int(side_by_side[0])].as_py())}."
         findings.warnings.append(rows.locations.fault(side_by_side, cause, fix, excerpt))
@@ -102,7 +112,7 @@ def check_lengths(
     max_length = feature_config.max_seq_length
     if feature_config.long_text == "windows":
         cause = f"The text is cut after {plural(feature_config.max_windows, 'window')} of {max_length} tokens"
-        if feature_config.text_pair_col:
+        if feature_config.text_pair_col and not feature_config.encodes_apart:
             cause += ", or the shorter of its pair to half a window,"
         fix = f"The longest has {store.full_lengths.max():,} tokens. Raise max_windows or max_seq_length."
     else:

@@ -14,7 +14,7 @@ from bertsmith.data.store import Features
 from bertsmith.data.table import FileFormat
 from bertsmith.data.tokenizer import Ids, TextTokenizer
 from bertsmith.errors import UserError
-from bertsmith.settings.schema import LongText
+from bertsmith.settings.schema import LongText, PairEncoding
 
 HEAD_SHARE = 1 / 4  # for head_tail; Sun et al. (2019) kept 128 and 382 tokens
 OVERLAP = 1 / 4  # of a window, at least
@@ -28,6 +28,7 @@ class FeatureConfig(BaseModel):
     task: str = "classification"
     text_col: tuple[str, ...] = Field(default=("text",), min_length=1)
     text_pair_col: str | None = None
+    pair_encoding: PairEncoding | None = None
     columns: tuple[Annotated[Column, Field(discriminator="kind")], ...] = ()
     id_col: str | None = None
     training_format: FileFormat = FileFormat()
@@ -36,7 +37,12 @@ class FeatureConfig(BaseModel):
     max_windows: int = Field(default=1, ge=1)
     mask_token: str | None = None
     split_special_tokens: bool = False  # whether a [SEP] in a text is read as text
+    prompt: str = ""  # read before every text. Usually the tokenizer has it built in, and this is empty
     tags_subwords: bool = False  # whether an entity model tags each token, and not each word
+
+    @property
+    def encodes_apart(self) -> bool:
+        return self.pair_encoding == "apart"
 
     @property
     def other_cols(self) -> tuple[str, ...]:
@@ -73,6 +79,12 @@ class SpecialTokens:
         spans.append(slice(start, None))
         return cls([ids[span] for span in spans], [segments[span] for span in spans], inner)
 
+    def with_prompt(self, prompt: Ids) -> "SpecialTokens":
+        """It goes before the first text, in that text's segment."""
+        ids = [self.ids[0] + prompt, *self.ids[1:]]
+        segments = [self.segments[0] + self.text_segments[:1] * len(prompt), *self.segments[1:]]
+        return SpecialTokens(ids, segments, self.text_segments)
+
     @property
     def size(self) -> int:
         return sum(map(len, self.ids))
@@ -103,7 +115,10 @@ class Featurizer:
         self._config = config
         self._pad_id = tokenizer.pad_token_id
         self._tokenize = TextTokenizer(tokenizer, config.split_special_tokens)
-        special_tokens = SpecialTokens.of(tokenizer, 2 if config.text_pair_col else 1)
+        self._joins_pairs = bool(config.text_pair_col) and not config.encodes_apart
+        special_tokens = SpecialTokens.of(tokenizer, 2 if self._joins_pairs else 1)
+        if config.prompt:
+            special_tokens = special_tokens.with_prompt(next(self._tokenize([config.prompt.removesuffix(" ")])))
         self.special_tokens = special_tokens
         self._room = special_tokens.room(config.max_seq_length)
         windows = config.max_windows if config.long_text == "windows" else 1
@@ -121,16 +136,21 @@ class Featurizer:
         has_columns = config.column_features > 0
         added = special_tokens.size
         for example, *whole in zip(examples, *texts, strict=True):
-            if self._most_read and config.text_pair_col and min(map(len, whole)) >= 2 * self._most_read:
+            if self._most_read and self._joins_pairs and min(map(len, whole)) >= 2 * self._most_read:
                 whole = list(self._tokenize([example.text, example.pair]))  # it matters which is the longer
-            windows, is_cut = self._windows(whole)
+            if config.encodes_apart:
+                (first, first_is_cut), (second, second_is_cut) = (self._windows([text]) for text in whole)
+                windows, is_cut = first + second, first_is_cut or second_is_cut
+                lists["text_windows"].append([len(first), len(second)])
+            else:
+                windows, is_cut = self._windows(whole)
             rows = [special_tokens.around(*window) or [self._pad_id] for window in windows]
             lists["token_ids"].append(rows[0] if len(rows) == 1 else [token for row in rows for token in row])
             if self._has_segments:
                 lists["segment_ids"].append(
                     [each for window in windows for each in special_tokens.segments_around(*window)]
                 )
-            if config.long_text == "windows":
+            if config.long_text == "windows" or config.encodes_apart:
                 lists["window_lengths"].append(list(map(len, rows)))
             if has_columns:
                 column_ids, column_values = encode_cells(config.columns, example.cells)

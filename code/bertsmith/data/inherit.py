@@ -56,7 +56,7 @@ def inherit(
     present = {key: _present(key, value, table) for key, value in columns.items()}
     found = {key: value for key, value in present.items() if value}
     label_col = found.get("label_col", settings.label_col)
-    if _holds(table, label_col[0], earlier.label_separator):
+    if "label_separator" in earlier.given_by_target or _holds(table, label_col[0], earlier.label_separator):
         found |= separator
     return found | form
 

@@ -42,6 +42,8 @@ class LabelSet:
     multi_label: bool
     unseen: tuple[str, ...] = ()  # only in validation or test rows, which the model must then get wrong
     ids: Mapping[str, str] = field(default_factory=dict, compare=False)  # what a number in a label column means
+    counts: tuple[int, ...] = field(default=(), compare=False)  # each label's rows in the training data
+    parents: Mapping[str, tuple[int, ...]] = field(default_factory=dict, compare=False)  # as in the manifest
 
     @property
     def all_names(self) -> tuple[str, ...]:
@@ -62,6 +64,20 @@ class Example:
 
 
 @dataclass(frozen=True)
+class RowLabels:
+    """What a task has made of a table's label cells."""
+
+    labelled: Mask
+    blank: Mask  # a row that is neither has a fault, which has been reported
+    targets: sparse.csr_array  # these two are as in Rows
+    lists: Mapping[str, pa.Array] = field(default_factory=dict)
+
+    def keep(self, mask: Mask) -> RowLabels:
+        lists = {name: column.filter(mask) for name, column in self.lists.items()}
+        return RowLabels(self.labelled[mask], self.blank[mask], self.targets[np.flatnonzero(mask)], lists)
+
+
+@dataclass(frozen=True)
 class Rows:
     name: str
     texts: pa.ChunkedArray
@@ -74,6 +90,8 @@ class Rows:
     groups: pa.ChunkedArray | None = None
     lists: Mapping[str, pa.Array] = field(default_factory=dict)  # labels of other kinds: some numbers for each row
     repeated: Mask | None = None  # test rows that the model was trained on: they are predicted, but not scored
+    # With several targets. The fields above then have all their labels side by side, to split the rows by.
+    by_target: Mapping[str, RowLabels] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.locations)
@@ -98,7 +116,20 @@ class Rows:
             groups=filtered(self.groups),
             lists={name: column.filter(mask) for name, column in self.lists.items()},
             repeated=None if self.repeated is None else self.repeated[kept],
+            by_target={name: labels.keep(mask) for name, labels in self.by_target.items()},
         )
+
+    def of_target(self, name: str) -> Rows:
+        """The same rows with only this target's labels, which some may lack."""
+        if not self.by_target:
+            return self
+        own = self.by_target[name]
+        return replace(self, targets=own.targets, labelled=own.labelled, lists=own.lists, by_target={})
+
+    def having(self, name: str) -> Rows:
+        """As a job with only this target would have them."""
+        own = self.of_target(name)
+        return own.keep(own.labelled) if self.by_target else own
 
     def examples(self, span: slice) -> list[Example]:
         texts = self.texts[span].to_pylist()

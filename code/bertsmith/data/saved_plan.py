@@ -25,6 +25,7 @@ FREE_KEYS = {
     *FILE_KEYS,
     *("processes", "fast_path", "compile", "gradient_checkpointing", "logging_steps", "checkpoint_steps"),
     *("min_score", "quantize", "run_text", "model_type", "do_lower_case", "use_fast_tokenizer", "fp16_opt_level"),
+    "target_recall",
 }
 MICRO_BATCH_KEYS = {"train_batch_size", "grad_accumulation_steps"}
 
@@ -84,6 +85,7 @@ class SavedPlan(BaseModel):
     given: Values  # by the user, as `given_values` has them
     data_bytes: int  # of the training files
     start_digests: tuple[str, ...] = ()  # of the files beside the starting weights, from which settings are inherited
+    models: tuple[str, ...] = ()  # digests of the candidates' names, which may be paths
     resolved: tuple[Values, ...] = Field(min_length=1)  # all the other settings, for each candidate
     conventions: Conventions
     split: SavedSplit | None  # None for a language model
@@ -98,6 +100,13 @@ class SavedPlan(BaseModel):
     def may_be_of(self, asked: Resolved, data_bytes: int) -> bool:
         """A quick test. Only the run fingerprint can tell for sure."""
         return self.given == given_values(asked) and self.data_bytes == data_bytes
+
+    def settles_choice_of(self, other: "SavedPlan") -> bool:
+        """Not for a job that has a new candidate. Nor did a job that named its model make any choice."""
+        return self.given == other.given and set(self.models) >= set(other.models)
+
+    def lacks_a_model_of(self, other: "SavedPlan") -> bool:
+        return bool(self.models) and set(self.models) < set(other.models)
 
     def starts_like(self, other: "SavedPlan") -> bool:
         """Two starting models with the same weights may promise different things."""

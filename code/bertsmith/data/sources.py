@@ -116,7 +116,7 @@ def _disjoint(sources: Mapping[str, Source], settings: Settings) -> dict[str, So
     if own and own[0].documents:
         taken = {path for split in sources if split != "train" for part in sources[split].parts for path in part.files}
         own = [replace(own[0], documents=tuple(path for path in own[0].documents if path not in taken))]
-    own = [part for part in own if part.name not in (settings.label_file, settings.label_descriptions)]
+    own = [part for part in own if part.name not in settings.label_files]
     if own:
         return {**sources, "train": replace(train, parts=tuple(own))}
     # Told to train on val.csv: then it is not the default validation file too.
@@ -197,8 +197,10 @@ def find_file(key: str, settings: Settings, inputs: Inputs, findings: Findings) 
 def find_label_file(settings: Settings, inputs: Inputs, findings: Findings) -> Part | None:
     if part := find_file("label_file", settings, inputs, findings):
         return part
+    if inputs.train_file or settings.targets:  # it would not say which target it is for
+        return None
     default = inputs.folder / LABEL_FILE
-    return Part(LABEL_FILE, default) if default.is_file() and not inputs.train_file else None
+    return Part(LABEL_FILE, default) if default.is_file() else None
 
 
 def find_named(name: str, key: str, folders: list[Path]) -> Source:
@@ -300,8 +302,7 @@ def _named_in(settings: Settings) -> set[str | None]:
     return {
         settings.val_file,
         settings.test_file,
-        settings.label_file,
-        settings.label_descriptions,
+        *settings.label_files,
         settings.model_config_file,
     }
 

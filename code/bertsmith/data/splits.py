@@ -86,6 +86,7 @@ def _read_parts(
         with findings.collecting():
             table = reader(part, split, settings, findings)
             if table.header or len(table):
+                table = table if split == "train" else _with_every_target(table, settings, findings)
                 has_labels = needs_labels or any(column in table.cells for column in settings.label_col)
                 require_columns(table, split != "test" or has_labels, settings, findings, needs_groups=split == "train")
                 pairs.append((part, table))
@@ -98,6 +99,16 @@ def _read_parts(
     return []
 
 
+def _with_every_target(table: Table, settings: Settings, findings: Findings) -> Table:
+    """Rows to score may have labels for only some of the targets."""
+    absent = [column for column in settings.targets or () if column not in table.cells]
+    if not absent or len(absent) == len(settings.label_col):
+        return table
+    findings.warn(f"Has no column {names(absent)}, so that is not scored.{_hint(absent[0], table, True)}", table.name)
+    empty = pa.chunked_array([pa.repeat(pa.scalar("", TEXT), len(table))])
+    return replace(table, cells={**table.cells, **dict.fromkeys(absent, empty)})
+
+
 def require_columns(
     table: Table, needs_labels: bool, settings: Settings, findings: Findings, needs_groups: bool = False
 ) -> None:
@@ -106,7 +117,7 @@ def require_columns(
     if needs_groups and settings.group_col:
         needed["group_col"] = (settings.group_col,)
     if needs_labels:
-        needed["label_col"] = settings.label_col
+        needed["targets" if settings.targets else "label_col"] = settings.label_col
     missing = {key: [name for name in columns if name not in table.cells] for key, columns in needed.items()}
     absent = [name for columns in missing.values() for name in columns]
     if not absent:

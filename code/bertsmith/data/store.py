@@ -14,17 +14,20 @@ from numpy.typing import NDArray
 
 from bertsmith.data.rows import Example, Rows
 from bertsmith.data.table import Indices, Mask
+from bertsmith.settings.by_target import SOLE
 
 BLOCK = 1024  # rows per record batch; fixed, so that a row's batch is one division away
 TOKEN_TYPES = {
     "token_ids": pa.int32(),
     "segment_ids": pa.int8(),
     "window_lengths": pa.int32(),
+    "text_windows": pa.int32(),
     "column_ids": pa.int32(),
     "column_values": pa.float32(),
     "target_positions": pa.int32(),
 }
 CELL = "cell:"  # before the name of a numeric or categorical column
+TARGET = "target:"  # before "COLUMN:NAME", for the label columns of each of several targets
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Tokens:
     column_ids: Sequence[Indices] | None = None  # with their values, the features of the table's other columns
     column_values: Sequence[NDArray[np.floating]] | None = None
     target_positions: Sequence[Indices] | None = None  # for a model that has outputs for tokens, which tokens
+    text_windows: Sequence[Indices] | None = None  # of a pair that is encoded apart: how many windows each text has
 
     def flat_positions(self) -> Indices:
         """The target positions, or else all, with the rows end to end."""
@@ -53,6 +57,12 @@ class Tokens:
         cuts = np.cumsum(np.concatenate(self.window_lengths))[:-1]
         segment_ids = self.segment_ids and np.split(np.concatenate(self.segment_ids), cuts)
         return Tokens(np.split(np.concatenate(self.token_ids), cuts), segment_ids)
+
+    def windows_by_text(self) -> list[Indices]:
+        """As `window_lengths`, but with an array for each text of each pair."""
+        assert self.window_lengths is not None and self.text_windows is not None
+        cuts = np.cumsum(np.concatenate(self.text_windows))[:-1]
+        return np.split(np.concatenate(self.window_lengths), cuts)
 
 
 @dataclass(frozen=True)
@@ -110,8 +120,6 @@ def write_store(path: Path, rows: Rows, featurize: Featurize) -> None:
 def _block(rows: Rows, start: int, featurize: Featurize) -> pa.RecordBatch:
     span = slice(start, start + BLOCK)
     features = featurize(rows.examples(span))
-    targets = rows.targets[span]
-    offsets = pa.array(targets.indptr, pa.int32())
     cells = {"id": rows.ids, "text": rows.texts, "text_pair": rows.pairs}
     cells |= {CELL + name: column for name, column in rows.cells.items()}
     columns = {
@@ -121,15 +129,26 @@ def _block(rows: Rows, start: int, featurize: Featurize) -> pa.RecordBatch:
         **{
             name: pa.array(lists, pa.list_(TOKEN_TYPES.get(name, pa.int32()))) for name, lists in features.lists.items()
         },
-        **{name: pa.concat_arrays([column[span]]) for name, column in rows.lists.items()},
         "full_length": pa.array(features.full_lengths, pa.int32()),
         "truncated": pa.array(features.truncated),
-        "labelled": pa.array(rows.labelled[span]),
         **({} if rows.repeated is None else {"repeated": pa.array(rows.repeated[span])}),
+        **_label_columns(rows, span),
+    }
+    for target in rows.by_target:
+        own = _label_columns(rows.of_target(target), span)
+        columns |= {f"{TARGET}{name}:{target}": column for name, column in own.items()}
+    return pa.record_batch(columns)
+
+
+def _label_columns(rows: Rows, span: slice) -> dict[str, pa.Array]:
+    targets = rows.targets[span]
+    offsets = pa.array(targets.indptr, pa.int32())
+    return {
+        **{name: pa.concat_arrays([column[span]]) for name, column in rows.lists.items()},
+        "labelled": pa.array(rows.labelled[span]),
         "label_ids": pa.ListArray.from_arrays(offsets, pa.array(targets.indices, pa.int32())),
         "label_values": pa.ListArray.from_arrays(offsets, pa.array(targets.data, pa.float32())),
     }
-    return pa.record_batch(columns)
 
 
 class TokenWriter:
@@ -159,10 +178,11 @@ class TokenWriter:
 
 
 class Store:
-    def __init__(self, path: Path, rows: Indices | None = None) -> None:
+    def __init__(self, source: Path | pa.Table, rows: Indices | None = None) -> None:
         """With `rows`, a copy of only those."""
-        self._path = path
-        self._table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+        self._source = source
+        self._table = pa.ipc.open_file(pa.memory_map(str(source))).read_all() if isinstance(source, Path) else source
+        self._by_target: dict[str, Store] = {}
         if rows is not None:
             whole = self._table.combine_chunks()
             self._table = pa.concat_tables(
@@ -186,7 +206,7 @@ class Store:
     def truncated(self) -> Mask:
         return np.asarray(self._table["truncated"])
 
-    @property
+    @cached_property
     def labelled(self) -> Mask:
         return np.asarray(self._table["labelled"])
 
@@ -197,8 +217,19 @@ class Store:
         return self.labelled & ~np.asarray(self._table["repeated"]) if has_repeats else self.labelled
 
     def take(self, rows: Indices) -> "Store":
-        """Only for a store that is a whole file."""
-        return Store(self._path, rows)
+        return Store(self._table, rows)
+
+    def of_target(self, target: str) -> "Store":
+        """The same rows with only this target's labels, which some may lack. Nothing is copied."""
+        if target == SOLE:
+            return self
+        if target not in self._by_target:
+            columns = dict(zip(self._table.column_names, self._table.columns, strict=True))
+            shared = {name: column for name, column in columns.items() if not name.startswith(TARGET)}
+            parts = {name: name.split(":", 2) for name in columns.keys() - shared.keys()}
+            own = {key: columns[name] for name, (_, key, owner) in parts.items() if owner == target}
+            self._by_target[target] = Store(pa.table(shared | own))
+        return self._by_target[target]
 
     @cached_property
     def output_counts(self) -> Indices:
@@ -226,12 +257,15 @@ class Store:
     def digest(self) -> str:
         """Of all that training sees: tokens and targets, in order, and not where they came from."""
         digest = hashlib.sha256()
-        with pa.OSFile(str(self._path)) as file:  # read and not mapped, to keep a corpus out of memory
+        with pa.OSFile(str(self._source)) as file:  # read and not mapped, to keep a corpus out of memory
             reader = pa.ipc.open_file(file)
             for block in map(reader.get_batch, range(reader.num_record_batches)):
                 for name in sorted(self._lists):
                     digest.update(block[name].offsets.to_numpy())
                     digest.update(block[name].values.to_numpy())
+        for name in self._table.column_names:
+            if name.startswith(f"{TARGET}labelled:"):  # a missing cell is not an empty set of labels
+                digest.update(np.asarray(self._table[name]).tobytes())
         return digest.hexdigest()
 
     def label_totals(self, width: int) -> NDArray[np.float64]:
@@ -241,13 +275,14 @@ class Store:
             totals += np.bincount(ids, values, width)
         return totals
 
+    def first_labels(self) -> Indices:
+        """Of each row, or -1 if it has none."""
+        blocks = self._lists["label_ids"]
+        return np.concatenate([np.where(np.diff(offsets), np.r_[ids, -1][offsets[:-1]], -1) for offsets, ids in blocks])
+
     def rows_of_different_labels(self, count: int) -> Indices:
         """Up to `count` rows that take turns among the labels, however rare. To have none counts as one."""
-        blocks = self._lists["label_ids"]
-        # Each row's first label, or -1.
-        firsts = np.concatenate(
-            [np.where(np.diff(offsets), np.r_[ids, -1][offsets[:-1]], -1) for offsets, ids in blocks]
-        )
+        firsts = self.first_labels()
         order = np.argsort(firsts, kind="stable")
         turn = np.arange(len(order)) - np.searchsorted(firsts[order], firsts[order])
         return order[np.argsort(turn, kind="stable")[:count]]

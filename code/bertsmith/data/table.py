@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -81,7 +81,7 @@ class Table:
     plain: bool = False  # its rows are the lines of a text
     header_row: int = 0  # in a delimited file or a sheet, unless it has no header
     doubtful_header: bool = False  # it may be a row of data
-    class_names: tuple[str, ...] = ()  # where the file stores its labels as ids into these
+    class_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # of each label column that stores ids
     format: FileFormat = FileFormat()
 
     def __len__(self) -> int:

@@ -16,7 +16,9 @@ _FURTHER_PART = re.compile(r"train(ing)?([-_. (]*(part|extra|more|new|\d).*)?", 
 def report_unused_files(
     read: Iterable[Path], settings: Settings, inputs: Inputs, is_corpus: bool, findings: Findings
 ) -> None:
-    side_files = [settings.label_file or LABEL_FILE, settings.label_descriptions, settings.model_config_file]
+    side_files = [*settings.label_files, settings.model_config_file]
+    if not (settings.label_file or settings.targets):
+        side_files.append(LABEL_FILE)
     used = {path.resolve() for path in (*read, *(inputs.folder / name for name in side_files if name))}
     used |= {parent for path in used for parent in path.parents}
     channels = [inputs.channels[name] for name in ALL_SPLIT_NAMES if name in inputs.channels]

@@ -11,13 +11,14 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from bertsmith.data.store import Tokens, TokenSource, dense
+from bertsmith.data.store import Store, Tokens, TokenSource, dense
 from bertsmith.data.table import Indices, Matrix
 from bertsmith.distributed import Replica, to_device
 from bertsmith.errors import UserError
 from bertsmith.models.engine import WindowPooling
 from bertsmith.models.network import Network, run_batched
 from bertsmith.models.packed.kernels import PackedOptions
+from bertsmith.models.pooling import is_mean_pooled
 
 
 class Classifier(Network):
@@ -27,6 +28,7 @@ class Classifier(Network):
     """
 
     per_token: ClassVar[bool] = False
+    line_name: ClassVar[str] = "logits"  # what `model_logits` gives
 
     def __init__(
         self,
@@ -43,14 +45,23 @@ class Classifier(Network):
             for parameter in self.columns.to(model.device).parameters():
                 nn.init.zeros_(parameter)
 
+    @property
+    def line_width(self) -> int:
+        return self.model.config.num_labels
+
     def forward(self, tokens: Tokens) -> Tensor:
-        logits = self.model_logits(tokens)
-        if windows := _several_windows(tokens):
-            pooled = [_pool_windows(logits[:, span], windows, pooling) for span, pooling in self._window_pooling]
-            logits = torch.cat(pooled, dim=1)
+        logits = self._text_logits(tokens)
         if self.columns and tokens.column_ids is not None and tokens.column_values is not None:
             features = dense(tokens.column_ids, tokens.column_values, self.columns.in_features)
             logits = logits + self.columns(to_device(features, logits.device))
+        return logits
+
+    def _text_logits(self, tokens: Tokens) -> Tensor:
+        """A line for each row, from its text alone."""
+        logits = self.model_logits(tokens)
+        if windows := _several_windows(tokens):
+            pooled = [pool_windows(logits[:, span], windows, pooling) for span, pooling in self._window_pooling]
+            logits = torch.cat(pooled, dim=1)
         return logits
 
     def model_logits(self, tokens: Tokens) -> Tensor:
@@ -68,8 +79,24 @@ class Classifier(Network):
         """Each row's logits, and what the output layer is given for it: the mean over its windows."""
         logits, features = self.watch_features(partial(self, tokens), partial(self._input_ids, tokens))
         if windows := _several_windows(tokens):
-            features = _pool_windows(features, windows, "mean")
+            features = pool_windows(features, windows, "mean")
         return logits, features.float()
+
+    def features_by_depth(self, tokens: Tokens, depths: Sequence[int]) -> list[Tensor]:
+        """What a head would read if the model ended after each of so many layers. The last is its own depth."""
+        if len(depths) == 1:
+            return [self.with_features(tokens)[1]]
+        windows = tokens.each_window()
+        by_depth = []
+        for hidden in self.hidden_states(windows, depths):
+            if is_mean_pooled(self.model.config):
+                pooled = pool_windows(hidden, windows.token_ids, "mean")
+            else:
+                pooled = torch.stack([states[0] for states in hidden.split(list(map(len, windows.token_ids)))])
+            features = nn.functional.layer_norm(pooled.float(), pooled.shape[1:], eps=1e-12)
+            several = _several_windows(tokens)
+            by_depth.append(pool_windows(features, several, "mean") if several else features)
+        return by_depth
 
     def watch_features(self, run: Callable[[], Tensor], input_ids: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
         """The result of a forward pass, and what it gave the output layer for each window."""
@@ -94,7 +121,7 @@ def _several_windows(tokens: Tokens) -> Sequence[Indices] | None:
     return windows if windows is not None and sum(map(len, windows)) > len(windows) else None
 
 
-def _pool_windows(values: Tensor, window_lengths: Sequence[Indices], pooling: WindowPooling | None) -> Tensor:
+def pool_windows(values: Tensor, window_lengths: Sequence[Indices], pooling: WindowPooling | None) -> Tensor:
     counts = [len(each) for each in window_lengths]
     filler = 0.0 if pooling == "mean" else -torch.inf
     grid = nn.utils.rnn.pad_sequence(list(values.split(counts)), batch_first=True, padding_value=filler)
@@ -170,6 +197,22 @@ def compute_features(
 
     result = torch.zeros(len(rows), width, device=replica.device)
     return run_batched(result, compute, classifier, store, rows, replica, stoppable)
+
+
+def compute_features_by_depth(
+    classifier: Classifier, store: Store, depths: Sequence[int], replica: Replica
+) -> Sequence[Tensor]:
+    """From one forward pass over the store. Each has the lines that `compute_logits` would give."""
+    layer = output_layer(classifier.model)
+    assert layer
+
+    def compute(batch: Indices) -> Tensor:
+        return torch.cat(classifier.features_by_depth(store.tokens(batch), depths), dim=1)
+
+    counts = store.output_counts
+    result = torch.zeros(int(counts.sum()), len(depths) * layer.in_features, device=replica.device)
+    run_batched(result, compute, classifier, store, np.arange(len(store)), replica, stoppable=True, counts=counts)
+    return result.cpu().chunk(len(depths), dim=1)
 
 
 def finite_or_in_fp32(compute: Callable[[], Tensor], autocast: AbstractContextManager[None]) -> Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from bertsmith.errors import Findings, UserError, first_line, is_out_of_memory, nearest, quote
 from bertsmith.files import describe_contents, read_json_object, write_json
@@ -17,7 +17,7 @@ COUNT_FROM_PADDING = {
     *("camembert", "data2vec-text", "esm", "ibert", "layoutlmv3", "lilt", "longformer", "luke", "markuplm"),
     *("mpnet", "roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "xmod"),
 }
-POOLED_FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta")  # that models/pooling.py can save with a mean
+POOLED_FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta")  # that models/pooling_layer.py can save
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,13 @@ def load_tokenizer(folder: Path, config: Any, max_length: int, title: str) -> An
     return tokenizer
 
 
+def save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    tokenizer.save_pretrained(folder)
+    options = read_json_object(path := folder / "tokenizer_config.json")
+    if options.get("tokenizer_class") == "TokenizersBackend":  # transformers 4 knows it only by its other name
+        write_json(path, options | {"tokenizer_class": "PreTrainedTokenizerFast"})
+
+
 def _read_tokenizer(folder: Path, config: Any, title: str) -> Any:
     from transformers import AutoTokenizer
 
@@ -153,31 +160,7 @@ def choose_length(settings: Settings, config: Mapping[str, Any], title: str, has
     return limit if limit and settings.block_size is not None else default_length(config)
 
 
-def choose_pooling(
-    settings: Settings, folder: Path, config: Any, title: str, findings: Findings
-) -> Literal["auto", "mean", "first"]:
-    """Where it stays `auto`, that leaves the model as it is, which keeps a trained head usable."""
-    can_pool = config.model_type in (*POOLED_FAMILIES, "modernbert") and not getattr(config, "is_decoder", False)
-    if settings.pooling == "mean" and not can_pool:
-        raise UserError(
-            f"pooling is mean, but {title} is of the type {quote(config.model_type)}, which cannot be saved that way. "
-            "Leave pooling out, or choose a BERT, DistilBERT, RoBERTa, XLM-R or ModernBERT model."
-        )
-    if settings.pooling != "auto":
-        return settings.pooling
-    is_classifier = any(name.endswith("SequenceClassification") for name in config.architectures or ())
-    if is_classifier or not _was_trained_with_mean(folder):
-        return "auto"
-    if not can_pool:
-        findings.note(
-            f"{title} was trained with mean pooling, but its type cannot be saved so. Its first token is read."
-        )
-    return "mean" if can_pool else "auto"
-
-
-def _was_trained_with_mean(folder: Path) -> bool:
-    """As sentence-transformers records it. A copy without its subfolders gets that library's default."""
-    if path := next(iter(sorted(folder.glob("*_Pooling/config.json"))), None):
-        modes = read_json_object(path)
-        return bool(modes.get("pooling_mode_mean_tokens")) or modes.get("pooling_mode") in ("mean", ["mean"])
-    return (folder / "modules.json").is_file() and b"Pooling" in (folder / "modules.json").read_bytes()
+def ends_in_pooling_layer(config: Mapping[str, Any]) -> bool:
+    """Whether such a model, as saved, has the extra layer of models/pooling_layer.py."""
+    is_pooled = config.get("classifier_pooling") == "mean" or config.get("classifier_dense") in ("none", "linear")
+    return is_pooled and config.get("model_type") in POOLED_FAMILIES

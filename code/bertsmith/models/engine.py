@@ -1,6 +1,6 @@
-"""What runs a saved model, and what prediction adds to its outputs in NumPy: windows and a table's other columns."""
+"""What runs a saved model, and what prediction adds to its outputs in NumPy: windows, cosines and other columns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
@@ -15,13 +15,14 @@ from bertsmith.errors import UserError, first_line
 
 # The log of the mean exponent is near the maximum where one window stands out, and else near the mean.
 WindowPooling = Literal["mean", "logmeanexp"]
+Arrays = dict[str, Matrix]
 
 
 @dataclass(frozen=True)
 class ModelOutputs:
     """A line for each window or, where the rows have target positions, for each of those."""
 
-    logits: Matrix
+    logits: Matrix  # or embeddings, from a model that encodes a pair's texts apart
     features: Matrix | None = None  # what the output layer was given, for a model that needs that
 
 
@@ -42,6 +43,13 @@ def pool_windows(values: Matrix, window_lengths: Sequence[Indices] | None, pooli
     return np.logaddexp.reduceat(values, starts) - np.log(counts)[:, None]
 
 
+def pair_cosines(embeddings: Matrix, tokens: Tokens) -> Matrix:
+    """From a line for each window to one for each pair. A long text has the mean of its windows' embeddings."""
+    texts = pool_windows(embeddings.astype(np.float64), tokens.windows_by_text(), "mean")
+    texts /= np.linalg.norm(texts, axis=1, keepdims=True)
+    return np.sum(texts[0::2] * texts[1::2], axis=1, keepdims=True)
+
+
 @dataclass(frozen=True)
 class ColumnLayer:
     """What a row's numeric and categorical columns add to its logits."""
@@ -58,10 +66,10 @@ class ColumnLayer:
         return dense(tokens.column_ids, tokens.column_values, self.weight.shape[1]) @ self.weight.T + self.bias
 
 
-def read_arrays(path: Path, **shapes: tuple[int, ...]) -> dict[str, Matrix]:
+def read_arrays(path: Path, lift: Callable[[Arrays], Arrays] = dict, /, **shapes: tuple[int, ...]) -> Arrays:
     """A safetensors file beside the checkpoint. Each array's shape must begin with the one that is given."""
     try:
-        arrays = load_file(path)
+        arrays = lift(load_file(path))
         for name, shape in shapes.items():
             if name not in arrays or arrays[name].shape[: len(shape)] != shape:
                 raise ValueError(f"its {name} does not fit the model")

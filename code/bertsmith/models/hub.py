@@ -16,6 +16,7 @@ from bertsmith.errors import Fault, UserError, first_line, quote
 
 PATIENCE_SECONDS = 5
 DESCRIPTION_FILES = ["*.json", "*vocab*.txt", "merges.txt", "*.model", "*.spm", "*.codes", "*.tokenizer"]
+DESCRIPTION_FILES += ["*_Dense/*.safetensors", "*_Dense/*.bin"]  # they are small, and `check` looks for them
 WEIGHT_FILES = (["model.safetensors", "model-*.safetensors"], ["pytorch_model*.bin"])  # by preference
 
 HOW_TO_SUPPLY = (
@@ -65,10 +66,10 @@ def fetch_weights(name: str) -> Path:
 
 
 def _snapshot(name: str, patterns: list[str]) -> Path:
-    """Of the subfolders, only sentence-transformers' 1_Pooling is fetched."""
+    """Of the subfolders, only sentence-transformers' modules are fetched, such as 1_Pooling and 2_Dense."""
     try:
         if _hub_answers():
-            return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["[!1]*/*"]))
+            return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["[!1-9]*/*"]))
         cached = try_to_load_from_cache(name, "config.json")
     except Exception as error:  # the hub's client has an error type for each way of saying no
         raise UserError(

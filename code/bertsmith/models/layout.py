@@ -1,6 +1,6 @@
 """Where each file of a model lies. No other module spells these names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 CHECKPOINT = "model_out"
@@ -20,6 +20,7 @@ class Layout:
 
     root: Path
     checkpoint: Path
+    suffix: str = field(default="", kw_only=True)  # of the files that each of several targets has
 
     @staticmethod
     def of(root: Path) -> "Layout":
@@ -30,6 +31,9 @@ class Layout:
     def around(checkpoint: Path) -> "Layout":
         """Of any folder with a config.json."""
         return Layout(checkpoint.parent if checkpoint.name == CHECKPOINT else checkpoint, checkpoint)
+
+    def of_target(self, suffix: str) -> "Layout":
+        return Layout(self.root, self.checkpoint, suffix=suffix)
 
     @property
     def is_trained(self) -> bool:
@@ -66,7 +70,7 @@ class Layout:
 
     @property
     def label_file(self) -> Path:
-        return self.root / "labels.csv"
+        return self.root / f"labels{self.suffix}.csv"
 
     @property
     def tag_file(self) -> Path:
@@ -75,7 +79,7 @@ class Layout:
 
     @property
     def centroids(self) -> Path:
-        return self.root / "landmarks.safetensors"
+        return self.root / f"landmarks{self.suffix}.safetensors"
 
     @property
     def column_weights(self) -> Path:
@@ -94,6 +98,7 @@ class Layout:
             self.label_file,
             self.tag_file,
             self.centroids,
+            *sorted(self.root.glob(self.of_target("-*").centroids.name)),
             self.column_weights,
             self.trained_rows,
         )

@@ -15,8 +15,9 @@ from transformers.utils.logging import set_tqdm_hook
 from bertsmith.errors import UserError, first_line, is_out_of_memory, listing
 from bertsmith.models.config import ModelClass, load_config, load_tokenizer
 from bertsmith.models.manifest import Manifest
-from bertsmith.models.pooling import remove_pooling_layer
+from bertsmith.models.pooling_layer import remove_pooling_layer
 from bertsmith.models.source import StartingModel
+from bertsmith.models.stack import cut_layers, freeze_layers
 
 # Parts of a base model that only a classifier uses, so a pretrained checkpoint may lack them.
 OPTIONAL_PARTS = ("pooler", "position_ids")
@@ -40,6 +41,10 @@ def load_model(start: StartingModel, model_class: ModelClass, config: Any = None
         text_config.update(dict.fromkeys(own_dropout, start.dropout))
     with _without_hub_kernels(config), _without_progress_bars():
         model, untrained = (_pretrained if start.has_weights else _from_scratch)(kind, start, config)
+    if start.layers:
+        cut_layers(model, start.layers)
+        untrained |= _head_weights(model)  # they were trained on another layer's features
+    freeze_layers(model, start.frozen_layers)
     for parameter in model.parameters():  # a .bin file may store one transposed, and fused optimizers walk raw memory
         parameter.data = parameter.data.contiguous()
     if start.dropout is not None:
@@ -100,6 +105,10 @@ def _pretrained(kind: Any, start: StartingModel, config: Any) -> tuple[Any, set[
     _require_encoder(model, untrained, start.title)
     remove_pooling_layer(model, has_head=kind is transformers.AutoModelForSequenceClassification)
     return model, untrained
+
+
+def _head_weights(model: Any) -> set[str]:
+    return {name for name in model.state_dict() if not name.startswith(f"{model.base_model_prefix}.")}
 
 
 def _dropout_rates(config: Any) -> dict[str, float]:

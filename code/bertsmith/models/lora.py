@@ -15,7 +15,7 @@ ADAPTER = "default"  # peft's name for the only one
 
 
 def add_adapters(loaded: LoadedModel, rank: int, frozen_dtype: torch.dtype) -> None:
-    """In place, on every linear layer of the base model. Of the model's own weights, only the head's still train."""
+    """In place, on the base model's linear layers that are not frozen. Of its own weights, only the head's train."""
     import peft  # which takes seconds
 
     model, prefix = loaded.model, f"{loaded.model.base_model_prefix}."
@@ -29,7 +29,7 @@ def add_adapters(loaded: LoadedModel, rank: int, frozen_dtype: torch.dtype) -> N
     layers = {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and not is_head(name)
+        if isinstance(module, nn.Linear | Conv1D) and module.weight.requires_grad and not is_head(name)
     }
     is_transposed = any(isinstance(layer, Conv1D) for layer in layers.values())
     config = peft.LoraConfig(r=rank, lora_alpha=ALPHA, target_modules=list(layers), fan_in_fan_out=is_transposed)

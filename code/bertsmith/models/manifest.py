@@ -1,9 +1,19 @@
 """bertsmith.json: what prediction needs beside the transformers checkpoint."""
 
+import operator
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_serializer, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    SerializationInfo,
+    ValidationError,
+    field_serializer,
+    model_validator,
+)
 
 from bertsmith import __version__
 from bertsmith.data.featurizer import FeatureConfig
@@ -11,9 +21,14 @@ from bertsmith.errors import UserError
 from bertsmith.files import read_json_object, write_json
 from bertsmith.migration import Versioned, lift_manifest
 from bertsmith.models.layout import MANIFEST
+from bertsmith.settings.by_target import SOLE
 from bertsmith.settings.schema import Conventions
 
 Engine = Literal["torch", "onnx", "int8"]
+TARGET_FIELDS = {  # what each of several targets stores
+    *("task", "labels", "label_ids", "multi_label", "decisions", "reference"),
+    *("interval_margin", "value_offset", "parents"),
+}
 
 
 class Frozen(BaseModel):
@@ -24,6 +39,7 @@ class Abstention(Frozen):
     target_precision: float
     cutoff: float  # a row with less confidence gets no answer
     distance_weight: float = 0.0  # how much confidence a row loses for lying far from the training rows
+    usual_distance: float = 0.0  # up to which it loses none
 
 
 class Decisions(Frozen):
@@ -31,8 +47,11 @@ class Decisions(Frozen):
 
     temperature: float = Field(default=1.0, gt=0)
     offsets: tuple[float, ...] | None = None  # multi-label: added to each label's logit, after the temperature
+    shifts: tuple[float, ...] | None = None  # single-label: added likewise, but only to choose the label
     thresholds: tuple[float, ...] | None = None  # multi-label: the score that each label must exceed
     min_label_precision: float | None = None  # that the thresholds aim at. One of 1 could not reach it
+    target_recall: dict[str, float] | None = None
+    recall_thresholds: tuple[PositiveFloat, ...] | None = None  # a label that passes its own is always given
     abstention: Abstention | None = None
 
     @property
@@ -47,6 +66,14 @@ class Reference(Frozen):
     label_shares: tuple[float, ...]  # each label's share of all the labels that were given
 
 
+class CosineHead(Frozen):
+    """Of a model that encodes a pair's texts apart. Its output is `weight * cosine + bias`."""
+
+    pooling: Literal["mean", "first"]  # how a text's tokens become its embedding
+    weight: float = 1.0
+    bias: float = 0.0
+
+
 class Manifest(Versioned, FeatureConfig):
     bertsmith_version: str = __version__
     finished: bool = True
@@ -59,10 +86,39 @@ class Manifest(Versioned, FeatureConfig):
     reference: Reference | None = None
     interval_margin: float | None = Field(default=None, ge=0)  # regression: half the width of the 90% interval
     value_offset: float | None = None  # regression: the head's bias, with the digits that float32 lacks
+    cosine_head: CosineHead | None = None
+    # For each target that this one determines, the number of each label's own label there, or -1 if it is not known.
+    parents: dict[str, tuple[int, ...]] = Field(default_factory=dict, exclude_if=operator.not_)
+    targets: dict[str, "Manifest"] = Field(default_factory=dict, exclude_if=operator.not_)  # where there are several
     engine: Engine = "torch"  # the default on a CPU
     checksums: dict[str, str] = Field(default_factory=dict)  # SHA-256, by path within the model's folder
     conventions: Conventions = Conventions()
     truncates_by_default: bool = Field(default=False, exclude=True)  # then nobody need have chosen its long_text
+
+    @property
+    def by_target(self) -> dict[str, "Manifest"]:
+        """For each target, the manifest of a model that had no other."""
+        return self.targets or {SOLE: self}
+
+    @property
+    def label_count(self) -> int:
+        return sum(len(own.labels) for own in self.by_target.values())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _share_the_inputs(cls, content: Any) -> Any:
+        targets = content.get("targets")
+        if not (isinstance(targets, dict) and all(isinstance(own, dict) for own in targets.values())):
+            return content
+        shared = {key: content[key] for key in FeatureConfig.model_fields if key in content}
+        return content | {"targets": {name: shared | own for name, own in targets.items()}}
+
+    @field_serializer("targets")
+    def _own_fields(self, targets: dict[str, "Manifest"], info: SerializationInfo) -> dict[str, object]:
+        return {
+            name: own.model_dump(mode=info.mode, include=TARGET_FIELDS, exclude_unset=info.exclude_unset)
+            for name, own in targets.items()
+        }
 
     @field_serializer("conventions")
     def _unusual_conventions(self, conventions: Conventions) -> dict[str, object]:
@@ -70,10 +126,19 @@ class Manifest(Versioned, FeatureConfig):
 
     @model_validator(mode="after")
     def _one_for_each_label(self) -> Self:
-        if any(each and len(each) != len(self.labels) for each in (self.decisions.offsets, self.decisions.thresholds)):
-            raise ValueError("offsets and thresholds must have one value for each label")
+        decisions = self.decisions
+        by_label = (decisions.offsets, decisions.shifts, decisions.thresholds, decisions.recall_thresholds)
+        if any(each and len(each) != len(self.labels) for each in by_label):
+            raise ValueError("offsets, shifts and thresholds must have one value for each label")
+        if not set(decisions.target_recall or ()) <= set(self.labels):
+            raise ValueError("target_recall must name only the model's labels")
         if self.reference and len(self.reference.label_shares) != len(self.labels):
             raise ValueError("label_shares must have one value for each label")
+        for own in self.targets.values():
+            for parent, numbers in own.parents.items():
+                known = range(-1, len(self.targets[parent].labels)) if parent in self.targets else ()
+                if len(numbers) != len(own.labels) or not all(number in known for number in numbers):
+                    raise ValueError("parents must give each label one of another target's")
         return self
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -21,8 +21,9 @@ from bertsmith.models.config import COUNT_FROM_PADDING
 from bertsmith.models.lora import has_adapters
 from bertsmith.models.packed import bert, modernbert
 from bertsmith.models.packed.kernels import PackedOptions
-from bertsmith.models.packed.pack import make_pack
-from bertsmith.models.pooling import has_own_head, mean_head
+from bertsmith.models.packed.pack import Pack, make_pack
+from bertsmith.models.pooling import has_own_head, is_mean_pooled, own_head
+from bertsmith.models.stack import frozen_modules
 
 PACKED_FAMILIES: dict[str, Any] = {
     **dict.fromkeys(["bert", "distilbert", "roberta", "xlm-roberta"], bert),
@@ -47,14 +48,25 @@ class Network(nn.Module):
         self.pad_id: int = model.config.get_text_config().pad_token_id
         self.pads_left = model.config.model_type == "xlnet"
 
+    def train(self, mode: bool = True) -> Self:
+        """Frozen layers run without dropout, so that a row always gets the same features from them."""
+        super().train(mode)
+        for module in frozen_modules(self.model):
+            module.eval()
+        return self
+
+    @property
+    def _is_partly_frozen(self) -> bool:
+        return has_adapters(self.model) or bool(frozen_modules(self.model))
+
     def trained_state(self) -> dict[str, Tensor]:
-        """What a checkpoint must hold. Beside adapters, the frozen weights are still the starting model's."""
-        if not has_adapters(self.model):
+        """What a checkpoint must hold. Frozen weights are still the starting model's."""
+        if not self._is_partly_frozen:
             return self.state_dict()
         return {name: each.detach() for name, each in self.named_parameters() if each.requires_grad}
 
     def load_trained_state(self, state: Mapping[str, Tensor]) -> None:
-        self.load_state_dict(state, strict=not has_adapters(self.model))
+        self.load_state_dict(state, strict=not self._is_partly_frozen)
 
     def passes(self, rows: Indices, lengths: Indices, max_rows: int, max_tokens: float = np.inf) -> list[Indices]:
         """Cut rows, given longest first, into forward passes."""
@@ -80,11 +92,14 @@ class Network(nn.Module):
 
     def _packed(self, outputs: Callable[..., Tensor], tokens: Tokens, chosen: Indices | None = None) -> Tensor:
         """A row of `outputs` for each row of `tokens`, or for each token that is `chosen`."""
-        counts_from_pad = self.pad_id if self.model.config.model_type in COUNT_FROM_PADDING else None
-        pack = make_pack(tokens, self.model.device, counts_from_pad)
+        pack = self._pack(tokens)
         if chosen is None:
             return outputs(self.model, pack, self.packed)
         return outputs(self.model, pack, to_device(chosen, self.model.device), self.packed)
+
+    def _pack(self, tokens: Tokens) -> Pack:
+        counts_from_pad = self.pad_id if self.model.config.model_type in COUNT_FROM_PADDING else None
+        return make_pack(tokens, self.model.device, counts_from_pad)
 
     @property
     def _family(self) -> Any:
@@ -94,6 +109,15 @@ class Network(nn.Module):
     def _padded(self, tokens: Tokens, **options: object) -> Tensor:
         with _known_padding(self.model, len(set(map(len, tokens.token_ids))) > 1):
             return self.stock_logits(self.padded_inputs(tokens), **options)
+
+    def hidden_states(self, tokens: Tokens, depths: Sequence[int]) -> list[Tensor]:
+        """A line for each token, with the rows end to end, after each of so many layers in rising order."""
+        if self.packed and self._family is bert:
+            states = bert.hidden_states(self.model, self._pack(tokens), depths, self.packed)
+            return [each[: sum(map(len, tokens.token_ids))] for each in states]  # without the pack's filler
+        inputs = self.padded_inputs(tokens)
+        states = self.model.base_model(**inputs, output_hidden_states=True, return_dict=True).hidden_states
+        return [states[depth][inputs["attention_mask"].bool()] for depth in depths]
 
     def padded_inputs(self, tokens: Tokens) -> dict[str, Tensor]:
         def grid(rows: Sequence[Indices], filler: int) -> Tensor:
@@ -113,7 +137,8 @@ class Network(nn.Module):
             return self.model(**inputs, **options, return_dict=True).logits
         hidden = self.model.base_model(**inputs, return_dict=True).last_hidden_state
         mask = inputs["attention_mask"][..., None]
-        return mean_head(self.model, (hidden * mask).sum(1) / mask.sum(1))
+        pooled = (hidden * mask).sum(1) / mask.sum(1) if is_mean_pooled(self.model.config) else hidden[:, 0]
+        return own_head(self.model, pooled)
 
 
 def has_packed_pass(config: Any) -> bool:

@@ -84,7 +84,7 @@ def _outputs(network: Network, tokens: Tokens, context: Context) -> list[Tensor]
     with context():
         logits = network(tokens)
     uneven = torch.arange(logits.numel(), device=logits.device).view_as(logits).cos()
-    gradients = torch.autograd.grad((logits * uneven).sum(), watched)
+    gradients = torch.autograd.grad((logits * uneven).sum(), watched, materialize_grads=True)
     return [logits.detach(), torch.cat([gradient.flatten() for gradient in gradients])]
 
 

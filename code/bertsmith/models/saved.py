@@ -14,6 +14,7 @@ from bertsmith.models.folders import NOT_SAVED, files_of_model, find_checkpoint
 from bertsmith.models.foreign import as_regression, infer_manifest
 from bertsmith.models.layout import GRAPHS, MANIFEST, Layout
 from bertsmith.models.manifest import Engine, Manifest, read_manifest
+from bertsmith.settings.by_target import ByTarget
 from bertsmith.settings.resolve import merge
 from bertsmith.settings.schema import Settings
 from bertsmith.staging import STAGING_PREFIX
@@ -24,6 +25,7 @@ UNFINISHED = "This model's training was stopped before it had finished."
 IN_MANIFEST = {"task", "text_col", "text_pair_col", "id_col", "long_text", "max_windows", "max_seq_length"}
 IN_SETTINGS_FILE = (
     "label_col",
+    "targets",
     "label_separator",
     "group_col",
     "offset_unit",
@@ -101,6 +103,14 @@ class SavedModel(Layout):
         if given.text_pair_col and not manifest.text_pair_col:
             raise UserError("text_pair_col is given, but the model was not trained on pairs. Leave it out.")
         needed = {"task": manifest.task, "multi_label": manifest.multi_label, **self._column_settings()}
+        if manifest.targets:
+            needed |= {
+                "targets": {name: own.task for name, own in manifest.targets.items()},
+                "label_col": tuple(manifest.targets),
+                "multi_label": ByTarget(
+                    {name: own.multi_label for name, own in manifest.targets.items() if own.labels}
+                ),
+            }
         return given.model_copy(update=needed).following(manifest.conventions)
 
     def source_to_read(self, source: Source, given: Settings, text_col_is_given: bool) -> Source:

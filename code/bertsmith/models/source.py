@@ -23,9 +23,8 @@ from bertsmith.models.folders import (
     unpack_if_archive,
 )
 from bertsmith.models.saved import require_undamaged
+from bertsmith.models.sentence_encoder import SentenceHead
 from bertsmith.settings.schema import Settings
-
-MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 Location = Path | str  # a folder, or a name on the hub
 
@@ -50,6 +49,9 @@ class StartingModel:
     dropout: float | None = None
     has_weights: bool = True
     pooling: Literal["mean", "first"] | None = None
+    sentence_head: SentenceHead | None = None
+    layers: int | None = None  # None for all that it has
+    frozen_layers: int = 0
 
 
 def find_model(settings: Settings, inputs: Inputs, scratch: Path, findings: Findings) -> ModelSource:
@@ -59,25 +61,6 @@ def find_model(settings: Settings, inputs: Inputs, scratch: Path, findings: Find
     if settings.tokenizer_name:
         return replace(model, tokenizer=_tokenizer_location(settings.tokenizer_name, inputs))
     return model
-
-
-def find_default_model(
-    settings: Settings, language: str | None, inputs: Inputs, scratch: Path, findings: Findings
-) -> ModelSource:
-    """For a job that names no model. The usual default knows only English."""
-    if language in (None, "en"):
-        return find_model(settings, inputs, scratch, findings)
-    cause = f"The texts seem not to be in English (detected: {language})"
-    try:
-        description_folder(_named_location(MULTILINGUAL_MODEL, inputs, scratch))
-    except UserError:
-        findings.warn(
-            f"{cause}, but the default model knows only English, and {MULTILINGUAL_MODEL} is not available here. "
-            "Set model_name to a model for the language."
-        )
-        return replace(find_model(settings, inputs, scratch, findings), may_lack_the_language=True)
-    findings.note(f"{cause}, so the model is {MULTILINGUAL_MODEL}. To use another, set model_name.")
-    return find_model(settings.model_copy(update={"model_name": MULTILINGUAL_MODEL}), inputs, scratch, findings)
 
 
 def _from_config(name: str, settings: Settings, inputs: Inputs, scratch: Path) -> ModelSource:

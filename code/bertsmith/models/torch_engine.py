@@ -16,7 +16,7 @@ class TorchEngine:
     def __init__(self, network: Classifier, with_features: bool) -> None:
         self._network = network
         self._replica = Replica(network.model.device)
-        self._outputs: int = network.model.config.num_labels
+        self._outputs = network.line_width
         layer = output_layer(network.model) if with_features else None
         self._features = layer.in_features if layer else 0
 

@@ -14,11 +14,13 @@ from bertsmith.tasks.base import TaskSpec
 # Without these a model would read less, leak between splits, or break a promise. Others only tune it.
 NEVER_IGNORED = (
     "text_pair_col",
+    "pair_encoding",
     "numeric_cols",
     "categorical_cols",
     "group_col",
     "target_precision",
     "min_label_precision",
+    "target_recall",
 )
 
 
@@ -33,7 +35,7 @@ def resolve_settings(inputs: Inputs, flags: Flags, findings: Findings) -> Resolv
     resolved = _with_known_task(resolve(inputs, flags, findings), findings)
     if not resolved.faulty.isdisjoint({"task", "mlm"}):  # with the task in doubt, so is every other check
         return replace(resolved, faulty=frozenset(KEYS))
-    resolved = imply_task(resolved, inputs)
+    resolved = imply_task(resolved, inputs, findings)
     spec = TASKS[resolved.settings.task]
     spec.check_settings(resolved.settings, findings)
     resolved = _without_unused(resolved, spec, findings)

@@ -1,7 +1,10 @@
 """What a job takes over from its starting model: how to read the data, and what to promise of its answers."""
 
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from bertsmith.data.inherit import inherit
 from bertsmith.data.sources import find_label_file, find_sources
@@ -12,10 +15,12 @@ from bertsmith.models.config import default_length
 from bertsmith.models.manifest import Manifest
 from bertsmith.models.saved import SavedModel
 from bertsmith.models.source import ModelSource
+from bertsmith.settings.by_target import SOLE, ByTarget
 from bertsmith.settings.resolve import Resolved, describe_values
-from bertsmith.tasks import TASKS
+from bertsmith.settings.schema import Settings
+from bertsmith.tasks import TASKS, checked_by_target
 from bertsmith.tasks.base import Dataset
-from bertsmith.tasks.retraining import earlier_model
+from bertsmith.tasks.retraining import saved_start
 from bertsmith.tasks.supervised.dataset import LabelledDataset
 
 ORIGIN = "the starting model"
@@ -25,47 +30,91 @@ def read_inheriting(
     resolved: Resolved, model: ModelSource | None, inputs: Inputs, findings: Findings
 ) -> tuple[Resolved, Dataset | None]:
     """Reads the data, and returns it with the settings that it was read by."""
-    settings = resolved.settings
-    spec = TASKS[settings.task]
-    earlier = None
-    if model and not settings.model_candidates and not spec.is_language_model:
+    saved = None
+    if model and not resolved.settings.model_candidates and not TASKS[resolved.settings.task].is_language_model:
         with findings.collecting():
-            earlier = earlier_model(model, settings.task)
-    if not (model and earlier):
+            saved = saved_start(model)
+    if saved:
+        resolved = _with_earlier_targets(resolved, saved, findings)
+    settings = checked_by_target(resolved.settings, findings)
+    resolved = replace(resolved, settings=settings)
+    spec = TASKS[settings.task]
+    earlier = _earlier_targets(saved, settings) if saved else {}
+    if not (model and saved and (earlier or saved.manifest.task == settings.task)):
         return resolved, spec.read(settings, inputs, findings)
 
     def read(changes: dict[str, object]) -> tuple[Dataset | None, Findings]:
         own = Findings(is_sample=findings.is_sample)
-        return spec.read(resolved.with_defaults(changes).settings, inputs, own), own
+        return spec.read(_inheriting(resolved, changes).settings, inputs, own), own
 
     reading = _reading(resolved, model, inputs)
+    if saved.manifest.task != settings.task:
+        reading.pop("label_separator", None)  # it would not say which target it is for
+        findings.warn(
+            "Only one of this job and its starting model has several targets. So the heads are new, and the two models "
+            "are not compared."
+        )
     promises = _promises(resolved, earlier)
+    dataset, of_data = read(reading | promises)
+    if isinstance(dataset, LabelledDataset):
+        dataset = _spelled_as(earlier, dataset, settings, inputs, of_data)
+        kept = _promises(resolved, _continuing(dataset, earlier))
+        if kept != promises:
+            promises = kept
+            dataset, of_data = read(reading | promises)
     changes = reading | promises
-    dataset, of_data = read(changes)
-    if dataset and not find_label_file(settings, inputs, Findings()):
-        dataset = _spelled_as(earlier, dataset, of_data)
-    if promises and _is_for_another_task(dataset, earlier):
-        changes = reading
-        dataset, of_data = read(changes)
     if changes:
         findings.note(f"Inherited from the starting model: {describe_values(changes)}.")
     findings.extend(of_data)
-    return resolved.with_defaults(changes, ORIGIN), dataset
+    return _inheriting(resolved, changes), dataset
 
 
-def _is_for_another_task(dataset: Dataset | None, earlier: Manifest) -> bool:
-    return bool(dataset and dataset.label_set and set(dataset.label_set.labels).isdisjoint(earlier.labels))
+def _inheriting(resolved: Resolved, changes: Mapping[str, Any]) -> Resolved:
+    """A setting that is given for some targets is still inherited for the others."""
+    given = resolved.settings.given_by_target
+    completed = {key: ByTarget(changes[key] | given[key]) for key in changes.keys() & given.keys()}
+    return resolved.with_values(completed).with_defaults(changes, ORIGIN)
 
 
-def _spelled_as(earlier: Manifest, dataset: Dataset, findings: Findings) -> Dataset:
+def _with_earlier_targets(resolved: Resolved, saved: SavedModel, findings: Findings) -> Resolved:
+    """Unless the job says for itself what it answers."""
+    if not (saved.manifest.targets and resolved.decided.isdisjoint({"task", "targets", "label_col"})):
+        return resolved
+    values = saved.settings_to_read(Settings.model_validate({})).model_dump(include={"task", "targets", "label_col"})
+    findings.note(f"Inherited from the starting model: {describe_values({'targets': values['targets']})}.")
+    return resolved.with_defaults(values, ORIGIN)
+
+
+def _earlier_targets(saved: SavedModel, settings: Settings) -> dict[str, Manifest]:
+    """The starting model's, by the job's names for them. Where either has several, they match by their column."""
+    manifest = saved.manifest
+    if SOLE in settings.by_target and not manifest.targets:
+        return {SOLE: manifest} if manifest.task == settings.task else {}
+    by_column: dict[tuple[str, ...], Manifest] = {(name,): own for name, own in manifest.targets.items()}
+    by_column = by_column or {saved.training_settings().label_col: manifest}
+    matches = ((name, own.task, by_column.get(own.label_col)) for name, own in settings.by_target.items())
+    return {name: before for name, task, before in matches if before and before.task == task}
+
+
+def _continuing(dataset: LabelledDataset, earlier: Mapping[str, Manifest]) -> dict[str, Manifest]:
+    """A target that has none of its earlier labels is for another task."""
+    labels = {name: set(own.labels if own else ()) for name, own in dataset.label_sets.items()}
+    return {name: before for name, before in earlier.items() if labels[name] & set(before.labels)}
+
+
+def _spelled_as(
+    earlier: Mapping[str, Manifest], dataset: LabelledDataset, settings: Settings, inputs: Inputs, findings: Findings
+) -> LabelledDataset:
     """Or `Billing` would be a new label, and `billing` would vanish."""
-    if not (isinstance(dataset, LabelledDataset) and dataset.label_set):
-        return dataset
-    label_set = dataset.label_set
-    meant = merge_spellings(dict.fromkeys(label_set.labels, 1), earlier.labels, findings)
-    labels = tuple(meant.get(label, label) for label in label_set.labels)
-    ids = {number: meant.get(label, label) for number, label in label_set.ids.items()}
-    return dataset.with_label_set(replace(label_set, labels=labels, ids=ids))
+    for name, label_set in dataset.label_sets.items():
+        before = earlier.get(name)
+        if not (label_set and before) or find_label_file(settings.by_target[name], inputs, Findings()):
+            continue
+        meant = merge_spellings(dict.fromkeys(label_set.labels, 1), before.labels, findings)
+        labels = tuple(meant.get(label, label) for label in label_set.labels)
+        ids = {number: meant.get(label, label) for number, label in label_set.ids.items()}
+        dataset = dataset.with_label_set(name, replace(label_set, labels=labels, ids=ids))
+    return dataset
 
 
 def _reading(resolved: Resolved, model: ModelSource, inputs: Inputs) -> dict[str, object]:
@@ -86,19 +135,43 @@ def _reading(resolved: Resolved, model: ModelSource, inputs: Inputs) -> dict[str
     for key, value in usual.items():
         if key not in resolved.decided and getattr(earlier, key) != value:
             changes[key] = getattr(earlier, key)
+    if changes.get("text_pair_col", settings.text_pair_col):
+        changes |= _pair_encoding(resolved, saved.manifest)
     nobody_chose_a_cut = saved.manifest.truncates_by_default and "max_seq_length" not in changes
     if nobody_chose_a_cut and changes.get("long_text") == "truncate":
         del changes["long_text"]
     return changes
 
 
-def _promises(resolved: Resolved, manifest: Manifest) -> dict[str, object]:
+def _pair_encoding(resolved: Resolved, manifest: Manifest) -> dict[str, object]:
+    """A model that encodes its texts apart is saved as a bare encoder, whose config says nothing of that."""
+    if not manifest.cosine_head or resolved.settings.pair_encoding == "together":
+        return {}
+    own = {"pair_encoding": "apart", "pooling": manifest.cosine_head.pooling}
+    return {key: value for key, value in own.items() if key not in resolved.decided}
+
+
+def _promises(resolved: Resolved, earlier: Mapping[str, Manifest]) -> dict[str, object]:
     """What the earlier model's clients rely on."""
+    promises = defaultdict[str, ByTarget](ByTarget)
+    for name, before in earlier.items():
+        for key, value in _promises_of(before, resolved.settings.by_target[name]).items():
+            if value and _is_open(resolved, key, name):
+                promises[key][name] = value
+    return {key: by_target.get(SOLE, by_target) for key, by_target in promises.items()}
+
+
+def _is_open(resolved: Resolved, key: str, target: str) -> bool:
+    given = resolved.settings.given_by_target.get(key)
+    return key not in resolved.decided if given is None else target not in given
+
+
+def _promises_of(manifest: Manifest, settings: Settings) -> dict[str, object]:
     decisions = manifest.decisions
-    stays_multi_label = manifest.multi_label and resolved.settings.multi_label is not False
-    promises = {
+    stays_multi_label = manifest.multi_label and settings.multi_label is not False
+    return {
         "multi_label": stays_multi_label,
         "min_label_precision": stays_multi_label and decisions.min_label_precision,
+        "target_recall": decisions.target_recall,
         "target_precision": decisions.abstention and decisions.abstention.target_precision,
     }
-    return {key: value for key, value in promises.items() if value and key not in resolved.decided}

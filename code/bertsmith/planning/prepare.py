@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from bertsmith.data.featurizer import FeatureConfig
 from bertsmith.data.sampler import BatchSchedule, make_schedule
@@ -10,17 +9,26 @@ from bertsmith.data.saved_plan import SavedPlan, SavedSplit
 from bertsmith.data.store import Store
 from bertsmith.errors import Findings, plural
 from bertsmith.job import Prepared, Vocabulary
-from bertsmith.models.config import choose_length, choose_pooling, complete_config, load_config, load_tokenizer
+from bertsmith.models.config import (
+    choose_length,
+    complete_config,
+    load_config,
+)
+from bertsmith.models.depth import check_layers, layers_to_keep
+from bertsmith.models.sentence_encoder import SentenceEncoder, choose_head, choose_pooling
 from bertsmith.models.source import ModelSource, description_folder
 from bertsmith.planning.defaults import default_lr
+from bertsmith.planning.tokenizer import prepare_tokenizer
 from bertsmith.settings.resolve import Resolved
 from bertsmith.settings.schema import Settings
 from bertsmith.tasks import TASKS
 from bertsmith.tasks.base import Dataset
 
-FEATURE_KEYS = {"task", "text_col", "text_pair_col", "id_col", "max_seq_length", "long_text", "max_windows"}
+FEATURE_KEYS = {
+    *("task", "text_col", "text_pair_col", "pair_encoding", "id_col"),
+    *("max_seq_length", "long_text", "max_windows"),
+}
 BASE_HIDDEN_SIZE = 768  # for a config that names none
-MIN_VOCABULARY_SHARE = 0.98  # models pad their embeddings to a round number
 
 
 @dataclass(frozen=True)
@@ -48,18 +56,22 @@ def prepare(
         complete_config(checkpoint, description_folder(model.tokenizer), model.title, spec.model_class, findings)
     config = load_config(checkpoint, model.title, spec.model_class)
     completed = replace(model, config=config.to_dict())  # with its class's defaults
+    check_layers(resolved.settings, completed.config, model.title)
 
     max_length = choose_length(resolved.settings, completed.config, model.title, "long_text" in spec.settings)
     resolved = resolved.with_values({"max_seq_length": max_length})
-    tokenizer = _load_tokenizer(resolved.settings, model, config, max_length, findings)
-    tokenizer.save_pretrained(scratch / "tokenizer")
+    encoder = SentenceEncoder.at(checkpoint, model.title, config) if "pooling" in spec.settings else None
+    tokenizer, prompt = prepare_tokenizer(resolved.settings, model, config, encoder, scratch / "tokenizer", findings)
     if "pooling" in spec.settings and "pooling" not in resolved.pinned:
-        pooling = choose_pooling(resolved.settings, checkpoint, config, model.title, findings)
+        pooling = choose_pooling(resolved.settings, encoder, config, model.title, findings)
         resolved = resolved.with_values({"pooling": pooling})
 
     settings = resolved.settings
+    sentence_head = choose_head(settings, encoder, bool(layers_to_keep(settings, completed.config)), findings)
     feature_config = FeatureConfig(
-        **settings.model_dump(include=FEATURE_KEYS), split_special_tokens=settings.conventions.special_tokens_as_text
+        **settings.model_dump(include=FEATURE_KEYS),
+        split_special_tokens=settings.conventions.special_tokens_as_text,
+        prompt=prompt,
     )
     tokenized = dataset.tokenize(settings, tokenizer, feature_config, completed, scratch, findings, saved)
     if not ("val" in tokenized.stores or "val" in dataset.splits or tokenized.folds):
@@ -82,28 +94,13 @@ def prepare(
         schedule=schedule,
         lr=lr,
         pooling=None if settings.pooling == "auto" else settings.pooling,
+        sentence_head=sentence_head,
         folds=tokenized.folds,
         extras=tokenized.extras,
         repeated_rows=tokenized.repeated_rows,
         truncated_rows=tokenized.truncated_rows,
     )
     return PreparedModel(settings, model, prepared, tokenized.split)
-
-
-def _load_tokenizer(settings: Settings, model: ModelSource, config: Any, max_length: int, findings: Findings) -> Any:
-    """As it is saved with the model."""
-    tokenizer = load_tokenizer(description_folder(model.tokenizer), config, max_length, model.title)
-    is_another_models = settings.tokenizer_name and model.has_weights
-    if is_another_models and len(tokenizer) < MIN_VOCABULARY_SHARE * config.get_text_config().vocab_size:
-        findings.warn(
-            f"tokenizer_name has fewer tokens than {model.title}, so it is probably not that model's tokenizer."
-        )
-    if settings.conventions.special_tokens_as_text:
-        # For those who load the model with transformers, where a language model's prompt may need its [MASK].
-        splits = not TASKS[settings.task].is_language_model
-        tokenizer.split_special_tokens = splits
-        tokenizer.init_kwargs["split_special_tokens"] = splits
-    return tokenizer
 
 
 def _check_schedule(schedule: BatchSchedule, model: ModelSource, findings: Findings) -> None:

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from bertsmith.errors import Fault, listing, merged, plural, quote
-from bertsmith.job import Prepared
+from bertsmith.job import Prepared, describe_model
 from bertsmith.planning.given import unused_settings
 from bertsmith.planning.plan import DataSummary, Plan
 from bertsmith.planning.prepare import PreparedModel
 from bertsmith.process import log
+from bertsmith.settings.by_target import SOLE, nested
 from bertsmith.settings.resolve import Resolved, describe_values
 from bertsmith.tasks import TASKS
 
@@ -20,6 +21,7 @@ def log_settings(resolved: Resolved) -> None:
     """Given values first, each with its origin; then the defaults, which need no line each."""
     spec = TASKS[resolved.settings.task]
     hidden = {*resolved.faulty, *unused_settings(spec), "max_windows"}  # the plan says how much of a text is read
+    hidden.add("model_name")  # and which model it is
     if spec.is_language_model:
         hidden.add("label_col")
     lines = ["Settings:"]
@@ -46,7 +48,7 @@ def log_plan(plan: Plan, show: Callable[[Fault], str] = str) -> None:
     if findings.notes:
         lines += ["Notes:", *(f"  {show(note)}" for note in merged(findings.notes))]
     if plan.data and plan.candidates:
-        lines += ["Plan:", *_training_lines(plan.candidates[0], plan.data)]
+        lines += ["Plan:", *_choice_lines(plan), *_training_lines(plan.candidates[0], plan.data)]
     lines += [f"Warning: {show(warning)}" for warning in merged(findings.warnings)]
     for line in lines:
         log(line)
@@ -56,11 +58,22 @@ def log_plan(plan: Plan, show: Callable[[Fault], str] = str) -> None:
 def _data_lines(data: DataSummary, with_labels: bool) -> list[str]:
     unit = "line" if data.is_corpus else "row"
     lines = [f"  {split}: {plural(rows, unit)} from {data.names[split]}" for split, rows in data.rows.items()]
-    counts = data.label_counts.get("train")
-    if with_labels and counts:
-        labels = [f"{quote(label)} {count:,}" for label, count in counts.items()]
-        lines.append(f"  {plural(len(labels), 'label')}: {listing(labels, LABELS_SHOWN)}")
+    for target, by_split in data.label_counts.items():
+        if with_labels and (counts := by_split.get("train")):
+            labels = [f"{quote(label)} {count:,}" for label, count in counts.items()]
+            owner = "" if target == SOLE else f" of {quote(target)}"
+            lines.append(f"  {plural(len(labels), 'label')}{owner}: {listing(labels, LABELS_SHOWN)}")
     return lines
+
+
+def _choice_lines(plan: Plan) -> list[str]:
+    if not plan.sample:
+        return []
+    return [
+        f"  Choose among these by their linear probes, on {plural(len(plan.sample.rows), 'row')}:",
+        *(f"    {describe_model(each.source.title, each.settings)}" for each in plan.candidates),
+        "  What follows is for the first.",
+    ]
 
 
 def _training_lines(model: PreparedModel, data: DataSummary) -> list[str]:
@@ -94,20 +107,33 @@ def _describe_updates(prepared: Prepared) -> str:
 
 def as_json(plan: Plan) -> dict[str, Any]:
     data, findings = plan.data, plan.findings
-    label_set = data.label_set if data else None
+    by_target = {target: _labels_json(data, target) for target in data.label_sets} if data else {}
     prepared = plan.candidates[0].prepared if plan.candidates else None
     return {
         "ok": not findings.errors,
-        "multi_label": label_set.multi_label if label_set else None,
-        "labels": list(label_set.labels) if label_set else [],
+        **_labels_json(None, SOLE),
+        **(nested(by_target) if by_target else {}),
         "rows": data.rows if data else {},
         "repeated_rows": dict(prepared.repeated_rows) if prepared else {},
         "truncated_rows": dict(prepared.truncated_rows) if prepared else {},
-        "label_counts": data.label_counts if data else {},
         "plan": _schedule_json(prepared) if prepared else None,
+        "candidates": [
+            {"model": each.source.title, **each.settings.model_dump(include={"layers", "pair_encoding"})}
+            for each in plan.candidates
+            if plan.sample
+        ],
         "errors": [_fault_json(fault) for fault in findings.errors],
         "warnings": [_fault_json(fault) for fault in findings.warnings],
         "notes": [_fault_json(fault) for fault in findings.notes],
+    }
+
+
+def _labels_json(data: DataSummary | None, target: str) -> dict[str, object]:
+    label_set = data.label_sets[target] if data else None
+    return {
+        "multi_label": label_set.multi_label if label_set else None,
+        "labels": list(label_set.labels) if label_set else [],
+        "label_counts": data.label_counts[target] if data else {},
     }
 
 

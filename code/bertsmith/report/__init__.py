@@ -121,11 +121,14 @@ class Concern:
     next_step: str
 
 
-def write_page(path: Path, template: Path, report: ReportData, **details: object) -> None:
+def render_page(template: Path, report: ReportData, **details: object) -> str:
     """`template` lies in a task's folder, and may extend page.html."""
     page = load_template(template)
-    text = page.render(report=report, version=__version__, date=date.today(), frame=FRAME, **details)
-    path.write_text(text, encoding="utf-8", errors="replace")
+    return page.render(report=report, version=__version__, date=date.today(), frame=FRAME, **details)
+
+
+def write_page(path: Path, page: str) -> None:
+    path.write_text(page, encoding="utf-8", errors="replace")
 
 
 @cache
@@ -150,7 +153,9 @@ def load_template(path: Path) -> jinja2.Template:
     return environment.get_template(path.name)
 
 
-def learning_curves(report: ReportData, title: str, metrics: Mapping[str, str]) -> list[Chart]:
+def learning_curves(
+    report: ReportData, title: str, metrics: Mapping[str, str], with_val_loss: bool = True
+) -> list[Chart]:
     """The loss, and beside it the validation metrics that `metrics` names."""
     if not (history := report.summary.get("history")):
         return []
@@ -160,7 +165,10 @@ def learning_curves(report: ReportData, title: str, metrics: Mapping[str, str]) 
         return [(step, scores[key]) for step, scores in stages if scores.get(key) is not None]
 
     by_epoch = [(epoch["step"], epoch["train_loss"]) for epoch in history if epoch["train_loss"] is not None]
-    losses = {"validation": validation("loss"), "training": max(by_epoch, list(report.losses), key=len)}
+    losses = {
+        "validation": validation("loss") if with_val_loss else [],
+        "training": max(by_epoch, list(report.losses), key=len),
+    }
     scores = {name: validation(key) for key, name in metrics.items()}
     drawn = (line_chart(name, "update", series, whole_x=True) for name, series in (("Loss", losses), (title, scores)))
     return list(filter(None, drawn))

@@ -3,8 +3,9 @@
 from bertsmith.data.rows import Example
 from bertsmith.models.manifest import Manifest
 from bertsmith.serving.inputs import PredictOptions
+from bertsmith.settings.by_target import qualified
 from bertsmith.tasks import TASKS
-from bertsmith.tasks.base import Cells, Prediction
+from bertsmith.tasks.base import Cells, Prediction, answers_in
 
 RESERVED = ("labels", "scores", "abstained", "completion", "fills", "explanation")  # whatever the task
 
@@ -15,7 +16,8 @@ def answer_cells(example: Example, prediction: Prediction, manifest: Manifest, o
         cells["text_pair"] = example.pair
     cells |= TASKS[manifest.task].file_cells(prediction, manifest, options.top_k)
     if options.explain:
-        cells["explanation"] = prediction.get("explanation")
+        answers = answers_in(prediction)
+        cells |= {qualified(target, "explanation"): answer.get("explanation") for target, answer in answers.items()}
     return cells
 
 

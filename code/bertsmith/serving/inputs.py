@@ -3,9 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from heapq import nlargest
 from numbers import Real
-from operator import itemgetter
 from typing import Any
 
 from pydantic import BaseModel, Field
@@ -22,7 +20,7 @@ from bertsmith.settings.resolve import validated
 from bertsmith.settings.schema import Columns, Integer, Switch
 from bertsmith.settings.values import read_integer
 from bertsmith.tasks import TASKS
-from bertsmith.tasks.base import Prediction
+from bertsmith.tasks.base import Prediction, ranked
 
 Input = str | Mapping[str, Any]
 Predict = Callable[[Iterable[Example]], Iterator[Prediction]]
@@ -37,10 +35,15 @@ class PredictOptions(BaseModel):
     max_new_tokens: object = None
 
 
-def best_scores(prediction: Prediction, top_k: int | None) -> Prediction:
+def best_scores(prediction: Prediction, manifest: Manifest, top_k: int | None) -> Prediction:
     if top_k is None:
         return prediction
-    return prediction | {"scores": dict(nlargest(top_k, prediction["scores"].items(), itemgetter(1)))}
+    if manifest.targets:
+        answers = prediction["targets"].items()
+        return prediction | {
+            "targets": {name: best_scores(own, manifest.targets[name], top_k) for name, own in answers}
+        }
+    return prediction | {"scores": dict(ranked(prediction, manifest, top_k))} if manifest.labels else prediction
 
 
 def read_predict_options(manifest: Manifest, given: Mapping[str, object]) -> PredictOptions:

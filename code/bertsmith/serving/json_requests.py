@@ -160,7 +160,7 @@ class JsonReader:
                 raise UserError(f"This model has no parameter {quote(name)}.{suggestion(name, known)} {takes}")
 
     def _scores_asked_for(self, given: Object) -> Parameters:
-        labels = len(self._manifest.labels)
+        labels = max(1, self._manifest.label_count)
         if "top_k" not in given:
             return Parameters(labels, all_scores=True) if given.get("return_all_scores") else Parameters()
         top_k = labels if given["top_k"] is None else given["top_k"]

@@ -4,17 +4,18 @@ import threading
 from collections import Counter as Tally
 from collections import deque
 from collections.abc import Callable
-from itertools import chain
+from functools import partial
 
 import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector, generate_latest
 
+from bertsmith.charted import log_name
 from bertsmith.models.manifest import Manifest
+from bertsmith.serving.drift import MEASURES, Drift
+from bertsmith.settings.by_target import qualified
 from bertsmith.tasks import TASKS
-from bertsmith.tasks.base import Prediction, score_confidence
+from bertsmith.tasks.base import Prediction, answers_in, has_flag
 
-RECENT_ROWS = 1000  # from which drift is measured
-MIN_DRIFT_ROWS = 50
 RECENT_REQUESTS = 100_000  # whose latencies the summary keeps
 LATENCY_BUCKETS = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 FLAGS = ("abstained", "truncated")
@@ -24,7 +25,6 @@ class Monitor:
     """It is given predictions and never texts, so none can reach the log."""
 
     def __init__(self, manifest: Manifest, version: str, engine: str, queue: Callable[[], int]) -> None:
-        self._manifest = manifest
         self._version = version
         self._queue = queue
         self._labels_of = TASKS[manifest.task].labels_of
@@ -32,13 +32,14 @@ class Monitor:
         self._lock = threading.Lock()
         self._since_summary = Tally[str]()
         self._latencies = deque[float](maxlen=RECENT_REQUESTS)
-        self._recent = deque[tuple[float, list[str]]](maxlen=RECENT_ROWS)  # each row's confidence and labels
+        targets = manifest.by_target
+        self._drifts = {name: Drift(own, own.reference) for name, own in targets.items() if own.reference}
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"bertsmith_{name}", meaning, labels, registry=registry)
 
-        def gauge(name: str, meaning: str, read: Callable[[], float]) -> None:
-            Gauge(f"bertsmith_{name}", meaning, registry=registry).set_function(read)
+        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
+            return Gauge(f"bertsmith_{name}", meaning, labels, registry=registry)
 
         ProcessCollector(registry=registry)
         Info("bertsmith_model", "The model served", registry=registry).info({"version": version, "engine": engine})
@@ -49,13 +50,15 @@ class Monitor:
         self._unreadable = counter("rows_unreadable", "Rows that got an error or a placeholder in a good response")
         self._flagged = {flag: counter(f"rows_{flag}", f"Rows whose prediction says {flag}") for flag in FLAGS}
         answered = counter("rows_answered", "Rows that were given a label", "label")
-        self._answered = {label: answered.labels(label) for label in manifest.labels}
-        gauge("queue_requests", "Requests in progress", queue)
-        if manifest.reference:
-            low = "The share of recent rows that are less confident than nine tenths of the validation rows"
-            gauge("drift_low_confidence", low, lambda: self._drift().get("low_confidence", np.nan))
-            mix = "The total variation distance between the recent labels and those given to the validation rows"
-            gauge("drift_labels", mix, lambda: self._drift().get("labels", np.nan))
+        self._answered = {
+            (name, label): answered.labels(qualified(name, label)) for name in targets for label in targets[name].labels
+        }
+        gauge("queue_requests", "Requests in progress").set_function(queue)
+        for measure, meaning in MEASURES.items() if self._drifts else ():
+            family = gauge(f"drift_{measure}", meaning, *(["target"] if manifest.targets else []))
+            for name, drift in self._drifts.items():
+                own = family.labels(name) if manifest.targets else family
+                own.set_function(partial(drift.read, measure))
 
     def count_request(self, status: int, seconds: float) -> None:
         self._requests.labels(status).inc()
@@ -70,17 +73,16 @@ class Monitor:
 
     def count_row(self, prediction: Prediction, is_empty: bool) -> None:
         self._rows.inc()
-        flags = [flag for flag in FLAGS if prediction.get(flag)]
+        flags = [flag for flag in FLAGS if has_flag(prediction, flag)]
         for flag in flags:
             self._flagged[flag].inc()
-        labels = self._labels_of(prediction)
-        for label in labels:
-            self._answered[label].inc()
+        for name, answer in answers_in(prediction).items():
+            for label in self._labels_of(answer):
+                self._answered[name, label].inc()
+            if name in self._drifts and not is_empty:
+                self._drifts[name].add(answer)
         with self._lock:
             self._since_summary.update(["rows", *flags])
-            if self._manifest.reference and not is_empty:
-                scores = np.fromiter(prediction["scores"].values(), float)
-                self._recent.append((float(score_confidence(scores, self._manifest.multi_label)), labels))
 
     def exposition(self) -> bytes:
         return generate_latest(self._registry)
@@ -96,18 +98,7 @@ class Monitor:
         values["queue"] = self._queue()
         if latencies:
             values |= {f"p{rank}_ms": f"{1000 * np.percentile(latencies, rank):.1f}" for rank in (50, 99)}
-        values |= {f"drift_{name}": f"{value:.3f}" for name, value in self._drift().items()}
+        for target, drift in self._drifts.items():
+            measured = drift.measure().items()
+            values |= {f"drift_{log_name(qualified(target, name))}": f"{value:.3f}" for name, value in measured}
         return f"Model {self._version}: " + " ".join(f"{name}={value};" for name, value in values.items())
-
-    def _drift(self) -> dict[str, float]:
-        with self._lock:
-            recent = list(self._recent)
-        reference = self._manifest.reference
-        if not reference or len(recent) < MIN_DRIFT_ROWS:
-            return {}
-        confidences, labels = zip(*recent, strict=True)
-        drift = {"low_confidence": float(np.mean(np.array(confidences) < reference.low_confidence))}
-        if counts := Tally(chain(*labels)):
-            shares = np.array([counts[label] for label in self._manifest.labels]) / counts.total()
-            drift["labels"] = float(np.abs(shares - reference.label_shares).sum() / 2)
-        return drift

@@ -43,7 +43,7 @@ def prediction_rows(checked: CheckedFile, predict: Predict) -> Iterator[Cells]:
             if checked.format == "csv":
                 yield row | answer_cells(example, prediction, manifest, checked.options)
             else:
-                yield row | best_scores(prediction, checked.options.top_k)
+                yield row | best_scores(prediction, manifest, checked.options.top_k)
 
 
 def header_of(checked: CheckedFile) -> list[str]:

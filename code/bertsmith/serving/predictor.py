@@ -62,6 +62,11 @@ class Predictor:
     def labels(self) -> list[str]:
         return list(self._saved.manifest.labels)
 
+    @property
+    def targets(self) -> dict[str, list[str]]:
+        """Of a model that has several, each one's labels. A number has none."""
+        return {name: list(own.labels) for name, own in self._saved.manifest.targets.items()}
+
     @overload
     def predict(self, inputs: Input, **options: Unpack[Options]) -> Prediction: ...  # type: ignore[overload-overlap]
     @overload
@@ -90,7 +95,7 @@ class Predictor:
         own = read_predict_options(self._saved.manifest, options)
         items = ({"text": "", "text_pair": ""} if is_missing(item) else item for item in inputs)
         examples = (replace(example, explain=own.explain) for example in read_inputs(self._saved.manifest, items))
-        return [best_scores(prediction, own.top_k) for prediction in predict(examples)]
+        return [best_scores(prediction, self._saved.manifest, own.top_k) for prediction in predict(examples)]
 
     def _predict_frame(self, frame: Frame, options: Mapping[str, object], predict: Predict) -> "pd.DataFrame":
         import pandas as pd

@@ -108,7 +108,7 @@ class RequestParser:
 def _max_rows(manifest: Manifest, options: ServerOptions) -> int:
     if options.batch:  # a transform cannot be told to split a chunk, so only the payload is limited
         return options.payload_bytes
-    scores = UNLABELLED_SCORES if TASKS[manifest.task].is_language_model else max(1, len(manifest.labels))
+    scores = UNLABELLED_SCORES if TASKS[manifest.task].is_language_model else max(1, manifest.label_count)
     scale = max(1, options.payload_bytes / (REAL_TIME_MB * 2**20))
     return int(scale * min(MAX_ROWS, MAX_SCORES // scores))
 

@@ -17,7 +17,7 @@ from bertsmith.serving.options import ServerOptions
 from bertsmith.serving.records import Record
 from bertsmith.serving.requests import ParsedRequest
 from bertsmith.tasks import TASKS
-from bertsmith.tasks.base import Prediction
+from bertsmith.tasks.base import Prediction, has_flag
 
 IN_MEMORY_BYTES = 2**18
 
@@ -29,6 +29,7 @@ class ResponseWriter:
 
     def __init__(self, request: ParsedRequest, manifest: Manifest, options: ServerOptions) -> None:
         self._request = request
+        self._manifest = manifest
         self._spec = TASKS[manifest.task]
         self._is_csv = request.response_type == CSV
         self._as_hugging_face = options.response_format == "huggingface"
@@ -38,7 +39,7 @@ class ResponseWriter:
         self._csv_labels = options.output_labels_count
         if len(request.records) == 1 and not options.batch:
             self._csv_labels = request.records[0].top_k or self._csv_labels
-        self._columns = self._csv_columns(manifest) if self._is_csv else []
+        self._columns = self._csv_columns() if self._is_csv else []
         self.examples: list[Example] = [example for record in request.records for example in record.examples]
         self.file = SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115 - the server closes it once it is sent
         self._flagged = {"truncated": 0, "abstained": 0}
@@ -50,7 +51,7 @@ class ResponseWriter:
     def add(self, index: int, prediction: Prediction) -> None:
         with self._lock:
             for flag in self._flagged:
-                self._flagged[flag] += bool(prediction.get(flag))
+                self._flagged[flag] += has_flag(prediction, flag)
             self._arrived[index] = prediction
             while self._awaited in self._arrived:
                 self._awaited = next(self._writing, None)
@@ -65,10 +66,11 @@ class ResponseWriter:
             self._writing.close()  # it refers back to this object, which would otherwise wait for the collector
             self.file.close()
 
-    def _csv_columns(self, manifest: Manifest) -> list[str]:
+    def _csv_columns(self) -> list[str]:
         if self._has_label_rows:
             return list(hugging_face.COLUMNS)
-        return ["text", *self._spec.response_cells(self._spec.empty_prediction(manifest), self._csv_labels)]
+        empty = self._spec.empty_prediction(self._manifest)
+        return ["text", *self._spec.response_cells(empty, self._manifest, self._csv_labels)]
 
     def _write(self) -> Writing:
         if self._request.header:
@@ -119,23 +121,25 @@ class ResponseWriter:
         return self._may_abstain and prediction["abstained"]
 
     def _answer(self, record: Record, place: int, prediction: Prediction) -> object:
+        manifest, declines = self._manifest, self._declines(prediction)
         if record.shape == "pairs":
             assert self._spec.fast_bert_response
-            return [] if self._declines(prediction) else self._spec.fast_bert_response(prediction, record.top_k)
+            return [] if declines else self._spec.fast_bert_response(prediction, manifest, record.top_k)
         if self._as_hugging_face:
-            return hugging_face.answer(record, prediction, self._declines(prediction))
+            return hugging_face.answer(record, prediction, manifest, declines)
         echoed = {"id": record.ids[place]} if place in record.ids else {}
-        return echoed | best_scores(prediction, record.top_k)
+        return echoed | best_scores(prediction, manifest, record.top_k)
 
     def _csv_rows(self, record: Record, example: Example, prediction: Prediction) -> list[list[object]]:
         has_no_answer = example.is_empty or bool(prediction.get("abstained"))
         if self._has_label_rows:
             is_alone = len(self.examples) == 1 and not self._is_batch
-            return [[]] if has_no_answer else hugging_face.csv_rows(record, prediction, is_alone)
+            return [[]] if has_no_answer else hugging_face.csv_rows(record, prediction, self._manifest, is_alone)
         if has_no_answer:
             return [[example.text]]
-        cells = self._spec.response_cells(best_scores(prediction, record.top_k), self._csv_labels)
-        return [[example.text, *cells.values()]]
+        best = best_scores(prediction, self._manifest, record.top_k)
+        cells = self._spec.response_cells(best, self._manifest, self._csv_labels)
+        return [[example.text, *(cells.get(column, "") for column in self._columns[1:])]]
 
     def _put(self, *texts: str) -> None:
         self.file.write("".join(texts).encode(errors="replace"))

@@ -24,7 +24,7 @@ from bertsmith.data.rows import Example
 from bertsmith.errors import UserError, plural, quote
 from bertsmith.models.saved import UNFINISHED, SavedModel
 from bertsmith.process import log, log_metrics
-from bertsmith.serving import invocations
+from bertsmith.serving import hugging_face, invocations
 from bertsmith.serving.batcher import Batcher
 from bertsmith.serving.chunks import TRIAL_TEXT, execution_parameters
 from bertsmith.serving.engines import Choice, choose_engine, load_workers
@@ -45,10 +45,8 @@ def serve(model: Path, options: ServerOptions) -> None:
     with _bound(options) as listener:
         with stopping.interrupting(), SavedModel.open(model) as saved:
             manifest = saved.manifest
-            if options.response_format == "huggingface" and not TASKS[manifest.task].has_scores:
-                raise UserError(
-                    f"response_format huggingface is for classifiers, but this model's task is {manifest.task}."
-                )
+            if options.response_format == "huggingface":
+                hugging_face.require_classifier(manifest)
             choice = choose_engine(saved, options.engine)
             version = saved.version(choice.engine)
             batcher = _load(saved, choice, options)

@@ -13,7 +13,7 @@ def describe(field: FieldInfo) -> str:
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
     if len(choices) > 1:
         sentences.append("One of " + ", ".join(f"`{choice}`" for choice in choices) + ".")
-    if field.default not in (None, ()):
+    if field.default not in (None, ()) and "Default: " not in sentences[0]:
         default = field.default[0] if isinstance(field.default, tuple) else field.default
         sentences.append(f"Default: `{default if isinstance(default, str) else json.dumps(default)}`.")
     return " ".join(sentences)

@@ -1,10 +1,21 @@
 """Every setting, once. The flags and docs/reference.md are derived from this class."""
 
-from typing import Annotated, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    ValidationInfo,
+    field_serializer,
+    field_validator,
+)
 
 from bertsmith.settings import values
+from bertsmith.settings.by_target import BY_TARGET_KEYS, SOLE, ByTarget
 
 Switch = Annotated[bool, BeforeValidator(values.read_switch)]
 Integer = Annotated[int, BeforeValidator(values.read_integer)]
@@ -12,9 +23,12 @@ Number = Annotated[float, BeforeValidator(values.read_number)]
 Text = Annotated[str, BeforeValidator(values.read_text)]
 Names = Annotated[tuple[str, ...], BeforeValidator(values.read_names)]
 Columns = Annotated[tuple[str, ...], BeforeValidator(values.read_any_names)]
+Shares = Annotated[dict[str, float], BeforeValidator(values.read_shares)]
+Tasks = Annotated[dict[str, str], BeforeValidator(values.read_targets)]
 Choice = BeforeValidator(values.read_choice)
 
 LongText = Literal["truncate", "head_tail", "windows"]
+PairEncoding = Literal["together", "apart"]
 Quoting = Literal["double", "backslash", "none"]
 LrSchedule = Literal["none", "warmup_constant", "warmup_linear", "warmup_cosine", "warmup_cosine_hard_restarts"]
 
@@ -72,6 +86,9 @@ class Conventions(BaseModel):
     placeholders_in_val: bool = False  # whether NA and the like are a class in the validation file
     scores_repeats: bool = False  # whether a corpus's validation lines count even if the training text has them
     keeps_top_epoch: bool = False  # whether the best score wins even by a lead within noise
+    whole_sentence_encoder: bool = True  # whether all that sentence-transformers records counts, or only a mean
+    shifts_prior: bool = True  # whether a single-label decision may lean toward the rare classes
+    class_axes: bool = True  # whether an out-of-scope score allows for how a class's own rows vary
 
 
 class Settings(BaseModel):
@@ -115,6 +132,9 @@ class Settings(BaseModel):
     """Columns of categories, to use as inputs in addition to the text."""
     label_col: Names = ("label",)
     """The column of labels, or a list of 0/1 columns."""
+    targets: Tasks | None = None
+    """Columns to [answer at once](targets.md), in place of `label_col`: a list, or an object that gives each its task,
+    `classification` or `regression`. Retraining inherits it."""
     id_col: Text | None = None
     """A column to copy into the prediction files."""
     multi_label: Switch | None = None
@@ -136,13 +156,24 @@ class Settings(BaseModel):
 
     model_name: Text = "sentence-transformers/all-MiniLM-L6-v2"
     """The model to start from: a Hugging Face Hub name, a model baked into the image, or a folder.
-    Language models have [their own default](tasks.md#language-models)."""
+    Default: [chosen by the job](training.md#choosing-a-model). Language models have
+    [their own default](tasks.md#language-models)."""
     model_candidates: Columns = ()
     """A list of models to [choose from](training.md#choosing-a-model), in place of `model_name`. The one whose
     linear probe validates best is trained."""
     pooling: Annotated[Literal["auto", "mean", "first"], Choice] = "auto"
-    """Whether a classifier's head reads the mean of a text's tokens, or the first one. `auto` follows the config of
-    a sentence-transformers model, and otherwise leaves the model as it is."""
+    """Whether a classifier's head reads the mean of a text's tokens, or the first one. `auto` pools a
+    sentence-transformers model as it was trained, with its dense layer, and leaves any other model as it is."""
+    layers: Integer | None = Field(None, ge=1)
+    """Keeps only the encoder's first so many layers, for a smaller and quicker model. Default: chosen along with the
+    model if none is named, and otherwise all."""
+    frozen_layers: Integer | None = Field(None, ge=0)
+    """Leaves the embeddings and the lowest so many layers as they are, which makes training quicker. Default: chosen
+    if no model is named, and otherwise 0, which trains them all."""
+    pair_encoding: Annotated[PairEncoding, Choice] | None = None
+    """For regression on pairs: whether the encoder reads the two texts `together`, or each one `apart`, for a value
+    that follows their [cosine similarity](tasks.md#sentence-similarity). Default: chosen along with the model if none
+    is named, and otherwise `together`. Retraining inherits it."""
     model_config_file: Text | None = None
     """A transformers `config.json`, to train from scratch."""
     tokenizer_name: Text | None = None
@@ -157,7 +188,7 @@ class Settings(BaseModel):
     max_windows: Integer = Field(16, ge=1, le=MAX_WINDOWS)
     """The maximum number of windows per text, when `long_text` is `windows`. For `ner` the default is 1,024."""
     dropout: Number | None = Field(None, ge=0, lt=1)
-    """Overrides every dropout rate of the model, for this run."""
+    """Overrides every dropout rate of the model, for this run. Default: 0 if `pair_encoding` is `apart`."""
     head_init: Annotated[Literal["probe", "random"], Choice] = "probe"
     """How a new head is initialized. `probe` fits a linear probe on the frozen encoder's features
     before fine-tuning."""
@@ -182,7 +213,7 @@ class Settings(BaseModel):
     """Stop after this many updates (optimizer steps)."""
     global_batch_size: Integer | None = Field(None, ge=1)
     """The batch size: rows per update, however many GPUs there are. Default: 32, or 16 for `ner` and regression on
-    pairs, unless `train_batch_size` is given."""
+    pairs that are encoded together, unless `train_batch_size` is given."""
     train_batch_size: Integer | None = Field(None, ge=1)
     """The maximum rows per forward pass on each replica (one process, usually one GPU). Without
     `global_batch_size`, the batch size is this times the replicas times `grad_accumulation_steps`."""
@@ -222,11 +253,15 @@ class Settings(BaseModel):
     min_label_precision: Number | None = Field(None, ge=0, le=1)
     """For multi-label: each label's [threshold](scores.md#calibration-and-thresholds) is the lowest at which this
     share of the rows that get the label are right. Retraining inherits it, and 0 turns it off."""
+    target_recall: Shares | None = None
+    """Such as `{"toxic": 0.9}`: makes the model [find](scores.md#finding-a-rare-label) at least this share of each
+    of these labels' rows. Retraining inherits it, and 0 turns it off."""
     min_score: Number | None = Field(None, ge=0, le=1)
     """Fails the job, and saves no model, if the score in the report is lower. That is macro F1 for a classifier,
     micro F1 for `ner`, and the Spearman correlation for `regression`."""
     quantize: Switch = False
-    """Also exports an [int8 model](serving.md#engines), which a CPU then uses if it costs under 0.005 of macro F1."""
+    """Also exports an [int8 model](serving.md#engines), which a CPU then uses if it costs under 0.005 of macro F1,
+    or under 0.5% of RMSE."""
 
     processes: Integer | None = Field(None, ge=1, le=256)
     """Training processes (replicas) per host. Default: one per GPU, or one on a CPU."""
@@ -254,13 +289,48 @@ class Settings(BaseModel):
     fp16_opt_level: Text | None = None
     """No effect."""
 
+    @field_validator(*BY_TARGET_KEYS, mode="wrap")
+    @classmethod
+    def _read_each(cls, value: object, read: Callable[[object], Any], info: ValidationInfo) -> Any:
+        given = values.read_by_target(value, is_object_itself=info.field_name == "target_recall")
+        return read(value) if given is None else ByTarget({target: read(each) for target, each in given.items()})
+
+    @field_serializer(*BY_TARGET_KEYS, mode="wrap")
+    def _write_each(self, value: object, write: Callable[[object], Any]) -> Any:
+        return dict(value) if isinstance(value, ByTarget) else write(value)
+
+    @property
+    def by_target(self) -> dict[str, "Settings"]:
+        """For each target, the settings of a job that had no other."""
+        targets = self.targets or {}
+        return {column: self.of_target(column) for column in targets} if len(targets) > 1 else {SOLE: self}
+
+    def of_target(self, column: str) -> "Settings":
+        assert self.targets
+        task = self.targets[column]
+        own = {key: each.get(column, Settings.model_fields[key].default) for key, each in self.given_by_target.items()}
+        settings = self.model_copy(update={**own, "task": task, "label_col": (column,), "targets": {column: task}})
+        return settings.following(self.conventions.model_copy(update={"numeric_labels": task == "regression"}))
+
+    @property
+    def given_by_target(self) -> dict[str, ByTarget]:
+        return {key: value for key in BY_TARGET_KEYS if isinstance(value := getattr(self, key), ByTarget)}
+
+    @property
+    def label_files(self) -> set[str]:
+        """All that list or describe labels."""
+        given = (self.label_file, self.label_descriptions)
+        names = (name for each in given for name in (each.values() if isinstance(each, ByTarget) else [each]))
+        return set(filter(None, names))
+
     @property
     def input_cols(self) -> tuple[str, ...]:
         return (*self.text_col, *filter(None, [self.text_pair_col]), *self.numeric_cols, *self.categorical_cols)
 
     @property
     def number_cols(self) -> tuple[str, ...]:
-        return (*self.numeric_cols, *(self.label_col if self.conventions.numeric_labels else ()))
+        numeric = (own for own in self.by_target.values() if own.conventions.numeric_labels)
+        return (*self.numeric_cols, *(column for own in numeric for column in own.label_col))
 
     @property
     def conventions(self) -> Conventions:

@@ -1,7 +1,7 @@
 """The settings as keyword arguments, for type checkers. Generated from schema.py by `make docs`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, TypedDict
 
 Text = str | os.PathLike[str]
@@ -17,10 +17,10 @@ class EvaluateSettings(TypedDict, total=False):
     delimiter: Text | None
     quoting: Literal["double", "backslash", "none"] | None
     label_col: Columns | None
-    label_separator: Text | None
-    label_file: Text | None
+    label_separator: Text | Mapping[str, Text] | None
+    label_file: Text | Mapping[str, Text] | None
     offset_unit: Literal["auto", "code_points", "utf-16"] | None
-    min_score: float | None
+    min_score: float | Mapping[str, float] | None
 
 
 class TrainSettings(EvaluateSettings, total=False):
@@ -28,16 +28,20 @@ class TrainSettings(EvaluateSettings, total=False):
     train_file: Text | None
     val_file: Text | None
     test_file: Text | None
-    label_descriptions: Text | None
+    label_descriptions: Text | Mapping[str, Text] | None
     train_size: float | None
     folds: int | None
     group_col: Text | None
     numeric_cols: Columns | None
     categorical_cols: Columns | None
-    multi_label: bool | None
+    targets: Columns | Mapping[str, str] | None
+    multi_label: bool | Mapping[str, bool] | None
     model_name: Text | None
     model_candidates: Columns | None
     pooling: Literal["auto", "mean", "first"] | None
+    layers: int | None
+    frozen_layers: int | None
+    pair_encoding: Literal["together", "apart"] | None
     model_config_file: Text | None
     tokenizer_name: Text | None
     finetuned_model: Text | None
@@ -63,14 +67,15 @@ class TrainSettings(EvaluateSettings, total=False):
     )
     warmup_steps: int | None
     weight_decay: float | None
-    label_smoothing: float | None
-    class_weights: Literal["none", "balanced"] | None
+    label_smoothing: float | Mapping[str, float] | None
+    class_weights: Literal["none", "balanced"] | Mapping[str, Literal["none", "balanced"]] | None
     early_stopping_patience: int | None
     random_state: int | None
     logging_steps: int | None
     checkpoint_steps: int | None
-    target_precision: float | None
-    min_label_precision: float | None
+    target_precision: float | Mapping[str, float] | None
+    min_label_precision: float | Mapping[str, float] | None
+    target_recall: dict[str, float] | Literal[0] | Mapping[str, dict[str, float] | Literal[0]] | None
     quantize: bool | None
     processes: int | None
     precision: Literal["auto", "fp32", "fp16", "bf16"] | None

@@ -6,14 +6,18 @@ SageMaker hands every hyperparameter over as a string, and each SDK has its own 
 
 import json
 import math
+import re
+from contextlib import suppress
 
-from bertsmith.settings.literals import parse_list
+from bertsmith.settings.literals import parse_list, parse_literal
 
 SWITCH_WORDS = {
     **dict.fromkeys(["true", "t", "yes", "y", "on", "1"], True),
     **dict.fromkeys(["false", "f", "no", "n", "off", "0"], False),
 }
 DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
+TARGET_TASKS = ("classification", "regression")
+_BARE_KEY = re.compile(r"(?<=[{,])\s*([\w.-]+)\s*(?=:)")  # as in Python's {1: 0.9}
 
 
 def unwrap(value: object) -> object:
@@ -103,3 +107,50 @@ def read_names(value: object) -> tuple[str, ...]:
 def read_any_names(value: object) -> tuple[str, ...]:
     """The same, where an empty list is allowed."""
     return () if value in ([], (), "[]", "()") else read_names(value)
+
+
+def read_shares(value: object) -> dict[str, float]:
+    """A share for each of some labels. 0 or false stands for none."""
+    if SWITCH_WORDS.get(str(value).strip().lower()) is False or value in (0, "0.0"):
+        return {}
+    given = _parse_object(value) if isinstance(value, str) else value
+    if not isinstance(given, dict):
+        raise ValueError('must give each label a share, such as {"toxic": 0.9}')
+    with suppress(ValueError):
+        shares = {str(label): read_number(share) for label, share in given.items()}
+        if all(0 < share <= 1 for share in shares.values()):
+            return shares
+    raise ValueError("each share must be above 0 and at most 1, such as 0.9")
+
+
+def read_targets(value: object) -> dict[str, str]:
+    """Each column's task, which is empty where it is not stated."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        value = _parse_object(value)
+        if not isinstance(value, dict):
+            raise ValueError('must be a list of columns, or an object such as {"price": "regression"}')
+    if not isinstance(value, dict):
+        value = dict.fromkeys(read_any_names(value))
+    tasks = {str(column): read_choice(task or "") for column, task in value.items()}
+    if not set(tasks.values()) <= {"", *TARGET_TASKS}:
+        raise ValueError(f"each column's task must be {' or '.join(TARGET_TASKS)}")
+    if "" in tasks:
+        raise ValueError("each column must have a name")
+    return tasks
+
+
+def read_by_target(value: object, is_object_itself: bool) -> dict[str, object] | None:
+    """None unless it gives a setting for each target."""
+    given = _parse_object(value) if isinstance(value, str) and value.lstrip().startswith("{") else value
+    if not isinstance(given, dict):
+        return None
+    if is_object_itself and not any(isinstance(each, dict) for each in given.values()):
+        return None
+    return {str(target): each for target, each in given.items()}
+
+
+def _parse_object(text: str) -> object:
+    for form in (text, _BARE_KEY.sub(r'"\1"', text)):
+        with suppress(ValueError):
+            return parse_literal(form)
+    return None

@@ -2,11 +2,13 @@
 
 from typing import NoReturn
 
-from bertsmith.errors import UserError, quote
+from bertsmith.errors import Findings, UserError, quote
 from bertsmith.files import Inputs
 from bertsmith.settings.resolve import Resolved
-from bertsmith.tasks import classification, lm, ner, regression
+from bertsmith.tasks import classification, lm, multi_target, ner, regression
 from bertsmith.tasks.base import TaskSpec
+from bertsmith.tasks.multi_target.settings import checked_by_target as checked_by_target
+from bertsmith.tasks.multi_target.settings import with_targets
 
 
 class Registry(dict[str, TaskSpec]):
@@ -19,13 +21,15 @@ TASKS = Registry(
     classification=classification.SPEC,
     regression=regression.SPEC,
     ner=ner.SPEC,
+    multi_target=multi_target.SPEC,
     masked_lm=lm.MASKED_SPEC,
     causal_lm=lm.CAUSAL_SPEC,
 )
 
 
-def imply_task(resolved: Resolved, inputs: Inputs) -> Resolved:
+def imply_task(resolved: Resolved, inputs: Inputs, findings: Findings) -> Resolved:
     """fast-bert had a container for each kind of model, so its jobs name no task."""
+    resolved = with_targets(resolved, findings)
     resolved = ner.as_fast_bert_job(resolved, inputs)
     for key in lm.SETTINGS:
         if key in resolved.origins:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -27,6 +27,7 @@ from bertsmith.models.layout import Layout
 from bertsmith.models.manifest import Manifest
 from bertsmith.models.saved import SavedModel
 from bertsmith.models.source import ModelSource
+from bertsmith.settings.by_target import SOLE
 from bertsmith.settings.schema import Conventions, Settings
 
 if TYPE_CHECKING:
@@ -67,8 +68,8 @@ class TaskSpec(ABC):
     empty_prediction: Callable[[Manifest], Prediction]  # its cells give a CSV file its header
     # For `predict`, with so many labels, and for the endpoint, with at most so many.
     file_cells: Callable[[Prediction, Manifest, int | None], Cells] = lambda prediction, *_: dict(prediction)
-    response_cells: Callable[[Prediction, int | None], Cells]
-    fast_bert_response: Callable[[Prediction, int | None], object] | None = None  # to the request {"text": ...}
+    response_cells: Callable[[Prediction, Manifest, int | None], Cells]
+    fast_bert_response: Callable[[Prediction, Manifest, int | None], object] | None = None  # to {"text": ...}
 
     @abstractmethod
     def check_settings(self, settings: Settings, findings: Findings) -> None: ...
@@ -79,6 +80,14 @@ class TaskSpec(ABC):
     @abstractmethod
     def read(self, settings: Settings, inputs: Inputs, findings: Findings) -> Dataset | None:
         """None after an error that leaves nothing to summarize."""
+
+    def variants(self, settings: Settings) -> list[Mapping[str, object]]:
+        """Settings to try with each encoder, where the job chooses its model. Those of the first are the usual ones."""
+        return [{}]
+
+    def rules_out(self, settings: Settings, probe: Metrics) -> str | None:
+        """Why a variant is not to be chosen, even if its probe is ahead of the others."""
+        return None
 
     def data_defaults(self, settings: Settings, dataset: Any) -> Mapping[str, object]:
         """Those of the settings that depend on what `read` found."""
@@ -116,12 +125,13 @@ class Dataset(Protocol):
     def splits(self) -> Mapping[str, Split]: ...
 
     @property
-    def label_set(self) -> LabelSet | None: ...
+    def label_sets(self) -> Mapping[str, LabelSet | None]:
+        """By target."""
 
     def language(self) -> str | None:
         """Its ISO code, if the task's default model depends on it and it can be told."""
 
-    def label_counts(self) -> dict[str, dict[str, int]]:
+    def label_counts(self, target: str) -> dict[str, dict[str, int]]:
         """For each split, the number of rows with each label."""
 
     def tokenize(
@@ -151,6 +161,10 @@ class EvaluatedModel:
     def manifest(self) -> Manifest:
         return self.saved.manifest
 
+    def of_target(self, name: str) -> EvaluatedModel:
+        saved = replace(self.saved, manifest=self.manifest.by_target[name])
+        return replace(self, saved=saved, settings=self.settings.by_target[name])
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -159,6 +173,7 @@ class Evaluation:
     distances: Matrix = field(default_factory=lambda: np.zeros(0))  # out-of-scope scores, by head
     store: Store | None = None  # for out-of-fold predictions: their rows, and the fold of each training row
     folds: Indices | None = None
+    nested: Evaluation | None = None  # of the same rows, if the job would have chosen otherwise without some fold
 
 
 @dataclass(frozen=True)
@@ -215,7 +230,8 @@ class Task(Protocol):
     def weight(self, store: Store, rows: Indices) -> float:
         """What the loss sum of these rows is divided by. It must be known without a forward pass."""
 
-    def loss_sum(self, model: nn.Module, store: Store, rows: Indices, epoch: int) -> Tensor: ...
+    def loss_sum(self, model: nn.Module, store: Store, rows: Indices, update: Indices, epoch: int) -> Tensor:
+        """Of `rows`, which are one pass's share of the rows of `update`."""
 
     def evaluate(self, network: Any, store: Store) -> Evaluation: ...
 
@@ -238,6 +254,23 @@ class Task(Protocol):
 def best_epoch(task: Task, metrics: Mapping[int, Metrics]) -> int:
     """The first of those with the best score."""
     return max(sorted(metrics), key=lambda epoch: task.selection_key(metrics[epoch]))
+
+
+def answers_in(prediction: Prediction) -> dict[str, Prediction]:
+    """By target."""
+    return prediction.get("targets") or {SOLE: prediction}
+
+
+def has_flag(prediction: Prediction, flag: str) -> bool:
+    """Such as "abstained", which any of its answers may have."""
+    return any(each.get(flag) for each in (prediction, *answers_in(prediction).values()))
+
+
+def ranked(prediction: Prediction, manifest: Manifest, count: int | None) -> list[tuple[str, float]]:
+    """A classifier's labels with their scores, in the order of every ranked format: its answer, then the likeliest."""
+    by_score_alone = manifest.multi_label and not manifest.decisions.recall_thresholds
+    first = () if by_score_alone else prediction["labels"]
+    return sorted(prediction["scores"].items(), key=lambda pair: (pair[0] not in first, -pair[1]))[:count]
 
 
 def score_confidence(scores: Matrix, multi_label: bool) -> Matrix:

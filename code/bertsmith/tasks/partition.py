@@ -119,8 +119,6 @@ def _require_scores(partition: Partition, settings: Settings, findings: Findings
         findings.error(
             "min_score needs labelled validation or test rows that are new to the model. Set val_file, or add rows."
         )
-    if settings.model_candidates and not partition.val_rows:
-        findings.error("model_candidates needs validation rows to compare the models on. Set val_file, or add rows.")
 
 
 def _repeats(rows: Rows, train: Rows, learned: Mask, trained_on: TrainedRows) -> Mask:

@@ -8,14 +8,23 @@ from bertsmith.models.manifest import Manifest
 from bertsmith.models.saved import SavedModel
 from bertsmith.models.source import ModelSource, StartingModel
 from bertsmith.models.trained_rows import lacks_record
+from bertsmith.settings.by_target import SOLE
 from bertsmith.settings.schema import Settings
 
 
-def earlier_model(model: ModelSource | StartingModel, task: str) -> Manifest | None:
-    """The starting model's description, if it was trained for this task."""
+def saved_start(model: ModelSource | StartingModel) -> SavedModel | None:
+    """The starting model, if it is a trained one in a folder."""
     folder = model.checkpoint if isinstance(model, ModelSource) else model.folder
-    saved = SavedModel.at(folder) if model.has_weights and isinstance(folder, Path) else None
-    return saved.manifest if saved and saved.manifest.task == task else None
+    return SavedModel.at(folder) if model.has_weights and isinstance(folder, Path) else None
+
+
+def earlier_model(model: ModelSource | StartingModel, task: str, target: str = SOLE) -> Manifest | None:
+    """The starting model's description, or that of one of its targets, if it was trained for this task."""
+    saved = saved_start(model)
+    if saved is None:
+        return None
+    manifest = saved.manifest if target == SOLE else saved.manifest.targets.get(target)
+    return manifest if manifest and manifest.task == task else None
 
 
 def check_labels_stay(

@@ -9,6 +9,7 @@ from typing import Any
 from bertsmith.job import Job
 from bertsmith.models.source import is_path
 from bertsmith.report import ReportData
+from bertsmith.settings.by_target import SOLE
 from bertsmith.settings.schema import FILE_KEYS, MODEL_KEYS, Settings
 from bertsmith.tasks.base import Results
 from bertsmith.training.fit import Fitted
@@ -47,7 +48,7 @@ def describe_job(fitted: Fitted, results: Results, finished: bool, exports: Mapp
 def made_public(report: ReportData, given: Settings) -> ReportData:
     """For the model's folder, which is passed around: with no text, and no path of this machine."""
     settings = dict(report.settings)
-    settings |= {key: Path(settings[key]).name for key in FILE_KEYS if settings[key]}
+    settings |= {key: _file_name(settings[key]) for key in FILE_KEYS if settings[key]}
     settings |= {key: _without_path(settings[key]) for key in MODEL_KEYS if settings[key]}
     settings["model_candidates"] = list(map(_without_path, given.model_candidates))
     base_model = settings["model_config_file"] or settings["finetuned_model"]
@@ -61,6 +62,10 @@ def made_public(report: ReportData, given: Settings) -> ReportData:
     )
 
 
+def _file_name(path: str | dict[str, str]) -> str | dict[str, str]:
+    return Path(path).name if isinstance(path, str) else {target: Path(own).name for target, own in path.items() if own}
+
+
 def _without_path(name: str) -> str:
     """A name on the hub stays whole."""
     return Path(name).name if is_path(name) or os.path.exists(name) else name
@@ -68,8 +73,9 @@ def _without_path(name: str) -> str:
 
 def _as_run(job: Job, precision: str) -> dict[str, Any]:
     settings, prepared = job.settings, job.prepared
+    multi_label = {name: bool(own and own.multi_label) for name, own in job.label_sets.items()}
     as_run = {
-        "multi_label": bool(job.label_set and job.label_set.multi_label),
+        "multi_label": multi_label.get(SOLE, multi_label),
         "max_seq_length": prepared.feature_config.max_seq_length,
         "epochs": prepared.schedule.epochs,
         "global_batch_size": prepared.schedule.batch_size,

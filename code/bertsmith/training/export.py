@@ -16,12 +16,13 @@ from bertsmith.errors import first_line
 from bertsmith.files import METRICS, REPORT, write_json
 from bertsmith.hardware import free_memory
 from bertsmith.job import Job
+from bertsmith.models.bi_encoder import bare_encoder
 from bertsmith.models.checksums import take_checksums
 from bertsmith.models.layout import TRAINED_ROWS, Layout
 from bertsmith.models.load import LoadedModel
 from bertsmith.models.lora import has_adapters, merged
 from bertsmith.models.manifest import Manifest, write_manifest
-from bertsmith.models.pooling import with_pooling_layer
+from bertsmith.models.pooling_layer import with_pooling_layer
 from bertsmith.models.saved import SavedModel
 from bertsmith.models.trained_rows import TrainedRows
 from bertsmith.outputs import Earlier, folder_for_rejected, publishing_results, save_model, write_card
@@ -120,8 +121,7 @@ class Export:
             trained = TrainedRows.load(record) if self._model.has_learned else TrainedRows.of_model(job.start.folder)
             trained.save(layout.trained_rows)
         manifest = Manifest(
-            **dict(job.prepared.feature_config),
-            **self._model.manifest_fields,
+            **(dict(job.prepared.feature_config) | dict(self._model.manifest_fields)),
             conventions=job.plan.conventions,
             finished=self._finished,
             run=job.run,
@@ -201,5 +201,6 @@ def _require_memory(checkpoint: Path) -> None:
 def _write_checkpoint(folder: Path, job: Job, loaded: LoadedModel) -> None:
     model = merged(loaded.model) if has_adapters(loaded.model) else loaded.model
     model.config.get_text_config().update(loaded.own_dropout)
-    with_pooling_layer(model).save_pretrained(folder)
+    as_saved = bare_encoder if job.prepared.feature_config.encodes_apart else with_pooling_layer
+    as_saved(model).save_pretrained(folder)
     shutil.copytree(job.prepared.tokenizer, folder, dirs_exist_ok=True)

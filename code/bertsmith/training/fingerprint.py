@@ -15,6 +15,8 @@ from bertsmith.data.store import Store
 from bertsmith.errors import UserError
 from bertsmith.files import read_json_object
 from bertsmith.job import FOLDS, Job, Prepared
+from bertsmith.models.sentence_encoder import SentenceHead
+from bertsmith.settings.by_target import SOLE
 
 SETTINGS = {
     *("task", "optimizer_type", "lr_schedule", "weight_decay", "dropout", "head_init", "class_weights"),
@@ -34,14 +36,18 @@ LABELS = "the labels"
 def take_digests(prepared: Prepared, model_folder: Path) -> dict[str, str]:
     """Of contents, so that a job may be moved to another folder or another host."""
     digests = {DIGESTS[split]: Store(path).digest() for split, path in prepared.stores.items()}
-    for name in DIGESTS.keys() & prepared.extras.keys():
-        digests[DIGESTS[name]] = hashlib.sha256(prepared.extras[name].read_bytes()).hexdigest()
-    return {**digests, MODEL: _model_digest(model_folder)}
+    for name, path in prepared.extras.items():
+        if key := DIGESTS.get(name.partition("-")[0]):  # several targets have a file each
+            digests[key] = digests.get(key, "") + hashlib.sha256(path.read_bytes()).hexdigest()
+    return {**digests, MODEL: _model_digest(model_folder, prepared.sentence_head)}
 
 
-def _model_digest(folder: Path) -> str:
+def _model_digest(folder: Path, head: SentenceHead | None) -> str:
     weights = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
     digest = hashlib.sha256()
+    if head:
+        digest.update(head.kind.encode())
+        weights += [folder / file for file in head.weights]
     for path in [*folder.glob("config.json"), *weights]:
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
@@ -50,14 +56,20 @@ def _model_digest(folder: Path) -> str:
 
 def fingerprint_of(job: Job) -> dict[str, Any]:
     schedule = job.prepared.schedule
-    labels = [job.label_set.labels, job.label_set.multi_label] if job.label_set else None
+    labels = {name: own and [own.labels, own.multi_label] for name, own in job.label_sets.items()}
+    abstaining = {
+        name: job.validates_only and bool(own.target_precision) for name, own in job.settings.by_target.items()
+    }
     # These count only when they are on, so that a new one leaves the fingerprints of stopped jobs as they are.
     optional = {
         "pooling": job.prepared.pooling,
-        "label_smoothing": job.label_smoothing,
+        "layers": job.start.layers,
+        "frozen_layers": job.start.frozen_layers,
+        "pair_encoding": job.prepared.feature_config.encodes_apart and "apart",
+        "label_smoothing": _those_set({name: job.label_smoothing(name) for name in job.label_sets}),
         "lora_rank": job.settings.lora_rank,
         # A fold's weights are gone once it is done, so its out-of-scope scores cannot be added later.
-        "abstaining": job.validates_only and bool(job.settings.target_precision),
+        "abstaining": _those_set(abstaining),
     }
     return {
         **job.settings.model_dump(include=SETTINGS),
@@ -67,10 +79,14 @@ def fingerprint_of(job: Job) -> dict[str, Any]:
         "epochs": schedule.epochs,
         "updates": schedule.steps,
         "warmup_steps": schedule.warmup_steps,
-        LABELS: hashlib.sha256(json.dumps(labels).encode()).hexdigest(),
+        LABELS: hashlib.sha256(json.dumps(labels.get(SOLE, labels)).encode()).hexdigest(),
         **{name: digest for name, digest in job.digests.items() if name != DIGESTS["test"]},
         **{name: value for name, value in optional.items() if value},
     }
+
+
+def _those_set(by_target: Mapping[str, object]) -> object:
+    return by_target[SOLE] if SOLE in by_target else {name: value for name, value in by_target.items() if value}
 
 
 def fingerprint_against(manifest: Mapping[str, Any], job: Job) -> dict[str, Any]:
@@ -84,8 +100,9 @@ def fingerprint_against(manifest: Mapping[str, Any], job: Job) -> dict[str, Any]
 
 
 def checkpoint_manifests(root: Path | None) -> Iterator[dict[str, Any]]:
-    """Those of folds and candidates too."""
-    for path in sorted(root.glob("**/step-*/manifest.json")) if root else ():
+    """Those of a job's own fit, and of its folds."""
+    paths = [*root.glob("step-*/manifest.json"), *root.glob("fold-*/step-*/manifest.json")] if root else []
+    for path in sorted(paths):
         with suppress(UserError):
             manifest = read_json_object(path)
             if isinstance(manifest.get("recipe"), dict):
@@ -98,7 +115,7 @@ def is_checkpoint_of(manifest: Mapping[str, Any], job: Job) -> bool:
     rows = schedule.rows
     if job.prepared.folds:
         rows = int(np.count_nonzero(np.load(job.prepared.extras[FOLDS])))  # those outside fold 0
-    first_trial = as_trial(without_updates(job) if job.candidates else job, schedule.batch_size, rows)
+    first_trial = as_trial(job, schedule.batch_size, rows)
     return any(fingerprint_against(manifest, each) == manifest["recipe"] for each in (job, first_trial))
 
 
@@ -108,7 +125,7 @@ def run_name(fingerprint: Mapping[str, Any]) -> str:
 
 def model_run_name(jobs: Sequence[Job]) -> str:
     """Of a job's candidates. Unlike a checkpoint, its outputs also depend on what applies after training."""
-    after = jobs[0].settings.model_dump(include={"target_precision", "min_label_precision"})
+    after = jobs[0].settings.model_dump(include={"target_precision", "min_label_precision", "target_recall"})
     return run_name(after | {"test": jobs[0].digests.get(DIGESTS["test"]), "jobs": list(map(fingerprint_of, jobs))})
 
 

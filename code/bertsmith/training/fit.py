@@ -45,15 +45,9 @@ def fit(job: Job, replica: Replica, stores: Mapping[str, Store] | None = None) -
     job = resume_point.job if resume_point else job
     schedule = job.prepared.schedule
     stores = stores or {split: Store(path) for split, path in job.prepared.stores.items()}
-    if job.device_type == "cpu":
-        keep_freed_memory()
-    torch.manual_seed(schedule.seed)  # for new weights
-    task = TASKS[job.settings.task].load_task(job, stores, replica)
-    if rank := job.settings.lora_rank:
-        add_adapters(task.loaded, rank, HALF_TYPES.get(job.precision, torch.float32))
-    task.loaded.model.to(replica.device)
+    task = load_task(job, stores, replica)
     seen = [store for split, store in stores.items() if split != "test"]
-    seen += [Store(path) for name, path in job.prepared.extras.items() if name == LABEL_TEXTS]
+    seen += [Store(path) for name, path in job.prepared.extras.items() if name.startswith(LABEL_TEXTS)]
     with (
         showing_progress(schedule.steps, replica.is_leader, job.progress_bar, job.outputs.tensorboard) as progress,
         nullcontext() if task.ties_embeddings else lean_embeddings(job, task.loaded.model, seen),
@@ -81,6 +75,18 @@ def fit(job: Job, replica: Replica, stores: Mapping[str, Store] | None = None) -
     if fault:
         raise stopped(fitted, fault)
     return fitted
+
+
+def load_task(job: Job, stores: Mapping[str, Store], replica: Replica) -> Task:
+    """With the starting model on the replica's device."""
+    if job.device_type == "cpu":
+        keep_freed_memory()
+    torch.manual_seed(job.prepared.schedule.seed)  # for new weights
+    task = TASKS[job.settings.task].load_task(job, stores, replica)
+    if rank := job.settings.lora_rank:
+        add_adapters(task.loaded, rank, HALF_TYPES.get(job.precision, torch.float32))
+    task.loaded.model.to(replica.device)
+    return task
 
 
 def _train(loop: TrainLoop) -> str | None:

@@ -1,6 +1,9 @@
-"""Fitting several times, to choose among models and to cross-validate, before the fit that is exported.
+"""The fits of a job: with little data one for each fold, and then the one that is exported.
 
-Each of those fits has a checkpoint folder of its own, in which only its validation logits remain once it is done.
+Each fold has a checkpoint folder of its own, in which only its validation logits remain once it is done.
+
+The folds' rows both choose and score: they choose the model, and whether to fine-tune it. So the cross-validation is
+nested. Each fold is scored by what the other folds would have chosen.
 """
 
 from collections.abc import Mapping
@@ -13,34 +16,44 @@ from bertsmith.data.store import Store
 from bertsmith.data.table import Indices
 from bertsmith.distributed import Replica
 from bertsmith.errors import plural
-from bertsmith.job import FOLDS, Candidate, Epoch, Job, Metrics, TrainState
+from bertsmith.job import FOLDS, Epoch, Job, TrainState, describe_model
 from bertsmith.process import log, log_metrics
-from bertsmith.tasks.base import Evaluation
+from bertsmith.tasks.base import Evaluation, Task
 from bertsmith.tasks.supervised.task import SupervisedTask
 from bertsmith.training.fingerprint import as_trial, with_batch_size, without_updates
 from bertsmith.training.fit import Fitted, fit
+from bertsmith.training.model_choice import Choice, choose_model
 from bertsmith.training.progress import metric_line
+
+ByFold = Mapping[int, Evaluation]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A fit that leaves out one fold, and whose weights are not kept."""
+
+    by_epoch: Mapping[int, Evaluation]
+    state: TrainState
+    batch_size: int  # a resumed fit may have kept that of other hardware
+
+    @property
+    def last(self) -> Evaluation:
+        return self.by_epoch[max(self.by_epoch)]
+
+    def at(self, epoch: int) -> Evaluation:
+        """max_steps may end a fold earlier."""
+        return self.by_epoch.get(epoch, self.last)
+
+    def saved(self, fine_tunes: bool) -> Evaluation:
+        return self.last if fine_tunes else self.by_epoch[0]
 
 
 @dataclass(frozen=True)
 class Validation:
-    by_epoch: Mapping[int, Evaluation]
-    history: list[Epoch]
-    losses: list[tuple[int, float]]
-    batch_size: int  # a resumed fit may have kept that of other hardware
-    keeps_last: bool  # whether the last epoch has earned its place over the start
-    start: Metrics  # as it would be served
-    start_key: tuple[float, ...]
-
-
-@dataclass(frozen=True)
-class Trials:
-    """Fits whose weights are not kept: one for each fold, or one on the validation rows."""
-
-    by_epoch: list[Mapping[int, Evaluation]]
-    states: list[TrainState]
-    batch_size: int
-    task: SupervisedTask  # of the last
+    trials: list[Trial]
+    by_epoch: Mapping[int, Evaluation]  # of all folds together
+    fine_tunes: bool  # whether the last epoch has earned its place over the start
+    fine_tunes_without: list[bool]  # the same, as judged without each fold
 
 
 class _Unfinished(Exception):
@@ -50,117 +63,129 @@ class _Unfinished(Exception):
 
 def select_and_fit(job: Job, replica: Replica) -> Fitted:
     """After a stop signal, the result is the fit that was under way."""
+    choice = choose_model(job, replica) if job.sample else Choice()
     try:
-        job, candidates = _choose_model(job, replica) if job.settings.model_candidates else (job, [])
-        fitted = _cross_validate_and_fit(job, replica) if job.prepared.folds else fit(job, replica)
+        if job.prepared.folds:
+            fitted = _cross_validate_and_fit(job.options, choice, replica)
+        else:
+            fitted = fit(job.options[choice.chosen], replica)
     except _Unfinished as stop:
-        return stop.fitted
-    fitted.state.candidates = candidates
+        fitted = stop.fitted
+    fitted.state.candidates = choice.table
     return fitted
 
 
-def _choose_model(job: Job, replica: Replica) -> tuple[Job, list[Candidate]]:
-    jobs = [job, *job.candidates]
-    validations = []
-    for number, each in enumerate(jobs, 1):
-        _say(replica, f"Candidate {number} of {len(jobs)}: {each.start.title}")
-        validations.append(_validate(without_updates(each), replica, f"candidate-{number}"))
-    best = max(range(len(jobs)), key=lambda index: validations[index].start_key)
-    _say(replica, f"The linear probe of {jobs[best].start.title} validates best, so that model is trained.")
-    return jobs[best], [
-        Candidate(model=each.start.title, val=validation.start, chosen=each is jobs[best])
-        for each, validation in zip(jobs, validations, strict=True)
-    ]
-
-
-def _cross_validate_and_fit(job: Job, replica: Replica) -> Fitted:
-    validation = _validate(job, replica, "")
-    epoch = max(validation.by_epoch) if validation.keeps_last else 0
+def _cross_validate_and_fit(options: list[Job], choice: Choice, replica: Replica) -> Fitted:
+    validation = _validate(options[choice.chosen], replica)
+    by_epoch, trials = validation.by_epoch, validation.trials
+    job = with_batch_size(options[choice.chosen], trials[-1].batch_size)
     if replica.is_leader:
-        for each in sorted({min(validation.by_epoch), max(validation.by_epoch)}):
-            log_metrics(f"Out of fold: epoch={each}; {metric_line('val', validation.by_epoch[each].metrics)}")
+        for each in sorted({min(by_epoch), max(by_epoch)}):
+            log_metrics(f"Out of fold: epoch={each}; {metric_line('val', by_epoch[each].metrics)}")
+    nested = _nested_parts(options, choice, validation, replica)
+
+    epoch = max(by_epoch) if validation.fine_tunes else 0
     rows = plural(job.prepared.schedule.rows, "row")
     _say(replica, f"The last fit uses all {rows}, {'with' if epoch else 'without'} fine-tuning.")
-    final = with_batch_size(job, validation.batch_size)
-    fitted = fit(final if epoch else without_updates(final), replica)
+    fitted = fit(job if epoch else without_updates(job), replica)
     if not fitted.finished:
         return fitted
-    start = validation.by_epoch.get(0)
-    val = validation.by_epoch[epoch]
-    state = fitted.state.model_copy(update={"start": start.metrics if start else {}, "best_epoch": epoch})
-    if epoch:
-        state.history = [
-            own.model_copy(update={"val": pooled.val})
-            for own, pooled in zip(state.history, validation.history, strict=True)
-        ]
-    else:
-        state.history, state.losses = validation.history, validation.losses
+
+    val = by_epoch[epoch]
+    if any(nested[fold] is not trial.saved(validation.fine_tunes) for fold, trial in enumerate(trials)):
+        val = replace(val, nested=_pool(job, fitted.task, nested))
     assert val.store
-    return replace(fitted, job=final, stores={**fitted.stores, "val": val.store}, state=state, val=val)
+    state = _with_validation(fitted.state, validation, epoch)
+    return replace(fitted, job=job, stores={**fitted.stores, "val": val.store}, state=state, val=val)
 
 
-def _validate(job: Job, replica: Replica, name: str) -> Validation:
-    """On the validation rows, or else in folds."""
-    trials = _run_trials(job, replica, name)
-    task, states = trials.task, trials.states
-    store, folds = _scored_rows(job)
-    fold_of_row = np.zeros(len(store), int) if folds is None else folds[folds >= 0]
-    in_file_order = np.argsort(np.argsort(np.repeat(fold_of_row, store.output_counts), kind="stable"))
-
-    def pooled(epoch: int) -> Evaluation:
-        parts = [each[min(epoch, max(each))] for each in trials.by_epoch]  # max_steps may end a fold earlier
-        return replace(task.pool(store, parts, in_file_order), store=store, folds=folds)
-
-    # With max_steps, the epochs depend on the batch size.
-    last = with_batch_size(job, trials.batch_size).prepared.schedule.epochs
-    by_epoch = {epoch: pooled(epoch) for epoch in range(min(trials.by_epoch[0]), last)}
-    by_epoch[last] = pooled(max(map(max, trials.by_epoch)))
-    history = [_mean_epoch(epoch, states, by_epoch[epoch]) for epoch in range(1, last + 1)]
-    keeps_last = last > 0 and (0 not in by_epoch or task.keeps_latest({0: by_epoch[0], last: by_epoch[last]}, store))
-    start = task.tuned_metrics(store, by_epoch[min(by_epoch)])
-    start_key = task.selection_key(start)
-    return Validation(by_epoch, history, states[0].losses, trials.batch_size, keeps_last, start, start_key)
-
-
-def _scored_rows(job: Job) -> tuple[Store, Indices | None]:
-    """With folds, also returns that of each training row, which is -1 if it is never left out."""
-    if not job.prepared.folds:
-        return Store(job.prepared.stores["val"]), None
-    folds = np.load(job.prepared.extras[FOLDS])
-    return Store(job.prepared.stores["train"], np.flatnonzero(folds >= 0)), folds
-
-
-def _run_trials(job: Job, replica: Replica, name: str) -> Trials:
-    by_epoch: list[Mapping[int, Evaluation]] = []
-    states: list[TrainState] = []
-    count, root, batch_size = job.prepared.folds, job.outputs.checkpoints, job.prepared.schedule.batch_size
-    for fold in range(count or 1):
-        stores = _trial_stores(job, fold)
-        if count:
-            _say(replica, f"Fold {fold + 1} of {count}: leaving out {plural(len(stores['val']), 'row')}.")
-        outputs = replace(job.outputs, checkpoints=root and root / name / f"fold-{fold + 1}", tensorboard=None)
-        trial = as_trial(job, batch_size, len(stores["train"])).model_copy(update={"outputs": outputs})
-        fitted = fit(trial, replica, stores)
-        if not fitted.finished:
-            raise _Unfinished(fitted)
-        by_epoch.append(fitted.by_epoch)
-        states.append(fitted.state)
-        batch_size = fitted.job.prepared.schedule.batch_size
+def _validate(job: Job, replica: Replica) -> Validation:
+    trials = []
+    count = job.prepared.folds
+    for fold in range(count):
+        _say(replica, f"Fold {fold + 1} of {count}: leaving out {plural(int((_folds(job) == fold).sum()), 'row')}.")
+        trial, task = _run_trial(job, fold, f"fold-{fold + 1}", replica)
+        trials.append(trial)
+        job = with_batch_size(job, trial.batch_size)
         if fold + 1 < count:
-            del fitted  # or two models would be in memory
-    assert isinstance(fitted.task, SupervisedTask)
-    return Trials(by_epoch, states, batch_size, fitted.task)
+            del task  # or two models would be in memory
 
-
-def _trial_stores(job: Job, fold: int) -> dict[str, Store]:
-    paths = job.prepared.stores
-    if not job.prepared.folds:
-        return {split: Store(paths[split]) for split in ("train", "val")}
-    is_left_out = np.load(job.prepared.extras[FOLDS]) == fold
-    return {
-        "train": Store(paths["train"], np.flatnonzero(~is_left_out)),
-        "val": Store(paths["train"], np.flatnonzero(is_left_out)),
+    last = job.prepared.schedule.epochs  # with max_steps, that depends on the batch size
+    by_fold = dict(enumerate(trials))
+    by_epoch = {
+        epoch: _pool(job, task, {fold: trial.at(epoch) for fold, trial in by_fold.items()})
+        for epoch in range(min(trials[0].by_epoch), last)
     }
+    by_epoch[last] = _pool(job, task, {fold: trial.last for fold, trial in by_fold.items()})
+
+    def fine_tunes(without: int | None) -> bool:
+        if not (last and 0 in by_epoch):
+            return last > 0
+        judges = {fold: trial for fold, trial in by_fold.items() if fold != without}
+        start = _pool(job, task, {fold: trial.at(0) for fold, trial in judges.items()})
+        end = _pool(job, task, {fold: trial.last for fold, trial in judges.items()})
+        assert start.store
+        return task.keeps_latest({0: start, last: end}, start.store)
+
+    return Validation(trials, by_epoch, fine_tunes(None), [fine_tunes(fold) for fold in by_fold])
+
+
+def _nested_parts(options: list[Job], choice: Choice, validation: Validation, replica: Replica) -> ByFold:
+    """Each fold's logits, from the model that would have been saved if the job had never seen that fold."""
+    parts = {}
+    for fold, (trial, fine_tunes) in enumerate(zip(validation.trials, validation.fine_tunes_without, strict=True)):
+        place = choice.without_fold.get(fold, choice.chosen)
+        if place == choice.chosen:
+            parts[fold] = trial.saved(fine_tunes)
+            continue
+        other = options[place]
+        model = describe_model(other.start.title, other.settings)
+        _say(replica, f"Without fold {fold + 1} the choice would be {model}, so that model gives the fold's score.")
+        if not fine_tunes and other.settings.head_init == "probe":
+            other = without_updates(other)
+        parts[fold] = _run_trial(other, fold, f"nested/fold-{fold + 1}", replica)[0].last
+    return parts
+
+
+def _run_trial(job: Job, fold: int, folder: str, replica: Replica) -> tuple[Trial, Task]:
+    path, is_left_out = job.prepared.stores["train"], _folds(job) == fold
+    stores = {"train": Store(path, np.flatnonzero(~is_left_out)), "val": Store(path, np.flatnonzero(is_left_out))}
+    root = job.outputs.checkpoints
+    outputs = replace(job.outputs, checkpoints=root and root / folder, tensorboard=None)
+    trial = as_trial(job, job.prepared.schedule.batch_size, len(stores["train"]))
+    fitted = fit(trial.model_copy(update={"outputs": outputs}), replica, stores)
+    if not fitted.finished:
+        raise _Unfinished(fitted)
+    return Trial(fitted.by_epoch, fitted.state, fitted.job.prepared.schedule.batch_size), fitted.task
+
+
+def _pool(job: Job, task: Task, parts: ByFold) -> Evaluation:
+    """These folds' rows together, in the order of the file."""
+    assert isinstance(task, SupervisedTask)
+    folds = _folds(job)
+    rows = np.flatnonzero(np.isin(folds, list(parts)))
+    store = Store(job.prepared.stores["train"], rows)
+    in_file_order = np.argsort(np.argsort(np.repeat(folds[rows], store.output_counts), kind="stable"))
+    return replace(task.pool(store, list(parts.values()), in_file_order), store=store, folds=folds)
+
+
+def _folds(job: Job) -> Indices:
+    """Of each training row, or -1 if it is never left out."""
+    return np.load(job.prepared.extras[FOLDS])
+
+
+def _with_validation(state: TrainState, validation: Validation, epoch: int) -> TrainState:
+    """The last fit had no validation rows, so its curves come from the folds."""
+    by_epoch, states = validation.by_epoch, [trial.state for trial in validation.trials]
+    history = [_mean_epoch(each, states, by_epoch[each]) for each in range(1, max(by_epoch) + 1)]
+    start = by_epoch[0].metrics if 0 in by_epoch else {}
+    state = state.model_copy(update={"start": start, "best_epoch": epoch})
+    if epoch:
+        pairs = zip(state.history, history, strict=True)
+        state.history = [own.model_copy(update={"val": pooled.val}) for own, pooled in pairs]
+    else:
+        state.history, state.losses = history, states[0].losses
+    return state
 
 
 def _mean_epoch(epoch: int, states: list[TrainState], evaluation: Evaluation) -> Epoch:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bertsmith.charted import log_name
 from bertsmith.job import Metrics
 from bertsmith.meter import Meter, metered
 from bertsmith.process import log, log_metrics
@@ -51,4 +52,4 @@ def showing_progress(steps: int, is_leader: bool, with_bar: bool, tensorboard: P
 
 def metric_line(prefix: str, metrics: Metrics) -> str:
     """`val_accuracy=0.91;`, which a SageMaker metric regex such as `val_accuracy=([0-9.eE+-]+);` reads."""
-    return " ".join(f"{prefix}_{name}={value:.6g};" for name, value in metrics.items() if value is not None)
+    return " ".join(f"{prefix}_{log_name(name)}={value:.6g};" for name, value in metrics.items() if value is not None)

@@ -52,6 +52,7 @@ def choose_network(
         progress.line("Warning: compile has no effect, because only the padding-free forward pass can be compiled.")
     if settings.gradient_checkpointing and model.supports_gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.disable_input_require_grads()  # or the backward pass would go on through frozen layers
     elif settings.gradient_checkpointing:
         progress.line("Warning: gradient_checkpointing is ignored, because this model does not support it.")
     return stock
@@ -61,7 +62,7 @@ def lean_embeddings(job: Job, model: Any, stores: Iterable[Store]) -> AbstractCo
     settings = job.settings
     # Weight decay moves the embeddings of absent tokens too, and LAMB's norm counts them.
     is_exact = not settings.weight_decay and settings.optimizer_type != "lamb"
-    if settings.lora_rank or not (is_exact and has_packed_pass(model.config)):
+    if not (is_exact and has_packed_pass(model.config) and model.get_input_embeddings().weight.requires_grad):
         return nullcontext()
     return only_embeddings_of(reduce(np.union1d, (store.vocabulary() for store in stores)), model)
 

@@ -78,7 +78,7 @@ class TrainStep:
             if stopping.requested():
                 break
             try:
-                loss_sum += self._backward(batch, epoch, factor, last=number == len(batches))
+                loss_sum += self._backward(batch, rows, epoch, factor, last=number == len(batches))
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
@@ -87,10 +87,10 @@ class TrainStep:
                 return loss_sum, self._network.pass_tokens(lengths[batch])
         return loss_sum, 0
 
-    def _backward(self, batch: Indices, epoch: int, factor: Tensor, last: bool) -> Tensor:
+    def _backward(self, batch: Indices, update: Indices, epoch: int, factor: Tensor, last: bool) -> Tensor:
         with self._gradient_sync.running(last) as model, tensor_cores(self._job):
             with autocast(self._job):
-                loss = self._task.loss_sum(model, self._store, batch, epoch)
+                loss = self._task.loss_sum(model, self._store, batch, update, epoch)
             (loss * factor).backward()
         return loss.detach()
 

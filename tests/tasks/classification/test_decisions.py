@@ -9,7 +9,6 @@ from sklearn.metrics import f1_score, precision_recall_curve
 from bertsmith.tasks.classification import metrics
 from bertsmith.tasks.classification.calibration import (
     CANDIDATES,
-    NEVER,
     CalibrationOptions,
     cross_fit,
     fit_decisions,
@@ -20,7 +19,7 @@ from bertsmith.tasks.classification.calibration import (
     reliability,
 )
 from bertsmith.tasks.classification.metrics import f1_interval, is_clearly_better, macro_f1
-from bertsmith.tasks.classification.postprocessing import postprocess
+from bertsmith.tasks.classification.postprocessing import NEVER, postprocess
 
 
 def classes(count, seed=0, labels=4):

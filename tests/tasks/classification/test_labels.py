@@ -104,7 +104,7 @@ def test_one_column_of_fractions_is_a_soft_indicator(folder):
 
 def test_only_the_training_file_decides_the_kind_of_job(folder):
     assert "val.csv, row 3" in read(folder(["a", "b"], val=["a", '["a", "b"]'])).errors
-    assert read(folder(["a", "b", "[1]"], val=["a"])).dataset.label_set.multi_label is False
+    assert read(folder(["a", "b", "[1]"], val=["a"])).dataset.label_sets[""].multi_label is False
 
 
 def test_one_short_vector_is_the_only_row_named(folder):
@@ -359,7 +359,7 @@ def test_joined_labels_that_also_occur_alone_are_multi_label(folder, separator):
     cells = ["billing", "bug", separator.join(["Billing", "bug"]), separator.join(["bug", "login"]), "billing"]
     reading = read(folder(cells, val=[separator.join(["login", "billing"])]))
     assert reading.classes() == ["billing", "bug", "billing+bug", "bug+login", "billing"]
-    assert reading.classes("val") == ["billing+login"] and reading.dataset.label_set.multi_label
+    assert reading.classes("val") == ["billing+login"] and reading.dataset.label_sets[""].multi_label
 
 
 def test_an_empty_cell_among_joined_labels_has_two_readings(folder):
@@ -372,7 +372,7 @@ def test_an_empty_cell_among_joined_labels_has_two_readings(folder):
 def test_a_name_whose_pieces_never_occur_alone_is_one_label(folder):
     cells = ["Toys, Games", "Books", "Home, Garden"]
     reading = read(folder(cells))
-    assert reading.classes() == cells and not reading.dataset.label_set.multi_label
+    assert reading.classes() == cells and not reading.dataset.label_sets[""].multi_label
     assert read(folder([*cells, "Books|Toys, Games"])).classes()[-1] == "Books+Toys, Games"
 
 

@@ -29,16 +29,11 @@ from support.data import (
 from support.planting import plant
 from support.reference import update_error, weights_of
 from support.running import check, run, run_cold
-from support.tiny import save_model, save_sentence_encoder
+from support.tiny import save_model
 
 pytestmark = pytest.mark.slow
 
 LEARNS = {"lr": 3e-3, "global_batch_size": 8, "dropout": 0}
-
-
-@pytest.fixture(scope="module")
-def encoder(tmp_path_factory):
-    return save_sentence_encoder(tmp_path_factory.mktemp("encoder"))
 
 
 def easy_rows(count, seed=0):
@@ -159,9 +154,11 @@ def test_the_candidate_whose_probe_validates_best_is_trained(tmp_path, out, enco
     run("check", path, model_candidates=[str(encoder)], model_name=blind).refused("model_name")
 
 
-def test_multi_label_candidates_are_compared_with_tuned_thresholds(tmp_path, out, bert, encoder):
-    path = write_messages(tmp_path / "rows.csv", messages(63, multi_label=True), multi_label=True)
-    run("train", path, out=out, model_candidates=[str(bert), str(encoder)], folds=2, epochs=0).ok()
+def test_multi_label_candidates_are_compared_with_tuned_thresholds(tmp_path, out, encoder):
+    # The choice leaves out the labels' names, so these have none that the final probe could learn from.
+    rows = [(text, [f"c{LABELS.index(label)}" for label in labels]) for text, labels in messages(63, multi_label=True)]
+    path = write_messages(tmp_path / "rows.csv", rows, multi_label=True)
+    run("train", path, out=out, model_candidates=[str(encoder)], folds=2, epochs=0).ok()
     best, val = max(each["val"]["f1_macro"] for each in metrics(out)["candidates"]), metrics(out)["val"]
     assert best == pytest.approx(val["f1_macro"]) != val["f1_macro_untuned"]
 

@@ -94,9 +94,9 @@ def test_a_random_head_is_not_saved_untrained(data, out, bert):
 
 
 def few_rows():
-    from bertsmith.tasks.classification import probe
+    from bertsmith.tasks.classification import head
 
-    probe.MAX_ROWS = 20
+    head.PROBE_ROWS = 20
 
 
 def test_large_data_is_sampled_and_a_label_outside_the_sample_stays_finite(tmp_path, out, bert):

@@ -31,7 +31,7 @@ def read(path, **settings):
     dataset = TASKS["ner"].read(Settings(task="ner", **settings), local_inputs(path), findings := Findings())
     if dataset is None:
         return None, findings
-    rows, labels = dataset.splits["train"], dataset.label_set.labels
+    rows, labels = dataset.splits["train"], dataset.label_sets[""].labels
     return [
         (text, [(text[start:end], labels[label]) for start, end, label in zip(*[iter(numbers)] * 3, strict=True)])
         for text, numbers in zip(rows.texts.to_pylist(), rows.lists[ENTITIES].to_pylist(), strict=True)
@@ -245,7 +245,7 @@ def test_types_are_merged_across_the_splits(tmp_path):
         records = [{"text": f"Ann left {split} {'a' * n}", "label": [[0, 3, each]]} for n, each in enumerate(labels)]
         write_jsonl(tmp_path / f"{split}.jsonl", records)
     dataset = TASKS["ner"].read(Settings(task="ner"), local_inputs(tmp_path), Findings())
-    assert dataset.label_counts() == {"train": {"PER": 3}, "val": {"PER": 1}}
+    assert dataset.label_counts("") == {"train": {"PER": 3}, "val": {"PER": 1}}
 
 
 def test_types_get_one_spelling_unless_both_are_known():

@@ -70,8 +70,8 @@ def test_faults_in_the_labels_are_named(tmp_path, cells, kind, phrase):
 
 def test_check_says_which_settings_do_not_apply(tmp_path, bert):
     path = write_numbers(tmp_path / "rows.csv", 8)
-    report = check(path, task="regression", model_name=bert, quantize=True, class_weights="balanced")
-    assert "no use for class_weights, quantize" in report["warnings"][0]["message"]
+    report = check(path, task="regression", model_name=bert, label_smoothing=0.1, class_weights="balanced")
+    assert "no use for label_smoothing, class_weights" in report["warnings"][0]["message"]
     assert any("interval needs at least 9" in each["message"] for each in report["warnings"])
 
 

@@ -138,14 +138,14 @@ class _ObjectReader:
                 self._batcher.refuse(number, "The record is not an object", 'Write it as {"text": ..., "label": ...}.')
 
     def _translated(self, objects: Iterator[tuple[int, Record]], manifest: GroundTruth) -> Iterator[tuple[int, Record]]:
-        label_col = self._request.label_col
+        label_cols = self._request.label_cols
         for number, record in objects:
             try:
                 record = manifest.translate(record)
             except ValueError as error:
                 self._batcher.refuse(number, *error.args)
                 continue
-            if label_col and manifest.is_doubtful(record, label_col):
+            if any(manifest.is_doubtful(record, column) for column in label_cols):
                 self._batcher.warn(number, "A label has a confidence below 0.5", DOUBTFUL_FIX)
             yield number, record
 
@@ -153,13 +153,14 @@ class _ObjectReader:
         request = self._request
         wanted, extra = request.wanted, request.extra
         keys = _keys(self._first, request)
-        label_index = wanted.index(request.label_col) if request.label_col else None
+        label_indices = [wanted.index(column) for column in request.label_cols]
         for number, record in objects:
             values = [look_up(record, key) for key in keys]
             if request.entity_columns:
                 values = list(map(as_structure, values))
-            elif label_index is not None:
-                values[label_index] = as_labels(values[label_index])
+            else:
+                for index in label_indices:
+                    values[index] = as_labels(values[index])
             if self._absent:
                 self._absent -= {column for column, value in zip(wanted, values, strict=True) if value is not ABSENT}
             values += [record[key] if isinstance(record.get(key), str) else "" for key in extra]

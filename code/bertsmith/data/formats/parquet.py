@@ -43,11 +43,10 @@ def _read(file: Any, request: ReadRequest) -> Iterator[Table]:
         if column in chosen and pa.types.is_nested(file.schema_arrow.field(chosen[column][0]).type):
             del chosen[column]
     chosen |= _whole_structs({path[0] for path in paths}, chosen, request)
-    class_names: tuple[str, ...] = ()
-    if request.label_col in chosen and request.settings.conventions.class_names:
-        class_names = _class_names(file, chosen[request.label_col])
-    if class_names:
-        request.findings.note(f"The labels are stored as ids, with the names {names(class_names, 5)}.", request.name)
+    stored = [column for column in request.label_cols if column in chosen and request.settings.conventions.class_names]
+    class_names = {column: own for column in stored if (own := _class_names(file, chosen[column]))}
+    for own in class_names.values():
+        request.findings.note(f"The labels are stored as ids, with the names {names(own, 5)}.", request.name)
 
     batcher = Batcher(request, list(chosen), is_packed=True)
     yield from batcher.batches(batcher.as_text(enumerate(_rows(file, chosen, class_names, request), 1)))
@@ -57,8 +56,7 @@ def _read(file: Any, request: ReadRequest) -> Iterator[Table]:
 def _whole_structs(present: set[str], chosen: dict[str, FieldPath], request: ReadRequest) -> dict[str, FieldPath]:
     """Those that hold labels, as spaCy's cats do, or entities. The header names only their fields."""
     structs: dict[str, FieldPath] = {}
-    label_col = request.label_col
-    if label_col and label_col not in chosen:
+    for label_col in set(request.label_cols) - chosen.keys():
         if label_col in present:
             structs[label_col] = (label_col,)
         elif label_col == "label" and "cats" in present:
@@ -70,7 +68,7 @@ def _whole_structs(present: set[str], chosen: dict[str, FieldPath], request: Rea
 
 
 def _rows(
-    file: Any, chosen: dict[str, FieldPath], label_names: tuple[str, ...], request: ReadRequest
+    file: Any, chosen: dict[str, FieldPath], label_names: dict[str, tuple[str, ...]], request: ReadRequest
 ) -> Iterator[tuple[object, ...]]:
     columns = list({path[0] for path in chosen.values()})
     batch_rows = _measure(file, columns, request)
@@ -79,9 +77,10 @@ def _rows(
     tag_names = {
         column: _class_names(file, path) for column, path in chosen.items() if column in request.entity_columns
     }
+    class_names = label_names | tag_names
     for batch in file.iter_batches(batch_rows, columns=columns):
         cells = (
-            _as_cells(_column(batch, path).to_pylist(), column, tag_names.get(column, label_names), request)
+            _as_cells(_column(batch, path).to_pylist(), column, class_names.get(column, ()), request)
             for column, path in chosen.items()
         )
         yield from zip(*cells, strict=True)
@@ -90,7 +89,7 @@ def _rows(
 def _as_cells(values: list[object], column: str, class_names: tuple[str, ...], request: ReadRequest) -> list[object]:
     if column in request.entity_columns:
         return [as_structure(_named(value, class_names) if class_names else value) for value in values]
-    if column == request.label_col and not request.entity_columns:
+    if column in request.label_cols and not request.entity_columns:
         return [_named(value, class_names) if class_names else as_labels(value) for value in values]
     return values
 

@@ -1,7 +1,8 @@
 """What a file reader is asked for."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Literal
 
@@ -52,6 +53,13 @@ class ReadRequest:
         """Unless there are several, or the labels are not read."""
         return self.settings.label_col[0] if self.is_labelled and len(self.settings.label_col) == 1 else None
 
+    @property
+    def label_cols(self) -> tuple[str, ...]:
+        """Those that each hold a row's labels, which 0/1 columns do not."""
+        if self.is_labelled and self.settings.targets:
+            return self.settings.label_col
+        return (self.label_col,) if self.label_col else ()
+
     def locate(self, header: Sequence[str]) -> dict[str, int]:
         """The position of each wanted column that the header has."""
         positions = {}
@@ -62,8 +70,20 @@ class ReadRequest:
             if found:
                 positions[column] = found[0]
                 self._note_other_name(header[found[0]], column)
+        if self.is_labelled:
+            self._require_apart(positions)
         unused = {name: index for index, name in enumerate(header) if index not in positions.values()}
         return positions | {column: unused[column] for column in self.extra if column in unused}
+
+    def _require_apart(self, positions: Mapping[str, int]) -> None:
+        """Two spellings, or a name and a position, may be one column."""
+        for label, other in product(self.settings.label_col, (*self.settings.input_cols, *self.settings.label_col)):
+            if label != other and label in positions and positions[label] == positions.get(other):
+                raise UserError(
+                    f"{quote(label)} and {quote(other)} are the same column, but a column of labels can be used only "
+                    "once, and not as an input. Remove one of them.",
+                    self.name,
+                )
 
     def _note_other_name(self, name: str, column: str) -> None:
         if normalize_name(name) != normalize_name(column):  # then the header may be a row of data

@@ -18,7 +18,7 @@ def find_swallowed(
 ) -> list[int]:
     """The rows in which a quoted cell seems to hold further rows. `labels` are those of the first label column."""
     column = request.settings.label_col[0]
-    are_numbers = request.settings.conventions.numeric_labels
+    are_numbers = column in request.settings.number_cols
     position = replace(request, findings=Findings()).locate(header).get(column) if request.is_labelled else None
 
     def holds_rows(row: list[str]) -> bool:

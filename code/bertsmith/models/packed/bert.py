@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from bertsmith.models.packed.kernels import Dense, PackedOptions, dropout, fused_weights, linear
 from bertsmith.models.packed.pack import Pack, attend, attend_from_first, row_means
-from bertsmith.models.pooling import is_mean_pooled, mean_head
+from bertsmith.models.pooling import has_own_head, is_mean_pooled, own_head
 
 
 class Exit(NamedTuple):
@@ -29,15 +29,23 @@ class Layer(NamedTuple):
 
 
 def logits(model: Any, pack: Pack, options: PackedOptions) -> Tensor:
-    (hidden, last), heads = _up_to_last_layer(model, pack, options), model.config.num_attention_heads
     if is_mean_pooled(model.config):
-        return mean_head(model, row_means(options.run(partial(_whole, pack, heads, options), last, hidden), pack))
+        return own_head(model, embeddings(model, pack, options))
+    (hidden, last), heads = _up_to_last_layer(model, pack, options), model.config.num_attention_heads
     # The head reads only first tokens, so of the others the last layer needs just the keys and values.
     firsts = hidden.index_select(0, pack.starts)
     query, key_value, *rest = _weights(last, last.qkv[:1], last.qkv[1:])
     queries, kv = _project(query, firsts, heads).squeeze(1), _project(key_value, hidden, heads)
     attended = attend_from_first(queries, kv, pack, last.attention_rate)
     return _head(model, options.compiled(_finish)(last, rest, firsts, attended))
+
+
+def embeddings(model: Any, pack: Pack, options: PackedOptions) -> Tensor:
+    """Each row's pooled states, before any head."""
+    if not is_mean_pooled(model.config):
+        return _states_of(model, pack, pack.starts, options)
+    hidden, last = _up_to_last_layer(model, pack, options)
+    return row_means(options.run(partial(_whole, pack, model.config.num_attention_heads, options), last, hidden), pack)
 
 
 def token_logits(model: Any, pack: Pack, chosen: Tensor, options: PackedOptions) -> Tensor:
@@ -53,6 +61,17 @@ def tag_logits(model: Any, pack: Pack, chosen: Tensor, options: PackedOptions) -
     return model.classifier(dropout(_states_of(model, pack, chosen, options), _rate(model.dropout)))
 
 
+def hidden_states(model: Any, pack: Pack, depths: Sequence[int], options: PackedOptions) -> list[Tensor]:
+    """Of all tokens, after each of so many layers, in rising order."""
+    hidden = _embed(model.base_model.embeddings, pack)
+    states = []
+    for depth, layer in enumerate(_layers(model), 1):
+        hidden = _whole(pack, model.config.num_attention_heads, options, layer, hidden)
+        if depth in depths:
+            states.append(hidden)
+    return states
+
+
 def _states_of(model: Any, pack: Pack, chosen: Tensor, options: PackedOptions) -> Tensor:
     """After the last layer's attention, only the tokens `chosen` go on."""
     hidden, last = _up_to_last_layer(model, pack, options)
@@ -63,10 +82,7 @@ def _states_of(model: Any, pack: Pack, chosen: Tensor, options: PackedOptions) -
 
 def _up_to_last_layer(model: Any, pack: Pack, options: PackedOptions) -> tuple[Tensor, Layer]:
     encoder, heads = model.base_model, model.config.num_attention_heads
-    if model.config.model_type == "distilbert":
-        *layers, last = map(_distilbert_layer, encoder.transformer.layer)
-    else:
-        *layers, last = map(_layer, encoder.encoder.layer)
+    *layers, last = _layers(model)
     hidden = _embed(encoder.embeddings, pack)
     for layer in layers:
         hidden = options.run(partial(_whole, pack, heads, options), layer, hidden)
@@ -106,6 +122,8 @@ def _finish(layer: Layer, weights: Sequence[Dense], hidden: Tensor, attended: Te
 
 
 def _head(model: Any, firsts: Tensor) -> Tensor:
+    if has_own_head(model.config):
+        return own_head(model, firsts)
     if model.config.model_type == "bert":
         features = model.dropout(model.bert.pooler(firsts[:, None]))
     elif model.config.model_type == "distilbert":
@@ -117,6 +135,12 @@ def _head(model: Any, firsts: Tensor) -> Tensor:
 
 def _rate(module: nn.Dropout) -> float:
     return module.p if module.training else 0.0
+
+
+def _layers(model: Any) -> list[Layer]:
+    if model.config.model_type == "distilbert":
+        return list(map(_distilbert_layer, model.base_model.transformer.layer))
+    return list(map(_layer, model.base_model.encoder.layer))
 
 
 def _layer(block: Any) -> Layer:

@@ -11,9 +11,13 @@ from bertsmith.models.packed.pack import Pack, attend, row_means
 
 
 def logits(model: Any, pack: Pack, options: PackedOptions) -> Tensor:
-    hidden, by_mean = _encode(model, pack, options), model.config.classifier_pooling == "mean"
-    pooled = row_means(hidden, pack) if by_mean else hidden.index_select(0, pack.starts)
-    return model.classifier(model.drop(model.head(pooled)))
+    return model.classifier(model.drop(model.head(embeddings(model, pack, options))))
+
+
+def embeddings(model: Any, pack: Pack, options: PackedOptions) -> Tensor:
+    """Each row's pooled states, before any head."""
+    hidden = _encode(model, pack, options)
+    return row_means(hidden, pack) if model.config.classifier_pooling == "mean" else hidden.index_select(0, pack.starts)
 
 
 def token_logits(model: Any, pack: Pack, chosen: Tensor, options: PackedOptions) -> Tensor:

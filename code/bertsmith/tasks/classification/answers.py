@@ -8,7 +8,7 @@ import numpy as np
 from bertsmith.data.rows import Example
 from bertsmith.data.store import TokenSource
 from bertsmith.data.table import Indices, Mask, Matrix
-from bertsmith.models.engine import read_arrays
+from bertsmith.models.centroids import Centroids
 from bertsmith.models.layout import Layout
 from bertsmith.models.manifest import Manifest
 from bertsmith.tasks.base import Prediction
@@ -46,15 +46,12 @@ class ClassAnswers(Answers[PredictionArrays]):
 
     def load_files(self, layout: Layout) -> None:
         if self.needs_features:
-            self._centroids = read_arrays(layout.centroids, centre=(), directions=(len(self.outputs),))
+            self._centroids = Centroids.load(layout.centroids, len(self.outputs))
 
     def distances(self, logits: Matrix, features: Matrix | None) -> Matrix:
-        """From the centroid of each row's class, as models/centroids.py fitted them."""
         if features is None or not self.needs_features:
             return super().distances(logits, features)
-        centred = features - self._centroids["centre"]
-        lengths = np.maximum(np.linalg.norm(centred, axis=1), 1e-12)
-        return 1 - (centred * self._centroids["directions"][logits.argmax(axis=1)]).sum(axis=1) / lengths
+        return self._centroids.distances(logits, features)
 
     def evidence(self, answers: PredictionArrays, row: int) -> Evidence:
         """For the labels that were chosen or, if none was, the likeliest."""

@@ -16,7 +16,10 @@ def majority_baseline(result: ClassResult, train: Store | None) -> Score:
     """The most common class; for multi-label, each label that most rows have."""
     label_set = result.target.labels
     labels = len(label_set.labels)
-    shares = train.label_totals(labels) / len(train) if train else result.truth[result.counted, :labels].mean(axis=0)
+    if train:
+        shares = train.label_totals(labels) / train.labelled.sum()
+    else:
+        shares = result.truth[result.counted, :labels].mean(axis=0)
     chosen = shares > 0.5 if label_set.multi_label else np.arange(labels) == shares.argmax()
     return result.score_of(np.tile(chosen, (len(result.scored), 1)))
 

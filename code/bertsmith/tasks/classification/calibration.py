@@ -1,21 +1,28 @@
-"""Fitting the postprocessing on validation rows: calibration, multi-label thresholds and when to abstain."""
+"""Fitting the postprocessing on validation rows: calibration, the prior's shift, thresholds and when to abstain."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from scipy import optimize
 from scipy.special import expit, log_expit, log_softmax
 
-from bertsmith.data.rows import POSITIVE
+from bertsmith.data.rows import POSITIVE, LabelSet
 from bertsmith.data.table import Mask, Matrix
-from bertsmith.models.manifest import Abstention, Decisions
+from bertsmith.models.manifest import Decisions, Manifest
+from bertsmith.settings.schema import Settings
+from bertsmith.tasks.classification.abstention import fit_abstention
 from bertsmith.tasks.classification.metrics import exact_match
 from bertsmith.tasks.classification.postprocessing import (
+    NEVER,
+    THRESHOLD,
     PredictionArrays,
     postprocess,
-    scoped_confidence,
+    recalled_labels,
     to_scores,
 )
+from bertsmith.tasks.classification.prior import fit_shifts
+from bertsmith.tasks.classification.recall import fit_recall_thresholds
 
 MIN_CALIBRATION_ROWS = 30  # on fewer, calibration and thresholds would fit only noise
 MAX_CELLS = 2**21  # calibration needs no more
@@ -30,13 +37,7 @@ BINS = 10
 
 # Without a floor, the best F1 for a label that was never learned comes from giving it to every row.
 CANDIDATES = np.arange(5, 96) / 100
-NEVER = 1.0  # a threshold that no score exceeds
 HALF_TRUST = 50  # with this many positive rows, a label's threshold is halfway from the shared one to its own
-
-
-# More catches more rows that fit no label, and fewer plain mistakes. Chosen on CLINC150's validation rows.
-DISTANCE_WEIGHT = 2.0
-MIN_ANSWERED = 0.05  # a cut-off that rests on fewer of the rows is luck
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,12 @@ class CalibrationOptions:
     target_precision: float | None
     calibrates: bool
     min_label_precision: float | None = None
+    target_recall: dict[str, float] | None = None
+    labels: tuple[str, ...] = ()  # among which target_recall names some
     inherited: Decisions = field(default_factory=Decisions)  # what stands where there are too few rows to calibrate
+    class_counts: tuple[int, ...] = ()  # of the training rows. Without them, the prior is not shifted
+    is_weighted: bool = False  # whether training gave each class the same weight
+    scales_distances: bool = True  # whether out-of-scope scores count relative to the usual one
 
 
 def fit_decisions(options: CalibrationOptions, logits: Matrix, distances: Matrix, targets: Matrix) -> Decisions:
@@ -60,27 +66,66 @@ def fit_decisions(options: CalibrationOptions, logits: Matrix, distances: Matrix
         thresholds = fit_thresholds(scores, truth[:, : logits.shape[1]])
         decisions = Decisions(temperature=temperature, offsets=tuple(offsets), thresholds=tuple(thresholds))
     elif options.calibrates:
-        decisions = Decisions(temperature=fit_temperature(logits[sample], targets[sample]))
-    # Thresholds that many rows chose for this precision are better than any that a few would choose.
+        temperature = fit_temperature(logits[sample], targets[sample])
+        known = truth[sample, : logits.shape[1]]
+        shifts = fit_shifts(logits[sample] / temperature, known, options.class_counts, options.is_weighted)
+        decisions = Decisions(temperature=temperature, shifts=shifts)
+    # Thresholds that many rows chose for the same target are better than any that a few would choose.
     least = options.min_label_precision
     if least and least != decisions.min_label_precision:
         scores = postprocess(decisions, True, logits, distances).scores
         lowest = tuple(lowest_threshold(*columns, least) for columns in zip(scores.T, truth.T, strict=False))
         decisions = decisions.model_copy(update={"thresholds": lowest, "min_label_precision": least})
+    if options.target_recall and options.target_recall != decisions.target_recall:
+        scores = postprocess(decisions, options.multi_label, logits, distances).scores
+        by_column = {options.labels.index(label): target for label, target in options.target_recall.items()}
+        lowest = tuple(fit_recall_thresholds(scores, truth, by_column, options.multi_label).tolist())
+        decisions = decisions.model_copy(update={"recall_thresholds": lowest, "target_recall": options.target_recall})
     if not options.target_precision:
         return decisions
     predictions = postprocess(decisions, options.multi_label, logits, distances)
     right = exact_match(truth, predictions.chosen)
-    rule = fit_abstention(predictions.confidence, distances, right, options.target_precision)
+    # The rows that target_recall insists on are answered at any cut-off, as if the model were certain of them.
+    is_recalled = recalled_labels(decisions, options.multi_label, predictions.scores).any(axis=1)
+    probability = np.where(is_recalled, 1.0, predictions.confidence)
+    distances = np.where(is_recalled, 0.0, distances)
+    rule = fit_abstention(probability, distances, right, options.target_precision, options.scales_distances)
     return decisions.model_copy(update={"abstention": rule})
 
 
-def cross_fit(options: CalibrationOptions, logits: Matrix, distances: Matrix, targets: Matrix) -> PredictionArrays:
+def inherited_decisions(earlier: Manifest | None, label_set: LabelSet, settings: Settings) -> Decisions:
+    """The earlier model's decisions, by label, for a job with too few new rows to fit its own."""
+    if earlier is None or earlier.multi_label != label_set.multi_label:
+        return Decisions()
+
+    def by_label(values: Sequence[float] | None, default: float) -> tuple[float, ...] | None:
+        known = dict(zip(earlier.labels, values or (), strict=False))
+        return tuple(known.get(label, default) for label in label_set.labels) if known else None
+
+    own = earlier.decisions
+    has_no_new_label = set(label_set.labels) <= set(earlier.labels)
+    precision_holds = has_no_new_label and own.min_label_precision == settings.min_label_precision
+    recall_holds = has_no_new_label and own.target_recall == settings.target_recall
+    return Decisions(
+        temperature=own.temperature,
+        offsets=by_label(own.offsets, 0.0),
+        shifts=by_label(own.shifts, 0.0),
+        thresholds=by_label(own.thresholds, THRESHOLD),
+        min_label_precision=own.min_label_precision if precision_holds else None,
+        target_recall=own.target_recall if recall_holds else None,
+        recall_thresholds=by_label(own.recall_thresholds, NEVER) if recall_holds else None,
+    )
+
+
+def cross_fit(
+    options: CalibrationOptions, logits: Matrix, distances: Matrix, targets: Matrix, labelled: Mask | None = None
+) -> PredictionArrays:
     """Each row's answer under decisions that were fitted without it."""
+    usable = np.arange(len(logits)) if labelled is None else np.flatnonzero(labelled)
     folds = np.array_split(np.random.default_rng(0).permutation(len(logits)), min(FOLDS, len(logits)))
     parts = []
     for fold in folds:
-        rest = np.setdiff1d(np.arange(len(logits)), fold)
+        rest = np.setdiff1d(usable, fold)
         decisions = (
             fit_decisions(options, logits[rest], distances[rest], targets[rest]) if rest.size else options.inherited
         )
@@ -171,20 +216,3 @@ def _f1_by_candidate(scores: Matrix, present: Mask) -> Matrix:
 def _best(f1: Matrix, near: float) -> float:
     tied = CANDIDATES[f1 >= f1.max() - 1e-12]
     return float(tied[np.abs(tied - near).argmin()])
-
-
-def fit_abstention(probability: Matrix, distances: Matrix, right: Mask, target: float) -> Abstention:
-    """Answers as many rows as the target allows. Where none meets it, takes the cut-off that comes nearest."""
-    weight = DISTANCE_WEIGHT if distances.any() else 0.0
-    values = scoped_confidence(probability, distances, weight)
-    order = np.argsort(-values, kind="stable")
-    values = values[order]
-    answered = np.arange(1, len(right) + 1)
-    precision = np.cumsum(right[order]) / answered
-    # Nothing is known of rows less confident than all of these, so the last cut-off lies just below them.
-    following = np.r_[values[1:], 0.98 * values[-1]]
-    possible = (answered == len(right)) | (
-        (answered >= MIN_ANSWERED * len(right)) & (values - following > 1e-6 * values)
-    )
-    last = np.flatnonzero(possible & (precision >= min(target, precision[possible].max())))[-1]
-    return Abstention(target_precision=target, cutoff=(values[last] + following[last]) / 2, distance_weight=weight)

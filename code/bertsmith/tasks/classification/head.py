@@ -11,27 +11,29 @@ from bertsmith.data.label_files import write_label_file
 from bertsmith.data.store import Store
 from bertsmith.data.table import Indices, Matrix
 from bertsmith.errors import UserError, plural
-from bertsmith.models.centroids import Centroids, fit_centroids
-from bertsmith.models.classifier import Classifier, output_layer
+from bertsmith.migration import old_centroids
+from bertsmith.models.centroids import Centroids, centroid_rows, fit_centroids
+from bertsmith.models.classifier import Classifier, compute_features, output_layer
 from bertsmith.models.layout import Layout
 from bertsmith.models.manifest import Manifest
-from bertsmith.tasks.base import Autocast
 from bertsmith.tasks.classification.loss import ClassificationLoss
 from bertsmith.tasks.classification.postprocessing import to_scores
-from bertsmith.tasks.classification.probe import LinearProbe
+from bertsmith.tasks.classification.probe import LinearProbe, probe_penalty
 from bertsmith.tasks.classification.retraining import LabelChanges
-from bertsmith.tasks.retraining import earlier_model
+from bertsmith.tasks.supervised.features import FrozenFeatures
 from bertsmith.tasks.supervised.head import RANDOM_HEAD, Head, Log, StoredOutputs
 from bertsmith.tasks.supervised.health import COLLAPSED, is_flat, require_finite, require_moderate, spread
+from bertsmith.tasks.supervised.logistic import fit_and_predict
 from bertsmith.tasks.supervised.targets import LABEL_TEXTS
 
+PROBE_ROWS = 16_000
 SATURATED_LOGIT = 15
 
 
 class ClassHead(Head):
     def stored_outputs(self, config: Any) -> StoredOutputs:
         stored = super().stored_outputs(config)
-        earlier = earlier_model(self.job.start, self.target.manifest.task) if stored.by_name else None
+        earlier = self.earlier_target() if stored.by_name else None
         self._changes = LabelChanges.between(earlier.labels, self.outputs) if earlier else None
         self._earlier = earlier if stored.usable else None
         return stored
@@ -49,16 +51,28 @@ class ClassHead(Head):
         """One that shares a label competes, even if its head is not kept."""
         return self._earlier
 
-    def initialize(self, network: Classifier, log: Log, autocast: Autocast) -> None:
+    def probe(self, features: Tensor, rows: Indices, others: Tensor, is_embedding: bool) -> Matrix:
+        targets = self._loss.targets(self.train, rows, features.device)
+        penalty = probe_penalty(len(rows), self.target.labels, is_embedding, self.target.settings.conventions)
+
+        def loss_of(block: slice, logits: Tensor) -> Tensor:
+            return self._loss.sum(logits, targets[block])
+
+        return fit_and_predict(features, loss_of, len(self.outputs), penalty, others).numpy()
+
+    def initialize(self, network: Classifier, log: Log, features: FrozenFeatures) -> None:
         prepared = self.job.prepared
         new = [index for index, label in enumerate(self.outputs) if label not in self.kept]
         if new and not (self._uses_probe or prepared.schedule.steps):
             raise UserError(RANDOM_HEAD)
         if self._changes or self.kept:
             log(str(self._changes or self.describe_start()))
-        label_texts = Store(prepared.extras[LABEL_TEXTS]) if LABEL_TEXTS in prepared.extras else None
+        texts_file = prepared.extras.get(LABEL_TEXTS + self.target.suffix)
+        label_texts = Store(texts_file) if texts_file else None
+        rows = np.sort(self.shuffled_rows()[:PROBE_ROWS])
+        fine_tunes = bool(prepared.schedule.steps)
         probe = LinearProbe(
-            network, self.span, self._loss, self.train, self.replica, prepared.schedule, autocast, log, label_texts
+            network, self.span, self._loss, self.train, rows, self.replica, fine_tunes, features, log, label_texts
         )
         if network.columns:
             probe.fit_columns(beside_text=not new)
@@ -66,7 +80,8 @@ class ClassHead(Head):
         if new and self._uses_probe:
             log(f"{part} is new. Fitting it as a linear probe on the frozen encoder's features.")
             described = ", and on the labels' names or descriptions" if label_texts else ""
-            log(f"Fitted the head on {plural(probe.fit_outputs(new), 'row')}{described}.")
+            probe.fit_outputs(new, self.target.settings.conventions)
+            log(f"Fitted the head on {plural(len(rows), 'row')}{described}.")
         elif new:
             log(f"{part} is new, and starts at random.")
 
@@ -79,7 +94,15 @@ class ClassHead(Head):
         return self._loss.weight(store, rows)
 
     def loss_sum(self, logits: Tensor, store: Store, rows: Indices) -> Tensor:
-        return self._loss.sum(logits, self._loss.targets(store, rows, logits.device), self.job.label_smoothing)
+        return self._loss.sum(logits, self._loss.targets(store, rows, logits.device), self._smoothing)
+
+    @cached_property
+    def _smoothing(self) -> float:
+        return self.job.label_smoothing(self.target.name)
+
+    @cached_property
+    def loss_scale(self) -> float:
+        return self._loss.scale(self.train)
 
     def validation_loss(self, store: Store, logits: Matrix) -> None:
         """The scorer takes it, with no class weights or smoothing, so that `evaluate` reports the same."""
@@ -95,9 +118,19 @@ class ClassHead(Head):
         require_moderate(logits)
 
     def fit_centroids(self, network: Classifier) -> Centroids | None:
-        if not self.target.settings.target_precision or self.target.labels.multi_label:
+        settings, layer = self.target.settings, output_layer(network.model)
+        if not settings.target_precision or self.target.labels.multi_label or layer is None:
             return None
-        return fit_centroids(network, self.train, len(self.outputs), self.replica)
+
+        def features_of(rows: Indices) -> Matrix:
+            table = compute_features(network, self.train, rows, self.replica, lambda _, given: given, layer.in_features)
+            return table.cpu().numpy()
+
+        if not settings.conventions.class_axes:
+            return Centroids(**old_centroids(self.train, len(self.outputs), features_of))
+        rows = centroid_rows(self.train, len(self.outputs))
+        labels = np.concatenate(self.train.gather("label_ids", rows))
+        return fit_centroids(features_of(rows), labels, len(self.outputs))
 
     def summary(self) -> dict[str, Any]:
         return {"label_changes": self._changes and asdict(self._changes)}

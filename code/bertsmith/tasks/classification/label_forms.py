@@ -28,11 +28,12 @@ class LabelForm:
     separator: str | None = None
     bracketed: bool = False
     verbatim: frozenset[str] = frozenset()  # the label file's names and intervals, which are never taken apart
+    empty_is_missing: bool = False  # even among joined names
 
 
 def choose_form(settings: Settings, cells: Collection[str], listed: Sequence[str]) -> LabelForm:
     """`cells` are the training file's different, non-empty label cells; `listed` is the label file."""
-    form = _guess_form(settings, cells, listed)
+    form = replace(_guess_form(settings, cells, listed), empty_is_missing=bool(settings.targets))
     if settings.multi_label is not None:
         form = replace(
             form, multi_label=settings.multi_label, reason=f"multi_label is {str(settings.multi_label).lower()}"

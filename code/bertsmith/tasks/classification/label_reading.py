@@ -34,7 +34,7 @@ def read_labels(
 ) -> tuple[LabelSet | None, Parsed]:
     """None if the training file has no label column. With a model there is only a test table, and its labels hold."""
     columns = settings.label_col
-    tables = {split: table for split, table in tables.items() if table.has(columns)}
+    tables = {split: _with_class_names_of(columns, table) for split, table in tables.items() if table.has(columns)}
     cells = {split: _different(table, columns[0]) for split, table in tables.items()}
     given = None
     if settings.label_file or not model:
@@ -70,6 +70,10 @@ def read_labels(
     if given is None and model.manifest.label_ids is None and parsed["test"].names:
         _warn_of_guessed_ids(label_set, written["test"], tables["test"], findings)
     return label_set, parsed
+
+
+def _with_class_names_of(columns: Collection[str], table: Table) -> Table:
+    return replace(table, class_names={name: own for name, own in table.class_names.items() if name in columns})
 
 
 def _different(table: Table, column: str) -> set[str]:

@@ -38,12 +38,14 @@ def make_label_set(
         )
     unseen = {name for split in parsed.values() for name in split.names} - set(labels)
     ids = label_file.by_id if label_file else {str(index): name for index, name in enumerate(class_names(tables))}
-    return LabelSet(labels, form.multi_label, tuple(sorted(unseen)), ids)
+    counts = count_rows([parsed["train"]])
+    return LabelSet(labels, form.multi_label, tuple(sorted(unseen)), ids, tuple(counts[label] for label in labels))
 
 
 def class_names(tables: Mapping[str, Table]) -> tuple[str, ...]:
     """Those that a file stores beside its label ids."""
-    return next((tuple(map(clean_label, table.class_names)) for table in tables.values() if table.class_names), ())
+    stored = (own for table in tables.values() for own in table.class_names.values())
+    return tuple(map(clean_label, next(stored, ())))
 
 
 def align(parsed: ParsedLabels, order: Sequence[str]) -> sparse.csr_array:

@@ -42,7 +42,7 @@ def parse_labels(
     table: Table, columns: Sequence[str], form: LabelForm, listed: Sequence[str], findings: Findings
 ) -> ParsedLabels:
     if form.kind == "indicators":
-        parsed = _parse_indicators(table, columns, findings)
+        parsed = _parse_indicators(table, columns, form, findings)
     else:
         parsed = _parse_column(table, columns[0], form, listed, findings)
     return parsed if form.multi_label or form.kind == "names" else _require_one_hot(parsed, table, findings)
@@ -55,7 +55,7 @@ def _parse_column(
     cells, codes = distinct(table.cells[column])
     blank = np.array([not clean_label(cell) for cell in cells], bool)
     # Joined names have no way to say "none of them" but an empty cell.
-    blank_means_none = form.multi_label and form.kind == "names" and not form.bracketed
+    blank_means_none = form.multi_label and form.kind == "names" and not (form.bracketed or form.empty_is_missing)
     usable = ~blank | blank_means_none
     said: dict[int, dict[str, float]] = {}
     refused = defaultdict[str, list[int]](list)  # by their fix
@@ -147,7 +147,7 @@ def _read_vector(cell: str, listed: Sequence[str]) -> dict[str, float]:
     return dict(zip(listed, values, strict=True))
 
 
-def _parse_indicators(table: Table, columns: Sequence[str], findings: Findings) -> ParsedLabels:
+def _parse_indicators(table: Table, columns: Sequence[str], form: LabelForm, findings: Findings) -> ParsedLabels:
     blank = np.zeros(len(table), bool)
     refused = np.zeros(len(table), bool)
     has_zeros = False
@@ -165,7 +165,7 @@ def _parse_indicators(table: Table, columns: Sequence[str], findings: Findings) 
         refused |= bad[codes]
         parsed.append(sparse.csc_array(np.nan_to_num(values)[codes, None]))
     matrix = sparse.hstack(parsed, format="csr")
-    if blank.any() and matrix.nnz and not has_zeros:
+    if blank.any() and matrix.nnz and not (has_zeros or form.empty_is_missing):
         findings.note(
             "The label columns hold no 0, so their empty cells, and any such as NA or -1, are read as 0.", table.name
         )

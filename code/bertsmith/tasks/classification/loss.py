@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from scipy.special import entr
 from torch import Tensor
 from torch.nn import functional
 
@@ -21,7 +22,8 @@ class ClassificationLoss:
     def balanced(self, train: Store) -> "ClassificationLoss":
         """The weights come from all training rows, so they are the same in every update on every replica."""
         counts = train.label_totals(len(self.label_set.labels))
-        shares = len(train) - counts if self.label_set.multi_label else len(train) / np.count_nonzero(counts)
+        rows = train.labelled.sum()
+        shares = rows - counts if self.label_set.multi_label else rows / np.count_nonzero(counts)
         weights = np.divide(shares, counts, out=np.ones_like(counts), where=(counts > 0) & (shares > 0))
         return replace(self, class_weights=weights.astype(np.float32))
 
@@ -33,6 +35,14 @@ class ClassificationLoss:
         if self.class_weights is None:
             return len(rows)
         return float((store.targets(rows, labels) @ self.class_weights).sum())
+
+    def scale(self, train: Store) -> float:
+        """What makes the mean loss a row's, as a share of the labels' entropy if that is above 1."""
+        labels = len(self.label_set.labels)
+        shares = train.label_totals(labels) / train.labelled.sum()
+        if not self.label_set.multi_label:
+            return 1 / max(1.0, float(entr(shares).sum()))
+        return labels / max(1.0, float((entr(shares) + entr(1 - shares)).sum()))
 
     def targets(self, store: Store, rows: Indices, device: torch.device) -> Tensor:
         return to_device(store.targets(rows, len(self.label_set.labels)), device)

@@ -31,13 +31,13 @@ def measure(label_set: LabelSet, store: Store, logits: Matrix) -> Metrics:
 
 
 def single_label_metrics(logits: Matrix, targets: Matrix) -> Metrics:
-    truth, predicted = targets.argmax(axis=1), logits.argmax(axis=1)
+    truth = targets.argmax(axis=1)
+    likeliest = np.arange(logits.shape[1]) == logits.argmax(axis=1, keepdims=True)
     known = np.flatnonzero(truth < logits.shape[1])
     losses = -log_softmax(logits.astype(np.float64), axis=1)[known, truth[known]]
     return {
         "loss": float(losses.mean()) if known.size else None,
-        "accuracy": float((truth == predicted).mean()),
-        **f1_scores(targets >= POSITIVE, np.arange(logits.shape[1]) == predicted[:, None]),
+        **decision_metrics(targets >= POSITIVE, likeliest, multi_label=False),
     }
 
 
@@ -63,6 +63,12 @@ def multi_label_metrics(logits: Matrix, targets: Matrix) -> Metrics:
         "roc_auc": float(roc_auc_score(truth.ravel(), scores.ravel())) if both_kinds else None,
         "fbeta": float(((1 + BETA**2) * row_hits / np.maximum(row_claims, 1)).mean()),
     }
+
+
+def decision_metrics(truth: Mask, chosen: Mask, multi_label: bool) -> Metrics:
+    """Those of `measure` that depend on how the labels are chosen."""
+    accuracy: Metrics = {} if multi_label else {"accuracy": float(exact_match(truth, chosen).mean())}
+    return accuracy | f1_scores(truth, chosen)
 
 
 def f1_scores(truth: Mask, chosen: Mask) -> Metrics:

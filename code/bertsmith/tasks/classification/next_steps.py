@@ -8,10 +8,10 @@ from bertsmith.data.table import Matrix
 from bertsmith.tasks.base import Cells
 from bertsmith.tasks.classification.postprocessing import labels_cell, postprocess
 from bertsmith.tasks.classification.results import ClassResult
+from bertsmith.tasks.supervised.reporter import MAX_SUSPECTS, source_cells
 from bertsmith.tasks.supervised.scorer import Unlabelled
 from bertsmith.tasks.supervised.spec import Target
 
-MAX_SUSPECTS = 1000
 TO_LABEL_ROWS = 100
 
 
@@ -25,7 +25,7 @@ def suspect_labels(val: ClassResult) -> Iterator[Cells]:
         probability = np.where(truth.any(axis=1), (predictions.scores * truth).sum(axis=1), 1.0)
     order = np.argsort(probability, kind="stable")[:MAX_SUSPECTS]
     for index, source in zip(order, val.store.records(val.scored[order]), strict=True):
-        yield _source(source) | {
+        yield source_cells(source) | {
             "label": val.cell_of(val.truth[index]),
             "predicted": val.cell_of(predictions.chosen[index]),
             "probability": np.float32(probability[index]),
@@ -47,7 +47,7 @@ def rows_to_label(parts: Sequence[Unlabelled], target: Target) -> Iterator[Cells
         store, row = places[index]
         (source,) = store.records(np.array([row]))
         chosen = [label_set.labels[label] for label in np.flatnonzero(predictions.chosen[index])]
-        yield _source(source) | {
+        yield source_cells(source) | {
             "predicted": labels_cell(chosen, label_set.multi_label),
             "confidence": np.float32(predictions.confidence[index]),
             "label": "",
@@ -66,7 +66,3 @@ def uncertain_and_diverse(uncertainty: Matrix, features: Matrix, count: int) -> 
         distance = np.minimum(distance, 1 - directions @ directions[row])
         is_open &= (features != features[row]).any(axis=1) & (distance > 1e-5)  # a repeat needs no second label
         count -= 1
-
-
-def _source(record: Cells) -> Cells:
-    return {"file": record["file"], "row": record["row"], "id": ""} | record

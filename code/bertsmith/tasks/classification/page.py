@@ -124,7 +124,7 @@ def _confidence_in_mistakes(result: ClassResult) -> Matrix:
         # Most labels are absent and score near 0, so only a label that the model insists on is telling.
         return np.where(answers.chosen & ~known, answers.scores, 0).max(axis=1)
     is_mistaken = known.any(axis=1) & (known != answers.chosen).any(axis=1)
-    return np.where(is_mistaken, answers.scores.max(axis=1), 0)
+    return np.where(is_mistaken, answers.scores[answers.chosen], 0)
 
 
 def _mistake(confidence: float, result: ClassResult, index: int, explain: Explain) -> Mistake:
@@ -165,7 +165,9 @@ def ranked_records(result: ClassResult) -> Iterator[Cells]:
     """With the columns of fast-bert's test_result.csv."""
     served, labels = result.served, result.target.labels.labels
     for row, source in enumerate(result.store.records()):
-        ranking = ranked_cells(dict(zip(labels, served.scores[row].astype(np.float32), strict=True)), TOP_LABELS)
+        scores = dict(zip(labels, served.scores[row].astype(np.float32), strict=True))
+        prediction = {"labels": result.names_of(served.chosen[row]), "scores": scores}
+        ranking = ranked_cells(prediction, result.target.manifest, TOP_LABELS)
         answer = dict.fromkeys(ranking) if served.abstained[row] else ranking
         record: Cells = {"text": source["text"], "ground_truth": result.truth_cell(row), **answer}
         yield record | ({"id": source["id"]} if "id" in source else {})

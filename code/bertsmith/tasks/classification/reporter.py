@@ -1,6 +1,8 @@
 """What the log, metrics.json and the report say of a classifier."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,11 +13,13 @@ from bertsmith.errors import listing, names, plural, quote
 from bertsmith.files import SUSPECT_LABELS, TEST_RESULT, TO_LABEL
 from bertsmith.job import TrainState
 from bertsmith.report import Concern
+from bertsmith.settings.by_target import SOLE
 from bertsmith.tasks.base import Cells
 from bertsmith.tasks.classification import next_steps, page
-from bertsmith.tasks.classification.calibration import MIN_CALIBRATION_ROWS, NEVER
+from bertsmith.tasks.classification.calibration import MIN_CALIBRATION_ROWS
 from bertsmith.tasks.classification.metrics import SIGNIFICANCE, label_metrics
-from bertsmith.tasks.classification.results import ClassResult
+from bertsmith.tasks.classification.postprocessing import NEVER, THRESHOLD
+from bertsmith.tasks.classification.results import ClassResult, RecallOutcome
 from bertsmith.tasks.supervised.reporter import Explain, Reporter
 from bertsmith.tasks.supervised.verdict import Verdict, mostly_missed
 
@@ -24,6 +28,7 @@ NOTABLE_LOSS = 0.02  # of macro F1
 GOOD_F1 = 0.9
 NOTABLE_SHORTFALL = 0.02  # of precision
 NOTABLE_SHARE = 0.05  # of the rows
+SHOWN_TARGETS = 3  # of target_recall, in sentences. The report's table has them all
 LOWER_THE_TARGET = "Add labelled rows and train again, or lower the target."
 
 
@@ -40,6 +45,7 @@ class ClassReporter(Reporter[ClassResult]):
             f"{self._purpose()} {right} for {verdict.model.figures['accuracy']:.1%} of the rows. "
             f"Always giving the most common answer would be right for {majority:.1%}."
         )
+        paragraph = " ".join([paragraph, *self._recall_sentences()])
         if not self.target.manifest.decisions.abstention:
             return paragraph
         metrics = self.scores.splits[verdict.split].metrics
@@ -62,6 +68,8 @@ class ClassReporter(Reporter[ClassResult]):
 
     def praise(self, verdict: Verdict) -> str:
         baselines = "baselines" if len(verdict.baselines) > 1 else "majority baseline"
+        if self._recall:
+            return f"The model is in line with its target recall, and without that it beats the {baselines}."
         if self.target.labels.multi_label:
             return f"The model beats the {baselines}."
         return f"The model is right on {verdict.model.figures['accuracy']:.1%} of the rows, and beats the {baselines}."
@@ -85,6 +93,8 @@ class ClassReporter(Reporter[ClassResult]):
 
     def concerns(self, result: ClassResult) -> Iterator[Concern]:
         yield from self._precision_concerns(result)
+        if short := self._short_of_recall:
+            yield Concern("bad", f"Recall is below its target for {names(short, 6)}.", LOWER_THE_TARGET)
         share = (result.unknown & ~result.cross_fitted.abstained).mean()
         if share >= NOTABLE_SHARE:
             unknown = names(self.target.labels.unseen, 6)
@@ -118,14 +128,14 @@ class ClassReporter(Reporter[ClassResult]):
         if state.history and state.best_epoch == 0:
             tuned = state.history[-1].val.get("f1_macro") or 0.0
             yield (
-                f"Fine-tuning gave macro F1 {tuned:.3f}, which is not clearly better than the linear probe's "
-                f"{before:.3f}. The model is therefore saved without fine-tuning."
+                f"Fine-tuning gave macro F1 {tuned:.3f}, and the linear probe {before:.3f}. Once both are calibrated "
+                "the probe is no worse, so the model is saved without fine-tuning."
             )
         elif before > after + NOTABLE_LOSS:
             fix = "Lower lr, or set epochs to 0."
             yield f"Warning: Fine-tuning lowered macro F1 from {before:.3f} to {after:.3f}. {fix}"
         val = self.scores.splits.get("val")
-        if val and len(val.store) < MIN_CALIBRATION_ROWS:
+        if val and val.labelled.sum() < MIN_CALIBRATION_ROWS:
             is_plain = self.target.manifest.decisions.temperature == 1
             outcome = "not calibrated" if is_plain else "calibrated as the starting model's were"
             yield f"Scores are {outcome}, because a calibration needs at least {MIN_CALIBRATION_ROWS} validation rows."
@@ -141,6 +151,9 @@ class ClassReporter(Reporter[ClassResult]):
                     f"Warning: No threshold reaches min_label_precision for {names(unreachable, 30)}, so the model "
                     f"never gives {'that label' if len(unreachable) == 1 else 'those labels'}. Add rows, or lower it."
                 )
+        yield from self._recall_sentences()
+        if short := self._short_of_recall:
+            yield f"Warning: That is short of target_recall for {names(short, 30)}. Add rows, or lower it."
         if rule := self.target.manifest.decisions.abstention:
             metrics = result.metrics
             precision = metrics["answered_precision"] or 0.0
@@ -148,15 +161,43 @@ class ClassReporter(Reporter[ClassResult]):
             if precision < rule.target_precision - NOTABLE_SHORTFALL:
                 yield f"Warning: That is short of target_precision, {rule.target_precision:g}. Add rows, or lower it."
 
+    def _recall_sentences(self) -> Iterator[str]:
+        outcome = self._recall
+        if outcome is None:
+            return
+        measured = [(label, row) for label, row in outcome.labels.items() if row["support"]]
+        for label, row in measured[:SHOWN_TARGETS]:
+            yield (
+                f"Aiming at {row['target']:.1%}, the model finds {row['recall']:.1%} of the "
+                f"{plural(row['support'], 'row')} of {quote(label)}, with a precision of {row['precision'] or 0:.1%}. "
+                f"Without target_recall, it would find {row['recall_without']:.1%}, "
+                f"with a precision of {row['precision_without'] or 0:.1%}."
+            )
+        yield f"The setting takes macro F1 from {outcome.f1_macro_without:.3f} to {outcome.f1_macro:.3f}."
+
     def missed(self) -> Concern | None:
-        unseen = self.target.labels.unseen
-        return mostly_missed({label: row for label, row in self._per_label.items() if label not in unseen}, "rows")
+        """A label with a target_recall is judged by that."""
+        others = {*self.target.labels.unseen, *(self.target.manifest.decisions.target_recall or ())}
+        per_label = {label: row for label, row in self._per_label.items() if label not in others}
+        return mostly_missed(per_label, "rows", self._other_remedy)
+
+    def _other_remedy(self, label: str) -> str:
+        decisions = self.target.manifest.decisions
+        if decisions.min_label_precision:
+            return "Or lower min_label_precision."
+        if decisions.target_recall and not self.target.labels.multi_label:
+            return "Or lower target_recall, which takes rows from the other labels."
+        shares, name = {label: 0.9}, self.target.name
+        example = json.dumps(shares if name == SOLE else {name: shares}, ensure_ascii=False)
+        return f"Or, to find more of them at a cost in precision, train with target_recall {example}."
 
     def summary(self) -> dict[str, Any]:
         label_set = self.target.labels
         summary = {"labels": label_set.labels, "multi_label": label_set.multi_label, "per_label": self._per_label}
         if self.target.manifest.decisions.min_label_precision:
             summary["unreachable_labels"] = self._unreachable_labels
+        if self._recall:
+            summary["target_recall"] = asdict(self._recall)
         return summary
 
     def verdict_summary(self, verdict: Verdict) -> dict[str, Any]:
@@ -174,7 +215,7 @@ class ClassReporter(Reporter[ClassResult]):
 
     def tables(self) -> dict[str, Iterable[Cells]]:
         tables: dict[str, Iterable[Cells]] = {}
-        if val := self.scores.splits.get("val"):
+        if val := self.scores.own_splits.get("val"):
             tables[SUSPECT_LABELS] = next_steps.suspect_labels(val)
         if self.scores.unlabelled:
             tables[TO_LABEL] = next_steps.rows_to_label(self.scores.unlabelled, self.target)
@@ -192,11 +233,25 @@ class ClassReporter(Reporter[ClassResult]):
         rows = dict(zip(label_set.all_names, label_metrics(result.truth, result.cross_fitted.chosen), strict=True))
         for label, threshold in zip(label_set.labels, decisions.thresholds or (), strict=False):
             rows[label]["threshold"] = threshold
+        if label_set.multi_label:
+            for label, threshold in zip(label_set.labels, decisions.recall_thresholds or (), strict=False):
+                rows[label]["threshold"] = min(threshold, rows[label].get("threshold") or THRESHOLD)
         val = self.scores.splits.get("val")
         if val and decisions.min_label_precision:
-            for label, fitted in zip(label_set.labels, label_metrics(val.truth, val.served.chosen), strict=False):
+            for label, fitted in zip(
+                label_set.labels, label_metrics(val.truth, val.served.chosen[val.scored]), strict=False
+            ):
                 rows[label]["recall_at_precision"] = fitted["recall"]
         return {label: row for label, row in rows.items() if row["support"] or label not in label_set.unseen}
+
+    @cached_property
+    def _recall(self) -> RecallOutcome | None:
+        return self.scores.headline.recall_outcome() if self.scores.headline else None
+
+    @property
+    def _short_of_recall(self) -> list[str]:
+        rows = self._recall.labels.items() if self._recall else ()
+        return [label for label, row in rows if _is_short(row["recall"], row["support"], row["target"])]
 
     @property
     def _unreachable_labels(self) -> list[str]:
@@ -205,8 +260,8 @@ class ClassReporter(Reporter[ClassResult]):
         return [label for label, threshold in thresholds if threshold == NEVER]
 
 
-def _is_short(precision: float | None, predicted: int, target: float) -> bool:
+def _is_short(share: float | None, rows: int, target: float) -> bool:
     """By more than chance. A threshold that only just reaches the target misses it on half of all new samples."""
-    if precision is None:
+    if share is None:
         return False
-    return bool(binomtest(round(precision * predicted), predicted, target, "less").pvalue < SIGNIFICANCE)
+    return bool(binomtest(round(share * rows), rows, target, "less").pvalue < SIGNIFICANCE)

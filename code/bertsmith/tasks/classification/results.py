@@ -1,7 +1,9 @@
 """A classifier's answers on one split, beside the true labels."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -11,18 +13,33 @@ from bertsmith.errors import plural
 from bertsmith.job import Metrics
 from bertsmith.tasks.base import Cells
 from bertsmith.tasks.classification.calibration import calibration_error, reliability
-from bertsmith.tasks.classification.metrics import MACRO_F1, exact_match, f1_scores, measure, tally_of
-from bertsmith.tasks.classification.postprocessing import PredictionArrays, labels_cell, postprocess
+from bertsmith.tasks.classification.metrics import (
+    MACRO_F1,
+    decision_metrics,
+    exact_match,
+    label_metrics,
+    measure,
+    tally_of,
+)
+from bertsmith.tasks.classification.postprocessing import PredictionArrays, labels_cell
 from bertsmith.tasks.supervised.metrics import Score, Tally
 from bertsmith.tasks.supervised.scorer import SplitResult
 
 
+@dataclass(frozen=True)
+class RecallOutcome:
+    """What target_recall reaches and what it costs, beside the decision without it."""
+
+    labels: dict[str, dict[str, Any]]  # a row that the model declines counts as missed
+    f1_macro: float
+    f1_macro_without: float
+
+
 class ClassResult(SplitResult[PredictionArrays]):
-    @cached_property
+    @property
     def served(self) -> PredictionArrays:
         """Of all rows, as `predict` gives them."""
-        manifest = self.target.manifest
-        return postprocess(manifest.decisions, manifest.multi_label, self.answers.logits, self.answers.distances)
+        return self.final_answers or self.answers
 
     @cached_property
     def cross_fitted(self) -> PredictionArrays:
@@ -50,7 +67,7 @@ class ClassResult(SplitResult[PredictionArrays]):
         metrics = dict(self.measured or measure(label_set, self.store, self.answers.logits))
         if label_set.multi_label:
             metrics |= {f"{name}_untuned": metrics[name] for name in ("f1_macro", "f1_micro")}
-            metrics |= f1_scores(truth, answers.chosen)
+        metrics |= decision_metrics(truth, answers.chosen, label_set.multi_label)
         metrics["calibration_error"] = calibration_error(reliability(answers.scores, truth, label_set.multi_label))
         if self.target.manifest.decisions.abstention:
             right = exact_match(truth, answers.chosen)[~answers.abstained]
@@ -68,12 +85,33 @@ class ClassResult(SplitResult[PredictionArrays]):
         return tally_of(self.truth, self.cross_fitted.chosen & ~self.cross_fitted.abstained[:, None])
 
     def score(self) -> Score:
-        return self.score_of(self.cross_fitted.chosen)
+        score = self.score_of(self.cross_fitted.chosen)
+        if not self.target.manifest.decisions.target_recall:
+            return score
+        return replace(score, unconstrained=self.score_of(self.cross_fitted.usual).tally)
 
     def score_of(self, chosen: Mask, training_rows: int | None = None) -> Score:
         """Of any answers for the scored rows."""
         tally = tally_of(self.truth, chosen)[self.counted]
         return Score(tally, MACRO_F1.figures(tally), training_rows)
+
+    def recall_outcome(self) -> RecallOutcome | None:
+        targets = self.target.manifest.decisions.target_recall
+        if not targets:
+            return None
+        answers, columns = self.cross_fitted, self.columns_of(list(targets))
+        truth, answered = self.truth[:, columns], answers.chosen & ~answers.abstained[:, None]
+        reached, usual = (label_metrics(truth, each[:, columns]) for each in (answered, answers.usual))
+        labels = {
+            label: {
+                "target": target,
+                **{name: own[name] for name in ("support", "recall", "precision")},
+                **{f"{name}_without": other[name] for name in ("recall", "precision")},
+            }
+            for (label, target), own, other in zip(targets.items(), reached, usual, strict=True)
+        }
+        score = self.score()
+        return RecallOutcome(labels, MACRO_F1.value(score.tally), MACRO_F1.value(score.contender))
 
     def label_coverage(self) -> tuple[int, int]:
         """How many labels the headline's rows have, and how many of the model's they lack."""
@@ -82,10 +120,16 @@ class ClassResult(SplitResult[PredictionArrays]):
 
     def caveat(self) -> str:
         present, absent = self.label_coverage()
-        if not absent:
-            return ""
-        labels = plural(present, "label")
-        return f"It averages over the {labels} that those rows have; they lack {absent:,} of the model's."
+        sentences = []
+        if absent:
+            labels = plural(present, "label")
+            sentences.append(
+                f"It averages over the {labels} that those rows have; they lack {absent:,} of the model's."
+            )
+        if outcome := self.recall_outcome():
+            without = MACRO_F1.show(outcome.f1_macro_without)
+            sentences.append(f"Without target_recall it is {without}, and that is compared with the baselines.")
+        return " ".join(sentences)
 
     def comparable(self, labels: Sequence[str]) -> Mask:
         """To give such a row a class that the other model lacks is still a mistake."""

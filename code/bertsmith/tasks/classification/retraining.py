@@ -4,11 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from bertsmith.data.rows import LabelSet
 from bertsmith.errors import names, plural
-from bertsmith.models.manifest import Decisions, Manifest
 from bertsmith.tasks.classification.metrics import label_metrics
-from bertsmith.tasks.classification.postprocessing import THRESHOLD
 from bertsmith.tasks.classification.results import ClassResult
 
 
@@ -49,25 +46,6 @@ class Comparison:
     labels: list[LabelComparison]
     earlier_f1_macro: float | None  # both over the labels that both models have
     f1_macro: float | None
-
-
-def inherited_decisions(earlier: Manifest | None, label_set: LabelSet, min_label_precision: float | None) -> Decisions:
-    """The earlier model's calibration and thresholds, by label, for a job with too few new rows to fit its own."""
-    if earlier is None or earlier.multi_label != label_set.multi_label:
-        return Decisions()
-
-    def by_label(values: Sequence[float] | None, default: float) -> tuple[float, ...] | None:
-        known = dict(zip(earlier.labels, values or (), strict=False))
-        return tuple(known.get(label, default) for label in label_set.labels) if known else None
-
-    own = earlier.decisions
-    holds = own.min_label_precision == min_label_precision and set(label_set.labels) <= set(earlier.labels)
-    return Decisions(
-        temperature=own.temperature,
-        offsets=by_label(own.offsets, 0.0),
-        thresholds=by_label(own.thresholds, THRESHOLD),
-        min_label_precision=min_label_precision if holds else None,
-    )
 
 
 def compare_by_label(ours: ClassResult, earlier: ClassResult, earlier_labels: Sequence[str]) -> Comparison:

@@ -5,17 +5,21 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from scipy import sparse
 
-from bertsmith.data.rows import LabelSet, Rows
+from bertsmith.data.rows import LabelSet, RowLabels, Rows
 from bertsmith.data.sources import find_label_file
-from bertsmith.errors import Findings, names, plural, quote
+from bertsmith.errors import Findings, names, plural, quote, suggestion
+from bertsmith.models.centroids import ROWS_PER_VECTOR
 from bertsmith.models.manifest import Manifest
 from bertsmith.settings.schema import Settings
+from bertsmith.tasks.classification.calibration import MIN_CALIBRATION_ROWS, inherited_decisions
 from bertsmith.tasks.classification.label_checks import check_labels, check_measured
 from bertsmith.tasks.classification.label_reading import read_labels
 from bertsmith.tasks.classification.label_set import align, rows_with
 from bertsmith.tasks.classification.label_texts import read_label_texts
-from bertsmith.tasks.supervised.targets import LABEL_TEXTS, MAX_UNLABELLED, UNLABELLED, Reading, RowLabels, Targets
+from bertsmith.tasks.classification.recall import allowed_misses
+from bertsmith.tasks.supervised.targets import MAX_UNLABELLED, Reading, Targets
 
 MIN_MISTAKES = 3  # that target_precision must allow among the validation rows
 
@@ -23,7 +27,6 @@ MIN_MISTAKES = 3  # that target_precision must allow among the validation rows
 @dataclass(frozen=True)
 class ClassTargets(Targets):
     label_set: LabelSet
-    label_texts: Rows | None = None
 
     @classmethod
     def read(cls, reading: Reading, findings: Findings) -> tuple[Self, Mapping[str, RowLabels]] | None:
@@ -32,7 +35,7 @@ class ClassTargets(Targets):
         if label_set is None:
             return None
         every_name = label_set.all_names
-        labels = {split: RowLabels.missing(len(table), len(every_name)) for split, table in reading.tables.items()}
+        labels = {split: _no_labels(len(table), len(every_name)) for split, table in reading.tables.items()}
         labels |= {split: RowLabels(own.labelled, own.blank, align(own, every_name)) for split, own in parsed.items()}
         if reading.model:
             return cls(label_set), labels
@@ -46,6 +49,10 @@ class ClassTargets(Targets):
         check_labels(splits, self.label_set, findings)
         if settings.min_label_precision and not self.label_set.multi_label:
             findings.error("min_label_precision is for multi-label data. For single-label, set target_precision.")
+        elif settings.min_label_precision and settings.target_recall:
+            findings.error(
+                "target_recall lowers a label's threshold, which min_label_precision raises. Set one of them to 0."
+            )
 
     def check_evaluated(self, rows: Rows, findings: Findings) -> None:
         label_set = self.label_set
@@ -54,8 +61,13 @@ class ClassTargets(Targets):
             cause = f"The model does not have the label {names(label_set.unseen, 5)}, which appears"
             findings.warnings.append(rows.locations.fault(unknown, cause, "It cannot answer these rows correctly."))
 
-    def extra_rows(self, train: Rows) -> Mapping[str, Rows | None]:
-        return {LABEL_TEXTS: self.label_texts, UNLABELLED: _unlabelled(train)}
+    def unlabelled_rows(self, train: Rows) -> Rows:
+        """Evenly spread, if there are too many. A repeat of a labelled row needs no label."""
+        missing, kept = np.flatnonzero(~train.labelled), np.zeros(len(train), bool)
+        if missing.size:
+            missing = missing[~np.isin(train.fingerprints[missing], train.fingerprints[train.labelled])]
+        kept[missing[:: 1 + len(missing) // MAX_UNLABELLED]] = True
+        return train.keep(kept)
 
     def check_earlier(self, earlier: Manifest, findings: Findings) -> None:
         if self.label_set.multi_label and not earlier.multi_label:
@@ -71,19 +83,24 @@ class ClassTargets(Targets):
         findings.note("epochs is 0 and no label is new, so the weights stay as they are. Nothing is learned.")
         return False
 
-    def check_validation(self, train: Rows, val: Rows, settings: Settings, findings: Findings) -> None:
+    def check_validation(
+        self, train: Rows, val: Rows, settings: Settings, earlier: Manifest | None, findings: Findings
+    ) -> None:
         if val:
             check_measured(train, val, self.label_set, findings)
         _check_precisions(settings, len(val), findings)
+        if settings.target_precision and not self.label_set.multi_label:
+            _check_scope(train, self.label_set, findings)
+        inherited = inherited_decisions(earlier, self.label_set, settings)
+        if inherited.target_recall and len(val) < MIN_CALIBRATION_ROWS:  # the earlier thresholds will stand
+            return
+        for label, target in (settings.target_recall or {}).items():
+            _check_recall(label, target, self.label_set, val, findings)
 
 
-def _unlabelled(rows: Rows) -> Rows:
-    """Evenly spread, if there are more than are worth predicting. A repeat of a labelled row needs no label."""
-    missing, kept = np.flatnonzero(~rows.labelled), np.zeros(len(rows), bool)
-    if missing.size:
-        missing = missing[~np.isin(rows.fingerprints[missing], rows.fingerprints[rows.labelled])]
-    kept[missing[:: 1 + len(missing) // MAX_UNLABELLED]] = True
-    return rows.keep(kept)
+def _no_labels(rows: int, width: int) -> RowLabels:
+    """Of a table that has no label column."""
+    return RowLabels(np.zeros(rows, bool), np.ones(rows, bool), sparse.csr_array((rows, width), dtype=np.float32))
 
 
 def _check_precisions(settings: Settings, val_rows: int, findings: Findings) -> None:
@@ -98,6 +115,34 @@ def _check_precisions(settings: Settings, val_rows: int, findings: Findings) -> 
     if settings.min_label_precision and not val_rows:
         findings.error(
             "min_label_precision needs validation rows to choose thresholds on. Set val_file, add rows, or set it to 0."
+        )
+
+
+def _check_scope(train: Rows, label_set: LabelSet, findings: Findings) -> None:
+    counts = zip(label_set.labels, train.label_counts, strict=False)
+    if few := [label for label, count in counts if 0 < count < ROWS_PER_VECTOR]:
+        findings.warn(
+            f"With fewer than {ROWS_PER_VECTOR} rows of {names(few, 5)}, the model cannot tell a text that is unlike "
+            "them, so only its score decides whether it abstains there. Add rows."
+        )
+
+
+def _check_recall(label: str, target: float, label_set: LabelSet, val: Rows, findings: Findings) -> None:
+    if label not in label_set.labels:
+        hint = suggestion(label, label_set.labels) or f" The labels are {names(label_set.labels)}."
+        cause = f"target_recall names {quote(label)}, which is not a label of the training rows."
+        findings.error(f"{cause}{hint} Correct it, or set it to 0.")
+        return
+    rows = int(val.label_counts[label_set.labels.index(label)])
+    if not rows:
+        findings.error(
+            f"target_recall needs validation rows of {quote(label)} to choose its threshold on. "
+            "Set val_file, add rows, or set it to 0."
+        )
+    elif allowed_misses(rows, target) < 0:
+        findings.warn(
+            f"With {plural(rows, 'validation row')} of {quote(label)}, target_recall can promise only "
+            f"{rows / (rows + 1):.1%} of new ones, and not {target:.1%}. Add rows of that label."
         )
 
 

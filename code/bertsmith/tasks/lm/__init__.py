@@ -85,7 +85,7 @@ MASKED_SPEC = LanguageModelSpec(
     prepare_text=_with_own_mask,
     empty_prediction=lambda _: {"completion": "", "truncated": False},
     file_cells=lambda prediction, *_: {key: prediction[key] for key in ("completion", "truncated")},
-    response_cells=lambda prediction, _: {"completion": prediction["completion"]},
+    response_cells=lambda prediction, *_: {"completion": prediction["completion"]},
 )
 CAUSAL_SPEC = replace(
     MASKED_SPEC,

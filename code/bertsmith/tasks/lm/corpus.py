@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from hashlib import blake2b
 from math import floor
@@ -22,6 +22,7 @@ from bertsmith.data.tokenizer import Ids, TextTokenizer, special_tokens
 from bertsmith.errors import Findings, UserError, plural, quote
 from bertsmith.files import Inputs
 from bertsmith.models.source import ModelSource
+from bertsmith.settings.by_target import SOLE
 from bertsmith.settings.schema import Settings
 from bertsmith.tasks.base import Tokenized
 from bertsmith.tasks.lm.repeats import find_repeats
@@ -46,12 +47,12 @@ class Texts:
 @dataclass(frozen=True)
 class Corpus:
     splits: Mapping[str, Texts]
-    label_set: None = None
+    label_sets: Mapping[str, None] = field(default_factory=lambda: {SOLE: None})
 
     def language(self) -> None:
         return None
 
-    def label_counts(self) -> dict[str, dict[str, int]]:
+    def label_counts(self, target: str) -> dict[str, dict[str, int]]:
         return {}
 
     def tokenize(

@@ -7,7 +7,7 @@ from typing import Any
 
 from bertsmith.job import Metrics, TrainState
 from bertsmith.models.layout import Layout
-from bertsmith.report import ReportData, learning_curves, write_page
+from bertsmith.report import ReportData, learning_curves, render_page, write_page
 from bertsmith.tasks.base import Results
 
 TEMPLATES = Path(__file__).with_name("templates")
@@ -40,11 +40,11 @@ class FinishedLanguageModel:
         """The checkpoint is all that it needs."""
 
     def write_card(self, path: Path, report: ReportData) -> None:
-        write_page(path, TEMPLATES / "card.md", report)
+        write_page(path, render_page(TEMPLATES / "card.md", report))
 
     def write_predictions(self, folder: Path) -> None:
         """It has no labels to list them beside."""
 
     def write_report(self, path: Path, report: ReportData) -> None:
         curves = learning_curves(report, "Validation perplexity", {"perplexity": "perplexity"})
-        write_page(path, TEMPLATES / "report.html", report, curves=curves)
+        write_page(path, render_page(TEMPLATES / "report.html", report, curves=curves))

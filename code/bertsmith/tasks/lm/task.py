@@ -111,7 +111,7 @@ class LanguageModelTask:
     def weight(self, store: Store, rows: Indices) -> float:
         return sum(map(self._objective.count_targets, store.tokens(rows).token_ids))
 
-    def loss_sum(self, model: nn.Module, store: Store, rows: Indices, epoch: int) -> Tensor:
+    def loss_sum(self, model: nn.Module, store: Store, rows: Indices, update: Indices, epoch: int) -> Tensor:
         return self._token_losses(model, store, rows, epoch)[0].sum()
 
     def evaluate(self, network: Any, store: Store) -> Evaluation:

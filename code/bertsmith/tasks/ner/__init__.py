@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from bertsmith.errors import Findings
 from bertsmith.files import Inputs
 from bertsmith.models.config import ModelClass, model_types
+from bertsmith.models.manifest import Manifest
 from bertsmith.settings.resolve import Resolved
 from bertsmith.settings.schema import DEFAULT_EPOCHS, MAX_WINDOWS, Settings
 from bertsmith.tasks.base import Prediction
@@ -88,29 +89,33 @@ class EntitySpec(SupervisedSpec):
         return defaults
 
 
-def _fast_bert_response(prediction: Prediction, count: int | None) -> object:
+def _fast_bert_response(prediction: Prediction, manifest: Manifest, count: int | None) -> object:
     entities = prediction["entities"][: count or 10]
     return [{"entity": each["label"], "word": each["text"], "score": each["score"]} for each in entities]
 
 
+PARTS = Parts(
+    targets=f"{__name__}.targets:EntityTargets",
+    head=f"{__name__}.head:TagHead",
+    answers=f"{__name__}.answers:EntityAnswers",
+    scorer=f"{__name__}.scorer:EntityScorer",
+    reporter=f"{__name__}.reporter:EntityReporter",
+)
 SPEC = EntitySpec(
     model_class=MODEL_CLASS,
-    parts=Parts(
-        targets=f"{__name__}.targets:EntityTargets",
-        head=f"{__name__}.head:TagHead",
-        answers=f"{__name__}.answers:EntityAnswers",
-        scorer=f"{__name__}.scorer:EntityScorer",
-        reporter=f"{__name__}.reporter:EntityReporter",
-    ),
+    parts={"ner": PARTS},
     network=f"{__name__}.network:TokenClassifier",
     pipeline=f"{__name__}.pipeline:EntityPipeline",
-    settings=("long_text", "max_windows", "folds", "group_col", "label_file", "offset_unit", "jsonl_file"),
+    settings=(
+        *("long_text", "max_windows", "folds", "group_col", "layers", "frozen_layers"),
+        *("label_file", "model_candidates", "offset_unit", "jsonl_file"),
+    ),
     defaults={"long_text": "windows", "max_windows": MAX_WINDOWS},
     lr_scale=2.0,
     read_part=read_part,
     read_inputs=read_inputs,
     labels_of=lambda prediction: [each["label"] for each in prediction["entities"]],
     empty_prediction=lambda _: {"entities": [], "truncated": False},
-    response_cells=lambda prediction, _: {"entities": json.dumps(prediction["entities"], ensure_ascii=False)},
+    response_cells=lambda prediction, *_: {"entities": json.dumps(prediction["entities"], ensure_ascii=False)},
     fast_bert_response=_fast_bert_response,
 )

@@ -19,6 +19,9 @@ from bertsmith.tasks.ner.featurizer import words_of
 from bertsmith.tasks.ner.tags import encode
 from bertsmith.tasks.ner.targets import entities_of
 from bertsmith.tasks.supervised.head import Head, StoredOutputs
+from bertsmith.tasks.supervised.logistic import fit_and_predict
+
+PROBE_PENALTY = 10.0
 
 
 class TagHead(Head):
@@ -27,6 +30,14 @@ class TagHead(Head):
         shared = tuple(tag for tag in self.outputs if tag in earlier)
         usable = shared if len(shared) > 1 else ()  # O alone says nothing of the new types
         return StoredOutputs(earlier or self.outputs, usable, by_name=True)
+
+    def probe(self, features: Tensor, rows: Indices, others: Tensor, is_embedding: bool) -> Matrix:
+        tags = torch.from_numpy(_tags(self.train, rows))
+
+        def loss_of(block: slice, logits: Tensor) -> Tensor:
+            return cross_entropy(logits, tags[block], reduction="sum")
+
+        return fit_and_predict(features, loss_of, len(self.outputs), PROBE_PENALTY, others).numpy()
 
     def describe_start(self) -> str:
         if not self.kept:

@@ -1,5 +1,6 @@
 """The forward pass of a model that tags tokens."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -38,6 +39,10 @@ class TokenClassifier(Classifier):
             run = partial(self._logits, part, own)
             parts.append(checkpoint(lambda run, _: run(), run, on_device, use_reentrant=False))
         return torch.cat(parts)
+
+    def features_by_depth(self, tokens: Tokens, depths: Sequence[int]) -> list[Tensor]:
+        positions = to_device(tokens.flat_positions(), self.model.device)
+        return [each.index_select(0, positions).float() for each in self.hidden_states(tokens.each_window(), depths)]
 
     def _logits(self, windows: Tokens, positions: Indices) -> Tensor:
         if self.packed:

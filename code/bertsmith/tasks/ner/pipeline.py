@@ -11,7 +11,6 @@ from bertsmith.errors import UserError
 from bertsmith.tasks.ner.answers import EntityAnswers
 from bertsmith.tasks.ner.featurizer import WordFeaturizer, words_of
 from bertsmith.tasks.supervised.pipeline import SupervisedPipeline
-from bertsmith.tasks.supervised.spec import sole
 
 MAX_LOGITS = 2**23  # held at once. A long text and many types would make gigabytes of them
 
@@ -43,9 +42,9 @@ class EntityPipeline(SupervisedPipeline):
         first = source.tokens(rows[:1])
         if len(first.token_ids[0]) <= self._most_tokens:
             return super()._answer_block(source, rows)
-        head = sole(self.heads)
+        (head,) = self.heads
         assert isinstance(head, EntityAnswers)
-        logits = (sole(self.outputs(part)).logits for part in _parts(first, self._most_tokens))
+        logits = (self.outputs(part)[0].logits for part in _parts(first, self._most_tokens))
         return [head.decode_long_row(logits, words_of(source, rows)[0])]
 
 

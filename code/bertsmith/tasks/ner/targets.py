@@ -12,7 +12,7 @@ import pyarrow as pa
 from scipy import sparse
 
 from bertsmith.data.label_files import read_tag_names
-from bertsmith.data.rows import LabelSet, Rows
+from bertsmith.data.rows import LabelSet, RowLabels, Rows
 from bertsmith.data.store import Store
 from bertsmith.data.table import Indices, Mask, fault_in_rows
 from bertsmith.data.tags import labels_of
@@ -23,7 +23,7 @@ from bertsmith.tasks.ner.annotations import Entity, read_entities
 from bertsmith.tasks.ner.featurizer import words_of
 from bertsmith.tasks.ner.spelling import merge_types, spelled_as
 from bertsmith.tasks.ner.words import WORD, find_all, is_inside_word
-from bertsmith.tasks.supervised.targets import Reading, RowLabels, Targets
+from bertsmith.tasks.supervised.targets import Reading, Targets
 
 ENTITIES = "entities"  # in Rows.lists and in the store: each one's start, end, and index in LabelSet.all_names
 MAX_TYPES = 1000
@@ -106,7 +106,9 @@ class EntityTargets(Targets):
     def learns(self, settings: Settings, earlier: Manifest | None, findings: Findings) -> bool:
         return settings.epochs != 0 or bool(settings.max_steps)
 
-    def check_validation(self, train: Rows, val: Rows, settings: Settings, findings: Findings) -> None:
+    def check_validation(
+        self, train: Rows, val: Rows, settings: Settings, earlier: Manifest | None, findings: Findings
+    ) -> None:
         absent = [label for label, count in self.counts(val).items() if not count]
         if len(val) and absent:
             findings.warn(f"No validation row has {names(absent, 20)}, so the score does not measure that.", val.name)

@@ -14,22 +14,27 @@ from bertsmith.data.table import Indices, Matrix
 from bertsmith.distributed import to_device
 from bertsmith.errors import UserError, plural
 from bertsmith.job import TrainState
-from bertsmith.models.classifier import Classifier, compute_features, finite_or_in_fp32, output_layer
-from bertsmith.models.saved import SavedModel
-from bertsmith.tasks.base import Autocast
+from bertsmith.models.classifier import Classifier, output_layer
+from bertsmith.models.manifest import CosineHead
+from bertsmith.settings.by_target import SOLE
 from bertsmith.tasks.regression.values import VALUE
+from bertsmith.tasks.supervised.features import FrozenFeatures
 from bertsmith.tasks.supervised.head import RANDOM_HEAD, Head, Log, StoredOutputs
 from bertsmith.tasks.supervised.health import require_finite
 
 PROBE_ROWS, TRIAL_ROWS = 16_000, 500
+COSINE_ROWS = 2000  # plenty for a line's two numbers
 # For each row, on features whose root mean square is 1. Dropout at a rate of 0.1 acts as a penalty of 0.1, so a head
 # that is fitted with less would be shaken out of place by the first updates.
 PENALTIES, MIN_FINE_TUNING_PENALTY = np.logspace(-4, 2, 13), 0.099
+COSINE_SPREAD, MIN_COSINE_SPREAD = 100.0, 1e-4  # what cosines are scaled to; less than the second is rounding noise
 MIN_RELATIVE_SPREAD = 1e-3  # of the labels, below which float32's seven digits are too few
 
 
 class ValueHead(Head):
     def stored_outputs(self, config: Any) -> StoredOutputs:
+        if self.target.name != SOLE:
+            return super().stored_outputs(config)
         was_regression = config.num_labels == 1 and config.problem_type in (None, "regression")
         return StoredOutputs(self.outputs, self.outputs if was_regression else (), by_name=False)
 
@@ -43,7 +48,8 @@ class ValueHead(Head):
         if layer is None:
             raise UserError(f"The head of {self.job.start.title} does not end in a linear layer. Choose another model.")
         self._layer, self._row = layer, self.span.start
-        values = self.train.flat(VALUE)
+        self._reads_cosine = self.job.prepared.feature_config.encodes_apart
+        values = self.train.flat(VALUE)[self.rows]
         self._mean = 0.0 if layer.bias is None else float(values.mean())  # a decoder's head has no bias to put it in
         self._std = float(np.sqrt(np.mean((values - self._mean) ** 2))) or 1.0
         if kept:
@@ -53,15 +59,22 @@ class ValueHead(Head):
 
     def _standardise(self) -> None:
         """The starting model's head. Its offset has the digits that its bias lacks."""
-        saved = SavedModel.at(self.job.start.folder)
-        offset = (saved.manifest.value_offset if saved else None) or 0.0
+        earlier = self.earlier_target()
+        offset = (earlier.value_offset if earlier else None) or 0.0
         if offset:
             self._layer.bias.data[self._row] -= torch.tensor(offset, dtype=self._layer.bias.dtype)
         self._rescale(self._layer, 1 / self._std, (offset - self._mean) / self._std)
 
-    def initialize(self, network: Classifier, log: Log, autocast: Autocast) -> None:
+    def probe(self, features: Tensor, rows: Indices, others: Tensor, is_embedding: bool) -> Matrix:
+        no_columns = np.zeros((len(rows), 0), np.float32)
+        targets = self._targets(self.train, rows)
+        fit = fit_line if self._reads_cosine else partial(fit_ridge, with_bias=True, fine_tunes=False)
+        weights = fit(features.numpy(), no_columns, targets)
+        return self.as_saved(others.numpy() @ weights[:-1, None] + weights[-1])
+
+    def initialize(self, network: Classifier, log: Log, features: FrozenFeatures) -> None:
         schedule = self.job.prepared.schedule
-        values = self.train.flat(VALUE)
+        values = self.train.flat(VALUE)[self.rows]
         if self.starts_at_random and not schedule.steps:
             raise UserError(RANDOM_HEAD)
         if self._layer.bias is None and values.std() < self._std / 3:
@@ -69,11 +82,11 @@ class ValueHead(Head):
                 "Warning: This model's head has no bias, so it learns labels far from zero poorly. Subtract their "
                 f"mean, {values.mean():g}, from all of them, or choose an encoder such as BERT."
             )
-        order = np.random.default_rng(schedule.seed).permutation(len(self.train))
-        rows = np.sort(order[:PROBE_ROWS])
+        order = self.shuffled_rows()
+        rows = np.sort(order[: COSINE_ROWS if self._reads_cosine and not network.columns else PROBE_ROWS])
         if self.start_competes and not (self.kept and self._beats_the_mean(network, np.sort(order[:TRIAL_ROWS]))):
             log("Fitting the head as a linear probe on the frozen encoder's features.")
-            self._fit_probe(network, rows, autocast)
+            self._fit_probe(network, rows, features.of_training_rows(rows).cpu().numpy())
             log(f"Fitted the head on {plural(len(rows), 'row')}.")
             return
         log(self.describe_start())
@@ -90,22 +103,25 @@ class ValueHead(Head):
         errors = self.logits(network, self.train, rows)[:, 0] - targets
         return bool(np.square(errors).mean() < targets.var())
 
-    def _fit_probe(self, network: Classifier, rows: Indices, autocast: Autocast) -> None:
+    def _fit_probe(self, network: Classifier, rows: Indices, features: Matrix) -> None:
         layer, train, width = self._layer, self.train, self._layer.in_features
         columns = np.zeros((len(rows), 0), np.float32)
         if network.columns:
             columns = train.column_features(rows, network.columns.in_features)
-        compute = partial(compute_features, network, train, rows, self.replica, lambda _, given: given, width)
-        features = finite_or_in_fp32(compute, autocast()).cpu().numpy()
         require_finite(features)
-        fine_tunes = bool(self.job.prepared.schedule.steps)
-        fit = partial(fit_ridge, features, columns, self._targets(train, rows), layer.bias is not None, fine_tunes)
+        fit = partial(self._fit, features, columns, self._targets(train, rows))
         fitted = self._on_leader(width + columns.shape[1] + 1, fit)
         layer.weight.data[self._row] = fitted[:width]
         if layer.bias is not None:
             layer.bias.data[self._row] = fitted[-1]
         if network.columns:
             network.columns.weight.data[self._row] = fitted[width:-1]
+
+    def _fit(self, features: Matrix, columns: Matrix, targets: Matrix) -> Matrix:
+        if self._reads_cosine:
+            return fit_line(features, columns, targets)
+        fine_tunes = bool(self.job.prepared.schedule.steps)
+        return fit_ridge(features, columns, targets, self._layer.bias is not None, fine_tunes)
 
     def _on_leader(self, size: int, fit: Callable[[], Matrix]) -> Tensor:
         """So that all replicas have the same weights to the last bit."""
@@ -135,11 +151,18 @@ class ValueHead(Head):
     def finish(self, network: Classifier) -> dict[str, Any]:
         """The manifest gets the new bias too, if float32 cannot hold enough of it."""
         needs_offset = self._std < MIN_RELATIVE_SPREAD * abs(self._mean)
-        offset = self._layer.bias[self._row].item() * self._std + self._mean if needs_offset else None
+        fields: dict[str, Any] = {"value_offset": self._saved_bias() if needs_offset else None}
+        if self._reads_cosine:
+            pooling = self.job.start.pooling or "mean"
+            weight = self._layer.weight.item() * self._std
+            fields["cosine_head"] = CosineHead(pooling=pooling, weight=weight, bias=self._saved_bias())
         self._rescale(self._layer, self._std, self._mean)
         if network.columns:
             self._rescale(network.columns, self._std, 0.0)
-        return {"value_offset": offset}
+        return fields
+
+    def _saved_bias(self) -> float:
+        return self._layer.bias[self._row].item() * self._std + self._mean
 
     @torch.no_grad()
     def _rescale(self, layer: nn.Linear, factor: float, shift: float) -> None:
@@ -162,6 +185,13 @@ def fit_ridge(features: Matrix, columns: Matrix, targets: Matrix, with_bias: boo
     penalty = RidgeCV(penalties, fit_intercept=with_bias).fit(features / sizes, rest).alpha_ if len(rest) > 1 else 1.0
     scales = np.concatenate([1 / sizes, np.full(columns.shape[1], penalty**0.5)])
     ridge = Ridge(penalty, fit_intercept=with_bias).fit(np.hstack([features, columns]) * scales, targets)
+    return np.append(ridge.coef_ * scales, ridge.intercept_)
+
+
+def fit_line(cosines: Matrix, columns: Matrix, targets: Matrix) -> Matrix:
+    """As `fit_ridge`, but with next to no penalty on the cosine, whose whole range may be 0.7 to 1."""
+    scales = np.r_[COSINE_SPREAD / max(float(cosines.std()), MIN_COSINE_SPREAD), np.ones(columns.shape[1])]
+    ridge = Ridge().fit(np.hstack([cosines, columns]) * scales, targets)
     return np.append(ridge.coef_ * scales, ridge.intercept_)
 
 

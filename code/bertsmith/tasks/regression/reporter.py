@@ -1,14 +1,17 @@
 """What the report says of a regression model."""
 
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bertsmith.errors import quote
+from bertsmith.files import SUSPECT_LABELS
 from bertsmith.report import format_number, scatter_chart
+from bertsmith.tasks.base import Cells
 from bertsmith.tasks.regression.scorer import RMSE, ValueResult
-from bertsmith.tasks.supervised.reporter import Explain, Reporter
+from bertsmith.tasks.supervised.reporter import MAX_SUSPECTS, Explain, Reporter, source_cells
 
 SHOWN_ROWS = 20
 
@@ -18,6 +21,8 @@ class ValueReporter(Reporter[ValueResult]):
 
     def describe(self) -> str:
         paragraph = f"This model predicts the column {quote(self.target.settings.label_col[0])}."
+        if self.target.manifest.encodes_apart:
+            paragraph += " It encodes the two texts apart, and answers from how alike they are."
         verdict, margin = self.scores.verdict, self.target.manifest.interval_margin
         if verdict is None:
             return paragraph
@@ -47,3 +52,17 @@ class ValueReporter(Reporter[ValueResult]):
             "scatter": scatter_chart("Predicted value", "true value", list(points)),
             "worst": [{"id": ""} | record | result.cells(row) for row, record in records],
         }
+
+    def tables(self) -> dict[str, Iterable[Cells]]:
+        val = self.scores.own_splits.get("val")
+        return {SUSPECT_LABELS: suspect_labels(val)} if val else {}
+
+
+def suspect_labels(val: ValueResult) -> Iterator[Cells]:
+    """By the error of a model that did not train on the row. `probability` is the share of errors that are as large."""
+    errors = RMSE.errors(val.tally())
+    shares = 1 - np.searchsorted(np.sort(errors), errors) / max(1, len(errors))
+    order = np.argsort(-errors, kind="stable")[:MAX_SUSPECTS]
+    for index, source in zip(order, val.store.records(val.scored[order]), strict=True):
+        label, predicted = val.compared_cells(index, ())
+        yield source_cells(source) | {"label": label, "predicted": predicted, "probability": np.float32(shares[index])}

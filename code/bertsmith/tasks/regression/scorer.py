@@ -1,6 +1,7 @@
 """A regression model's metrics, its prediction interval, and its baselines."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from math import ceil
 
@@ -14,7 +15,7 @@ from bertsmith.job import Metrics
 from bertsmith.tasks.base import Cells
 from bertsmith.tasks.regression.answers import ValueAnswers, to_cells
 from bertsmith.tasks.regression.values import VALUE
-from bertsmith.tasks.supervised.metrics import Baseline, RatioMetric, Score, Tally
+from bertsmith.tasks.supervised.metrics import Baseline, Metric, RatioMetric, Score, Tally
 from bertsmith.tasks.supervised.scorer import (
     Calibration,
     Measured,
@@ -39,6 +40,7 @@ RMSE = RatioMetric(
         "tfidf": Baseline("TF-IDF", "ridge regression on TF-IDF"),
     },
 )
+R2 = replace(RMSE, key="r2", is_error=False, of_ratio=lambda ratio: 1 - ratio)  # of errors in standard deviations
 
 
 class ValueResult(SplitResult[Matrix]):
@@ -81,8 +83,18 @@ class ValueScorer(Scorer[ValueResult]):
     metric = RMSE
     result_class = ValueResult
 
+    @property
+    def unit_free_metric(self) -> Metric:
+        return R2
+
+    def without_units(self, store: Store, tally: Tally) -> Tally:
+        variance = store.flat(VALUE)[store.scored].var()
+        return tally / [variance or 1.0, 1.0]
+
     def calibrate(self, val: Measured | None, trained: Trained) -> Calibration:
-        margin = interval_margin(val.outputs.logits[:, 0] - val.store.flat(VALUE)) if val else None
+        margin = None
+        if val:
+            margin = interval_margin((val.outputs.logits[:, 0] - val.store.flat(VALUE))[val.store.labelled])
         if margin is None and trained.earlier and not trained.has_learned:  # the same weights make the same errors
             margin = trained.earlier.interval_margin
         return Calibration({"interval_margin": margin})

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Self
 
-from bertsmith.data.rows import Rows
+from bertsmith.data.rows import RowLabels, Rows
 from bertsmith.errors import Findings, names
+from bertsmith.models.manifest import Manifest
 from bertsmith.settings.schema import Settings
 from bertsmith.tasks.regression.values import check_values, read_values
-from bertsmith.tasks.supervised.targets import Reading, RowLabels, Targets
+from bertsmith.tasks.supervised.targets import Reading, Targets
 
 MIN_INTERVAL_ROWS = 9  # the largest of fewer errors is exceeded by more than a tenth of new rows
 
@@ -30,7 +31,9 @@ class ValueTargets(Targets):
         if splits["train"]:
             check_values(splits, findings)
 
-    def check_validation(self, train: Rows, val: Rows, settings: Settings, findings: Findings) -> None:
+    def check_validation(
+        self, train: Rows, val: Rows, settings: Settings, earlier: Manifest | None, findings: Findings
+    ) -> None:
         if len(val) < MIN_INTERVAL_ROWS:
             findings.warn(
                 f"The 90% interval needs at least {MIN_INTERVAL_ROWS} validation rows, and there are "

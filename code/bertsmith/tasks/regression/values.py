@@ -10,12 +10,11 @@ import pyarrow as pa
 from scipy import sparse
 
 from bertsmith.data.numbers import CURRENCIES, read_number, thousands_mark
-from bertsmith.data.rows import Rows
+from bertsmith.data.rows import RowLabels, Rows
 from bertsmith.data.table import Matrix, Table, distinct
 from bertsmith.errors import Findings, plural, quote
 from bertsmith.report import format_number
 from bertsmith.settings.schema import Settings
-from bertsmith.tasks.supervised.targets import RowLabels
 
 VALUE = "value"  # in Rows.lists and in the store: one for each row, NaN if it has no label
 MAX_VALUE = 1e30  # the model computes in float32

@@ -14,6 +14,7 @@ from bertsmith.data.table import Indices, Matrix
 from bertsmith.models.engine import WindowPooling
 from bertsmith.models.layout import Layout
 from bertsmith.models.manifest import Manifest
+from bertsmith.settings.by_target import SOLE, qualified
 from bertsmith.tasks.base import Prediction
 
 Batch = TypeVar("Batch")  # the answers for some rows: an array, or anything else that row numbers can index
@@ -31,8 +32,8 @@ class Outputs:
 class Answers(ABC, Generic[Batch]):
     window_pooling: ClassVar[WindowPooling | None] = "mean"  # None keeps the lines of all windows
 
-    def __init__(self, manifest: Manifest) -> None:
-        self.manifest = manifest
+    def __init__(self, manifest: Manifest, target: str = SOLE) -> None:
+        self.manifest, self.target = manifest, target
 
     @property
     @abstractmethod
@@ -78,4 +79,4 @@ def spans_of(heads: Sequence[Answers[Any]]) -> list[slice]:
 
 
 def output_names(heads: Sequence[Answers[Any]]) -> tuple[str, ...]:
-    return tuple(name for each in heads for name in each.outputs)
+    return tuple(qualified(each.target, name) for each in heads for name in each.outputs)

@@ -69,7 +69,8 @@ class Assessment:
         if least is None:
             return None
         if verdict is None:
-            cause = "the model was trained on every labelled row"
+            has_labels = any(result.labelled.any() for result in self.scores.splits.values())
+            cause = "the model was trained on every labelled row" if has_labels else "no row to score has a label"
             return f"There is no score to hold against min_score, {least:g}: {cause}."
         gate = verdict.metric.gate
         value = verdict.model.figures[gate]
@@ -78,7 +79,12 @@ class Assessment:
         return f"The model is below min_score, {least:g}: its {verdict.metric.titles[gate]} is {format_number(value)}."
 
 
-def score_splits(scorer: Scorer[Any], splits: Mapping[str, SplitResult[Any]], train: Store | None) -> Scores[Any]:
+def score_splits(
+    scorer: Scorer[Any],
+    splits: Mapping[str, SplitResult[Any]],
+    train: Store | None,
+    own_val: SplitResult[Any] | None = None,
+) -> Scores[Any]:
     """With the baselines that take no time."""
     sizes = {name: min(splits[name].scored.size, MIN_TEST_ROWS) for name in ("test", "val") if name in splits}
     if not any(sizes.values()):
@@ -86,12 +92,16 @@ def score_splits(scorer: Scorer[Any], splits: Mapping[str, SplitResult[Any]], tr
     split = max(sizes, key=sizes.__getitem__)
     result = splits[split]
     score = result.score()
+    caveat = result.caveat()
+    if own_val and split == "val":
+        own = scorer.metric.show(scorer.metric.value(own_val.score().tally))
+        caveat += f" (It would be {own} without allowing for luck in choosing the model and its epoch.)"
     verdict = Verdict(
         metric=scorer.metric,
         split=split,
         folds=0 if result.folds is None else int(result.folds.max()) + 1,
         model=score,
         interval=scorer.metric.interval(score.tally),
-        caveat=result.caveat(),
+        caveat=caveat.strip(),
     )
-    return Scores(splits, verdict.with_baselines(scorer.quick_baselines(result, train)))
+    return Scores(splits, verdict.with_baselines(scorer.quick_baselines(result, train)), own_val=own_val)

@@ -57,8 +57,8 @@ def contest_sample(train: Store, scored: Iterable[Store]) -> Store | None:
     return train.take(np.sort(np.random.default_rng(0).permutation(len(train))[:SAMPLE_ROWS]))
 
 
-def earlier_answers(load: Callable[[], SupervisedPipeline], stores: Mapping[str, Store]) -> dict[str, list[Any]]:
-    """By split and head, as that model would give them in service. Empty if it cannot."""
+def earlier_answers(load: Callable[[], SupervisedPipeline], stores: Mapping[str, Store]) -> dict[str, dict[str, Any]]:
+    """By split and target, as that model would give them in service. Empty if it cannot."""
     answers = {}
     try:
         pipeline = load()
@@ -69,7 +69,7 @@ def earlier_answers(load: Callable[[], SupervisedPipeline], stores: Mapping[str,
                 if stopping.requested():
                     return {}
                 blocks.append(pipeline.answer(pipeline.featurize(block)))
-            answers[split] = pipeline.join(blocks)
+            answers[split] = dict(zip(pipeline.manifest.by_target, pipeline.join(blocks), strict=True))
     except Exception as error:  # it may lack its tokenizer, or memory; no comparison is worth the new model
         log(f"Warning: The starting model is not compared: {first_line(error).removeprefix('Error: ')}.")
         return {}

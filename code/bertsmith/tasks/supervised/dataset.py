@@ -10,52 +10,54 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from scipy import sparse
 
 from bertsmith.data.checks import check_lengths, check_texts, detect_language, unreadable_texts
 from bertsmith.data.columns import fit_columns
 from bertsmith.data.featurizer import FeatureConfig
 from bertsmith.data.missing import MISSING_TEXTS
 from bertsmith.data.numbers import check_numbers
-from bertsmith.data.rows import LabelSet, Rows
+from bertsmith.data.rows import LabelSet, RowLabels, Rows
 from bertsmith.data.saved_plan import SavedPlan
 from bertsmith.data.splits import read_table, read_tables
 from bertsmith.data.store import Store, write_store
 from bertsmith.data.table import TEXT, FileFormat, Table, join_texts
-from bertsmith.errors import Findings, names
+from bertsmith.errors import Findings, names, plural, quote
 from bertsmith.files import Inputs
 from bertsmith.job import FOLDS
 from bertsmith.models.config import position_limit
 from bertsmith.models.layout import TRAINED_ROWS
 from bertsmith.models.source import ModelSource
+from bertsmith.settings.by_target import SOLE, about_target, file_suffixes
 from bertsmith.settings.schema import Settings
 from bertsmith.tasks.base import EvaluatedModel, Tokenized
 from bertsmith.tasks.partition import Partition, mark_repeats, partition_rows
 from bertsmith.tasks.retraining import check_labels_stay, earlier_model
-from bertsmith.tasks.supervised.spec import SupervisedSpec, sole
-from bertsmith.tasks.supervised.targets import Reading, RowLabels, Targets
+from bertsmith.tasks.supervised.spec import SupervisedSpec
+from bertsmith.tasks.supervised.targets import LABEL_TEXTS, UNLABELLED, Reading, Targets
 
 
 @dataclass(frozen=True)
 class LabelledDataset:
     spec: SupervisedSpec
-    targets: Sequence[Targets]  # of each head
+    targets: Mapping[str, Targets]  # by name
     splits: Mapping[str, Rows]
     extra_rows: Mapping[str, Rows | None]
     training_format: FileFormat
 
     @property
-    def label_set(self) -> LabelSet | None:
-        return sole(self.targets).label_set
+    def label_sets(self) -> dict[str, LabelSet | None]:
+        return {name: each.label_set for name, each in self.targets.items()}
 
-    def with_label_set(self, label_set: LabelSet) -> Self:
-        return replace(self, targets=[replace(sole(self.targets), label_set=label_set)])
+    def with_label_set(self, target: str, label_set: LabelSet) -> Self:
+        return replace(self, targets={**self.targets, target: replace(self.targets[target], label_set=label_set)})
 
     def language(self) -> str | None:
         train = self.splits.get("train")
         return detect_language(train.texts) if train else None
 
-    def label_counts(self) -> dict[str, dict[str, int]]:
-        by_split = {split: sole(self.targets).counts(rows) for split, rows in self.splits.items()}
+    def label_counts(self, target: str) -> dict[str, dict[str, int]]:
+        by_split = {split: self.targets[target].counts(rows.of_target(target)) for split, rows in self.splits.items()}
         return {split: counts for split, counts in by_split.items() if counts is not None}
 
     def tokenize(
@@ -74,26 +76,29 @@ class LabelledDataset:
         train = self.splits["train"]
         val = partition.splits.get("val") or train.keep(partition.scored)
         options: dict[str, Any] = {"training_format": self.training_format}
-        for each in self.targets:
-            each.check_validation(train, val, settings, findings)
-            options |= each.feature_options(train, findings)
+        for name, own_settings in settings.by_target.items():
+            earlier = earlier_model(model, own_settings.task, name)
+            with about_target(name, findings) as own:
+                self.targets[name].check_validation(train.having(name), val.having(name), own_settings, earlier, own)
+                options |= self.targets[name].feature_options(train, own)
         config = config.model_copy(update=options)
         tokenized = self._write_stores(partition, settings, tokenizer, config, model, scratch, findings)
-        for each in self.targets:
+        for each in self.targets.values():
             for path in tokenized.stores.values():
                 each.check_tokens(Store(path), findings)
         return tokenized
 
     def _check_start(self, settings: Settings, model: ModelSource, findings: Findings) -> bool:
         """Returns whether any head will learn from the rows."""
-        earlier = earlier_model(model, settings.task)
         learns = False
-        for each in self.targets:
-            if earlier and each.label_set:
-                check_labels_stay(earlier, each.label_set.labels, each.listed, findings)
-            if earlier:
-                each.check_earlier(earlier, findings)
-            learns |= each.learns(settings, earlier, findings)
+        for name, own_settings in settings.by_target.items():
+            each, earlier = self.targets[name], earlier_model(model, own_settings.task, name)
+            with about_target(name, findings) as own:
+                if earlier and each.label_set:
+                    check_labels_stay(earlier, each.label_set.labels, each.listed, own)
+                if earlier:
+                    each.check_earlier(earlier, own)
+                learns |= each.learns(own_settings, earlier, own)
         return learns
 
     def _write_stores(
@@ -149,18 +154,26 @@ def read_dataset(
         if read := _read_rows(spec, Reading(tables, settings, inputs), findings):
             targets, every = read
             splits = {split: rows if split == "test" else rows.keep(rows.labelled) for split, rows in every.items()}
-            extra_rows: dict[str, Rows | None] = {}
-            for each in targets:
-                each.check(splits, settings, findings)
-                extra_rows |= each.extra_rows(every["train"]) if "train" in every else {}
+            for name, own_settings in settings.by_target.items():
+                with about_target(name, findings) as own:
+                    targets[name].check({split: rows.having(name) for split, rows in splits.items()}, own_settings, own)
             check_texts(splits, findings)
-            return LabelledDataset(spec, targets, splits, extra_rows, tables["train"].format)
+            extra_rows = _extra_rows(list(targets.values()), every["train"]) if "train" in every else {}
+            return spec.relate(LabelledDataset(spec, targets, splits, extra_rows, tables["train"].format), findings)
     return None
+
+
+def _extra_rows(targets: Sequence[Targets], train: Rows) -> dict[str, Rows | None]:
+    """To tokenize beside the splits, by their names in `Prepared.extras`. `train` has its unlabelled rows too."""
+    suffixes = file_suffixes(targets)
+    label_texts = {LABEL_TEXTS + suffix: each.label_texts for each, suffix in zip(targets, suffixes, strict=True)}
+    unlabelled = next(filter(None, (each.unlabelled_rows(train) for each in targets)), None)
+    return {**label_texts, UNLABELLED: unlabelled}
 
 
 def read_for_evaluation(
     spec: SupervisedSpec, model: EvaluatedModel, findings: Findings
-) -> tuple[LabelSet | None, Rows]:
+) -> tuple[dict[str, LabelSet | None], Rows]:
     """As a job reads its test file, but with the model's labels."""
     table = read_table(model.source, model.settings, findings, spec.read_part)
     findings.raise_errors()
@@ -173,16 +186,18 @@ def read_for_evaluation(
     if not rows.labelled.any():
         findings.error("No row has both a text and a label. To predict without labels, use predict.", rows.name)
         findings.raise_errors()
-    for each in targets:
-        each.check_evaluated(rows, findings)
-    return sole(targets).label_set, mark_repeats(model, rows, findings)
+    for name, each in targets.items():
+        with about_target(name, findings) as own:
+            each.check_evaluated(rows.of_target(name), own)
+    return {name: each.label_set for name, each in targets.items()}, mark_repeats(model, rows, findings)
 
 
 def _check_columns(settings: Settings, findings: Findings) -> None:
     if both := [column for column in settings.input_cols if column in settings.label_col]:
         key = "text_col" if both[0] in settings.text_col else "the inputs"
+        labels = "targets" if settings.targets else "label_col"
         findings.error(
-            f"{names(both)} is in both {key} and label_col, so the model would see the answer. Remove it from one."
+            f"{names(both)} is in both {key} and {labels}, so the model would see the answer. Remove it from one."
         )
     if twice := [column for column, count in Counter(settings.input_cols).items() if count > 1]:
         findings.note(f"{names(twice)} is named as more than one kind of input, and is read as each.")
@@ -190,19 +205,21 @@ def _check_columns(settings: Settings, findings: Findings) -> None:
 
 def _read_rows(
     spec: SupervisedSpec, reading: Reading, findings: Findings
-) -> tuple[list[Targets], dict[str, Rows]] | None:
+) -> tuple[dict[str, Targets], dict[str, Rows]] | None:
     """Of each table that has the inputs, whether or not its rows have labels."""
     settings = reading.settings
     tables = {split: _without_empty_texts(table, settings, findings) for split, table in reading.tables.items()}
-    targets, labels = [], []
-    for parts, own_settings in spec.targets_to_read(settings):
-        read = resolve_name(parts.targets).read(replace(reading, tables=tables, settings=own_settings), findings)
-        if read is None:
-            return None
-        targets.append(read[0])
-        labels.append(read[1])
+    reading = replace(reading, tables=tables)
+    targets: dict[str, Targets] = {}
+    labels: dict[str, Mapping[str, RowLabels]] = {}
+    for name, own_settings in settings.by_target.items():
+        with about_target(name, findings) as own:
+            if read := resolve_name(spec.parts[own_settings.task].targets).read(reading.of_target(name), own):
+                targets[name], labels[name] = read
+    if targets.keys() != settings.by_target.keys():
+        return None
     return targets, {
-        split: _make_rows(table, split, sole(labels)[split], settings, findings)
+        split: _make_rows(table, split, {name: own[split] for name, own in labels.items()}, settings, findings)
         for split, table in tables.items()
         if table.has(settings.input_cols)
     }
@@ -224,10 +241,16 @@ def _without_empty_texts(table: Table, settings: Settings, findings: Findings) -
     return table.keep(~empty)
 
 
-def _make_rows(table: Table, split: str, labels: RowLabels, settings: Settings, findings: Findings) -> Rows:
+def _make_rows(
+    table: Table, split: str, by_target: Mapping[str, RowLabels], settings: Settings, findings: Findings
+) -> Rows:
     check_numbers(table, settings.numeric_cols, findings)
+    several = {} if SOLE in by_target else by_target
+    labels = _side_by_side(list(several.values())) if several else by_target[SOLE]
     if table.has(settings.label_col):
         _report_blanks(table, split, labels, settings, findings)
+        for name, own in several.items():
+            _report_missing(table, split, name, own, findings)
     elif split == "test":
         findings.note(f"Has no column {names(settings.label_col)}, so it is predicted but not scored.", table.name)
     return Rows(
@@ -241,7 +264,16 @@ def _make_rows(table: Table, split: str, labels: RowLabels, settings: Settings, 
         cells={name: table.cells[name] for name in (*settings.numeric_cols, *settings.categorical_cols)},
         groups=_groups(table, settings),
         lists=labels.lists,
+        by_target=several,
     )
+
+
+def _side_by_side(by_target: Sequence[RowLabels]) -> RowLabels:
+    """To have a target at all counts as a label too, so that no split takes all of its rows from training."""
+    labelled = np.column_stack([own.labelled for own in by_target])
+    all_blank = np.logical_and.reduce([own.blank for own in by_target])
+    columns = [*(own.targets for own in by_target), sparse.csr_array(labelled)]
+    return RowLabels(labelled.sum(axis=1) > 0, all_blank, sparse.hstack(columns, "csr", np.float32))
 
 
 def _groups(table: Table, settings: Settings) -> pa.ChunkedArray | None:
@@ -258,9 +290,20 @@ def _report_blanks(table: Table, split: str, labels: RowLabels, settings: Settin
         findings.note("No row has a label, so it is predicted but not scored.", table.name)
     elif labels.blank.any():
         cause = "A label cell is empty"
-        if len(settings.label_col) > 1:
+        if len(settings.by_target) > 1:
+            cause = "The cells of all targets are empty"
+        elif len(settings.label_col) > 1:
             cause += ", or holds a placeholder such as NA or -1,"
         outcome = "Predicted, but not scored." if split == "test" else "Left out."
         findings.warnings.append(table.locations.fault(np.flatnonzero(labels.blank), cause, outcome))
     if split != "test" and (labels.blank.all() or not (labels.labelled.any() or findings.errors)):
         findings.error_of_all_rows("No row has both a text and a label.", table.name)
+
+
+def _report_missing(table: Table, split: str, target: str, labels: RowLabels, findings: Findings) -> None:
+    if split == "train" and not labels.labelled.any():
+        message = f"No row has a label for the target {quote(target)}. Fill in that column, or take it out of targets."
+        findings.error_of_all_rows(message, table.name)
+    elif missing := int(labels.blank.sum()):
+        report = findings.note if labels.labelled.any() else findings.warn
+        report(f"{quote(target)} is empty in {plural(missing, 'row')}, which count only for other targets.", table.name)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -35,7 +34,7 @@ def export_onnx(spec: SupervisedSpec, saved: SavedModel, examples: Sequence[Exam
     tokenizer, model = load_saved(spec, saved)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ValueError("its tokenizer is written in Python, and needs transformers")
-    network: Classifier = resolve_name(spec.network)(model)  # with the stock forward pass
+    network = spec.network_class(saved.manifest)(model)  # with the stock forward pass
     reference = torch_pipeline(spec, saved, tokenizer, network)
     probes = _probes(examples, saved.manifest)
     features = reference.featurize(probes)
@@ -51,7 +50,7 @@ def export_onnx(spec: SupervisedSpec, saved: SavedModel, examples: Sequence[Exam
     if exported.featurize(probes).lists != features.lists:
         raise ValueError("its tokenizer gives other tokens without transformers")
     given = exported.engine(tokens)
-    _require_alike("logits", given.logits, expected.logits)
+    _require_alike(network.line_name, given.logits, expected.logits)
     if given.features is not None and expected.features is not None:
         _require_alike("features", given.features, expected.features)
 
@@ -88,5 +87,5 @@ def _trace(network: Classifier, tokens: Tokens, with_features: bool) -> Any:
     inputs = network.padded_inputs(tokens)
     inputs = {name: grid[[int(np.argmin(lengths)), int(np.argmax(lengths))]] for name, grid in inputs.items()}
     network.model.set_attn_implementation("eager")
-    outputs = ["logits", "features"] if with_features else ["logits"]
+    outputs = [network.line_name, "features"] if with_features else [network.line_name]
     return onnx_export.trace(_Traced(network, list(inputs), with_features).eval(), inputs, outputs)

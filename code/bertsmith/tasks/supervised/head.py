@@ -19,9 +19,9 @@ from bertsmith.models.classifier import Classifier, compute_logits
 from bertsmith.models.foreign import are_names
 from bertsmith.models.layout import Layout
 from bertsmith.models.manifest import Manifest
-from bertsmith.models.saved import SavedModel
-from bertsmith.tasks.base import Autocast
-from bertsmith.tasks.retraining import earlier_model
+from bertsmith.settings.by_target import SOLE
+from bertsmith.tasks.retraining import earlier_model, saved_start
+from bertsmith.tasks.supervised.features import FrozenFeatures
 from bertsmith.tasks.supervised.health import require_sound
 from bertsmith.tasks.supervised.spec import Target
 
@@ -42,26 +42,32 @@ class StoredOutputs:
 
 
 class Head(ABC):
-    """A task must give the loss. The other methods have defaults, and are listed in the order of their use."""
+    """A task must give `probe` and the loss. The others have defaults. All are listed in the order of their use."""
 
     start_competes = False  # whether the head before the first update may be the one that is saved
 
     def __init__(self, job: Job, target: Target, span: slice, train: Store, replica: Replica) -> None:
+        """Every store that a head is given has its own target's labels."""
         self.job, self.target, self.train, self.replica = job, target, train, replica
+        self.rows = np.flatnonzero(train.labelled)  # with several targets, a training row may lack this one
         self.span = span  # its columns among the model's logits
         self.outputs = target.answers.outputs
         self.kept: tuple[str, ...] = ()  # the outputs whose weights come from the starting model
 
     def stored_outputs(self, config: Any) -> StoredOutputs:
-        start = self.job.start
-        saved = SavedModel.at(start.folder) if start.has_weights else None
-        if saved and saved.manifest.task != self.target.manifest.task:
+        earlier = self.earlier_target()
+        is_of_another_task = saved_start(self.job.start) and not earlier
+        if is_of_another_task or (self.target.name != SOLE and not earlier):
             return StoredOutputs(self.outputs, (), by_name=False)
-        earlier = type(self.target.answers)(saved.manifest).outputs if saved else ()
-        if not (earlier and are_names(earlier)):  # as many unnamed outputs are kept by position
+        names = type(self.target.answers)(earlier).outputs if earlier else ()
+        if self.target.name == SOLE and not (names and are_names(names)):  # as many are then kept by position
             return StoredOutputs(self.outputs, self.outputs, by_name=False)
-        usable = tuple(name for name in self.outputs if name in earlier)
-        return StoredOutputs(earlier if usable else self.outputs, usable, by_name=True)
+        usable = tuple(name for name in self.outputs if name in names)
+        return StoredOutputs(names if usable else self.outputs, usable, by_name=True)
+
+    def earlier_target(self) -> Manifest | None:
+        """The starting model's description of this target, if it has one of the same task."""
+        return earlier_model(self.job.start, self.target.manifest.task, self.target.name)
 
     @property
     def problem_type(self) -> str | None:
@@ -78,9 +84,19 @@ class Head(ABC):
 
     def earlier(self) -> Manifest | None:
         """The starting model, if the new one must not be clearly worse than it."""
-        return earlier_model(self.job.start, self.target.manifest.task) if self.kept else None
+        return self.earlier_target() if self.kept else None
 
-    def initialize(self, network: Classifier, log: Log, autocast: Autocast) -> None:
+    @abstractmethod
+    def probe(self, features: Tensor, rows: Indices, others: Tensor, is_embedding: bool) -> Matrix:
+        """For choosing a model: fits a linear probe to these training rows' features, and gives its logits for others.
+
+        They are as `as_saved` would give them. No weight of the model changes.
+        """
+
+    def shuffled_rows(self) -> Indices:
+        return np.random.default_rng(self.job.prepared.schedule.seed).permutation(self.rows)
+
+    def initialize(self, network: Classifier, log: Log, features: FrozenFeatures) -> None:
         """Before the first update. All replicas must end with the same weights."""
         if self.kept != self.outputs and not self.job.prepared.schedule.steps:
             raise UserError("epochs is 0 and the head is new, so nothing would be learned. Raise epochs.")
@@ -96,6 +112,11 @@ class Head(ABC):
     @abstractmethod
     def loss_sum(self, logits: Tensor, store: Store, rows: Indices) -> Tensor:
         """`logits` are the head's own, for these rows."""
+
+    @property
+    def loss_scale(self) -> float:
+        """Beside other targets, its mean loss is multiplied by this. The best constant answer then has at most 1."""
+        return 1.0
 
     def as_saved(self, logits: Matrix) -> Matrix:
         """What the network will give in place of these, once `finish` has changed its weights."""

@@ -13,12 +13,13 @@ from bertsmith.errors import plural
 from bertsmith.models import onnx_export
 from bertsmith.models.manifest import Engine
 from bertsmith.models.saved import SavedModel
+from bertsmith.settings.by_target import line_about, nested
 from bertsmith.tasks.supervised.answers import Outputs
 from bertsmith.tasks.supervised.pipeline import SupervisedPipeline
 from bertsmith.tasks.supervised.scorer import Measured, Scorer
-from bertsmith.tasks.supervised.spec import SupervisedSpec, sole
+from bertsmith.tasks.supervised.spec import SupervisedSpec
 
-MAX_LOSS = 0.005  # of the headline metric
+MAX_LOSS = 0.005  # of the headline metric; as a share of it, if it is in the labels' own units
 MAX_ROWS, MAX_TOKENS, BLOCK = 10_000, 1_000_000, 256
 
 
@@ -26,7 +27,14 @@ MAX_ROWS, MAX_TOKENS, BLOCK = 10_000, 1_000_000, 256
 class Quantized:
     engine: Engine  # the one to use on a CPU
     log_line: str
-    scores: Mapping[str, float] | None = None  # of int8, beside those of fp32
+    scores: Mapping[str, Any] | None = None  # of int8, beside those of fp32
+
+
+@dataclass(frozen=True)
+class Judgement:
+    passes: bool
+    sentence: str
+    scores: Mapping[str, float]
 
 
 def quantize(
@@ -41,19 +49,32 @@ def quantize(
     onnx_export.quantize(graph)
     onnx_export.save_graph(graph, draft.graph("int8"), **{each.key: each.value for each in graph.metadata_props})
     fp32, int8 = (spec.load_onnx_pipeline(draft, draft.graph(engine)) for engine in ("onnx", "int8"))
-    validated = [(scorer, val) for scorer, val in heads if val]
-    if not validated:
+    validated = [(index, scorer, val) for index, (scorer, val) in enumerate(heads) if val and val.store.scored.any()]
+    if len(validated) < len(heads):
         return Quantized("onnx", "Warning: There are no validation rows to score int8 on, so it is not the default.")
-    store = validated[0][1].store
-    scored = np.flatnonzero(store.scored)
-    picked = _pick(store.lengths[scored])
-    errors = _errors(fp32, int8, store, scored[picked])
-    return sole([_judge(scorer, val, picked, error) for (scorer, val), error in zip(validated, errors, strict=True)])
+    stores = [val.store for _, _, val in validated]
+    rows = _pick(stores)
+    errors = _errors(fp32, int8, stores[0], rows)
+    judged = {scorer.target.name: _judge(scorer, val, rows, errors[index]) for index, scorer, val in validated}
+
+    passes = all(each.passes for each in judged.values())
+    sentences = [line_about(name, each.sentence) for name, each in judged.items()]
+    sentences.append(
+        "So int8 is the default on a CPU." if passes else "So fp32 stays the default; --engine int8 overrides it."
+    )
+    if min(each.scores["rows"] for each in judged.values()) * MAX_LOSS < 1:
+        sentences.append("With so few rows, this check is rough.")
+    scores = nested({name: each.scores for name, each in judged.items()})
+    return Quantized("int8" if passes else "onnx", " ".join(sentences), scores)
 
 
-def _pick(lengths: Indices) -> Indices:
-    order = np.random.default_rng(0).permutation(len(lengths))[:MAX_ROWS]
-    return np.sort(order[: 1 + np.searchsorted(np.cumsum(lengths[order]), MAX_TOKENS)])
+def _pick(stores: Sequence[Store]) -> Indices:
+    """Of the same rows, each target has a store, and an equal share of the limits."""
+    picked = []
+    for store in stores:
+        order = np.random.default_rng(0).permutation(np.flatnonzero(store.scored))[: MAX_ROWS // len(stores)]
+        picked.append(order[: 1 + np.searchsorted(np.cumsum(store.lengths[order]), MAX_TOKENS // len(stores))])
+    return np.unique(np.concatenate(picked))
 
 
 def _errors(fp32: SupervisedPipeline, int8: SupervisedPipeline, store: Store, rows: Indices) -> list[Outputs]:
@@ -67,33 +88,28 @@ def _errors(fp32: SupervisedPipeline, int8: SupervisedPipeline, store: Store, ro
     return [Outputs(*map(np.concatenate, zip(*own, strict=True))) for own in zip(*blocks, strict=True)]
 
 
-def _judge(scorer: Scorer[Any], val: Measured, picked: Indices, error: Outputs) -> Quantized:
-    """`picked` counts among the scored rows."""
+def _judge(scorer: Scorer[Any], val: Measured, rows: Indices, error: Outputs) -> Judgement:
+    """`error` is that of these rows."""
     exact = scorer.grade(val.store, val.outputs)
     logits, distances = val.outputs.logits.astype(np.float64), val.outputs.distances.astype(np.float64)
-    logits[exact.scored[picked]] += error.logits
-    distances[exact.scored[picked]] += error.distances
+    logits[rows] += error.logits
+    distances[rows] += error.distances
     rough = scorer.grade(val.store, Outputs(logits, distances))
 
     metric = scorer.metric
-    rows = len(picked)
+    picked = np.isin(exact.scored, rows)
+    count = int(picked.sum())
     tallies = exact.tally()[picked], rough.tally()[picked]
     served = exact.served_tally()[picked], rough.served_tally()[picked]
-    passes = max(metric.lead(*tallies), metric.lead(*served)) < MAX_LOSS
-    changed = int((served[0] != served[1]).reshape(rows, -1).any(axis=1).sum())
     before, after = map(metric.value, tallies)
-    sentences = [
-        f"On {plural(rows, 'validation row')}, {metric.title} is {metric.show(before)} in fp32 and "
-        f"{metric.show(after)} in int8, which changes {plural(changed, 'answer')}.",
-        "So int8 is the default on a CPU." if passes else "So fp32 stays the default; --engine int8 overrides it.",
-    ]
-    if rows * MAX_LOSS < 1:
-        sentences.append("With so few rows, this check is rough.")
-    scores = {
-        "rows": rows,
-        f"{metric.key}_fp32": before,
-        metric.key: after,
-        "change": after - before,
-        "changed_answers": changed,
-    }
-    return Quantized("int8" if passes else "onnx", " ".join(sentences), scores)
+    passes = max(metric.lead(*tallies), metric.lead(*served)) < MAX_LOSS * (before if metric.is_error else 1)
+    scores = {"rows": count, f"{metric.key}_fp32": before, metric.key: after, "change": after - before}
+    sentence = (
+        f"On {plural(count, 'validation row')}, {metric.title} is {metric.show(before)} in fp32 and "
+        f"{metric.show(after)} in int8"
+    )
+    if metric.is_error:  # every value changes a little
+        return Judgement(passes, f"{sentence}.", scores)
+    changed = int((served[0] != served[1]).reshape(count, -1).any(axis=1).sum())
+    sentence += f", which changes {plural(changed, 'answer')}."
+    return Judgement(passes, sentence, scores | {"changed_answers": changed})

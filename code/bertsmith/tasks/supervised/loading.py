@@ -3,73 +3,122 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from bertsmith.data.featurizer import FeatureConfig
 from bertsmith.errors import UserError, plural
+from bertsmith.models.bi_encoder import add_cosine_head, pool_as
 from bertsmith.models.classifier import Classifier, name_outputs, output_layer, rearrange_head
 from bertsmith.models.config import load_config
 from bertsmith.models.load import LoadedModel, load_model, load_saved_tokenizer
+from bertsmith.models.manifest import CosineHead
 from bertsmith.models.parity import fastest_network
-from bertsmith.models.pooling import is_mean_pooled, set_pooling
+from bertsmith.models.pooling import is_mean_pooled, set_pooling, set_sentence_head
 from bertsmith.models.saved import SavedModel
 from bertsmith.models.source import StartingModel
 from bertsmith.models.torch_engine import TorchEngine
+from bertsmith.settings.by_target import qualified
+from bertsmith.tasks.retraining import earlier_model
 from bertsmith.tasks.supervised.answers import Answers, output_names, spans_of
 from bertsmith.tasks.supervised.pipeline import SupervisedPipeline
-from bertsmith.tasks.supervised.spec import SupervisedSpec, sole
+from bertsmith.tasks.supervised.spec import SupervisedSpec
 
 if TYPE_CHECKING:
     from bertsmith.tasks.supervised.head import Head, StoredOutputs
 
 
-def load_for_training(spec: SupervisedSpec, start: StartingModel, heads: Sequence[Head]) -> LoadedModel:
+def load_for_training(
+    spec: SupervisedSpec, start: StartingModel, features: FeatureConfig, heads: Sequence[Head]
+) -> LoadedModel:
     """Each head keeps what it can use of the checkpoint's own output layer, and is told what that was."""
     config = load_config(start.folder, start.title, spec.model_class)
     stored = [head.stored_outputs(config) for head in heads]
-    name_outputs(config, tuple(name for each in stored for name in each.names))
-    config.problem_type = sole([head.problem_type for head in heads])
+    names = _stored_names(spec, heads, stored)
+    name_outputs(config, names)
+    # For several targets, transformers must apply no softmax or sigmoid across their logits.
+    config.problem_type = heads[0].problem_type if len(heads) == 1 else "regression"
     loaded = load_model(start, spec.model_class, config)
 
-    pools_as_before = resolve_name(spec.network).per_token or _choose_pooling(loaded.model, start)
-    is_trained = pools_as_before and not loaded.untrained
+    if start.layers:
+        _redraw_outputs(loaded.model)
+    if features.encodes_apart:
+        is_trained = _add_cosine_head(loaded.model, start)
+    else:
+        pools_as_before = spec.network_class(features).per_token or _choose_pooling(loaded.model, start)
+        is_trained = pools_as_before and not loaded.untrained
     kept = [each.usable if is_trained else () for each in stored]
-    _rearrange(loaded.model, heads, stored, kept, start.title)
+    _rearrange(loaded.model, heads, names, stored, kept, start.title)
     for head, own in zip(heads, kept, strict=True):
         head.attach(loaded.model, own)
     return loaded
 
 
+def _stored_names(spec: SupervisedSpec, heads: Sequence[Head], stored: Sequence[StoredOutputs]) -> tuple[str, ...]:
+    """Those with which to load the output layer. It may have targets that this job lacks, or in another order."""
+    if len(heads) == 1:
+        return stored[0].names
+    job = heads[0].job
+    earlier = earlier_model(job.start, job.settings.task)
+    return output_names(spec.answers_of(earlier) if earlier else [head.target.answers for head in heads])
+
+
+def _redraw_outputs(model: Any) -> None:
+    """Those of a trained model that is cut would be a worse start than random ones, and may be in other units."""
+    if layer := output_layer(model):
+        torch.nn.init.normal_(layer.weight, std=getattr(model.config, "initializer_range", 0.02))
+        if layer.bias is not None:
+            torch.nn.init.zeros_(layer.bias)
+
+
 def _choose_pooling(model: Any, start: StartingModel) -> bool:
     """Returns whether it is the pooling that the checkpoint's own head was trained with."""
+    if start.sentence_head:
+        set_sentence_head(model, start)
     was_mean = is_mean_pooled(model.config)
     is_mean = start.pooling == "mean" if start.pooling else was_mean
     set_pooling(model, is_mean)
-    return is_mean == was_mean
+    return is_mean == was_mean and not start.sentence_head
+
+
+def _add_cosine_head(model: Any, start: StartingModel) -> bool:
+    """Returns whether it is the starting model's own."""
+    new = CosineHead(pooling=start.pooling or "mean")
+    saved = SavedModel.at(start.folder) if start.has_weights and not start.layers else None
+    earlier = saved.manifest.cosine_head if saved else None
+    head = earlier if earlier and earlier.pooling == new.pooling else new
+    add_cosine_head(model, head)
+    return head is earlier
 
 
 def _rearrange(
-    model: Any, heads: Sequence[Head], stored: Sequence[StoredOutputs], kept: Sequence[tuple[str, ...]], title: str
+    model: Any,
+    heads: Sequence[Head],
+    names: tuple[str, ...],
+    stored: Sequence[StoredOutputs],
+    kept: Sequence[tuple[str, ...]],
+    title: str,
 ) -> None:
-    """Unless every output is in its place already."""
+    """Unless every output is in its place already. The layer was loaded with `names`."""
+    wanted = output_names([head.target.answers for head in heads])
+    row_of = {name: row for row, name in enumerate(names)}
     earlier_rows = dict[int, int]()
-    first = 0
-    is_in_place = True
+    is_in_place = names == wanted
     for head, each, own in zip(heads, stored, kept, strict=True):
-        earlier_rows |= {head.span.start + head.outputs.index(name): first + each.names.index(name) for name in own}
-        first += len(each.names)
-        if each.by_name and not each.names == own == head.outputs:
+        for name in own:
+            earlier_rows[head.span.start + head.outputs.index(name)] = row_of[qualified(head.target.name, name)]
+        if each.by_name and own != head.outputs:
             is_in_place = False
     if not is_in_place:
-        rearrange_head(model, tuple(name for head in heads for name in head.outputs), earlier_rows, title)
+        rearrange_head(model, wanted, earlier_rows, title)
 
 
 def load_torch_pipeline(spec: SupervisedSpec, saved: SavedModel, device: torch.device) -> SupervisedPipeline:
     tokenizer, model = load_saved(spec, saved)
-    network = fastest_network(partial(resolve_name(spec.network), model.to(device)), tokenizer)
+    network = fastest_network(partial(spec.network_class(saved.manifest), model.to(device)), tokenizer)
     return torch_pipeline(spec, saved, tokenizer, network)
 
 
@@ -85,6 +134,10 @@ def load_saved(spec: SupervisedSpec, saved: SavedModel) -> tuple[Any, Any]:
     spec.pipeline_class.check_tokenizer(tokenizer, start.title)
     heads = spec.answers_of(saved.manifest)
     config = load_config(start.folder, start.title, spec.model_class)
+    if cosine_head := saved.manifest.cosine_head:  # the checkpoint is a bare encoder
+        encoder = load_model(start, replace(spec.model_class, auto_class="AutoModel"), config).model
+        pool_as(encoder, cosine_head)
+        return tokenizer, encoder
     name_outputs(config, output_names(heads))
     loaded = load_model(start, spec.model_class, config)
     if loaded.untrained:

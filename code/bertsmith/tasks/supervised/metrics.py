@@ -34,6 +34,12 @@ class Score:
     tally: Tally
     figures: Metrics
     training_rows: int | None = None  # of a baseline that learned from a sample
+    unconstrained: Tally | None = None  # of a model that gives up some of its score on request: without that
+
+    @property
+    def contender(self) -> Tally:
+        """What baselines are compared with. A cost that the user asked for is no fault of the model."""
+        return self.tally if self.unconstrained is None else self.unconstrained
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +83,11 @@ class Metric(ABC):
     def lead(self, tally: Tally, other: Tally) -> float:
         """Positive if the model with `tally` is the better."""
         return self.sign * (self.value(tally) - self.value(other))
+
+    def lead_error(self, tally: Tally, other: Tally) -> float:
+        """The standard error of `lead`."""
+        low, high = self.lead_interval(tally, other)
+        return (high - low) / (2 * 1.96)
 
     def is_clearly_ahead(self, tally: Tally, other: Tally) -> bool:
         return self.lead(tally, other) > 0 and self.lead_interval(tally, other)[0] > 0

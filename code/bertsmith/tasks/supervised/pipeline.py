@@ -1,6 +1,6 @@
 """Predicting with a saved model, whichever engine runs it. Imports no torch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,14 +13,15 @@ from bertsmith.data.rows import Example
 from bertsmith.data.store import Features, Tokens, TokenSource
 from bertsmith.data.table import Indices, Matrix
 from bertsmith.errors import not_finite
-from bertsmith.models.engine import ColumnLayer, InferenceEngine, pool_windows
+from bertsmith.models.engine import ColumnLayer, InferenceEngine, ModelOutputs, pair_cosines, pool_windows
 from bertsmith.models.manifest import Manifest
 from bertsmith.models.onnx_runtime import OnnxEngine, SavedTokenizer
 from bertsmith.models.saved import SavedModel
+from bertsmith.settings.by_target import file_suffixes, nested
 from bertsmith.tasks.base import Prediction
 from bertsmith.tasks.supervised.answers import Answers, Evidence, Outputs, output_names, spans_of
 from bertsmith.tasks.supervised.explain import Span, explain
-from bertsmith.tasks.supervised.spec import SupervisedSpec, sole
+from bertsmith.tasks.supervised.spec import SupervisedSpec
 
 BLOCK_ROWS = 16_384  # whose outputs are held at once
 
@@ -42,21 +43,29 @@ class SupervisedPipeline:
         columns = None
         if manifest.column_features:
             columns = ColumnLayer.load(saved.column_weights, len(output_names(heads)), manifest.column_features)
-        for head in heads:
-            head.load_files(saved)
+        for head, suffix in zip(heads, file_suffixes(heads), strict=True):
+            head.load_files(saved.of_target(suffix))
         return cls(manifest, cls.featurizer_class(tokenizer, manifest, counts_all=False), engine, heads, columns)
 
     @staticmethod
     def check_tokenizer(tokenizer: Any, title: str) -> None:
         """Raises UserError if the featurizer cannot work with this tokenizer of transformers."""
 
+    @staticmethod
+    def reconcile(manifests: Mapping[str, Manifest], answers: list[Any]) -> list[Any]:
+        """The targets' answers for the same rows, changed where one contradicts another."""
+        return answers
+
     def __call__(self, examples: Sequence[Example]) -> Iterator[Prediction]:
         features = self.featurize(examples)
-        by_head = [
-            self._predictions(index, answers, examples, features.truncated)
-            for index, answers in enumerate(self.answer(features))
-        ]
-        return sole(by_head)
+        answers = self.answer(features)
+        by_head = [head.predictions(own, examples) for head, own in zip(self.heads, answers, strict=True)]
+        for row, predictions in enumerate(zip(*by_head, strict=True)):
+            by_target = dict(zip(self.manifest.by_target, predictions, strict=True))
+            for index, head in enumerate(self.heads if examples[row].explain else ()):
+                evidence = head.evidence(answers[index], row)
+                predictions[index]["explanation"] = self.explain(index, examples[row], evidence)
+            yield nested(by_target) | {"truncated": features.truncated[row]}
 
     def answer(self, source: TokenSource) -> list[Any]:
         """For each head, its answers for all rows."""
@@ -72,12 +81,11 @@ class SupervisedPipeline:
     def outputs(self, tokens: Tokens) -> list[Outputs]:
         """Of each head, from one pass through the model."""
         given = self.engine(tokens)
-        windows = tokens.window_lengths
-        features = None if given.features is None else pool_windows(given.features, windows, "mean")
+        features = None if given.features is None else pool_windows(given.features, tokens.window_lengths, "mean")
         of_columns = self.columns(tokens) if self.columns else None
         outputs = []
         for head, span in zip(self.heads, self._spans, strict=True):
-            logits = pool_windows(given.logits[:, span], windows, head.window_pooling)
+            logits = self._text_logits(given, tokens, head, span)
             if of_columns is not None:
                 logits = logits + of_columns[:, span]
             if not np.isfinite(logits).all():
@@ -94,6 +102,12 @@ class SupervisedPipeline:
 
         return explain(self.manifest, self.featurize, evidence_in, example)
 
+    def _text_logits(self, given: ModelOutputs, tokens: Tokens, head: Answers[Any], span: slice) -> Matrix:
+        """A head's, from the rows' texts alone, and less its offset."""
+        if line := self.manifest.cosine_head:
+            return line.weight * pair_cosines(given.logits, tokens) + (line.bias - head.bias_offset)
+        return pool_windows(given.logits[:, span], tokens.window_lengths, head.window_pooling)
+
     @cached_property
     def _spans(self) -> list[slice]:
         return spans_of(self.heads)
@@ -104,17 +118,8 @@ class SupervisedPipeline:
 
     def _answer_block(self, source: TokenSource, rows: Indices) -> list[Any]:
         outputs = self.outputs(source.tokens(rows))
-        return [head.decode(source, rows, own) for head, own in zip(self.heads, outputs, strict=True)]
-
-    def _predictions(
-        self, index: int, answers: Any, examples: Sequence[Example], truncated: Sequence[bool]
-    ) -> Iterator[Prediction]:
-        head = self.heads[index]
-        for row, prediction in enumerate(head.predictions(answers, examples)):
-            prediction["truncated"] = truncated[row]
-            if examples[row].explain:
-                prediction["explanation"] = self.explain(index, examples[row], head.evidence(answers, row))
-            yield prediction
+        answers = [head.decode(source, rows, own) for head, own in zip(self.heads, outputs, strict=True)]
+        return self.reconcile(self.manifest.by_target, answers)
 
 
 def load_onnx_pipeline(spec: SupervisedSpec, saved: SavedModel, graph: Path, workers: int) -> SupervisedPipeline:
@@ -122,6 +127,6 @@ def load_onnx_pipeline(spec: SupervisedSpec, saved: SavedModel, graph: Path, wor
     engine = OnnxEngine(graph, saved.manifest.max_seq_length, workers)
     width = engine(Tokens([np.zeros(1, int)], [np.zeros(1, int)])).logits.shape[1]
     expected = len(output_names(heads))
-    if width != expected:
+    if width != expected and not saved.manifest.cosine_head:
         raise ValueError(f"it gives {width} scores, but {saved.manifest_file.name} describes {expected}")
     return spec.pipeline_class.load(saved, heads, SavedTokenizer(saved.onnx), engine)

@@ -14,6 +14,8 @@ from bertsmith.tasks.supervised.explain import Span
 from bertsmith.tasks.supervised.scorer import Result, Scorer, Scores
 from bertsmith.tasks.supervised.verdict import Verdict
 
+MAX_SUSPECTS = 1000
+
 Explain = Callable[[Example, Evidence], list[Span]]
 
 
@@ -79,3 +81,8 @@ class Reporter(ABC, Generic[Result]):
     def tables(self) -> dict[str, Iterable[Cells]]:
         """A job's CSV files, by name, beside the usual files of predictions or in their place."""
         return {}
+
+
+def source_cells(record: Cells) -> Cells:
+    """A store's record, with an id even if the data has none."""
+    return {"file": record["file"], "row": record["row"], "id": ""} | record

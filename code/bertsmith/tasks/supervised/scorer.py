@@ -31,6 +31,7 @@ class Measured:
     outputs: Outputs
     metrics: Metrics
     folds: Indices | None  # for out-of-fold outputs: the fold of each training row
+    nested: Measured | None = None  # these are scored in their place, since no row had a say in choosing its model
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class SplitResult(ABC, Generic[Batch]):
     answers: Batch
     measured: Metrics = field(default_factory=dict)  # these two are as in Measured
     folds: Indices | None = None
+    final_answers: Batch | None = None  # by the saved calibration, where `answers` are cross-fitted
 
     @abstractmethod
     def measure(self) -> Metrics:
@@ -128,6 +130,12 @@ class Scores(Generic[Result]):
     splits: Mapping[str, Result]
     verdict: Verdict | None  # None if no row is scored
     unlabelled: Sequence[Unlabelled] = ()
+    own_val: Result | None = None  # the saved model's, where nested cross-validation scores some folds by another
+
+    @property
+    def own_splits(self) -> Mapping[str, Result]:
+        """For the files of predictions."""
+        return {**self.splits, "val": self.own_val} if self.own_val else self.splits
 
     @property
     def headline(self) -> Result | None:
@@ -145,6 +153,11 @@ class Scorer(Generic[Result]):
     def __init__(self, target: Target) -> None:
         self.target = target
 
+    @property
+    def unit_free_metric(self) -> Metric:
+        """One that is 1 at best, so that it can be averaged with those of other targets."""
+        return self.metric
+
     def decode(self, store: Store, outputs: Outputs) -> Any:
         return self.target.answers.decode(store, np.arange(len(store)), outputs)
 
@@ -156,9 +169,13 @@ class Scorer(Generic[Result]):
     def measure(self, store: Store, outputs: Outputs) -> Metrics:
         return self.grade(store, outputs).metrics
 
-    def tuned_metrics(self, store: Store, outputs: Outputs) -> Metrics:
-        """Those that a calibration would change too much for candidate models to be compared without one."""
-        return {}
+    def tuned_tally(self, store: Store, outputs: Outputs) -> Tally:
+        """For comparing models, with whatever of the calibration would change their order."""
+        return self.grade(store, outputs).tally()
+
+    def without_units(self, store: Store, tally: Tally) -> Tally:
+        """For `unit_free_metric`."""
+        return tally
 
     def selection_key(self, metrics: Metrics) -> tuple[float, ...]:
         """Larger is better. Loss breaks ties."""
@@ -210,7 +227,10 @@ def baseline_answers(
     """`baseline` is given training rows to learn from and rows to answer. With folds, it gets those of the model."""
     folds = result.folds
     if folds is None:
-        return baseline(np.arange(len(train)), np.arange(len(result.store)))
+        return baseline(np.flatnonzero(train.labelled), np.arange(len(result.store)))
     own = folds[folds >= 0]
-    parts = [baseline(np.flatnonzero(folds != fold), np.flatnonzero(own == fold)) for fold in np.unique(own)]
+    parts = [
+        baseline(np.flatnonzero((folds != fold) & train.labelled), np.flatnonzero(own == fold))
+        for fold in np.unique(own)
+    ]
     return np.concatenate(parts)[np.argsort(np.argsort(own, kind="stable"))]

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
+from bertsmith.data.featurizer import FeatureConfig
 from bertsmith.data.rows import LabelSet
 from bertsmith.data.store import Store
 from bertsmith.errors import Findings
@@ -18,6 +19,7 @@ from bertsmith.models.config import ModelClass, model_types
 from bertsmith.models.manifest import Manifest
 from bertsmith.models.saved import SavedModel
 from bertsmith.models.source import ModelSource
+from bertsmith.settings.by_target import file_suffixes
 from bertsmith.settings.schema import Settings
 from bertsmith.tasks.base import Dataset, Task, TaskSpec
 from bertsmith.tasks.retraining import check_starting_model
@@ -27,15 +29,17 @@ if TYPE_CHECKING:
     import torch
 
     from bertsmith.distributed import Replica
+    from bertsmith.models.classifier import Classifier
+    from bertsmith.tasks.supervised.assessment import Assessment
+    from bertsmith.tasks.supervised.dataset import LabelledDataset
     from bertsmith.tasks.supervised.pipeline import SupervisedPipeline
+    from bertsmith.tasks.supervised.presentation import Presenting
 
 # The settings that the flow honours for any task with one answer for a row.
 ROW_SETTINGS = (
     *("text_pair_col", "numeric_cols", "categorical_cols", "long_text", "max_windows"),
-    *("folds", "group_col", "pooling"),
+    *("folds", "group_col", "pooling", "layers", "frozen_layers"),
 )
-
-Item = TypeVar("Item")
 
 
 def sequence_classifier(description: str) -> ModelClass:
@@ -62,6 +66,8 @@ class Parts:
 class Target:
     """One thing that a model predicts, with the settings, labels and manifest that a model of it alone would have."""
 
+    name: str
+    suffix: str  # of its files
     parts: Parts
     settings: Settings
     label_set: LabelSet | None
@@ -69,7 +75,7 @@ class Target:
 
     @cached_property
     def answers(self) -> Answers[Any]:
-        return resolve_name(self.parts.answers)(self.manifest)
+        return resolve_name(self.parts.answers)(self.manifest, self.name)
 
     @property
     def labels(self) -> LabelSet:
@@ -89,21 +95,33 @@ class Target:
 
 @dataclass(frozen=True, kw_only=True)
 class SupervisedSpec(TaskSpec):
-    parts: Parts
-    # A task that answers for each token, and not for each row, has its own of these two.
+    parts: Mapping[str, Parts]  # by the task that a target may have
+    # A task that answers for each token, or for several targets, has its own of some of these.
     network: str = "bertsmith.models.classifier:Classifier"
     pipeline: str = "bertsmith.tasks.supervised.pipeline:SupervisedPipeline"
+    training: str = "bertsmith.tasks.supervised.task:SupervisedTask"
+    presentation: str = "bertsmith.tasks.supervised.presentation:present_sole"
 
-    # The flow loops over what these three list: one entry for each head, in the order of the model's outputs.
+    # The flow loops over what these two list: one entry for each target, in the order of the model's outputs.
 
-    def targets_to_read(self, settings: Settings) -> list[tuple[Parts, Settings]]:
-        return [(self.parts, settings)]
-
-    def targets_of(self, settings: Settings, label_set: LabelSet | None, manifest: Manifest) -> list[Target]:
-        return [Target(self.parts, settings, label_set, manifest)]
+    def targets_of(
+        self, settings: Settings, label_sets: Mapping[str, LabelSet | None], manifest: Manifest
+    ) -> list[Target]:
+        manifests = manifest.by_target
+        return [
+            Target(name, suffix, self.parts[own.task], own, label_sets[name], manifests[name])
+            for (name, own), suffix in zip(settings.by_target.items(), file_suffixes(manifests), strict=True)
+        ]
 
     def answers_of(self, manifest: Manifest) -> list[Answers[Any]]:
-        return [resolve_name(self.parts.answers)(manifest)]
+        return [resolve_name(self.parts[own.task].answers)(own, name) for name, own in manifest.by_target.items()]
+
+    def present(self, assessments: Sequence[Assessment], train: Store | None) -> Presenting:
+        """`evaluate` has no training rows."""
+        return resolve_name(self.presentation)(assessments, train)
+
+    def network_class(self, config: FeatureConfig) -> type[Classifier]:
+        return resolve_name("bertsmith.models.bi_encoder:BiEncoder" if config.encodes_apart else self.network)
 
     @property
     def pipeline_class(self) -> type[SupervisedPipeline]:
@@ -126,10 +144,12 @@ class SupervisedSpec(TaskSpec):
 
         return read_dataset(self, settings, inputs, findings)
 
-    def load_task(self, job: Job, stores: Mapping[str, Store], replica: Replica) -> Task:
-        from bertsmith.tasks.supervised.task import SupervisedTask
+    def relate(self, dataset: LabelledDataset, findings: Findings) -> LabelledDataset:
+        """With what the labels of one target say of another's."""
+        return dataset
 
-        return SupervisedTask(self, job, stores, replica)
+    def load_task(self, job: Job, stores: Mapping[str, Store], replica: Replica) -> Task:
+        return resolve_name(self.training)(self, job, stores, replica)
 
     def load_pipeline(self, saved: SavedModel, device: torch.device) -> SupervisedPipeline:
         from bertsmith.tasks.supervised.loading import load_torch_pipeline
@@ -141,9 +161,3 @@ class SupervisedSpec(TaskSpec):
         from bertsmith.tasks.supervised.pipeline import load_onnx_pipeline
 
         return load_onnx_pipeline(self, saved, graph, workers)
-
-
-def sole(by_head: Sequence[Item]) -> Item:
-    """Marks where a stored form or an output has room for one head only."""
-    (only,) = by_head
-    return only

@@ -1,81 +1,91 @@
 """Scoring a saved model on new rows, alone or against another. None of its training data is needed."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from bertsmith.data.rows import Rows
 from bertsmith.data.store import Store, write_store
 from bertsmith.errors import Findings, UserError, merged
-from bertsmith.files import CHANGED_ROWS, PREDICTIONS, write_csv
+from bertsmith.files import CHANGED_ROWS, write_csv
+from bertsmith.models.manifest import Manifest
 from bertsmith.process import log
-from bertsmith.report import ReportData
+from bertsmith.report import ReportData, write_page
+from bertsmith.settings.by_target import SOLE, line_about
 from bertsmith.tasks.base import EvaluatedModel, Results
-from bertsmith.tasks.supervised import pages
 from bertsmith.tasks.supervised.against import CHANGED_HEADER, compare
 from bertsmith.tasks.supervised.assessment import Assessment, score_splits
 from bertsmith.tasks.supervised.dataset import read_for_evaluation
 from bertsmith.tasks.supervised.pipeline import SupervisedPipeline
+from bertsmith.tasks.supervised.presentation import Presenting
 from bertsmith.tasks.supervised.scorer import scorer_of
-from bertsmith.tasks.supervised.spec import SupervisedSpec, sole
+from bertsmith.tasks.supervised.spec import SupervisedSpec
 
 
 @dataclass(frozen=True)
 class ScoredModel:
     pipeline: SupervisedPipeline
     store: Store
-    assessments: Sequence[Assessment]  # of each head
+    presentation: Presenting
 
     def summarize(self) -> Results:
-        store = self.store
-        lines: list[str] = []
-        for each in self.assessments:
-            lines += each.score_lines()
-            if each.against:
-                lines.append(each.against.sentence)
+        store, results = self.store, self.presentation.results(None)
         repeated = int((store.labelled & ~store.scored).sum())
-        summary = {
+        counts = {
             "rows": {"test": len(store)},
             "trained_on_rows": repeated,
             "repeated_rows": {"test": repeated},
             "truncated_rows": {"test": int(store.truncated.sum())},
-            **sole([each.summary(["test"]) for each in self.assessments]),
         }
-        return Results(summary, lines, next(filter(None, map(_rejection, self.assessments)), None))
+        return replace(results, summary={**counts, **results.summary})
 
     def write_predictions(self, folder: Path) -> None:
-        assessment = sole(self.assessments)
-        write_csv(folder / PREDICTIONS, assessment.scores.splits["test"].records())
-        if assessment.against:
-            write_csv(folder / CHANGED_ROWS, assessment.against.changed, CHANGED_HEADER)
+        for name, records in self.presentation.tables().items():
+            write_csv(folder / name, records, CHANGED_HEADER if name == CHANGED_ROWS else ())
 
     def write_report(self, path: Path, report: ReportData) -> None:
-        pages.write_report(path, report, sole(self.assessments), partial(self.pipeline.explain, 0))
+        write_page(path, self.presentation.report(report, self.pipeline.explain))
 
 
 def score_saved(
     spec: SupervisedSpec, model: EvaluatedModel, other: EvaluatedModel | None, scratch: Path, findings: Findings
 ) -> ScoredModel:
     """The file is checked for both models before either is loaded."""
-    if other and other.manifest.multi_label != model.manifest.multi_label:
-        raise UserError("One model is single-label and the other multi-label, so their scores cannot be compared.")
-    label_set, rows = read_for_evaluation(spec, model, findings)
+    if other:
+        _require_comparable(model.manifest, other.manifest)
+    label_sets, rows = read_for_evaluation(spec, model, findings)
     other_rows = read_for_evaluation(spec, other, findings)[1] if other else None
     _log_findings(findings)
 
     pipeline, store, answers = _answer(spec, model, rows, scratch / "rows.arrow")
-    assessments = []
-    for target, own in zip(spec.targets_of(model.settings, label_set, model.manifest), answers, strict=True):
+    assessments = {}
+    for target in spec.targets_of(model.settings, label_sets, model.manifest):
         scorer = scorer_of(target)
-        scores = score_splits(scorer, {"test": scorer.result_class(target, store, own)}, train=None)
-        assessments.append(Assessment(scorer, scores, facts={"against": None}))
+        result = scorer.result_class(target, store.of_target(target.name), answers[target.name])
+        scores = score_splits(scorer, {"test": result}, train=None)
+        assessments[target.name] = Assessment(scorer, scores, facts={"against": None})
     if other and other_rows:
         _, other_store, other_answers = _answer(spec, other, other_rows, scratch / "other.arrow")
-        pairs = zip(assessments, other_answers, strict=True)
-        assessments = [_compared(each, other, other_store, theirs) for each, theirs in pairs]
-    return ScoredModel(pipeline, store, assessments)
+        for name in assessments.keys() & other_answers.keys():
+            if assessments[name].scores.verdict or name == SOLE:
+                rival = other.of_target(name)
+                assessments[name] = _compared(
+                    assessments[name], rival, other_store.of_target(name), other_answers[name]
+                )
+    return ScoredModel(pipeline, store, spec.present(list(assessments.values()), train=None))
+
+
+def _require_comparable(ours: Manifest, theirs: Manifest) -> None:
+    shared = [name for name in ours.by_target if name in theirs.by_target]
+    if not shared:
+        raise UserError("The two models have no target in common, so they cannot be compared.")
+    for name in shared:
+        one, other = ours.by_target[name], theirs.by_target[name]
+        if one.task != other.task:
+            raise UserError(line_about(name, f"One model's task is {one.task} and the other's {other.task}."))
+        if one.multi_label != other.multi_label:
+            message = "One model is single-label and the other multi-label, so their scores cannot be compared."
+            raise UserError(line_about(name, message))
 
 
 def _log_findings(findings: Findings) -> None:
@@ -87,23 +97,16 @@ def _log_findings(findings: Findings) -> None:
 
 def _answer(
     spec: SupervisedSpec, model: EvaluatedModel, rows: Rows, path: Path
-) -> tuple[SupervisedPipeline, Store, list[Any]]:
+) -> tuple[SupervisedPipeline, Store, dict[str, Any]]:
     from bertsmith.distributed import usable_device  # torch takes seconds, which a faulty file should not wait for
 
     pipeline = replace(spec.load_pipeline(model.saved, usable_device(None)), title=model.title)
     write_store(path, rows, pipeline.featurize)
     store = Store(path)
-    return pipeline, store, pipeline.answer(store)
+    return pipeline, store, dict(zip(model.manifest.by_target, pipeline.answer(store), strict=True))
 
 
 def _compared(assessment: Assessment, other: EvaluatedModel, store: Store, answers: Any) -> Assessment:
     ours = assessment.scores.splits["test"]
     against = compare(assessment.scorer, ours, store, answers, other.manifest, other.title)
     return replace(assessment, against=against, facts={"against": against.summary()})
-
-
-def _rejection(assessment: Assessment) -> str | None:
-    least = assessment.scorer.target.settings.min_score
-    if assessment.rejection or not least:
-        return assessment.rejection
-    return assessment.scorer.stricter_gate(assessment.scores.splits["test"], least)

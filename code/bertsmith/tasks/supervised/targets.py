@@ -2,16 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
-import numpy as np
-import pyarrow as pa
-from scipy import sparse
-
-from bertsmith.data.rows import LabelSet, Rows
+from bertsmith.data.rows import LabelSet, RowLabels, Rows
 from bertsmith.data.store import Store
-from bertsmith.data.table import Mask, Table
+from bertsmith.data.table import Table
 from bertsmith.errors import Findings
 from bertsmith.files import Inputs
 from bertsmith.models.manifest import Manifest
@@ -24,21 +20,6 @@ MAX_UNLABELLED = 20_000
 
 
 @dataclass(frozen=True)
-class RowLabels:
-    """What a task has made of a table's label cells."""
-
-    labelled: Mask
-    blank: Mask  # a row that is neither has a fault, which has been reported
-    targets: sparse.csr_array  # these two are as in Rows
-    lists: Mapping[str, pa.Array] = field(default_factory=dict)
-
-    @classmethod
-    def missing(cls, rows: int, width: int) -> Self:
-        """Of a table that has no label column."""
-        return cls(np.zeros(rows, bool), np.ones(rows, bool), sparse.csr_array((rows, width), dtype=np.float32))
-
-
-@dataclass(frozen=True)
 class Reading:
     """What there is to read targets from. A job and `evaluate` differ only in this."""
 
@@ -47,6 +28,11 @@ class Reading:
     inputs: Inputs
     model: EvaluatedModel | None = None  # its labels stand in for the training file's. There is only a test table
 
+    def of_target(self, name: str) -> "Reading":
+        return Reading(
+            self.tables, self.settings.by_target[name], self.inputs, self.model and self.model.of_target(name)
+        )
+
 
 @dataclass(frozen=True)
 class Targets(ABC):
@@ -54,6 +40,7 @@ class Targets(ABC):
 
     label_set: LabelSet | None = None
     listed: Collection[str] | None = None  # the labels of the label file
+    label_texts: Rows | None = None  # that describe the labels
 
     @classmethod
     @abstractmethod
@@ -66,9 +53,9 @@ class Targets(ABC):
     def check_evaluated(self, rows: Rows, findings: Findings) -> None:  # noqa: B027
         """The rows of `evaluate`, against the model's labels."""
 
-    def extra_rows(self, train: Rows) -> Mapping[str, Rows | None]:
-        """To tokenize beside the splits, by their names in `Prepared.extras`. `train` has its unlabelled rows too."""
-        return {}
+    def unlabelled_rows(self, train: Rows) -> Rows | None:
+        """Those of the training file that are worth predicting, to suggest some to label."""
+        return None
 
     def counts(self, rows: Rows) -> dict[str, int] | None:
         """How often each label occurs."""
@@ -84,7 +71,9 @@ class Targets(ABC):
         """False if the job will keep the starting model's weights as they are."""
         return True
 
-    def check_validation(self, train: Rows, val: Rows, settings: Settings, findings: Findings) -> None:  # noqa: B027
+    def check_validation(  # noqa: B027
+        self, train: Rows, val: Rows, settings: Settings, earlier: Manifest | None, findings: Findings
+    ) -> None:
         """`val` has the rows that will be scored, and may be empty."""
 
     def feature_options(self, train: Rows, findings: Findings) -> dict[str, Any]:

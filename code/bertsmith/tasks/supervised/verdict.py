@@ -1,6 +1,6 @@
 """The headline score. The log, the report and the model card share its sentences, so they cannot disagree."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -24,7 +24,7 @@ class Verdict:
     caveat: str = ""  # a sentence on what the score leaves out
 
     def with_baselines(self, baselines: Mapping[str, Score]) -> Self:
-        ours = self.model.tally
+        ours = self.model.contender
         close = (name for name, score in baselines.items() if not self.metric.is_clearly_ahead(ours, score.tally))
         return replace(self, baselines={**self.baselines, **baselines}, within_noise=(*self.within_noise, *close))
 
@@ -34,7 +34,8 @@ class Verdict:
 
     @cached_property
     def unbeaten(self) -> list[str]:
-        return [name for name, score in self.baselines.items() if self.metric.lead(self.model.tally, score.tally) <= 0]
+        ours = self.model.contender
+        return [name for name, score in self.baselines.items() if self.metric.lead(ours, score.tally) <= 0]
 
     def summary(self) -> dict[str, Any]:
         """For metrics.json."""
@@ -82,8 +83,13 @@ class Verdict:
         )
 
 
-def mostly_missed(per_label: Mapping[str, Mapping[str, Any]], unit: str) -> Concern | None:
-    """A good accuracy can hide that the model misses the very rows that it was wanted for."""
+def mostly_missed(
+    per_label: Mapping[str, Mapping[str, Any]], unit: str, remedy: Callable[[str], str] = lambda label: ""
+) -> Concern | None:
+    """A good accuracy can hide that the model misses the very rows that it was wanted for.
+
+    `remedy` gives the task's own advice for a label.
+    """
     recalls = {label: row["recall"] for label, row in per_label.items() if row["support"] >= MIN_SUPPORT}
     missed = sorted((label for label, recall in recalls.items() if recall < 0.5), key=recalls.__getitem__)
     if not missed:
@@ -93,4 +99,4 @@ def mostly_missed(per_label: Mapping[str, Mapping[str, Any]], unit: str) -> Conc
     count = round(support * (1 - recalls[worst]))
     also = f", and most of those of {names(others, 5)}" if others else ""
     sentence = f"The model misses {count:,} of the {support:,} {unit} of {quote(worst)}{also}."
-    return Concern("bad", sentence, f"Check and add rows of {quote(worst)}.")
+    return Concern("bad", sentence, f"Check and add rows of {quote(worst)}. {remedy(worst)}".strip())

@@ -1,38 +1,13 @@
-"""The report and the model card. The report opens in plain words, for a reader who has not trained a model."""
+"""How a report opens: in plain words, for a reader who has not trained a model."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from bertsmith.errors import plural
-from bertsmith.report import Concern, Headline, ReportData, learning_curves, write_page
+from bertsmith.report import Concern, Headline, ReportData
 from bertsmith.tasks.supervised.assessment import Assessment
-from bertsmith.tasks.supervised.reporter import Explain
 from bertsmith.tasks.supervised.verdict import Verdict
 
 MORE_ROWS = "Check that the labels are right and that the model knows the texts' language. Then add rows."
-
-
-def write_card(path: Path, report: ReportData, assessment: Assessment) -> None:
-    reporter = assessment.reporter
-    shown = {"verdict": assessment.scores.verdict, "manifest": reporter.target.manifest}
-    write_page(path, reporter.templates / "card.md", report, **shown)
-
-
-def write_report(path: Path, report: ReportData, assessment: Assessment, explain: Explain) -> None:
-    reporter, scores = assessment.reporter, assessment.scores
-    write_page(
-        path,
-        reporter.templates / "report.html",
-        report,
-        headline=headline(report, assessment),
-        curves=learning_curves(report, *reporter.curves()),
-        metric=reporter.metric,
-        manifest=reporter.target.manifest,
-        verdict=scores.verdict,
-        contest=assessment.contest,
-        against=assessment.against,
-        **reporter.page_details(explain),
-    )
 
 
 def headline(report: ReportData, assessment: Assessment) -> Headline:
