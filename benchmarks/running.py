@@ -27,6 +27,17 @@ class Log:
         return [float(value) for _, line in self.lines for value in re.findall(rf"\b{name}=([^;]+);", line)]
 
     @property
+    def seconds(self):
+        return self.lines[-1][0]
+
+    @property
+    def model(self):
+        """The one that the job chose, and how it was saved."""
+        text = "".join(line for _, line in self.lines)
+        chosen = re.search(r"The model is (?:\S+/)?(.+), because", text)
+        return f"{chosen[1] if chosen else 'no choice'}, {'probe' if 'Saved epoch 0' in text else 'fine-tuned'}"
+
+    @property
     def peak_mb(self):
         return max(self.values("peak_gpu_mb"), default=self.peak_host_mb)
 
@@ -70,6 +81,10 @@ def peak_so_far(pid):
     status = Path(f"/proc/{pid}/status")
     found = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
     return int(found[1]) * 1024 / 1e6 if found else 0.0
+
+
+def print_header(*headings):
+    print(f"\n| {' | '.join(headings)} |", "|" + " --- |" * len(headings), sep="\n", flush=True)
 
 
 def read_rows(path, text, label, delimiter=","):

@@ -16,7 +16,7 @@ from itertools import count, cycle, islice, takewhile
 from pathlib import Path
 
 import psutil
-from running import read_rows, run, run_bertsmith, write_rows
+from running import MINILM, read_rows, run, run_bertsmith, write_rows
 
 ENGINES = ("torch", "onnx", "int8")
 PIPELINE = Path(__file__).with_name("pipeline.py")
@@ -153,7 +153,7 @@ def main():
         folder, texts = Path(name), [text for text, _ in rows]
         if not options.model:
             train = options.data / "banking77/train.csv"
-            run_bertsmith(train, out=folder, label_col="category", epochs=0, quantize=True)
+            run_bertsmith(train, out=folder, model_name=MINILM, label_col="category", epochs=0, quantize=True)
         model = options.model or folder / "model"
         if "file" in options.runs:
             compare_files(model, rows, folder, options.repeats)

@@ -80,11 +80,11 @@ def windows(data, _):
 
 
 def windows_cost(data, _):
-    """Of the default, with the default model, beside reading only the first window."""
+    """Of the default, with MiniLM, beside reading only the first window."""
     for policy in ("truncate", "windows"):
         settings = {"label_col": "Category", "long_text": policy, "train_size": 0.7, "epochs": 0}
         start = time.perf_counter()
-        metrics = train(data / "bbc-news/bbc_news_train.csv", **settings)
+        metrics = train(data / "bbc-news/bbc_news_train.csv", model_name=MINILM, **settings)
         cut = sum(metrics["truncated_rows"].values())
         show_accuracy(f"BBC, {policy}, in {time.perf_counter() - start:.0f} s with {cut} rows cut", metrics)
 
@@ -95,21 +95,12 @@ def columns(data, _):
         "label_col": "Recommended IND",
         "test_file": "test.csv",
         "epochs": 1,
+        "model_name": MINILM,
     }
     numbers = {"numeric_cols": '["Rating", "Age", "Positive Feedback Count"]'}
     categories = {"categorical_cols": '["Division Name", "Department Name", "Class Name"]'}
     for name, settings in (("text", text), ("text and columns", text | numbers | categories)):
         show_accuracy(f"Clothing, {name}", train(data / "clothing-reviews/val.csv", **settings))
-
-
-def pairs(data, _):
-    settings = {
-        "text_col": "sentence1",
-        "text_pair_col": "sentence2",
-        "label_col": "gold_label",
-        "test_file": "test.tsv",
-    }
-    show_accuracy("SNLI sample", train(data / "snli-sample", **settings))
 
 
 def chinese(data, _):
@@ -126,31 +117,6 @@ def entities(data, _):
     verdict = train(data / "wnut17", task="ner", model_name=DISTILBERT, **files)["verdict"]
     scores = verdict["model"]["f1_micro"], *verdict["interval"], verdict["baselines"]["dictionary"]["f1_micro"]
     print("WNUT-17: test F1 {:.3f} ({:.3f} to {:.3f}), dictionary {:.3f}".format(*scores), flush=True)
-
-
-def numbers(data, _):
-    files = {
-        f"{split}_file": f"stsb-en-{name}.csv" for split, name in (("train", "train"), ("val", "dev"), ("test", "test"))
-    }
-    with tempfile.TemporaryDirectory() as out:
-        run_bertsmith(data / "stsb", out=out, task="regression", text_col=0, text_pair_col=1, label_col=2, **files)
-        show_numbers(Path(out))
-
-
-def show_numbers(out):
-    from bertsmith.tasks.regression.scorer import interval_margin
-
-    verdict = read_metrics(out)["verdict"]
-    scores = verdict["model"]["spearman"], verdict["baselines"]["tfidf"]["spearman"], verdict["model"]["coverage"]
-    print("STS-B: test Spearman {:.3f}, TF-IDF {:.3f}. The interval covers {:.1%} of the test rows".format(*scores))
-    rows = read_rows(out / "results/val_predictions.csv", "ground_truth", "predicted")
-    errors, shares, rng = [abs(float(truth) - float(value)) for truth, value in rows], [], random.Random(0)
-    for _ in range(200):
-        rng.shuffle(errors)
-        margin = interval_margin(errors[::2])
-        shares.append(sum(error <= margin for error in errors[1::2]) / len(errors[1::2]))
-    within = sum(0.87 <= share <= 0.93 for share in shares)
-    print(f"From half of the validation rows, it covers {sum(shares) / 200:.1%} of the rest; {within} of 200 in 87-93%")
 
 
 def wnut_records(path):
@@ -233,7 +199,7 @@ def decoder(data, folder):
 
 
 def main():
-    runs = (perplexity, masked, japanese, windows, windows_cost, columns, pairs, chinese, entities, numbers)
+    runs = (perplexity, masked, japanese, windows, windows_cost, columns, chinese, entities)
     runs = {each.__name__: each for each in (*runs, trainer_entities, trainer_numbers, speed, full, lora, decoder)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds the public sets")
