@@ -30,7 +30,7 @@ from support.aws import (
     hurry,
     refusal,
 )
-from support.data import messages, read_json, write_messages
+from support.data import TARGETS, messages, read_json, tickets, write_messages, write_records
 from support.forms import LAYOUTS, save
 from support.hosting import make_stack, run_training_job, unfinished_copy
 from support.reading import read
@@ -111,6 +111,22 @@ def test_candidates_and_descriptions_go_with_the_job(submit, aws, data, bert, tm
     shutil.rmtree(tmp_path / "other"), (tmp_path / "about.csv").unlink()
     run_training_job(aws, aws.requests("CreateTrainingJob")[0], tmp_path / "ml")
     assert len(read_json(tmp_path / "ml/output/data/metrics.json")["candidates"]) == 2
+
+
+def test_several_targets_are_trained_charted_and_registered(submit, aws, out, tmp_path):
+    (tmp_path / "teams.txt").write_text("login\nbilling\ndelivery\n")
+    path, logs = write_records(tmp_path / "tickets/rows.csv", tickets(60, missing=0.2)), []
+    aws.answers["CreateTrainingJob"] = lambda job: logs.append(run_training_job(aws, job, tmp_path / "ml").stdout)
+    submit(path, targets=TARGETS, label_file={"team": str(tmp_path / "teams.txt")}, epochs=0, register="tickets").ok()
+    aws.assert_all_fit_the_service()
+    assert read_json(out / "model/bertsmith.json")["targets"]["team"]["labels"] == ["login", "billing", "delivery"]
+
+    scores = read_json(out / "results/metrics.json")["val"]
+    definitions = aws.requests("CreateTrainingJob")[0]["AlgorithmSpecification"]["MetricDefinitions"]
+    charted = {each["Name"]: re.findall(each["Regex"], logs[0]) for each in definitions}
+    for key in ("score", "team/f1_macro", "price/rmse"):
+        assert float(charted[f"val:{key}"][-1]) == pytest.approx(scores[key], rel=1e-5)
+    assert len(aws.requests("CreateModelPackage")) == 1
 
 
 def test_one_file_goes_without_its_neighbours_but_with_a_local_model(submit, aws, data, tmp_path):

@@ -9,7 +9,17 @@ import pandas as pd
 import pytest
 
 from support.aws import BUCKET, IMAGE_URI, KEY, RULES, SECRET, VPC, WHERE, assert_fits_the_service, hurry, refusal
-from support.data import LABELS, messages, read_csv, write_csv, write_entities, write_numbers
+from support.data import (
+    LABELS,
+    TARGETS,
+    messages,
+    read_csv,
+    tickets,
+    write_csv,
+    write_entities,
+    write_numbers,
+    write_records,
+)
 from support.hosting import unfinished_copy
 from support.running import predict, run, running
 
@@ -76,6 +86,15 @@ def test_values_and_entities_are_those_of_predict(transform, bert, rows, tmp_pat
         for answer in (theirs, ours):
             answer["entities"] = [entity | {"score": None} for entity in answer.get("entities", ())]
         assert theirs == {key: pytest.approx(value) if key != "entities" else value for key, value in ours.items()}
+
+
+def test_several_targets_answer_as_in_predict(transform, bert, rows, tmp_path, out):
+    data = write_records(tmp_path / "rows.csv", tickets(60))
+    run("train", data, out=tmp_path / "job", targets=TARGETS, model_name=bert, epochs=0, folds=0).ok()
+    transform(model=tmp_path / "job/model", top_k=2).ok()
+    run("predict", tmp_path / "job/model", rows, out=tmp_path / "here.csv", top_k=2).ok()
+    assert {"team/predicted", "price/value"} <= set(read_csv(out / "predictions.csv")[0])
+    assert_same_predictions(out / "predictions.csv", tmp_path / "here.csv")
 
 
 def test_a_workbook_in_s3_gives_a_file_in_s3(transform, aws, hosting, tmp_path):

@@ -6,6 +6,7 @@ from collections import Counter
 from itertools import product
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
@@ -16,6 +17,7 @@ from sklearn.metrics import f1_score, r2_score
 from torch.nn import functional
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
+import bertsmith
 from bertsmith import METRIC_DEFINITIONS, Predictor, metric_definitions
 from bertsmith.models.manifest import Abstention, Decisions, Manifest
 from bertsmith.tasks.classification.postprocessing import postprocess
@@ -224,9 +226,10 @@ def test_each_target_answers_as_a_model_of_its_own_would(job):
     assert nothing["team"]["abstained"] and nothing["price"]["value"] is None
 
 
-def logits_of(out):
+def logits_of(out, function=None):
     """As the manual reads them."""
-    (outputs,) = pipeline("text-classification", str(out / "model/model_out"), top_k=None)(TEXT)
+    classify = pipeline("text-classification", str(out / "model/model_out"), top_k=None, function_to_apply=function)
+    (outputs,) = classify(TEXT)
     return {each["label"]: each["score"] for each in outputs}
 
 
@@ -334,13 +337,43 @@ def test_settings_for_one_target_are_its_own_and_are_inherited(tmp_path, encoder
 
 
 @pytest.mark.slow
-def test_a_promise_survives_the_step_from_one_target_to_several(tmp_path, out, encoder):
-    one, path = tmp_path / "one", write_records(tmp_path / "rows.csv", tickets(60))
-    run("train", path, out=one, model_name=encoder, label_col="team", target_precision=0.9, epochs=0).ok()
-    path = write_records(tmp_path / "newer.csv", tickets(60, 1))
-    run("train", path, out=out, model_name=one / "model", targets=["topic", "team"], epochs=0).ok()
-    targets = read_json(out / "model/bertsmith.json")["targets"]
-    assert [bool(own["decisions"]["abstention"]) for own in targets.values()] == [False, True]
+@pytest.mark.parametrize("column", ["team", "price"])
+def test_a_target_is_retrained_and_compared_from_alone_to_among_others_and_back(tmp_path, encoder, column):
+    one, several, last = (tmp_path / name for name in ("one", "several", "last"))
+    files = [write_records(tmp_path / f"{seed}.csv", tickets(90, seed)) for seed in range(4)]
+    alone = {"label_col": column, "task": TARGETS[column], "epochs": 0}
+    promise = {"target_precision": 0.9} if column == "team" else {}
+    run("train", files[0], out=one, model_name=encoder, **alone, **promise).ok()
+    run("train", files[1], out=several, model_name=one / "model", targets=TARGETS, epochs=0).ok()
+    run("train", files[2], out=last, model_name=several / "model", **alone).ok()
+
+    first = logits_of(one, "none")
+    assert {name: logits_of(several)[f"{column}/{name}"] for name in first} == pytest.approx(first, rel=1e-3)
+    assert logits_of(last, "none") == pytest.approx(first, rel=1e-3)
+    assert [name for name, own in metrics(several)["targets"].items() if own["earlier_model"]] == [column]
+    assert metrics(last)["earlier_model"]
+    assert bool(read_json(last / "model/bertsmith.json")["decisions"]["abstention"]) == bool(promise)
+
+    run("evaluate", several, files[3], against=one, out=tmp_path / "a").ok()
+    run("evaluate", one, files[3], against=several, out=tmp_path / "b").ok()
+    by_target = read_json(tmp_path / "a/metrics.json")["targets"]
+    assert [name for name, own in by_target.items() if own["against"]] == [column]
+    reverse = read_json(tmp_path / "b/metrics.json")["against"]
+    assert by_target[column]["against"]["score"] == pytest.approx(reverse["own_score"])
+
+
+@pytest.mark.slow
+def test_a_sole_target_loses_nothing_unasked_by_joining_others(tmp_path, out, encoder):
+    one, rows = tmp_path / "one", tickets(120, 1)
+    run("train", write_records(tmp_path / "a.csv", tickets(90)), out=one, model_name=encoder, label_col="team").ok()
+    job = {"model_name": one / "model", "targets": ["tags", "team"]}
+    fewer = write_records(tmp_path / "fewer.csv", [row for row in rows if row["team"] != "login"])
+    run("check", fewer, **job).refused("Target 'team': The starting model has 'login'")
+    write_records(tmp_path / "data/train.csv", [row | {"team": LABELS[(at + 1) % 3]} for at, row in enumerate(rows)])
+    write_records(tmp_path / "data/val.csv", tickets(60, 2))
+    run("train", tmp_path / "data", out=out, epochs=8, lr=5e-3, **job).refused("Target 'team': The model is clearly")
+    unrelated = run("check", fewer, model_name=one / "model", targets=["tags", "topic"]).ok()
+    assert "the heads are new" in unrelated.stdout
 
 
 @pytest.mark.slow
@@ -373,6 +406,22 @@ def test_a_target_may_have_no_validation_rows_or_next_to_none(tmp_path, out, enc
         epochs=1,
     ).ok()
     assert metrics(out)["lacks"] == {}
+
+
+@pytest.mark.slow
+def test_a_frame_with_gaps_trains_as_its_file_does(tmp_path, encoder):
+    rows = tickets(60, missing=0.2)
+    frame = pd.DataFrame(rows).replace("", None).astype({"price": float, "team": "category"})
+    frame["tags"] = frame["tags"].map(json.loads, na_action="ignore")
+    job = {"targets": TARGETS, "model_name": encoder, "epochs": 0, "folds": 2}
+    from_frame = bertsmith.train(frame, tmp_path / "a", **job)
+    from_file = bertsmith.train(write_records(tmp_path / "rows.csv", rows), tmp_path / "b", **job)
+    assert from_frame.metrics["val"] == from_file.metrics["val"]
+
+    new = pd.DataFrame(tickets(30, 1))
+    assert list(Predictor(from_frame.model).predict(new)[0]["targets"]) == list(TARGETS)
+    scores = bertsmith.evaluate(from_frame.model, new, min_score={"team": 0.5}).metrics["targets"]
+    assert all(own["verdict"] for own in scores.values())
 
 
 # Reading and checking
@@ -415,7 +464,7 @@ def test_typed_files_give_each_target_its_labels(tmp_path, bert):
         ({"targets": ["team", "empty"]}, "No row has a label for the target 'empty'"),
         ({"targets": ["team", "same"]}, "Target 'same': Every row has the one class '1'"),
         ({"targets": {"team": None, "same": "regression"}}, "Target 'same': Every row has the label 1"),
-        ({"targets": {"team": "regression", "topic": ""}}, "set its task in targets to classification"),
+        ({"targets": {"team": "regression", "topic": ""}}, 'set in targets, as in {"team": TASK}'),
         ({"targets": ["team", "text"]}, "'text' is in both text_col and targets"),
         ({"targets": ["team", "topic"], "categorical_cols": "topic"}, "'topic' is in both the inputs and targets"),
         ({"targets": ["team", "topic"], "label_col": "team"}, "but label_col is set too"),

@@ -25,16 +25,17 @@ from bertsmith.models.saved import UNFINISHED, SavedModel
 from bertsmith.planning.given import find_inputs
 from bertsmith.process import log, log_metrics
 from bertsmith.report import ReportData
+from bertsmith.settings.by_target import SOLE, ByTarget
 from bertsmith.settings.resolve import Flags, Resolved, merge
 from bertsmith.settings.schema import EVALUATE_KEYS, Settings
 from bertsmith.staging import publishing
 from bertsmith.tasks import TASKS, checked_by_target
 from bertsmith.tasks.base import EvaluatedModel
 from bertsmith.tasks.supervised.spec import SupervisedSpec
-from bertsmith.tasks.supervised.stored import score_saved
+from bertsmith.tasks.supervised.stored import score_saved, shared_targets
 from bertsmith.training.progress import metric_line
 
-LABEL_KEYS = ("label_col", "label_separator")
+LABEL_KEYS = ("label_separator", "label_file")
 
 
 def evaluate(model: Path, data: Path | Inputs, out: Path | None, against: Path | None, flags: Flags) -> int:
@@ -50,12 +51,10 @@ def evaluate(model: Path, data: Path | Inputs, out: Path | None, against: Path |
         other = None
         if out:
             _require_apart(out, stored.source)
-        if against:  # each model reads its own inputs, and both are judged by the same labels
-            labels = {key: getattr(stored.settings, key) for key in LABEL_KEYS}
-            origins = {**resolved.origins, **dict.fromkeys(labels, "")}
-            shared = Resolved(resolved.settings.model_copy(update=labels), origins, frozenset())
-            other = stack.enter_context(_opened(against, shared, inputs, findings, is_rival=True))
-        scored = score_saved(_spec_of(stored, other), stored, other, scratch, findings)
+        spec = _spec_of(stored)
+        if against:
+            other = stack.enter_context(_opened(against, resolved, inputs, findings, rival_of=stored))
+        scored = score_saved(spec, stored, other, scratch, findings)
         results, manifest = scored.summarize(), stored.manifest
         summary = {"task": manifest.task, "model": stored.title, "finished": manifest.finished, **results.summary}
         report = ReportData(
@@ -85,11 +84,8 @@ def evaluate(model: Path, data: Path | Inputs, out: Path | None, against: Path |
     return 0
 
 
-def _spec_of(model: EvaluatedModel, other: EvaluatedModel | None) -> SupervisedSpec:
-    task = model.manifest.task
-    if other and other.manifest.task != task:
-        raise UserError(f"A {task} model cannot be compared with one whose task is {other.manifest.task}.")
-    spec = TASKS[task]
+def _spec_of(model: EvaluatedModel) -> SupervisedSpec:
+    spec = TASKS[model.manifest.task]
     if not isinstance(spec, SupervisedSpec):
         raise UserError(
             "evaluate needs labelled rows. For a language model's perplexity, run `bertsmith train` with "
@@ -100,14 +96,16 @@ def _spec_of(model: EvaluatedModel, other: EvaluatedModel | None) -> SupervisedS
 
 @contextmanager
 def _opened(
-    path: Path, resolved: Resolved, inputs: Inputs, findings: Findings, is_rival: bool = False
+    path: Path, resolved: Resolved, inputs: Inputs, findings: Findings, rival_of: EvaluatedModel | None = None
 ) -> Iterator[EvaluatedModel]:
     with SavedModel.open(path) as saved:
         manifest, earlier = saved.manifest, saved.training_settings()
         if not manifest.finished:
             findings.warn(UNFINISHED, str(path))
+        if rival_of:
+            resolved = _with_labels_of(rival_of, saved, resolved)
         settings = saved.settings_to_read(resolved.settings.model_copy(update={"targets": earlier.targets}))
-        if not is_rival:
+        if not rival_of:
             settings = _checked_by_target(settings, resolved, findings)
         source = find_split("train", settings, inputs, False, findings) if inputs.train_file else None
         source = source or find_named(str(inputs.folder), "FILE", [Path()])
@@ -119,6 +117,17 @@ def _opened(
         if manifest.text_pair_col and not settings.text_pair_col:
             settings = settings.model_copy(update={"text_pair_col": "text_pair"})
         yield EvaluatedModel(str(path), saved, settings, replace(inputs, train_file=source.name), source)
+
+
+def _with_labels_of(model: EvaluatedModel, rival: SavedModel, given: Resolved) -> Resolved:
+    """Each model reads its own inputs, and both are judged by the same labels."""
+    ours = {theirs: model.settings.by_target[name] for name, theirs in shared_targets(model, rival).items()}
+    labels: dict[str, object] = {"label_col": tuple(column for own in ours.values() for column in own.label_col)}
+    for key in LABEL_KEYS:
+        values = ByTarget({name: getattr(own, key) for name, own in ours.items()})
+        labels[key] = values.get(SOLE, values)
+    origins = {**given.origins, **dict.fromkeys(labels, "")}
+    return Resolved(given.settings.model_copy(update=labels), origins, frozenset())
 
 
 def _checked_by_target(settings: Settings, given: Resolved, findings: Findings) -> Settings:

@@ -14,7 +14,7 @@ from bertsmith.models.folders import NOT_SAVED, files_of_model, find_checkpoint
 from bertsmith.models.foreign import as_regression, infer_manifest
 from bertsmith.models.layout import GRAPHS, MANIFEST, Layout
 from bertsmith.models.manifest import Engine, Manifest, read_manifest
-from bertsmith.settings.by_target import ByTarget
+from bertsmith.settings.by_target import SOLE, ByTarget
 from bertsmith.settings.resolve import merge
 from bertsmith.settings.schema import Settings
 from bertsmith.staging import STAGING_PREFIX
@@ -96,6 +96,15 @@ class SavedModel(Layout):
         given: dict[str, object] = {key: stored[key] for key in IN_SETTINGS_FILE if key in stored}
         settings = merge({"model": given}, Findings()).settings
         return settings.model_copy(update=self.manifest.model_dump(include=IN_MANIFEST) | self._column_settings())
+
+    def matching_targets(self, settings: Settings) -> dict[str, str]:
+        """Its name for each of these targets that it has. Where either side has several, they match by their column."""
+        if SOLE in settings.by_target and not self.manifest.targets:
+            return {SOLE: SOLE}
+        by_column: dict[tuple[str, ...], str] = {(name,): name for name in self.manifest.targets}
+        by_column = by_column or {self.training_settings().label_col: SOLE}
+        columns = {name: own.label_col for name, own in settings.by_target.items()}
+        return {name: by_column[column] for name, column in columns.items() if column in by_column}
 
     def settings_to_read(self, given: Settings) -> Settings:
         """The user's settings for reading a file, with those that the model cannot answer without."""

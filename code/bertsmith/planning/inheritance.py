@@ -9,7 +9,7 @@ from typing import Any
 from bertsmith.data.inherit import inherit
 from bertsmith.data.sources import find_label_file, find_sources
 from bertsmith.data.spelling import merge_spellings
-from bertsmith.errors import Findings
+from bertsmith.errors import Findings, names
 from bertsmith.files import Inputs
 from bertsmith.models.config import default_length
 from bertsmith.models.manifest import Manifest
@@ -20,7 +20,7 @@ from bertsmith.settings.resolve import Resolved, describe_values
 from bertsmith.settings.schema import Settings
 from bertsmith.tasks import TASKS, checked_by_target
 from bertsmith.tasks.base import Dataset
-from bertsmith.tasks.retraining import saved_start
+from bertsmith.tasks.retraining import earlier_manifests, saved_start
 from bertsmith.tasks.supervised.dataset import LabelledDataset
 
 ORIGIN = "the starting model"
@@ -39,7 +39,9 @@ def read_inheriting(
     settings = checked_by_target(resolved.settings, findings)
     resolved = replace(resolved, settings=settings)
     spec = TASKS[settings.task]
-    earlier = _earlier_targets(saved, settings) if saved else {}
+    earlier = earlier_manifests(model, settings) if model and saved else {}
+    if saved and not earlier and (saved.manifest.targets or SOLE not in settings.by_target):
+        _warn_of_new_heads(saved, settings, findings)
     if not (model and saved and (earlier or saved.manifest.task == settings.task)):
         return resolved, spec.read(settings, inputs, findings)
 
@@ -50,10 +52,6 @@ def read_inheriting(
     reading = _reading(resolved, model, inputs)
     if saved.manifest.task != settings.task:
         reading.pop("label_separator", None)  # it would not say which target it is for
-        findings.warn(
-            "Only one of this job and its starting model has several targets. So the heads are new, and the two models "
-            "are not compared."
-        )
     promises = _promises(resolved, earlier)
     dataset, of_data = read(reading | promises)
     if isinstance(dataset, LabelledDataset):
@@ -85,15 +83,12 @@ def _with_earlier_targets(resolved: Resolved, saved: SavedModel, findings: Findi
     return resolved.with_defaults(values, ORIGIN)
 
 
-def _earlier_targets(saved: SavedModel, settings: Settings) -> dict[str, Manifest]:
-    """The starting model's, by the job's names for them. Where either has several, they match by their column."""
-    manifest = saved.manifest
-    if SOLE in settings.by_target and not manifest.targets:
-        return {SOLE: manifest} if manifest.task == settings.task else {}
-    by_column: dict[tuple[str, ...], Manifest] = {(name,): own for name, own in manifest.targets.items()}
-    by_column = by_column or {saved.training_settings().label_col: manifest}
-    matches = ((name, own.task, by_column.get(own.label_col)) for name, own in settings.by_target.items())
-    return {name: before for name, task, before in matches if before and before.task == task}
+def _warn_of_new_heads(saved: SavedModel, settings: Settings, findings: Findings) -> None:
+    earlier_columns = saved.training_settings().label_col
+    findings.warn(
+        f"The starting model answers {names(earlier_columns)}, and this job {names(settings.label_col)}. "
+        "No target has the same column and task in both, so the heads are new and the two models are not compared."
+    )
 
 
 def _continuing(dataset: LabelledDataset, earlier: Mapping[str, Manifest]) -> dict[str, Manifest]:
@@ -135,7 +130,7 @@ def _reading(resolved: Resolved, model: ModelSource, inputs: Inputs) -> dict[str
     for key, value in usual.items():
         if key not in resolved.decided and getattr(earlier, key) != value:
             changes[key] = getattr(earlier, key)
-    if changes.get("text_pair_col", settings.text_pair_col):
+    if changes.get("text_pair_col", settings.text_pair_col) and settings.task == earlier.task:
         changes |= _pair_encoding(resolved, saved.manifest)
     nobody_chose_a_cut = saved.manifest.truncates_by_default and "max_seq_length" not in changes
     if nobody_chose_a_cut and changes.get("long_text") == "truncate":

@@ -1,6 +1,7 @@
 """What a job with several targets has one of for each, and the names that keep those apart."""
 
 import json
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -61,18 +62,19 @@ def about_target(target: str, findings: Findings) -> Iterator[Findings]:
     own = Findings(is_sample=findings.is_sample)
     with own.collecting():
         yield own
-    findings.errors += [_with_example(target, _reworded(target, fault)) for fault in own.errors]
-    findings.warnings += [_reworded(target, fault) for fault in own.warnings]
-    findings.notes += [_reworded(target, fault) for fault in own.notes]
+    findings.errors += [_about(target, fault) for fault in own.errors]
+    findings.warnings += [_about(target, fault) for fault in own.warnings]
+    findings.notes += [_about(target, fault) for fault in own.notes]
 
 
-def _reworded(target: str, fault: Fault) -> Fault:
-    message = fault.message.replace("label_col", "targets").replace("set task to", "set its task in targets to")
-    return replace(fault, message=line_about(target, message))
-
-
-def _with_example(target: str, fault: Fault) -> Fault:
-    if not any(key in fault.message for key in BY_TARGET_KEYS):
-        return fault
-    example = f"{{{json.dumps(target, ensure_ascii=False)}: VALUE}}"
-    return replace(fault, message=f"{fault.message} A setting for this target alone is written {example}.")
+def _about(target: str, fault: Fault) -> Fault:
+    """A setting that the message names is written another way for one of several targets."""
+    column = json.dumps(target, ensure_ascii=False)
+    hints = {
+        ("label_col",): "Here, targets takes the place of label_col.",
+        ("task",): f"This target's task is set in targets, as in {{{column}: TASK}}.",
+        BY_TARGET_KEYS: f"A setting for this target alone is written {{{column}: VALUE}}.",
+    }
+    words = set(re.findall(r"\w+", fault.message))
+    needed = [hint for keys, hint in hints.items() if words.intersection(keys)]
+    return replace(fault, message=line_about(target, " ".join([fault.message, *needed])))

@@ -1,6 +1,7 @@
 """Training from a model of the same task: checks that the new one loses nothing unasked."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 
 from bertsmith.errors import Findings, names
@@ -8,8 +9,13 @@ from bertsmith.models.manifest import Manifest
 from bertsmith.models.saved import SavedModel
 from bertsmith.models.source import ModelSource, StartingModel
 from bertsmith.models.trained_rows import lacks_record
-from bertsmith.settings.by_target import SOLE
 from bertsmith.settings.schema import Settings
+
+
+@dataclass(frozen=True)
+class EarlierTarget:
+    name: str  # in the starting model, which may have several targets where the job has one, or the reverse
+    manifest: Manifest
 
 
 def saved_start(model: ModelSource | StartingModel) -> SavedModel | None:
@@ -18,13 +24,21 @@ def saved_start(model: ModelSource | StartingModel) -> SavedModel | None:
     return SavedModel.at(folder) if model.has_weights and isinstance(folder, Path) else None
 
 
-def earlier_model(model: ModelSource | StartingModel, task: str, target: str = SOLE) -> Manifest | None:
-    """The starting model's description, or that of one of its targets, if it was trained for this task."""
+def earlier_targets(model: ModelSource | StartingModel, settings: Settings) -> dict[str, EarlierTarget]:
+    """For each of the job's targets, the starting model's, if it has that one and for the same task."""
     saved = saved_start(model)
     if saved is None:
-        return None
-    manifest = saved.manifest if target == SOLE else saved.manifest.targets.get(target)
-    return manifest if manifest and manifest.task == task else None
+        return {}
+    manifests, own = saved.manifest.by_target, settings.by_target
+    return {
+        name: EarlierTarget(earlier, manifests[earlier])
+        for name, earlier in saved.matching_targets(settings).items()
+        if manifests[earlier].task == own[name].task
+    }
+
+
+def earlier_manifests(model: ModelSource | StartingModel, settings: Settings) -> dict[str, Manifest]:
+    return {name: earlier.manifest for name, earlier in earlier_targets(model, settings).items()}
 
 
 def check_labels_stay(
@@ -42,13 +56,14 @@ def check_labels_stay(
 
 
 def check_starting_model(settings: Settings, model: ModelSource, findings: Findings) -> None:
-    if not (earlier := earlier_model(model, settings.task)):
+    saved = saved_start(model)
+    if not (saved and earlier_targets(model, settings)):
         return
     if lacks_record(Path(model.checkpoint)):
         findings.warn(
             "The starting model has no record of its training rows. If any are scored here, the score is too high."
         )
-    if lost := [name for name in earlier.other_cols if name not in settings.input_cols]:
+    if lost := [name for name in saved.manifest.other_cols if name not in settings.input_cols]:
         findings.warn(
             f"The starting model read the column {names(lost)}, and this job does not, so the two are not compared. "
             "To keep it, give the same columns as in its training."

@@ -33,7 +33,7 @@ SATURATED_LOGIT = 15
 class ClassHead(Head):
     def stored_outputs(self, config: Any) -> StoredOutputs:
         stored = super().stored_outputs(config)
-        earlier = self.earlier_target() if stored.by_name else None
+        earlier = self.earlier_target.manifest if self.earlier_target and stored.by_name else None
         self._changes = LabelChanges.between(earlier.labels, self.outputs) if earlier else None
         self._earlier = earlier if stored.usable else None
         return stored

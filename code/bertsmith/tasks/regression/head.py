@@ -16,7 +16,6 @@ from bertsmith.errors import UserError, plural
 from bertsmith.job import TrainState
 from bertsmith.models.classifier import Classifier, output_layer
 from bertsmith.models.manifest import CosineHead
-from bertsmith.settings.by_target import SOLE
 from bertsmith.tasks.regression.values import VALUE
 from bertsmith.tasks.supervised.features import FrozenFeatures
 from bertsmith.tasks.supervised.head import RANDOM_HEAD, Head, Log, StoredOutputs
@@ -33,7 +32,7 @@ MIN_RELATIVE_SPREAD = 1e-3  # of the labels, below which float32's seven digits 
 
 class ValueHead(Head):
     def stored_outputs(self, config: Any) -> StoredOutputs:
-        if self.target.name != SOLE:
+        if not self.is_alone:
             return super().stored_outputs(config)
         was_regression = config.num_labels == 1 and config.problem_type in (None, "regression")
         return StoredOutputs(self.outputs, self.outputs if was_regression else (), by_name=False)
@@ -59,8 +58,8 @@ class ValueHead(Head):
 
     def _standardise(self) -> None:
         """The starting model's head. Its offset has the digits that its bias lacks."""
-        earlier = self.earlier_target()
-        offset = (earlier.value_offset if earlier else None) or 0.0
+        earlier = self.earlier_target
+        offset = (earlier.manifest.value_offset if earlier else None) or 0.0
         if offset:
             self._layer.bias.data[self._row] -= torch.tensor(offset, dtype=self._layer.bias.dtype)
         self._rescale(self._layer, 1 / self._std, (offset - self._mean) / self._std)

@@ -27,12 +27,13 @@ from bertsmith.files import Inputs
 from bertsmith.job import FOLDS
 from bertsmith.models.config import position_limit
 from bertsmith.models.layout import TRAINED_ROWS
+from bertsmith.models.manifest import Manifest
 from bertsmith.models.source import ModelSource
 from bertsmith.settings.by_target import SOLE, about_target, file_suffixes
 from bertsmith.settings.schema import Settings
 from bertsmith.tasks.base import EvaluatedModel, Tokenized
 from bertsmith.tasks.partition import Partition, mark_repeats, partition_rows
-from bertsmith.tasks.retraining import check_labels_stay, earlier_model
+from bertsmith.tasks.retraining import check_labels_stay, earlier_manifests
 from bertsmith.tasks.supervised.spec import SupervisedSpec
 from bertsmith.tasks.supervised.targets import LABEL_TEXTS, UNLABELLED, Reading, Targets
 
@@ -71,16 +72,17 @@ class LabelledDataset:
         saved: SavedPlan | None,
     ) -> Tokenized:
         self.spec.pipeline_class.check_tokenizer(tokenizer, model.title)
-        learns = self._check_start(settings, model, findings)
+        earlier = earlier_manifests(model, settings)
+        learns = self._check_start(settings, earlier, findings)
         partition = partition_rows(self.splits, settings, model, findings, saved, learns)
         train = self.splits["train"]
         val = partition.splits.get("val") or train.keep(partition.scored)
         options: dict[str, Any] = {"training_format": self.training_format}
         for name, own_settings in settings.by_target.items():
-            earlier = earlier_model(model, own_settings.task, name)
+            each = self.targets[name]
             with about_target(name, findings) as own:
-                self.targets[name].check_validation(train.having(name), val.having(name), own_settings, earlier, own)
-                options |= self.targets[name].feature_options(train, own)
+                each.check_validation(train.having(name), val.having(name), own_settings, earlier.get(name), own)
+                options |= each.feature_options(train, own)
         config = config.model_copy(update=options)
         tokenized = self._write_stores(partition, settings, tokenizer, config, model, scratch, findings)
         for each in self.targets.values():
@@ -88,11 +90,11 @@ class LabelledDataset:
                 each.check_tokens(Store(path), findings)
         return tokenized
 
-    def _check_start(self, settings: Settings, model: ModelSource, findings: Findings) -> bool:
+    def _check_start(self, settings: Settings, manifests: Mapping[str, Manifest], findings: Findings) -> bool:
         """Returns whether any head will learn from the rows."""
         learns = False
         for name, own_settings in settings.by_target.items():
-            each, earlier = self.targets[name], earlier_model(model, own_settings.task, name)
+            each, earlier = self.targets[name], manifests.get(name)
             with about_target(name, findings) as own:
                 if earlier and each.label_set:
                     check_labels_stay(earlier, each.label_set.labels, each.listed, own)

@@ -36,7 +36,7 @@ from bertsmith.tasks.supervised.head import Head
 from bertsmith.tasks.supervised.int8 import Quantized, quantize
 from bertsmith.tasks.supervised.presentation import Presenting
 from bertsmith.tasks.supervised.scorer import Calibration, Measured, Scorer, SplitResult, Trained, Unlabelled, scorer_of
-from bertsmith.tasks.supervised.spec import SupervisedSpec
+from bertsmith.tasks.supervised.spec import SupervisedSpec, spec_of
 
 OWN_VAL = "own val"  # beside the splits: the chosen model's results, where nesting scores some folds by another
 
@@ -157,18 +157,18 @@ def finish_model(
     spec: SupervisedSpec, job: Job, network: Classifier, state: TrainState, train: Store, heads: Sequence[TrainedHead]
 ) -> SupervisedModel:
     """The one step that changes the heads' weights after training."""
-    rival = _rival_answers(spec, job, heads)
+    rival = _rival_answers(job, heads)
     calibrated = _reconciled(spec, [_calibrate(each, network, state) for each in heads])
     return SupervisedModel(spec, job, network, state, train, [_assess(each, rival) for each in calibrated])
 
 
-def _rival_answers(spec: SupervisedSpec, job: Job, heads: Sequence[TrainedHead]) -> dict[str, dict[str, Any]]:
+def _rival_answers(job: Job, heads: Sequence[TrainedHead]) -> dict[str, dict[str, Any]]:
     """Of the starting model, if it competes and these rows have all that it reads."""
     rival = SavedModel.at(job.start.folder) if any(each.earlier for each in heads) else None
     stores = {split: each.store for head in heads for split, each in head.measured.items() if each.store.scored.any()}
     if not (rival and stores and set(rival.manifest.other_cols) <= set(job.settings.input_cols)):
         return {}
-    return earlier_answers(partial(spec.load_pipeline, rival, heads[0].head.replica.device), stores)
+    return earlier_answers(partial(spec_of(rival).load_pipeline, rival, heads[0].head.replica.device), stores)
 
 
 def _calibrate(trained: TrainedHead, network: Classifier, state: TrainState) -> CalibratedHead:
@@ -228,7 +228,7 @@ def _assess(calibrated: CalibratedHead, rival: Mapping[str, Mapping[str, Any]]) 
     trained, scorer, results = calibrated.trained, calibrated.scorer, calibrated.results
     contest = None
     if trained.earlier:
-        name = scorer.target.name
+        name = trained.head.earlier_name
         rounds = [(results[split], answers[name]) for split, answers in rival.items() if results[split].scored.size]
         contest = hold_contest(scorer, rounds, trained.earlier)
     splits = {split: result for split, result in results.items() if split not in (SAMPLE, OWN_VAL)}

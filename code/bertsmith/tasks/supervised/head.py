@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from bertsmith.models.foreign import are_names
 from bertsmith.models.layout import Layout
 from bertsmith.models.manifest import Manifest
 from bertsmith.settings.by_target import SOLE
-from bertsmith.tasks.retraining import earlier_model, saved_start
+from bertsmith.tasks.retraining import EarlierTarget, earlier_targets, saved_start
 from bertsmith.tasks.supervised.features import FrozenFeatures
 from bertsmith.tasks.supervised.health import require_sound
 from bertsmith.tasks.supervised.spec import Target
@@ -55,19 +56,28 @@ class Head(ABC):
         self.kept: tuple[str, ...] = ()  # the outputs whose weights come from the starting model
 
     def stored_outputs(self, config: Any) -> StoredOutputs:
-        earlier = self.earlier_target()
-        is_of_another_task = saved_start(self.job.start) and not earlier
-        if is_of_another_task or (self.target.name != SOLE and not earlier):
+        earlier = self.earlier_target
+        if not earlier and (self.target.name != SOLE or saved_start(self.job.start)):
             return StoredOutputs(self.outputs, (), by_name=False)
-        names = type(self.target.answers)(earlier).outputs if earlier else ()
-        if self.target.name == SOLE and not (names and are_names(names)):  # as many are then kept by position
+        names = type(self.target.answers)(earlier.manifest).outputs if earlier else ()
+        if self.is_alone and not (names and are_names(names)):  # as many are then kept by position
             return StoredOutputs(self.outputs, self.outputs, by_name=False)
         usable = tuple(name for name in self.outputs if name in names)
         return StoredOutputs(names if usable else self.outputs, usable, by_name=True)
 
-    def earlier_target(self) -> Manifest | None:
-        """The starting model's description of this target, if it has one of the same task."""
-        return earlier_model(self.job.start, self.target.manifest.task, self.target.name)
+    @cached_property
+    def earlier_target(self) -> EarlierTarget | None:
+        return earlier_targets(self.job.start, self.job.settings).get(self.target.name)
+
+    @property
+    def earlier_name(self) -> str:
+        """Under which the starting model has this target's outputs and answers."""
+        return self.earlier_target.name if self.earlier_target else SOLE
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether it shares no output layer with other targets, in this job or in the starting model."""
+        return self.target.name == SOLE and self.earlier_name == SOLE
 
     @property
     def problem_type(self) -> str | None:
@@ -84,7 +94,7 @@ class Head(ABC):
 
     def earlier(self) -> Manifest | None:
         """The starting model, if the new one must not be clearly worse than it."""
-        return self.earlier_target() if self.kept else None
+        return self.earlier_target.manifest if self.earlier_target and self.kept else None
 
     @abstractmethod
     def probe(self, features: Tensor, rows: Indices, others: Tensor, is_embedding: bool) -> Matrix:

@@ -22,10 +22,10 @@ from bertsmith.models.saved import SavedModel
 from bertsmith.models.source import StartingModel
 from bertsmith.models.torch_engine import TorchEngine
 from bertsmith.settings.by_target import qualified
-from bertsmith.tasks.retraining import earlier_model
+from bertsmith.tasks.retraining import saved_start
 from bertsmith.tasks.supervised.answers import Answers, output_names, spans_of
 from bertsmith.tasks.supervised.pipeline import SupervisedPipeline
-from bertsmith.tasks.supervised.spec import SupervisedSpec
+from bertsmith.tasks.supervised.spec import SupervisedSpec, spec_of
 
 if TYPE_CHECKING:
     from bertsmith.tasks.supervised.head import Head, StoredOutputs
@@ -37,7 +37,7 @@ def load_for_training(
     """Each head keeps what it can use of the checkpoint's own output layer, and is told what that was."""
     config = load_config(start.folder, start.title, spec.model_class)
     stored = [head.stored_outputs(config) for head in heads]
-    names = _stored_names(spec, heads, stored)
+    names = _stored_names(start, heads, stored)
     name_outputs(config, names)
     # For several targets, transformers must apply no softmax or sigmoid across their logits.
     config.problem_type = heads[0].problem_type if len(heads) == 1 else "regression"
@@ -57,13 +57,14 @@ def load_for_training(
     return loaded
 
 
-def _stored_names(spec: SupervisedSpec, heads: Sequence[Head], stored: Sequence[StoredOutputs]) -> tuple[str, ...]:
+def _stored_names(start: StartingModel, heads: Sequence[Head], stored: Sequence[StoredOutputs]) -> tuple[str, ...]:
     """Those with which to load the output layer. It may have targets that this job lacks, or in another order."""
-    if len(heads) == 1:
+    if len(heads) == 1 and heads[0].is_alone:
         return stored[0].names
-    job = heads[0].job
-    earlier = earlier_model(job.start, job.settings.task)
-    return output_names(spec.answers_of(earlier) if earlier else [head.target.answers for head in heads])
+    saved = saved_start(start)
+    if saved and (saved.manifest.targets or any(each.usable for each in stored)):
+        return output_names(spec_of(saved).answers_of(saved.manifest))
+    return output_names([head.target.answers for head in heads])
 
 
 def _redraw_outputs(model: Any) -> None:
@@ -109,7 +110,7 @@ def _rearrange(
     is_in_place = names == wanted
     for head, each, own in zip(heads, stored, kept, strict=True):
         for name in own:
-            earlier_rows[head.span.start + head.outputs.index(name)] = row_of[qualified(head.target.name, name)]
+            earlier_rows[head.span.start + head.outputs.index(name)] = row_of[qualified(head.earlier_name, name)]
         if each.by_name and own != head.outputs:
             is_in_place = False
     if not is_in_place:

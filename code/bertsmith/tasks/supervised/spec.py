@@ -161,3 +161,8 @@ class SupervisedSpec(TaskSpec):
         from bertsmith.tasks.supervised.pipeline import load_onnx_pipeline
 
         return load_onnx_pipeline(self, saved, graph, workers)
+
+
+def spec_of(saved: SavedModel) -> SupervisedSpec:
+    """Of a model to compare with, which may have several targets where ours has one, or the reverse."""
+    return resolve_name("bertsmith.tasks:TASKS")[saved.manifest.task]

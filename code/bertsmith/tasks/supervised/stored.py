@@ -6,9 +6,9 @@ from typing import Any
 
 from bertsmith.data.rows import Rows
 from bertsmith.data.store import Store, write_store
-from bertsmith.errors import Findings, UserError, merged
+from bertsmith.errors import Findings, UserError, merged, names
 from bertsmith.files import CHANGED_ROWS, write_csv
-from bertsmith.models.manifest import Manifest
+from bertsmith.models.saved import SavedModel
 from bertsmith.process import log
 from bertsmith.report import ReportData, write_page
 from bertsmith.settings.by_target import SOLE, line_about
@@ -19,7 +19,7 @@ from bertsmith.tasks.supervised.dataset import read_for_evaluation
 from bertsmith.tasks.supervised.pipeline import SupervisedPipeline
 from bertsmith.tasks.supervised.presentation import Presenting
 from bertsmith.tasks.supervised.scorer import scorer_of
-from bertsmith.tasks.supervised.spec import SupervisedSpec
+from bertsmith.tasks.supervised.spec import SupervisedSpec, spec_of
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,8 @@ def score_saved(
     spec: SupervisedSpec, model: EvaluatedModel, other: EvaluatedModel | None, scratch: Path, findings: Findings
 ) -> ScoredModel:
     """The file is checked for both models before either is loaded."""
-    if other:
-        _require_comparable(model.manifest, other.manifest)
     label_sets, rows = read_for_evaluation(spec, model, findings)
-    other_rows = read_for_evaluation(spec, other, findings)[1] if other else None
+    other_rows = read_for_evaluation(spec_of(other.saved), other, findings)[1] if other else None
     _log_findings(findings)
 
     pipeline, store, answers = _answer(spec, model, rows, scratch / "rows.arrow")
@@ -65,27 +63,31 @@ def score_saved(
         scores = score_splits(scorer, {"test": result}, train=None)
         assessments[target.name] = Assessment(scorer, scores, facts={"against": None})
     if other and other_rows:
-        _, other_store, other_answers = _answer(spec, other, other_rows, scratch / "other.arrow")
-        for name in assessments.keys() & other_answers.keys():
+        _, other_store, other_answers = _answer(spec_of(other.saved), other, other_rows, scratch / "other.arrow")
+        for name, theirs in shared_targets(model, other.saved).items():
             if assessments[name].scores.verdict or name == SOLE:
-                rival = other.of_target(name)
-                assessments[name] = _compared(
-                    assessments[name], rival, other_store.of_target(name), other_answers[name]
-                )
+                rival = other.of_target(theirs), other_store.of_target(theirs), other_answers[theirs]
+                assessments[name] = _compared(assessments[name], *rival)
     return ScoredModel(pipeline, store, spec.present(list(assessments.values()), train=None))
 
 
-def _require_comparable(ours: Manifest, theirs: Manifest) -> None:
-    shared = [name for name in ours.by_target if name in theirs.by_target]
+def shared_targets(model: EvaluatedModel, rival: SavedModel) -> dict[str, str]:
+    """The rival's name for each target that both have. Raises UserError unless they can be compared."""
+    shared = rival.matching_targets(model.settings)
     if not shared:
-        raise UserError("The two models have no target in common, so they cannot be compared.")
-    for name in shared:
-        one, other = ours.by_target[name], theirs.by_target[name]
+        theirs = names(rival.training_settings().label_col)
+        raise UserError(
+            f"One model answers {names(model.settings.label_col)} and the other {theirs}, so they cannot be compared."
+        )
+    for name, rivals_name in shared.items():
+        one, other = model.manifest.by_target[name], rival.manifest.by_target[rivals_name]
         if one.task != other.task:
-            raise UserError(line_about(name, f"One model's task is {one.task} and the other's {other.task}."))
+            message = f"A {one.task} model cannot be compared with one whose task is {other.task}."
+            raise UserError(line_about(name, message))
         if one.multi_label != other.multi_label:
             message = "One model is single-label and the other multi-label, so their scores cannot be compared."
             raise UserError(line_about(name, message))
+    return shared
 
 
 def _log_findings(findings: Findings) -> None:
