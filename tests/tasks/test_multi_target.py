@@ -419,7 +419,8 @@ def test_a_frame_with_gaps_trains_as_its_file_does(tmp_path, encoder):
     assert from_frame.metrics["val"] == from_file.metrics["val"]
 
     new = pd.DataFrame(tickets(30, 1))
-    assert list(Predictor(from_frame.model).predict(new)[0]["targets"]) == list(TARGETS)
+    answers = Predictor(from_frame.model).predict(new)
+    assert (answers["team/predicted"] == new["team"]).mean() > 0.7 and answers["price/value"].dtype == float
     scores = bertsmith.evaluate(from_frame.model, new, min_score={"team": 0.5}).metrics["targets"]
     assert all(own["verdict"] for own in scores.values())
 
