@@ -114,6 +114,11 @@ def test_a_parent_may_stand_alone_and_a_recalled_label_stands():
     _, after = reconciled(sizes, parents, decisions=dict.fromkeys(sizes, abstains))
     kinds = set(zip(after["parent"].abstained, after["child"].abstained, strict=True))
     assert kinds == {(False, False), (False, True), (True, True)}
+    _, after = reconciled(sizes, parents, decisions={"parent": abstains})
+    assert after["parent"].abstained.any() and not after["child"].abstained.any()
+    insists = abstains.model_copy(update={"recall_thresholds": (1.0, 1.0, 1.0, 0.3), "target_recall": {"3": 0.9}})
+    before, after = reconciled(sizes, parents, decisions={"parent": abstains, "child": insists})
+    assert not after["child"].abstained[before["child"].scores[:, 3] > 0.3].any()
     recalls = Decisions(recall_thresholds=(1.0, 0.05), target_recall={"1": 0.9})
     before, after = reconciled(sizes, parents, decisions={"parent": recalls})
     assert after["parent"].chosen[before["parent"].scores[:, 1] > 0.05, 1].all()
@@ -124,6 +129,24 @@ def test_a_parent_with_no_children_stands_alone():
     is_childless = before["parent"].chosen[:, 2]
     assert is_childless.any() and np.array_equal(after["parent"].chosen[:, 2], is_childless)
     assert np.array_equal(after["child"].abstained, is_childless)
+
+
+@pytest.mark.slow
+def test_a_class_that_is_withheld_is_scored_as_a_mistake(tmp_path, out, encoder):
+    rows = [row | ({"topic": ""} if row["team"] == "login" else {}) for row in tickets(150)]
+    path = write_records(tmp_path / "rows.csv", rows)
+    job = {"model_name": encoder, "targets": ["team", "topic"], "epochs": 0, "folds": 0, "quantize": True}
+    run("train", path, out=out, **job).ok()
+    assert metrics(out)["lacks"] == {}
+    withheld = Predictor(out).predict("password password my why", explain=True)["targets"]["topic"]
+    assert withheld["abstained"] and withheld["labels"] == []
+
+    new = [row | ({"topic": "billing late"} if row["team"] == "login" else {}) for row in tickets(60, 1)]
+    log = run("evaluate", out, write_records(tmp_path / "new.csv", new), against=out, out=tmp_path / "new").ok().stdout
+    answers = read_csv(tmp_path / "new/predictions.csv")
+    accuracy = np.mean([row["topic/predicted"] == row["topic/ground_truth"] for row in answers])
+    assert read_json(tmp_path / "new/metrics.json")["test"]["topic/accuracy"] == pytest.approx(accuracy)
+    assert accuracy < 0.8 and "which count as wrong" in log
 
 
 def test_a_job_finds_the_hierarchy_and_lists_the_rows_that_break_it(tmp_path, out, encoder):
@@ -376,6 +399,26 @@ def test_a_sole_target_loses_nothing_unasked_by_joining_others(tmp_path, out, en
     assert "the heads are new" in unrelated.stdout
 
 
+def test_retraining_does_not_turn_a_number_into_classes_unasked(job, tmp_path):
+    path = write_records(tmp_path / "rows.csv", tickets(60, 5))
+    stated = {"team": "classification", "price": "regression"}
+    run("check", path, model_name=job / "model", targets=["team", "price"]).refused(json.dumps(stated))
+    run("check", path, model_name=job / "model", targets=["price"]).refused('{"price": "regression"}')
+    classes = run("check", path, model_name=job / "model", targets=dict.fromkeys(stated, "classification")).ok()
+    assert "So its head is new" in classes.stdout
+
+
+@pytest.mark.slow
+def test_a_sole_target_hands_on_how_its_cells_are_read(tmp_path, out, encoder):
+    cells = ["a/b", "a", "b", "", "[]"] * 12
+    path = write_records(
+        tmp_path / "rows.csv", [row | {"tags": cell} for row, cell in zip(tickets(60), cells, strict=True)]
+    )
+    run("train", path, out=out, model_name=encoder, targets=["tags"], label_separator="/", epochs=0, folds=0).ok()
+    assert check(path, model_name=out / "model")["rows"]["train"] == 48
+    assert check(path, model_name=out / "model", targets=["team", "tags"])["targets"]["tags"]["labels"] == ["a", "b"]
+
+
 @pytest.mark.slow
 def test_a_single_target_is_stored_and_answers_as_with_label_col(tmp_path, encoder):
     path = write_records(tmp_path / "rows.csv", tickets(45))
@@ -438,7 +481,7 @@ def test_an_empty_cell_is_missing_and_an_empty_list_is_not(tmp_path, bert):
     write_records(tmp_path / "data/train.csv", rows)
     report = check(tmp_path / "data", model_name=bert, targets=["team", "tags"])
     assert report["ok"] and report["targets"]["tags"]["multi_label"] and not report["targets"]["team"]["multi_label"]
-    assert "'tags' is empty in 6 rows, which count only for other targets." in [
+    assert "'tags' is empty in 6 rows. That is a missing label, and not a 0 or an empty list." in [
         each["message"] for each in report["notes"]
     ]
 
@@ -471,13 +514,14 @@ def test_typed_files_give_each_target_its_labels(tmp_path, bert):
         ({"targets": ["team", "topic"], "label_col": "team"}, "but label_col is set too"),
         ({"targets": ["team", "topic"], "task": "ner"}, "but task is ner"),
         ({"targets": {"team": "ner", "topic": ""}}, "must be classification or regression"),
-        ({"targets": ["team", "topic"], "target_recall": {"login": 0.9}}, '{"team": {"login": 0.9}}'),
+        ({"targets": ["team", "topic"], "target_recall": {"login": 0.9}}, '{"COLUMN": {"login": 0.9}}'),
         ({"targets": TARGETS, "target_precision": {"price": 0.9}}, "the target 'price' is a number"),
         ({"targets": TARGETS, "min_score": {"team": 2}}, "must be less than or equal to 1"),
         ({"label_col": "team", "min_score": {"team": 0.5}}, "but targets is not set"),
         ({"targets": ["Team", "topic"], "categorical_cols": "team"}, "are the same column"),
         ({"label_col": "Team", "categorical_cols": "team"}, "are the same column"),
         ({"targets": ["a b", "a-b"]}, "differ only in punctuation"),
+        ({"targets": ["a", "a/b"]}, "has the name of another's output"),
         ({"task": "multi_target"}, "targets is not set"),
     ],
 )

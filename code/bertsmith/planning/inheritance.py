@@ -1,5 +1,6 @@
 """What a job takes over from its starting model: how to read the data, and what to promise of its answers."""
 
+import json
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Any
 from bertsmith.data.inherit import inherit
 from bertsmith.data.sources import find_label_file, find_sources
 from bertsmith.data.spelling import merge_spellings
-from bertsmith.errors import Findings, names
+from bertsmith.errors import Findings, names, quote
 from bertsmith.files import Inputs
 from bertsmith.models.config import default_length
 from bertsmith.models.manifest import Manifest
@@ -18,6 +19,7 @@ from bertsmith.models.source import ModelSource
 from bertsmith.settings.by_target import SOLE, ByTarget
 from bertsmith.settings.resolve import Resolved, describe_values
 from bertsmith.settings.schema import Settings
+from bertsmith.settings.values import TARGET_TASKS
 from bertsmith.tasks import TASKS, checked_by_target
 from bertsmith.tasks.base import Dataset
 from bertsmith.tasks.retraining import earlier_manifests, saved_start
@@ -40,8 +42,8 @@ def read_inheriting(
     resolved = replace(resolved, settings=settings)
     spec = TASKS[settings.task]
     earlier = earlier_manifests(model, settings) if model and saved else {}
-    if saved and not earlier and (saved.manifest.targets or SOLE not in settings.by_target):
-        _warn_of_new_heads(saved, settings, findings)
+    if saved and (saved.manifest.targets or settings.targets):
+        _check_matches(saved, resolved, findings)
     if not (model and saved and (earlier or saved.manifest.task == settings.task)):
         return resolved, spec.read(settings, inputs, findings)
 
@@ -51,7 +53,8 @@ def read_inheriting(
 
     reading = _reading(resolved, model, inputs)
     if saved.manifest.task != settings.task:
-        reading.pop("label_separator", None)  # it would not say which target it is for
+        reading.pop("label_separator", None)  # one of the two has it for each target
+        reading |= _separators(saved, resolved)
     promises = _promises(resolved, earlier)
     dataset, of_data = read(reading | promises)
     if isinstance(dataset, LabelledDataset):
@@ -83,12 +86,26 @@ def _with_earlier_targets(resolved: Resolved, saved: SavedModel, findings: Findi
     return resolved.with_defaults(values, ORIGIN)
 
 
-def _warn_of_new_heads(saved: SavedModel, settings: Settings, findings: Findings) -> None:
-    earlier_columns = saved.training_settings().label_col
-    findings.warn(
-        f"The starting model answers {names(earlier_columns)}, and this job {names(settings.label_col)}. "
-        "No target has the same column and task in both, so the heads are new and the two models are not compared."
-    )
+def _check_matches(saved: SavedModel, resolved: Resolved, findings: Findings) -> None:
+    """Of the job's targets with the starting model's."""
+    settings = resolved.settings
+    matches = saved.matching_targets(settings)
+    if not matches:
+        findings.warn(
+            f"The starting model answers {names(saved.training_settings().label_col)}, and this job "
+            f"{names(settings.label_col)}. So the heads are new, and the two models are not compared."
+        )
+    for name, theirs in matches.items():
+        own, task = settings.by_target[name], saved.manifest.by_target[theirs].task
+        column = own.label_col[0]
+        if task == own.task or task not in TARGET_TASKS:
+            continue
+        cause = f"The task of {quote(column)} is {task} in the starting model, and would be {own.task} here."
+        if column in resolved.without_task:
+            example = json.dumps({**(settings.targets or {}), column: task}, ensure_ascii=False)
+            findings.error(f"{cause} Give targets its task, as in {example}.")
+        else:
+            findings.warn(f"{cause} So its head is new, and is not compared with that model's.")
 
 
 def _continuing(dataset: LabelledDataset, earlier: Mapping[str, Manifest]) -> dict[str, Manifest]:
@@ -122,6 +139,9 @@ def _reading(resolved: Resolved, model: ModelSource, inputs: Inputs) -> dict[str
     if source := find_sources(settings, inputs, False, Findings()).get("train"):
         reader = TASKS[settings.task].read_part
         changes = inherit(earlier, settings, resolved.decided, source.parts[0], "train", reader)
+    keeps_column = changes.get("label_col", settings.label_col) == earlier.label_col
+    if len(earlier.targets or ()) == 1 and keeps_column and resolved.decided.isdisjoint({"targets", "label_col"}):
+        changes["targets"] = earlier.targets  # so that an empty cell is still a missing one
     usual = {
         "long_text": settings.long_text,
         "max_windows": settings.max_windows,
@@ -136,6 +156,14 @@ def _reading(resolved: Resolved, model: ModelSource, inputs: Inputs) -> dict[str
     if nobody_chose_a_cut and changes.get("long_text") == "truncate":
         del changes["long_text"]
     return changes
+
+
+def _separators(saved: SavedModel, resolved: Resolved) -> dict[str, object]:
+    earlier = saved.training_settings().by_target
+    matches = saved.matching_targets(resolved.settings)
+    given = ((name, earlier[theirs].label_separator) for name, theirs in matches.items())
+    separators = ByTarget({name: mark for name, mark in given if mark and _is_open(resolved, "label_separator", name)})
+    return {"label_separator": separators.get(SOLE, separators)} if separators else {}
 
 
 def _pair_encoding(resolved: Resolved, manifest: Manifest) -> dict[str, object]:

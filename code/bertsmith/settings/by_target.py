@@ -64,7 +64,7 @@ def about_target(target: str, findings: Findings) -> Iterator[Findings]:
         yield own
     findings.errors += [_about(target, fault) for fault in own.errors]
     findings.warnings += [_about(target, fault) for fault in own.warnings]
-    findings.notes += [_about(target, fault) for fault in own.notes]
+    findings.notes += [replace(fault, message=line_about(target, fault.message)) for fault in own.notes]
 
 
 def _about(target: str, fault: Fault) -> Fault:

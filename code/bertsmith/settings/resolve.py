@@ -56,6 +56,7 @@ class Resolved:
     origins: Mapping[str, str]  # of the keys that were given
     faulty: frozenset[str]  # left at their defaults, so that the checks which do not need them can run
     pinned: frozenset[str] = frozenset()  # not given, but kept from a checkpoint
+    without_task: frozenset[str] = frozenset()  # the targets for which none was given
 
     @property
     def decided(self) -> frozenset[str]:

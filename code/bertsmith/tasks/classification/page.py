@@ -124,7 +124,7 @@ def _confidence_in_mistakes(result: ClassResult) -> Matrix:
         # Most labels are absent and score near 0, so only a label that the model insists on is telling.
         return np.where(answers.chosen & ~known, answers.scores, 0).max(axis=1)
     is_mistaken = known.any(axis=1) & (known != answers.chosen).any(axis=1)
-    return np.where(is_mistaken, answers.scores[answers.chosen], 0)
+    return np.where(is_mistaken, (answers.scores * answers.chosen).sum(axis=1), 0)
 
 
 def _mistake(confidence: float, result: ClassResult, index: int, explain: Explain) -> Mistake:

@@ -20,7 +20,7 @@ class PredictionArrays:
     logits: Matrix  # these two are as the model gave them
     distances: Matrix
     scores: Matrix
-    chosen: Mask  # the predicted labels, whether or not the model abstains
+    chosen: Mask  # the predicted labels, whether or not the model abstains. A hierarchy may leave none
     usual: Mask  # those that it would choose without target_recall
     confidence: Matrix
     abstained: Mask
@@ -111,4 +111,4 @@ def ranked_cells(prediction: Prediction, manifest: Manifest, count: int | None) 
 
 
 def labels_cell(labels: Sequence[str], multi_label: bool) -> str:
-    return json.dumps(labels, ensure_ascii=False) if multi_label else labels[0]
+    return json.dumps(labels, ensure_ascii=False) if multi_label else next(iter(labels), "")

@@ -126,6 +126,8 @@ class ClassResult(SplitResult[PredictionArrays]):
             sentences.append(
                 f"It averages over the {labels} that those rows have; they lack {absent:,} of the model's."
             )
+        if not self.target.labels.multi_label and (unanswered := int((~self.cross_fitted.chosen.any(axis=1)).sum())):
+            sentences.append(f"No label fits the parent's answer in {plural(unanswered, 'row')}, which count as wrong.")
         if outcome := self.recall_outcome():
             without = MACRO_F1.show(outcome.f1_macro_without)
             sentences.append(f"Without target_recall it is {without}, and that is compared with the baselines.")
@@ -139,7 +141,7 @@ class ClassResult(SplitResult[PredictionArrays]):
         truth = self.names_of(self.truth[index])
         chosen = self.names_of(self.cross_fitted.chosen[index])
         if not self.target.labels.multi_label:
-            return truth[0], chosen[0]
+            return truth[0], labels_cell(chosen, multi_label=False)
         shared = [[label for label in labels if label in own] for own in (truth, chosen)]
         return labels_cell(shared[0], multi_label=True), labels_cell(shared[1], multi_label=True)
 

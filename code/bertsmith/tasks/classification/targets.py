@@ -142,7 +142,7 @@ def _check_recall(label: str, target: float, label_set: LabelSet, val: Rows, fin
     elif allowed_misses(rows, target) < 0:
         findings.warn(
             f"With {plural(rows, 'validation row')} of {quote(label)}, target_recall can promise only "
-            f"{rows / (rows + 1):.1%} of new ones, and not {target:.1%}. Add rows of that label."
+            f"{1000 * rows // (rows + 1) / 1000:.1%} of new ones, and not {target:.1%}. Add rows of that label."
         )
 
 

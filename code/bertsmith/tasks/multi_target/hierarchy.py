@@ -8,7 +8,7 @@ from scipy import sparse
 
 from bertsmith.data.rows import LabelSet, Rows
 from bertsmith.data.table import Indices, Mask
-from bertsmith.errors import Findings, quote
+from bertsmith.errors import Findings, names, quote
 from bertsmith.tasks.supervised.dataset import LabelledDataset
 
 UNKNOWN = -1
@@ -34,6 +34,7 @@ def with_hierarchies(dataset: LabelledDataset, findings: Findings) -> LabelledDa
         label_sets[child] = replace(own, parents={**own.parents, parent: tuple(parents.tolist())})
         dataset = dataset.with_label_set(child, label_sets[child])
         _report(child, parent, breaking_rows(labels[child], labels[parent], parents), train, findings)
+        _warn_of_orphans(child, parent, np.array(own.labels)[parents == UNKNOWN].tolist(), findings)
     return dataset
 
 
@@ -72,3 +73,11 @@ def _report(child: str, parent: str, is_breaking: Mask, train: Rows, findings: F
         cause = f"{quote(parent)} is not the one that other rows with the same {quote(child)} have"
         fix = "Check those rows, which suspect_labels.csv will list."
         findings.warnings.append(train.locations.fault(np.flatnonzero(is_breaking), cause, fix))
+
+
+def _warn_of_orphans(child: str, parent: str, orphans: list[str], findings: Findings) -> None:
+    if orphans:
+        findings.warn(
+            f"No row gives the {quote(parent)} of {names(orphans)}, so such a {quote(child)} may be answered beside "
+            "any. Fill in both columns for a row of each."
+        )

@@ -38,12 +38,24 @@ class MultiTargetPipeline(SupervisedPipeline):
         for name in related:
             by_target[name] = _answering(by_target[name], labels[name], usual_labels[name], decisions[name])
 
-        for child in reversed(_finest_first(manifests)):  # a label implies its parent, so it is never given alone
-            withheld = [by_target[child].abstained]
-            for name, numbers in manifests[child].parents.items():
-                withheld += [by_target[name].abstained, _disagree(labels[child], labels[name], np.array(numbers))]
-            by_target[child] = replace(by_target[child], abstained=np.any(withheld, axis=0))
+        for child in reversed(_finest_first(manifests)):
+            by_target[child] = _withholding(child, manifests[child], by_target, labels)
         return list(by_target.values())
+
+
+def _withholding(
+    child: str, manifest: Manifest, by_target: Mapping[str, PredictionArrays], labels: Mapping[str, Indices]
+) -> PredictionArrays:
+    """No label fits a parent that has no children. A child that may abstain also does so where its parent does."""
+    own = by_target[child]
+    conflicts = [_disagree(labels[child], labels[name], np.array(each)) for name, each in manifest.parents.items()]
+    none_fits = np.any(conflicts, axis=0)
+    abstained = own.abstained | none_fits
+    if manifest.decisions.abstention:
+        is_recalled = recalled_labels(manifest.decisions, False, own.scores).any(axis=1)
+        abstained |= np.any([by_target[name].abstained for name in manifest.parents], axis=0) & ~is_recalled
+    fits = np.expand_dims(~none_fits, 1)
+    return replace(own, chosen=own.chosen & fits, usual=own.usual & fits, abstained=abstained)
 
 
 def _log_scores(answers: PredictionArrays, decisions: Decisions) -> Matrix:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from bertsmith.charted import log_name
 from bertsmith.errors import Findings, names, quote, suggestion
-from bertsmith.settings.by_target import BY_TARGET_KEYS, MAX_TARGETS
+from bertsmith.settings.by_target import BY_TARGET_KEYS, MAX_TARGETS, qualified
 from bertsmith.settings.resolve import KEYS, Resolved
 from bertsmith.settings.schema import Settings
 from bertsmith.tasks import classification, regression
@@ -28,13 +28,14 @@ def with_targets(resolved: Resolved, findings: Findings) -> Resolved:
 
     usual = settings.task if settings.task in MEMBERS else "classification"
     targets = {column: task or usual for column, task in settings.targets.items()}
+    without_task = [column for column, task in settings.targets.items() if not (task or "task" in resolved.origins)]
     settings = settings.model_copy(update={"task": TASK, "label_col": tuple(targets), "targets": targets})
     settings = checked_by_target(settings, findings)
     if len(targets) == 1:
         findings.note("targets names one column, so the model answers as with label_col.")
         settings = settings.of_target(*targets)
     origins = {**resolved.origins, **dict.fromkeys(("task", "label_col"), "follows from targets")}
-    return replace(resolved, settings=settings, origins=origins)
+    return replace(resolved, settings=settings, origins=origins, without_task=frozenset(without_task))
 
 
 def _fault(resolved: Resolved) -> str | None:
@@ -48,6 +49,9 @@ def _fault(resolved: Resolved) -> str | None:
     logged = Counter(map(log_name, settings.targets))
     if alike := [column for column in settings.targets if logged[log_name(column)] > 1]:
         return f"The targets {names(alike)} differ only in punctuation, which the log's metrics leave out. Rename one."
+    prefixes = tuple(qualified(column, "") for column in settings.targets)
+    if below := [column for column in settings.targets if column.startswith(prefixes)]:
+        return f"The target {quote(below[0])} has the name of another's output. Rename its column."
     if len(settings.targets) > MAX_TARGETS:
         return (
             f"targets names {len(settings.targets):,} columns, and the limit is {MAX_TARGETS}. "
@@ -72,8 +76,8 @@ def _fault_of_setting(key: str, settings: Settings) -> str | None:
         if value and len(targets) > 1 and not users:
             return f"{key} is for classifiers, but every target is a number. Leave it out."
         if value and key in OF_ONE_TARGET and len(users) > 1:
-            example = json.dumps({users[0]: value}, ensure_ascii=False)
-            return f"{key} must say which target it is for, as in {example}."
+            example = json.dumps({"COLUMN": value}, ensure_ascii=False)
+            return f"{key} must say which of {names(users)} it is for, as in {example}."
         return None
     if not targets:
         return f"{key} is given for each target, but targets is not set. Set it, or give one value."

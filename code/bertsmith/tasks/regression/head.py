@@ -15,7 +15,7 @@ from bertsmith.distributed import to_device
 from bertsmith.errors import UserError, plural
 from bertsmith.job import TrainState
 from bertsmith.models.classifier import Classifier, output_layer
-from bertsmith.models.manifest import CosineHead
+from bertsmith.models.manifest import CosineHead, Manifest
 from bertsmith.tasks.regression.values import VALUE
 from bertsmith.tasks.supervised.features import FrozenFeatures
 from bertsmith.tasks.supervised.head import RANDOM_HEAD, Head, Log, StoredOutputs
@@ -63,6 +63,11 @@ class ValueHead(Head):
         if offset:
             self._layer.bias.data[self._row] -= torch.tensor(offset, dtype=self._layer.bias.dtype)
         self._rescale(self._layer, 1 / self._std, (offset - self._mean) / self._std)
+
+    def earlier(self) -> Manifest | None:
+        """A line on a cosine cannot be kept beside other targets, but it competes."""
+        earlier = self.earlier_target
+        return earlier.manifest if earlier and earlier.manifest.cosine_head and not self.is_alone else super().earlier()
 
     def probe(self, features: Tensor, rows: Indices, others: Tensor, is_embedding: bool) -> Matrix:
         no_columns = np.zeros((len(rows), 0), np.float32)

@@ -186,7 +186,8 @@ def read_for_evaluation(
     targets = read[0]
     rows = read[1]["test"]
     if not rows.labelled.any():
-        findings.error("No row has both a text and a label. To predict without labels, use predict.", rows.name)
+        message = f"No row has both a text and a label in {names(model.settings.label_col)}."
+        findings.error(f"{message} To predict without labels, use predict.", rows.name)
         findings.raise_errors()
     for name, each in targets.items():
         with about_target(name, findings) as own:
@@ -308,4 +309,5 @@ def _report_missing(table: Table, split: str, target: str, labels: RowLabels, fi
         findings.error_of_all_rows(message, table.name)
     elif missing := int(labels.blank.sum()):
         report = findings.note if labels.labelled.any() else findings.warn
-        report(f"{quote(target)} is empty in {plural(missing, 'row')}, which count only for other targets.", table.name)
+        outcome = "That is a missing label, and not a 0 or an empty list."
+        report(f"{quote(target)} is empty in {plural(missing, 'row')}. {outcome}", table.name)

@@ -15,8 +15,9 @@ from bertsmith.models.manifest import Engine
 from bertsmith.models.saved import SavedModel
 from bertsmith.settings.by_target import line_about, nested
 from bertsmith.tasks.supervised.answers import Outputs
+from bertsmith.tasks.supervised.metrics import Metric
 from bertsmith.tasks.supervised.pipeline import SupervisedPipeline
-from bertsmith.tasks.supervised.scorer import Measured, Scorer
+from bertsmith.tasks.supervised.scorer import Measured, Scorer, SplitResult
 from bertsmith.tasks.supervised.spec import SupervisedSpec
 
 MAX_LOSS = 0.005  # of the headline metric; as a share of it, if it is in the labels' own units
@@ -49,13 +50,20 @@ def quantize(
     onnx_export.quantize(graph)
     onnx_export.save_graph(graph, draft.graph("int8"), **{each.key: each.value for each in graph.metadata_props})
     fp32, int8 = (spec.load_onnx_pipeline(draft, draft.graph(engine)) for engine in ("onnx", "int8"))
-    validated = [(index, scorer, val) for index, (scorer, val) in enumerate(heads) if val and val.store.scored.any()]
+    validated = [(scorer, val) for scorer, val in heads if val and val.store.scored.any()]
     if len(validated) < len(heads):
         return Quantized("onnx", "Warning: There are no validation rows to score int8 on, so it is not the default.")
-    stores = [val.store for _, _, val in validated]
+    stores = [val.store for _, val in validated]
     rows = _pick(stores)
     errors = _errors(fp32, int8, stores[0], rows)
-    judged = {scorer.target.name: _judge(scorer, val, rows, errors[index]) for index, scorer, val in validated}
+    scorers = [scorer for scorer, _ in validated]
+    outputs = [val.outputs for _, val in validated]
+    exact = _results(fp32, scorers, stores, outputs)
+    rough = _results(fp32, scorers, stores, [_with_error(*pair, rows) for pair in zip(outputs, errors, strict=True)])
+    judged = {
+        scorer.target.name: _judge(scorer.metric, before, after, rows)
+        for scorer, before, after in zip(scorers, exact, rough, strict=True)
+    }
 
     passes = all(each.passes for each in judged.values())
     sentences = [line_about(name, each.sentence) for name, each in judged.items()]
@@ -88,15 +96,24 @@ def _errors(fp32: SupervisedPipeline, int8: SupervisedPipeline, store: Store, ro
     return [Outputs(*map(np.concatenate, zip(*own, strict=True))) for own in zip(*blocks, strict=True)]
 
 
-def _judge(scorer: Scorer[Any], val: Measured, rows: Indices, error: Outputs) -> Judgement:
+def _with_error(outputs: Outputs, error: Outputs, rows: Indices) -> Outputs:
     """`error` is that of these rows."""
-    exact = scorer.grade(val.store, val.outputs)
-    logits, distances = val.outputs.logits.astype(np.float64), val.outputs.distances.astype(np.float64)
+    logits, distances = outputs.logits.astype(np.float64), outputs.distances.astype(np.float64)
     logits[rows] += error.logits
     distances[rows] += error.distances
-    rough = scorer.grade(val.store, Outputs(logits, distances))
+    return Outputs(logits, distances)
 
-    metric = scorer.metric
+
+def _results(
+    pipeline: SupervisedPipeline, scorers: Sequence[Scorer[Any]], stores: Sequence[Store], outputs: Sequence[Outputs]
+) -> list[SplitResult[Any]]:
+    """Of each head, as they would be served."""
+    answers = [scorer.decode(store, own) for scorer, store, own in zip(scorers, stores, outputs, strict=True)]
+    parts = zip(scorers, stores, pipeline.reconcile(pipeline.manifest.by_target, answers), strict=True)
+    return [scorer.result_class(scorer.target, store, own) for scorer, store, own in parts]
+
+
+def _judge(metric: Metric, exact: SplitResult[Any], rough: SplitResult[Any], rows: Indices) -> Judgement:
     picked = np.isin(exact.scored, rows)
     count = int(picked.sum())
     tallies = exact.tally()[picked], rough.tally()[picked]
