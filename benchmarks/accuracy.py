@@ -12,6 +12,7 @@ RUNS = {  # by the module that has them, which is imported only if it is needed
     **dict.fromkeys(("goemotions", "clinc150"), "decisions"),
     **dict.fromkeys(("snli", "stsb"), "pairs"),
     **dict.fromkeys(("clothing_targets", "clinc_targets"), "several_targets"),
+    **dict.fromkeys(("banking77_loop", "clothing_loop", "large_pool"), "labelling"),
 }
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Literal, Union, get_args, get_origin
 from bertsmith.cli.reference import reference
 from bertsmith.settings.by_target import BY_TARGET_KEYS
 from bertsmith.settings.reference import describe, groups
-from bertsmith.settings.schema import EVALUATE_KEYS, Settings
+from bertsmith.settings.schema import EVALUATE_KEYS, SIDE_KEYS, Settings
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/reference.md"
@@ -22,10 +22,16 @@ TYPED_INTRODUCTION = '''\
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Literal, TypedDict
+from typing import Any, Literal, Protocol, TypedDict
 
 Text = str | os.PathLike[str]
 Columns = str | int | Sequence[str | int]
+
+
+class Frame(Protocol):
+    """A pandas or Polars DataFrame, an Arrow table, or anything else with Arrow's stream interface."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> object: ...
 '''
 
 
@@ -104,7 +110,9 @@ def typed_dict(name, base, keys):
 def setting_type(key):
     if key == "targets":
         return "Columns | Mapping[str, str]"
-    own = argument_type(Settings.model_fields[key].annotation)
+    if key in SIDE_KEYS:
+        return "Text | Frame"
+    own = "Mapping[str, str]" if key == "label_map" else argument_type(Settings.model_fields[key].annotation)
     return f"{own} | Mapping[str, {own}]" if key in BY_TARGET_KEYS else own
 
 

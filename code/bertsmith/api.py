@@ -6,12 +6,14 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 from bertsmith.commands.isolated import Request, call
-from bertsmith.data.frames import FRAME, Frame, write_frame
+from bertsmith.data.frames import FRAME, Frame, is_frame, write_frame
+from bertsmith.data.sources import SIDES
 from bertsmith.errors import UserError
 from bertsmith.files import METRICS, REPORT, Inputs, local_inputs, read_json_object, scratch_folder
+from bertsmith.settings.schema import SIDE_KEYS
 from bertsmith.settings.typed import EvaluateSettings, TrainSettings
 
 StrPath = str | os.PathLike[str]
@@ -53,6 +55,7 @@ def train(
 
     >>> run = bertsmith.train(frame, out="out/tickets", text_col="message", epochs=2)
 
+    `unlabelled_file`, `weak_file` and `corrections_file` may be DataFrames too.
     Faults in the data or the settings raise UserError. An interrupt saves a checkpoint, from which the same call
     resumes.
     """
@@ -78,17 +81,27 @@ def evaluate(
     out: StrPath | None = None,
     *,
     against: StrPath | None = None,
+    fail_if_worse: bool = False,
     **settings: Unpack[EvaluateSettings],
 ) -> Evaluation:
     """Score a stored model on labelled rows, as `bertsmith evaluate` does. With `out`, its files are kept there.
 
-    `against` is another model to compare with. A score below `min_score` raises UserError.
+    `against` is another model to compare with. A score below `min_score` raises UserError. With `fail_if_worse`, so
+    does one that is clearly worse than the other model's.
     """
     with scratch_folder() as scratch:
         inputs, given = _job(data, None, None, settings, scratch)
         folder = _path(out) if out else scratch / "results"
-        other = _path(against) if against else None
-        call(Request(command="evaluate", inputs=inputs, out=folder, flags=given, model=_path(model), against=other))
+        request = Request(
+            command="evaluate",
+            inputs=inputs,
+            out=folder,
+            flags=given,
+            model=_path(model),
+            against=_path(against) if against else None,
+            fail_if_worse=fail_if_worse,
+        )
+        call(request)
         return Evaluation(*_read_results(folder))
 
 
@@ -104,6 +117,10 @@ def _job(
             given[f"{split}_file"] = str(_path(rows).absolute())
         elif rows is not None:
             frames[split] = write_frame(rows, scratch / f"{split} {FRAME}")
+    for side, key in zip(SIDES, SIDE_KEYS, strict=True):
+        if is_frame(frame := given.get(key)):
+            path = scratch / FRAME if frame is data else write_frame(cast(Frame, frame), scratch / f"{side} {FRAME}")
+            frames[side], given[key] = path, path.name
     if isinstance(data, str | os.PathLike):
         inputs = local_inputs(_path(data))
     else:

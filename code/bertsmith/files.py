@@ -168,6 +168,10 @@ def write_csv(path: Path, records: Iterable[Mapping[str, object]], header_if_emp
             writer.writerow(header_if_empty)
 
 
+def unescape_formula(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell, 1) else cell
+
+
 def escape_formula(cell: object) -> object:
     """A leading apostrophe stops a spreadsheet from running a text as a formula."""
     risky = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)

@@ -30,7 +30,7 @@ from support.aws import (
     hurry,
     refusal,
 )
-from support.data import TARGETS, messages, read_json, tickets, write_messages, write_records
+from support.data import TARGETS, messages, read_csv, read_json, tickets, write_messages, write_records
 from support.forms import LAYOUTS, save
 from support.hosting import make_stack, run_training_job, unfinished_copy
 from support.reading import read
@@ -111,6 +111,23 @@ def test_candidates_and_descriptions_go_with_the_job(submit, aws, data, bert, tm
     shutil.rmtree(tmp_path / "other"), (tmp_path / "about.csv").unlink()
     run_training_job(aws, aws.requests("CreateTrainingJob")[0], tmp_path / "ml")
     assert len(read_json(tmp_path / "ml/output/data/metrics.json")["candidates"]) == 2
+
+
+@pytest.mark.parametrize("has_people", [True, False])
+def test_the_files_of_the_labelling_loop_go_with_the_job(submit, aws, tmp_path, has_people):
+    rows = [{"text": row["text"], "label": row["team"]} for row in tickets(120)]
+    weak = write_records(tmp_path / "teacher/weak.csv", rows[30:90])
+    sides = {"weak_file": weak, "unlabelled_file": write_records(tmp_path / "pool/texts.csv", rows[90:])}
+    if has_people:
+        sides["corrections_file"] = write_records(tmp_path / "fixes.csv", [rows[0] | {"label": "login"}])
+    data = write_records(tmp_path / "people/rows.csv", rows[:30]) if has_people else weak
+    submit(data, label_map={"login": "access"}, epochs=0, folds=2, **sides)
+    log = run_training_job(aws, aws.requests("CreateTrainingJob")[0], tmp_path / "ml").stdout
+    scores = read_json(tmp_path / "ml/output/data/metrics.json")
+    assert scores["rows"] == ({"train": 90, "val": 30} if has_people else {"train": 60})
+    assert "access" in scores["labels"]
+    assert ("changes the label of 1 row" in log) == has_people
+    assert len(read_csv(tmp_path / "ml/output/data/to_label.csv")) == 90
 
 
 def test_several_targets_are_trained_charted_and_registered(submit, aws, out, tmp_path):

@@ -222,3 +222,16 @@ def test_positions_are_not_inherited_by_a_file_with_the_usual_names(tmp_path, ou
 def test_retraining_says_when_a_model_changes_its_kind(tmp_path, trained):
     file = write_messages(tmp_path / "new.csv", messages(30, multi_label=True), multi_label=True)
     assert "The starting model is single-label, and the new" in run("check", file, model_name=trained / "model").stdout
+
+
+@pytest.mark.slow
+def test_fail_if_worse_stops_only_a_model_that_is_clearly_worse(tmp_path, trained, out, bert):
+    rows = [(text, [LABELS[LABELS.index(label) - 1]]) for text, (label,) in messages(60, 3)]
+    run("train", write_messages(tmp_path / "wrong.csv", rows), out=out, model_name=bert, epochs=0, folds=0).ok()
+    new = write_messages(tmp_path / "new.csv", messages(90, 4))
+    run("evaluate", out, new, against=trained).ok()
+    run("evaluate", out, "--fail-if-worse", new, against=trained, out=tmp_path / "scores").refused("clearly worse")
+    assert read_json(tmp_path / "scores/metrics.json")["against"]["difference"] < 0
+    run("evaluate", trained, new, "--fail-if-worse", against=out).ok()
+    run("evaluate", trained, new, "--fail-if-worse", against=trained).ok()
+    run("evaluate", trained, new, "--fail-if-worse").refused("needs a model to compare with")

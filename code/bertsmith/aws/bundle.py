@@ -18,7 +18,7 @@ from bertsmith.files import Inputs
 from bertsmith.models.folders import files_of_model, files_of_tokenizer
 from bertsmith.models.source import given_path
 from bertsmith.settings.resolve import CONFIG_PLACES
-from bertsmith.settings.schema import FILE_KEYS, MODEL_KEYS, Settings
+from bertsmith.settings.schema import FILE_KEYS, MODEL_KEYS, SIDE_KEYS, Settings
 from bertsmith.tasks import TASKS
 
 SIDE_FILES = (*CONFIG_PLACES, "labels_metadata.json", LABEL_FILE)
@@ -50,9 +50,13 @@ def gather(settings: Settings, inputs: Inputs, in_place: Mapping[str, Listing], 
     """`mirror` has a sample of each channel that is in place. What cannot be found has been reported, or is in S3."""
     bundle = Bundle(in_place, metric_definitions(settings.task, settings.targets))
     sources = _sources(settings, inputs)
+    train = sources.get("train_file")
+    twins = [key for key in SIDE_KEYS if train and key in sources and sources[key].places == train.places]
     for key, source in sources.items():
-        if not _plain(source.parts[0].path).is_relative_to(mirror):
+        if key not in twins and not _plain(source.parts[0].path).is_relative_to(mirror):
             _add_source(bundle, key, source, getattr(settings, key), inputs)
+    for key in twins:  # or the job would not know it for the training file
+        bundle.settings[key] = bundle.settings.get("train_file", sources["train_file"].name)
     for key in settings.given_by_target.keys() & {*FILE_KEYS}:
         _add_files_of_targets(bundle, key, settings, inputs, mirror)
     for key in () if settings.model_candidates else MODEL_KEYS:

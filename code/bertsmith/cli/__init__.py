@@ -59,7 +59,7 @@ def _run(options: argparse.Namespace, flags: dict[str, object]) -> int:
         case "evaluate":
             from bertsmith.commands.evaluate import evaluate
 
-            return evaluate(options.model, options.file, options.out, options.against, flags)
+            return evaluate(options.model, options.file, options.out, options.against, flags, options.fail_if_worse)
         case "serve":
             from bertsmith.commands.predict import serve
 

@@ -134,11 +134,12 @@ EVALUATE = Command(
     name="evaluate",
     usage="MODEL FILE",
     summary="Score a model on labelled rows, or compare two.",
-    examples=("out/model test.csv --out scores", "new/model test.csv --against old/model"),
+    examples=("out/model test.csv --out scores", "new/model test.csv --against old/model --fail-if-worse"),
     operands=(MODEL, Operand("FILE", "Labelled rows, in any form that training reads.")),
     own_flags=(
         Flag("--out", "DIR", "Where the metrics, the predictions and the report go.", Path),
         Flag("--against", "MODEL", "Another model, to compare with on the same rows.", Path),
+        Flag("--fail-if-worse", None, "Exit with status 2 if the model is clearly worse than that one."),
     ),
     groups=(
         Group("the score", (Flag("--min-score", "X", "Exit with status 2 if the score is lower."),)),

@@ -22,7 +22,7 @@ SWITCHES = {each.name for command in COMMANDS.values() for each in command.flags
 # What a repeated flag means. For any other the last wins, so that a script's own flags can be overridden.
 LIST_KEYS = ("text_col", "label_col", "numeric_cols", "categorical_cols", "model_candidates", "targets")
 COMMA_KEYS = ("keep", "subnets", "security_groups")
-OBJECT_KEYS = ("env", "tags", "target_recall")
+OBJECT_KEYS = ("env", "tags", "target_recall", "label_map")
 
 
 def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[str, object]]:

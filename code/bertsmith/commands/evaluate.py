@@ -35,11 +35,15 @@ from bertsmith.tasks.supervised.spec import SupervisedSpec
 from bertsmith.tasks.supervised.stored import score_saved, shared_targets
 from bertsmith.training.progress import metric_line
 
-LABEL_KEYS = ("label_separator", "label_file")
+LABEL_KEYS = ("label_separator", "label_file", "label_map")
 
 
-def evaluate(model: Path, data: Path | Inputs, out: Path | None, against: Path | None, flags: Flags) -> int:
+def evaluate(
+    model: Path, data: Path | Inputs, out: Path | None, against: Path | None, flags: Flags, fail_if_worse: bool
+) -> int:
     refuse_unknown_options("evaluate", flags, EVALUATE_KEYS)
+    if fail_if_worse and not against:
+        raise UserError("--fail-if-worse needs a model to compare with. Give it as --against.")
     findings = Findings()
     inputs = find_inputs(data, findings)
     resolved = merge({inputs.flags_origin: flags}, findings)
@@ -55,7 +59,7 @@ def evaluate(model: Path, data: Path | Inputs, out: Path | None, against: Path |
         if against:
             other = stack.enter_context(_opened(against, resolved, inputs, findings, rival_of=stored))
         scored = score_saved(spec, stored, other, scratch, findings)
-        results, manifest = scored.summarize(), stored.manifest
+        results, manifest = scored.summarize(fail_if_worse), stored.manifest
         summary = {"task": manifest.task, "model": stored.title, "finished": manifest.finished, **results.summary}
         report = ReportData(
             title=stored.source.name,
@@ -104,7 +108,8 @@ def _opened(
             findings.warn(UNFINISHED, str(path))
         if rival_of:
             resolved = _with_labels_of(rival_of, saved, resolved)
-        settings = saved.settings_to_read(resolved.settings.model_copy(update={"targets": earlier.targets}))
+        own = resolved.with_defaults({"label_map": earlier.label_map}).with_values({"targets": earlier.targets})
+        settings = saved.settings_to_read(own.settings)
         if not rival_of:
             settings = _checked_by_target(settings, resolved, findings)
         source = find_split("train", settings, inputs, False, findings) if inputs.train_file else None
@@ -131,6 +136,8 @@ def _with_labels_of(model: EvaluatedModel, rival: SavedModel, given: Resolved) -
 
 
 def _checked_by_target(settings: Settings, given: Resolved, findings: Findings) -> Settings:
+    if settings.label_map and "label_map" not in TASKS[settings.task].settings:
+        findings.error(f"The task {settings.task} has no use for label_map. Leave it out.")
     if len(settings.by_target) > 1 and "label_col" in given.origins:
         findings.error(f"label_col is given, but the model answers {names(settings.by_target)}. Name the columns so.")
     settings = checked_by_target(settings, findings)

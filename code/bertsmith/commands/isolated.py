@@ -36,6 +36,7 @@ class Request(BaseModel):
     out: Path | None = None
     model: Path | None = None
     against: Path | None = None
+    fail_if_worse: bool = False
 
 
 class Reply(BaseModel):
@@ -150,7 +151,7 @@ def _run(request: Request) -> dict[str, Any]:
     if request.command == "check":
         return check_job(request.inputs, request.flags, quiet=False)
     if request.model:
-        evaluate(request.model, request.inputs, request.out, request.against, request.flags)
+        evaluate(request.model, request.inputs, request.out, request.against, request.flags, request.fail_if_worse)
     elif request.out:
         train(request.inputs, local_outputs(request.out), request.flags)
     return {}

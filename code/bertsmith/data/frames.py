@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 from pyarrow import parquet
@@ -11,17 +11,12 @@ from pyarrow import parquet
 from bertsmith.data.formats.cells import cell_text
 from bertsmith.errors import UserError, first_line
 from bertsmith.settings.literals import whole_characters
+from bertsmith.settings.typed import Frame as Frame
 
 if TYPE_CHECKING:
     import pandas as pd
 
 FRAME = "DataFrame"  # in place of a file's name
-
-
-class Frame(Protocol):
-    """A pandas or Polars DataFrame, an Arrow table, or anything else with Arrow's stream interface."""
-
-    def __arrow_c_stream__(self, requested_schema: Any = None) -> object: ...
 
 
 def is_frame(value: object) -> bool:

@@ -33,6 +33,20 @@ def choose_holdout(
     return Holdout(_hold_out(train, seen, settings, findings, separate))
 
 
+def hold_out_of_people(train: Rows, seen: Mask, settings: Settings, findings: Findings) -> Holdout:
+    """As `choose_holdout`, but a row with a weak label or with none is never left out."""
+    free = train.by_people
+    scored, folds = np.zeros(len(train), bool), np.full(len(train), -1)
+    if not free.any():
+        return Holdout(scored)
+    own = choose_holdout(train.keep(free), seen[free], settings, findings)
+    scored[free] = own.scored
+    if not own.cross_validates:
+        return Holdout(scored)
+    folds[free] = own.folds
+    return Holdout(scored, folds)
+
+
 def _hold_out(rows: Rows, seen: Mask, settings: Settings, findings: Findings, separate: Separate) -> Mask:
     """About a share of each label's rows."""
     share = 1 - settings.train_size

@@ -8,20 +8,22 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import blake2b
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from bertsmith.data.table import Indices, Mask, RowLocations
+from bertsmith.data.table import TEXT, Indices, Mask, RowLocations
 
 if TYPE_CHECKING:  # the serving image has no scipy
     from scipy import sparse
 
 POSITIVE = 0.5  # from here up, a soft target counts as having the label
 BLOCK = 4096  # rows that are fingerprinted at a time
+
+FLAGS = ("repeated", "weak", "chosen")  # of Rows, which a store keeps
 
 Fingerprints = NDArray[np.uint64]
 
@@ -76,6 +78,16 @@ class RowLabels:
         lists = {name: column.filter(mask) for name, column in self.lists.items()}
         return RowLabels(self.labelled[mask], self.blank[mask], self.targets[np.flatnonzero(mask)], lists)
 
+    def followed_by(self, other: RowLabels) -> RowLabels:
+        from scipy import sparse
+
+        return RowLabels(
+            np.concatenate([self.labelled, other.labelled]),
+            np.concatenate([self.blank, other.blank]),
+            sparse.vstack([self.targets, other.targets], "csr"),
+            {name: pa.concat_arrays([column, other.lists[name]]) for name, column in self.lists.items()},
+        )
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -83,13 +95,15 @@ class Rows:
     texts: pa.ChunkedArray
     ids: pa.ChunkedArray | None
     targets: sparse.csr_array  # a column for each of LabelSet.all_names
-    labelled: Mask  # false only in a test file
+    labelled: Mask  # false in a test file, and in a job that has no labels
     locations: RowLocations
     pairs: pa.ChunkedArray | None
     cells: Mapping[str, pa.ChunkedArray]  # the numeric and categorical columns
     groups: pa.ChunkedArray | None = None
     lists: Mapping[str, pa.Array] = field(default_factory=dict)  # labels of other kinds: some numbers for each row
     repeated: Mask | None = None  # test rows that the model was trained on: they are predicted, but not scored
+    weak: Mask | None = None  # training rows that a machine labelled. They come last, and are never scored
+    chosen: Mask | None = None  # rows that to_label.csv picked, which are no random sample
     # With several targets. The fields above then have all their labels side by side, to split the rows by.
     by_target: Mapping[str, RowLabels] = field(default_factory=dict)
 
@@ -115,9 +129,49 @@ class Rows:
             cells={name: column.filter(mask) for name, column in self.cells.items()},
             groups=filtered(self.groups),
             lists={name: column.filter(mask) for name, column in self.lists.items()},
-            repeated=None if self.repeated is None else self.repeated[kept],
+            **{name: mask[kept] for name, mask in self.flags.items()},
             by_target={name: labels.keep(mask) for name, labels in self.by_target.items()},
         )
+
+    def followed_by(self, other: Rows) -> Rows:
+        """`other` has the same columns."""
+
+        def joined(ours: pa.ChunkedArray | None, theirs: pa.ChunkedArray | None) -> pa.ChunkedArray | None:
+            return None if ours is None or theirs is None else pa.chunked_array([*ours.chunks, *theirs.chunks], TEXT)
+
+        def flag(name: str) -> Mask:
+            return np.concatenate([rows.flags.get(name, np.zeros(len(rows), bool)) for rows in (self, other)])
+
+        labels = self._labels.followed_by(other._labels)
+        flags: dict[str, Any] = {name: flag(name) for name in self.flags | other.flags}
+        return replace(
+            self,
+            texts=joined(self.texts, other.texts),
+            ids=joined(self.ids, other.ids),
+            targets=labels.targets,
+            labelled=labels.labelled,
+            locations=self.locations.followed_by(other.locations),
+            pairs=joined(self.pairs, other.pairs),
+            cells={name: joined(column, other.cells[name]) for name, column in self.cells.items()},
+            groups=joined(self.groups, other.groups),
+            lists=labels.lists,
+            by_target={name: own.followed_by(other.by_target[name]) for name, own in self.by_target.items()},
+            **flags,
+        )
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        """The masks that are set, by name."""
+        return {name: mask for name in FLAGS if (mask := getattr(self, name)) is not None}
+
+    @property
+    def by_people(self) -> Mask:
+        """The rows whose labels can be scored on."""
+        return self.labelled if self.weak is None else self.labelled & ~self.weak
+
+    @property
+    def _labels(self) -> RowLabels:
+        return RowLabels(self.labelled, ~self.labelled, self.targets, self.lists)
 
     def of_target(self, name: str) -> Rows:
         """The same rows with only this target's labels, which some may lack."""

@@ -27,7 +27,11 @@ from bertsmith.data.file_names import (
 from bertsmith.data.unused_files import report_unused_files
 from bertsmith.errors import Findings, UserError, listing, names, suggestion
 from bertsmith.files import Inputs, describe_contents
-from bertsmith.settings.schema import Settings
+from bertsmith.settings.schema import SIDE_KEYS, Settings
+
+SIDES = tuple(key.removesuffix("_file") for key in SIDE_KEYS)
+
+Place = tuple[Path, str | None]
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,11 @@ class Part:
         return self.documents or (self.path,)
 
     @property
+    def place(self) -> Place:
+        """The same however the file was named."""
+        return self.path.resolve(), self.section
+
+    @property
     def suffix(self) -> str:
         """Of the file's name, without .gz."""
         return Path(self.path.name.lower().removesuffix(".gz")).suffix
@@ -53,9 +62,14 @@ class Source:
     parts: tuple[Part, ...]
     folder: Path | None = None  # that they were listed from, or where their glob starts
 
+    @property
+    def places(self) -> set[Place]:
+        return {part.place for part in self.parts}
+
 
 def find_sources(settings: Settings, inputs: Inputs, is_corpus: bool, findings: Findings) -> dict[str, Source]:
-    sources: dict[str, Source] = {}
+    """Of each split, and of each of the `SIDES`."""
+    sources = find_sides(settings, inputs, findings)
     for split in SPLIT_NAMES:
         with findings.collecting():
             if source := find_split(split, settings, inputs, is_corpus, findings):
@@ -67,6 +81,17 @@ def find_sources(settings: Settings, inputs: Inputs, is_corpus: bool, findings: 
     sources = _disjoint(sources, settings)
     if not inputs.train_file:
         report_unused_files(_paths_read(sources.values()), settings, inputs, is_corpus, findings)
+    return sources
+
+
+def find_sides(settings: Settings, inputs: Inputs, findings: Findings) -> dict[str, Source]:
+    sources = {}
+    for side, key in zip(SIDES, SIDE_KEYS, strict=True):
+        with findings.collecting():
+            if frame := inputs.frames.get(side):
+                sources[side] = Source(frame.name, (Part(frame.name, frame),))
+            elif name := getattr(settings, key):
+                sources[side] = _find_setting(name, key, [inputs.folder], findings)
     return sources
 
 
@@ -105,14 +130,15 @@ def as_class_folders(source: Source, settings: Settings, flat: bool = False) -> 
 
 
 def _disjoint(sources: Mapping[str, Source], settings: Settings) -> dict[str, Source]:
-    """A glob or a folder of training parts does not take in the other splits' files or the label file."""
+    """A glob or a folder of training parts does not take in the other splits' files, the sides or the label file."""
 
-    def files(split: str) -> set[tuple[object, str | None]]:
-        return {(part.path.resolve(), part.section) for part in sources[split].parts} if split in sources else set()
+    def places(*names: str) -> set[Place]:
+        return {place for name in names if name in sources for place in sources[name].places}
 
     train = sources["train"]
-    others = files("val") | files("test")
-    own = [part for part in train.parts if (part.path.resolve(), part.section) not in others]
+    others, sides = places("val", "test"), places(*SIDES)
+    own = [part for part in train.parts if part.place not in others]
+    own = [part for part in own if part.place not in sides] or own  # a side may be the training file too
     if own and own[0].documents:
         taken = {path for split in sources if split != "train" for part in sources[split].parts for path in part.files}
         own = [replace(own[0], documents=tuple(path for path in own[0].documents if path not in taken))]
@@ -144,7 +170,18 @@ def find_split(split: str, settings: Settings, inputs: Inputs, is_corpus: bool, 
     found = _named_after(split, inputs.folder)
     if found and not _is_one_class(found, settings):
         return found
-    return _sole_labelled(inputs.folder, settings) if split == "train" else None
+    if split != "train":
+        return None
+    sides = find_sides(settings, inputs, Findings())
+    stand_in = sides.get("weak") or sides.get("unlabelled")
+    if stand_in and not _may_hold_other_rows(inputs.folder, settings):
+        return stand_in
+    return _sole_labelled(inputs.folder, settings)
+
+
+def _may_hold_other_rows(folder: Path, settings: Settings) -> bool:
+    taken = _named_in(settings)
+    return any(path.name not in taken and not starts_as_held_out(path.name) for path in entries(folder))
 
 
 def _whole_channel(channel: Path) -> Source:
@@ -303,6 +340,7 @@ def _named_in(settings: Settings) -> set[str | None]:
         settings.val_file,
         settings.test_file,
         *settings.label_files,
+        *(Path(name).name for key in SIDE_KEYS if (name := getattr(settings, key))),
         settings.model_config_file,
     }
 

@@ -50,7 +50,7 @@ def read_tables(
 
 
 def read_table(source: Source, settings: Settings, findings: Findings, reader: ReadPart = read_part) -> Table | None:
-    """Rows to score, which must have labels."""
+    """Rows that must have labels, unless the reader finds them to be unlabelled."""
     pairs = _read_parts(reader, source, "test", settings, findings, needs_labels=True)
     _report_unused_sections(pairs, findings)
     if not pairs:
@@ -88,10 +88,14 @@ def _read_parts(
             if table.header or len(table):
                 table = table if split == "train" else _with_every_target(table, settings, findings)
                 has_labels = needs_labels or any(column in table.cells for column in settings.label_col)
-                require_columns(table, split != "test" or has_labels, settings, findings, needs_groups=split == "train")
+                is_labelled = (split != "test" or has_labels) and not table.unlabelled
+                require_columns(table, is_labelled, settings, findings, is_training=split == "train")
                 pairs.append((part, table))
             elif len(source.parts) > 1:
                 findings.note("Empty, and skipped.", part.name)
+    if not all(table.unlabelled for _, table in pairs):  # then a part without labels has lost them
+        for table in (table for _, table in pairs if table.unlabelled):
+            require_columns(table, True, settings, findings, is_training=True)
     if any(len(table) for _, table in pairs):
         return pairs
     if len(findings.errors) == earlier_errors:
@@ -105,16 +109,15 @@ def _with_every_target(table: Table, settings: Settings, findings: Findings) -> 
     if not absent or len(absent) == len(settings.label_col):
         return table
     findings.warn(f"Has no column {names(absent)}, so that is not scored.{_hint(absent[0], table, True)}", table.name)
-    empty = pa.chunked_array([pa.repeat(pa.scalar("", TEXT), len(table))])
-    return replace(table, cells={**table.cells, **dict.fromkeys(absent, empty)})
+    return table.with_empty(absent)
 
 
 def require_columns(
-    table: Table, needs_labels: bool, settings: Settings, findings: Findings, needs_groups: bool = False
+    table: Table, needs_labels: bool, settings: Settings, findings: Findings, is_training: bool = False
 ) -> None:
     needed = {key: getattr(settings, key) for key in ("text_col", "numeric_cols", "categorical_cols")}
     needed |= {key: (name,) for key in ("text_pair_col", "id_col") if (name := getattr(settings, key))}
-    if needs_groups and settings.group_col:
+    if is_training and needs_labels and settings.group_col:
         needed["group_col"] = (settings.group_col,)
     if needs_labels:
         needed["targets" if settings.targets else "label_col"] = settings.label_col
@@ -124,6 +127,8 @@ def require_columns(
         return
     hints = "".join(_hint(name, table, name in settings.label_col) for name in absent[:2])
     fixes = " ".join(_fixes(table, missing, has_hints=bool(hints)))
+    if is_training and missing.get("label_col") and settings.task == "classification":
+        fixes += " If the rows have no labels, name this file as unlabelled_file too."
     columns, excerpt = describe_columns(table)
     findings.error(f"No column {names(absent)}.{hints} {columns} {fixes}", table.name, excerpt=excerpt)
 
@@ -183,4 +188,11 @@ def _joined(name: str, tables: list[Table]) -> Table:
         np.repeat(np.arange(len(tables), dtype=np.int32), [len(table) for table in tables]),
         np.concatenate([table.locations.numbers for table in tables]),
     )
-    return replace(tables[0], name=name, cells=cells, locations=locations)
+    return replace(
+        tables[0],
+        name=name,
+        cells=cells,
+        locations=locations,
+        unlabelled=all(table.unlabelled for table in tables),
+        chosen_files=frozenset(file for table in tables for file in table.chosen_files),
+    )

@@ -131,7 +131,7 @@ def _block(rows: Rows, start: int, featurize: Featurize) -> pa.RecordBatch:
         },
         "full_length": pa.array(features.full_lengths, pa.int32()),
         "truncated": pa.array(features.truncated),
-        **({} if rows.repeated is None else {"repeated": pa.array(rows.repeated[span])}),
+        **{name: pa.array(mask[span]) for name, mask in rows.flags.items()},
         **_label_columns(rows, span),
     }
     for target in rows.by_target:
@@ -212,9 +212,15 @@ class Store:
 
     @property
     def scored(self) -> Mask:
-        """The labelled rows, less those that repeat a training row."""
-        has_repeats = "repeated" in self._table.column_names
-        return self.labelled & ~np.asarray(self._table["repeated"]) if has_repeats else self.labelled
+        """The rows that people labelled, less those that repeat a training row."""
+        return self.labelled & ~self.flag("repeated") & ~self.flag("weak")
+
+    def has(self, column: str) -> bool:
+        return column in self._table.column_names
+
+    def flag(self, name: str) -> Mask:
+        """As in Rows."""
+        return np.asarray(self._table[name]) if self.has(name) else np.zeros(len(self), bool)
 
     def take(self, rows: Indices) -> "Store":
         return Store(self._table, rows)
@@ -264,7 +270,7 @@ class Store:
                     digest.update(block[name].offsets.to_numpy())
                     digest.update(block[name].values.to_numpy())
         for name in self._table.column_names:
-            if name.startswith(f"{TARGET}labelled:"):  # a missing cell is not an empty set of labels
+            if name == "weak" or name.startswith(f"{TARGET}labelled:"):  # a missing cell is not an empty set of labels
                 digest.update(np.asarray(self._table[name]).tobytes())
         return digest.hexdigest()
 

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
@@ -39,6 +39,13 @@ class RowLocations:
 
     def take(self, rows: Indices) -> "RowLocations":
         return RowLocations(self.files, self.file_index[rows], self.numbers[rows])
+
+    def followed_by(self, other: "RowLocations") -> "RowLocations":
+        file_index = np.concatenate([self.file_index, other.file_index + len(self.files)])
+        return RowLocations(self.files + other.files, file_index, np.concatenate([self.numbers, other.numbers]))
+
+    def are_in(self, files: Collection[str]) -> Mask:
+        return np.array([file in files for file in self.files])[self.file_index]
 
     def at(self, row: int) -> tuple[str, int]:
         return self.files[self.file_index[row]], int(self.numbers[row])
@@ -83,12 +90,19 @@ class Table:
     doubtful_header: bool = False  # it may be a row of data
     class_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # of each label column that stores ids
     format: FileFormat = FileFormat()
+    unlabelled: bool = False  # it has no label column, and needs none
+    chosen_files: frozenset[str] = frozenset()  # its parts that are a filled-in to_label.csv
 
     def __len__(self) -> int:
         return len(self.locations)
 
     def has(self, columns: Sequence[str]) -> bool:
         return all(column in self.cells for column in columns)
+
+    def with_empty(self, columns: Iterable[str]) -> "Table":
+        """In place of those of these columns that it lacks."""
+        empty = pa.chunked_array([pa.repeat(pa.scalar("", TEXT), len(self))])
+        return replace(self, cells={**self.cells, **{name: empty for name in columns if name not in self.cells}})
 
     def keep(self, mask: Mask) -> "Table":
         if mask.all():

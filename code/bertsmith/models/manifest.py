@@ -1,6 +1,7 @@
 """bertsmith.json: what prediction needs beside the transformers checkpoint."""
 
 import operator
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -103,6 +104,17 @@ class Manifest(Versioned, FeatureConfig):
     @property
     def label_count(self) -> int:
         return sum(len(own.labels) for own in self.by_target.values())
+
+    def relabelled(self, label_map: Mapping[str, str] | None) -> Self:
+        """Each output keeps its place, so a name recurs where labels are merged."""
+        if not label_map:
+            return self
+        recall = self.decisions.target_recall
+        recall = recall and {label_map.get(label, label): share for label, share in recall.items()}
+        ids = self.label_ids and {number: label_map.get(label, label) for number, label in self.label_ids.items()}
+        labels = tuple(label_map.get(label, label) for label in self.labels)
+        decisions = self.decisions.model_copy(update={"target_recall": recall})
+        return self.model_copy(update={"labels": labels, "label_ids": ids, "decisions": decisions})
 
     @model_validator(mode="before")
     @classmethod

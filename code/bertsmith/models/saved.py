@@ -27,6 +27,7 @@ IN_SETTINGS_FILE = (
     "label_col",
     "targets",
     "label_separator",
+    "label_map",
     "group_col",
     "offset_unit",
     "header",

@@ -9,15 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
-from bertsmith.data.holdout import choose_holdout
+from bertsmith.data.holdout import hold_out_of_people
 from bertsmith.data.rows import Rows
 from bertsmith.data.store import Store
 from bertsmith.data.table import Indices
 from bertsmith.errors import Findings
 from bertsmith.job import ChoiceSample
 from bertsmith.models.trained_rows import TrainedRows
-from bertsmith.planning.defaults import DEFAULT_FOLDS
 from bertsmith.planning.prepare import PreparedModel
+from bertsmith.settings.schema import DEFAULT_FOLDS
 from bertsmith.tasks.supervised.dataset import LabelledDataset
 
 MIN_ROWS, MAX_ROWS = 300, 2000
@@ -43,7 +43,7 @@ def draw_sample(dataset: LabelledDataset, candidates: Sequence[PreparedModel]) -
     else:
         settings = first.settings.model_copy(update={"folds": DEFAULT_FOLDS})
         sample = rows.keep(np.isin(np.arange(len(rows)), drawn))
-        own = choose_holdout(sample, np.zeros(len(sample), bool), settings, Findings())
+        own = hold_out_of_people(sample, np.zeros(len(sample), bool), settings, Findings())
         folds = own.folds if own.cross_validates else np.full(len(sample), -1)
     return ChoiceSample(split, tuple(drawn.tolist()), tuple(folds.tolist()))
 
@@ -65,7 +65,7 @@ def _within_limits(store: Store, seed: int) -> Indices:
     if store.flat("label_ids").size:  # or a rare label would have no say
         of_each_label = store.rows_of_different_labels(ROWS_BY_LABEL)
         rows = np.concatenate([of_each_label, rows[~np.isin(rows, of_each_label)]])
-    rows = rows[:MAX_ROWS]
+    rows = rows[np.argsort(~store.scored[rows], kind="stable")][:MAX_ROWS]  # weak rows only fill it up
     by_tokens = np.searchsorted(np.cumsum(store.lengths[rows]), MAX_TOKENS, side="right")
     by_words = np.searchsorted(np.cumsum(store.output_counts[rows]), MAX_WORDS, side="right")
     count = min(max(by_tokens, MIN_ROWS), max(by_words, 1))

@@ -1,9 +1,8 @@
 """The defaults that depend on the data or on the model. A task may have its own, in its TaskSpec."""
 
-from bertsmith.settings.schema import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, LITTLE_DATA, Settings
+from bertsmith.settings.schema import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, DEFAULT_FOLDS, LITTLE_DATA, Settings
 from bertsmith.tasks.base import Dataset, TaskSpec
 
-DEFAULT_FOLDS = 5
 LARGE_DATA = 20_000  # rows; with fewer, the rate rises
 MAX_RISE = 3
 OTHER_OPTIMIZERS = {"lamb": 2e-3, "sgd": 1e-2}

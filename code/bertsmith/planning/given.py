@@ -21,6 +21,9 @@ NEVER_IGNORED = (
     "target_precision",
     "min_label_precision",
     "target_recall",
+    "weak_file",
+    "corrections_file",
+    "label_map",
 )
 
 

@@ -124,7 +124,7 @@ class Planner:
             notes=[note.with_excerpt() for note in merged(plan.findings.notes)],
             data_title=plan.data.names["train"],
             start=start,
-            digests=take_digests(prepared, start.folder),
+            digests=take_digests(settings, prepared, start.folder),
             hosts=self.inputs.hosts,
             labels_metadata=metadata if metadata.is_file() and not self.inputs.train_file else None,
             outputs=self.outputs,

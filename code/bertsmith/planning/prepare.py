@@ -74,10 +74,11 @@ def prepare(
         prompt=prompt,
     )
     tokenized = dataset.tokenize(settings, tokenizer, feature_config, completed, scratch, findings, saved)
-    if not ("val" in tokenized.stores or "val" in dataset.splits or tokenized.folds):
+    has_validation = "val" in tokenized.stores or "val" in dataset.splits or tokenized.folds
+    train = Store(tokenized.stores["train"])
+    if not has_validation and (spec.is_language_model or train.scored.any()):
         findings.warn("No rows are held out for validation, so the last epoch is saved without a score. Set val_file.")
 
-    train = Store(tokenized.stores["train"])
     hidden_size = getattr(config.get_text_config(), "hidden_size", BASE_HIDDEN_SIZE)
     lr = settings.lr or default_lr(settings, spec, hidden_size, len(train))
     settings = resolved.with_values({"lr": lr}).settings

@@ -15,7 +15,7 @@ MAX_TARGETS = 32
 # The settings that may be given for each target.
 BY_TARGET_KEYS = (
     *("multi_label", "label_separator", "label_file", "label_descriptions", "class_weights", "label_smoothing"),
-    *("target_precision", "min_label_precision", "target_recall", "min_score"),
+    *("target_precision", "min_label_precision", "target_recall", "min_score", "label_map"),
 )
 
 

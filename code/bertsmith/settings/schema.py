@@ -24,6 +24,7 @@ Text = Annotated[str, BeforeValidator(values.read_text)]
 Names = Annotated[tuple[str, ...], BeforeValidator(values.read_names)]
 Columns = Annotated[tuple[str, ...], BeforeValidator(values.read_any_names)]
 Shares = Annotated[dict[str, float], BeforeValidator(values.read_shares)]
+Renames = Annotated[dict[str, str], BeforeValidator(values.read_renames)]
 Tasks = Annotated[dict[str, str], BeforeValidator(values.read_targets)]
 Choice = BeforeValidator(values.read_choice)
 
@@ -34,14 +35,16 @@ LrSchedule = Literal["none", "warmup_constant", "warmup_linear", "warmup_cosine"
 
 DEFAULT_BATCH_SIZE = 32
 DEFAULT_EPOCHS = 3
+DEFAULT_FOLDS = 5
 DEFAULT_LENGTH = 512
 MAX_WINDOWS = 1024
 LITTLE_DATA = 2000  # training rows
 MODEL_KEYS = ("model_name", "finetuned_model", "model_config_file", "tokenizer_name")
-FILE_KEYS = ("train_file", "val_file", "test_file", "label_file", "label_descriptions", "jsonl_file")
+SIDE_KEYS = ("unlabelled_file", "weak_file", "corrections_file")  # rows beside those of the splits
+FILE_KEYS = ("train_file", "val_file", "test_file", "label_file", "label_descriptions", "jsonl_file", *SIDE_KEYS)
 # Those that `predict` takes too.
 READING_KEYS = ("text_col", "text_pair_col", "id_col", "header", "encoding", "delimiter", "quoting")
-EVALUATE_KEYS = (*READING_KEYS, "label_col", "label_separator", "label_file", "offset_unit", "min_score")
+EVALUATE_KEYS = (*READING_KEYS, "label_col", "label_separator", "label_file", "label_map", "offset_unit", "min_score")
 
 
 # `--help` lists these first, and then the rest in groups. Each group runs from the setting named here to the next.
@@ -59,6 +62,7 @@ COMMON_KEYS = (
 )
 GROUP_STARTS = {
     "task": "data",
+    "unlabelled_file": "getting and keeping labels",
     "header": "file format",
     "model_name": "model",
     "mlm": "language models",
@@ -144,6 +148,20 @@ class Settings(BaseModel):
     offset_unit: Annotated[Literal["auto", "code_points", "utf-16"], Choice] = "auto"
     """What the [offsets of entities](tasks.md#entities) count. The two differ only after an emoji or the like."""
 
+    unlabelled_file: Text | None = None
+    """Texts with [no labels](labelling.md). `to_label.csv` is chosen from them, and the model learns from them where
+    that helps. With no labelled rows, this may be the training file."""
+    label_budget: Integer = Field(100, ge=1, le=5000)
+    """The number of rows in `to_label.csv`, up to 5,000."""
+    weak_file: Text | None = None
+    """Rows with [labels or probabilities from a large model or a rule](labelling.md#labels-from-a-larger-model).
+    They are trained on, and never scored."""
+    corrections_file: Text | None = None
+    """An [edited `suspect_labels.csv`](labelling.md#correcting-labels), whose labels replace those of the same rows."""
+    label_map: Renames | None = None
+    """Such as `{"old": "new"}`: [renames and merges labels](labelling.md#renaming-and-merging-labels), in the rows and
+    in an earlier model."""
+
     header: Switch | None = None
     """Whether the files have a header. Without one, columns are named `0`, `1`, ... Default: detected."""
     encoding: Annotated[str, BeforeValidator(values.read_encoding)] | None = None
@@ -208,7 +226,7 @@ class Settings(BaseModel):
 
     epochs: Integer | None = Field(None, ge=0)
     """Passes over the training rows; 0 fits only the linear probe. Default: 3, or as many as `max_steps` needs.
-    `ner` runs [more on little data](tasks.md#entities)."""
+    `ner` runs [more on little data](tasks.md#entities). It is 0 [with no labels, or mostly weak ones](labelling.md)."""
     max_steps: Integer | None = Field(None, ge=1)
     """Stop after this many updates (optimizer steps)."""
     global_batch_size: Integer | None = Field(None, ge=1)
@@ -292,7 +310,7 @@ class Settings(BaseModel):
     @field_validator(*BY_TARGET_KEYS, mode="wrap")
     @classmethod
     def _read_each(cls, value: object, read: Callable[[object], Any], info: ValidationInfo) -> Any:
-        given = values.read_by_target(value, is_object_itself=info.field_name == "target_recall")
+        given = values.read_by_target(value, is_object_itself=info.field_name in ("target_recall", "label_map"))
         return read(value) if given is None else ByTarget({target: read(each) for target, each in given.items()})
 
     @field_serializer(*BY_TARGET_KEYS, mode="wrap")

@@ -2,10 +2,16 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Literal, TypedDict
+from typing import Any, Literal, Protocol, TypedDict
 
 Text = str | os.PathLike[str]
 Columns = str | int | Sequence[str | int]
+
+
+class Frame(Protocol):
+    """A pandas or Polars DataFrame, an Arrow table, or anything else with Arrow's stream interface."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> object: ...
 
 
 class EvaluateSettings(TypedDict, total=False):
@@ -19,6 +25,7 @@ class EvaluateSettings(TypedDict, total=False):
     label_col: Columns | None
     label_separator: Text | Mapping[str, Text] | None
     label_file: Text | Mapping[str, Text] | None
+    label_map: Mapping[str, str] | Mapping[str, Mapping[str, str]] | None
     offset_unit: Literal["auto", "code_points", "utf-16"] | None
     min_score: float | Mapping[str, float] | None
 
@@ -36,6 +43,10 @@ class TrainSettings(EvaluateSettings, total=False):
     categorical_cols: Columns | None
     targets: Columns | Mapping[str, str] | None
     multi_label: bool | Mapping[str, bool] | None
+    unlabelled_file: Text | Frame | None
+    label_budget: int | None
+    weak_file: Text | Frame | None
+    corrections_file: Text | Frame | None
     model_name: Text | None
     model_candidates: Columns | None
     pooling: Literal["auto", "mean", "first"] | None

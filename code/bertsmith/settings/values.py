@@ -123,6 +123,20 @@ def read_shares(value: object) -> dict[str, float]:
     raise ValueError("each share must be above 0 and at most 1, such as 0.9")
 
 
+def read_renames(value: object) -> dict[str, str]:
+    """A new name for each of some labels. To apply it twice changes nothing more, so it suits old and new files."""
+    given = _parse_object(value) if isinstance(value, str) else value
+    if not isinstance(given, dict) or any(is_null(new) or isinstance(new, list | dict) for new in given.values()):
+        raise ValueError('must give each label one new name, such as {"old": "new"}')
+    pairs = ((str(old).strip(), str(new).strip()) for old, new in given.items())
+    renames = {old: new for old, new in pairs if old != new}
+    if not all(renames.values()) or any(re.search("[\r\n]", new) for new in renames.values()):
+        raise ValueError("a new name must be one line, and not empty")
+    if chained := [new for new in renames.values() if new in renames]:
+        raise ValueError(f"{chained[0]!r} is both an old name and a new one. Give each label its final name")
+    return renames
+
+
 def read_targets(value: object) -> dict[str, str]:
     """Each column's task, which is empty where it is not stated."""
     if isinstance(value, str) and value.lstrip().startswith("{"):

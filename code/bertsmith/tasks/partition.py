@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.compute as pc
 
-from bertsmith.data.holdout import choose_holdout
+from bertsmith.data.holdout import hold_out_of_people
 from bertsmith.data.rows import Rows
 from bertsmith.data.saved_plan import Holdout, SavedPlan, SavedSplit
 from bertsmith.data.table import Indices, Mask
@@ -47,7 +47,7 @@ def partition_rows(
     earlier = saved.split_of(splits, seen, settings) if saved else None
     holdout = earlier.holdout() if earlier else _hold_out(splits, seen, settings, findings)
     _report_holdout(train, seen, holdout, findings)
-    learned = np.full(len(train), learns)
+    learned = train.labelled & learns
     if not holdout.cross_validates:
         learned &= ~holdout.scored
     trained_on = trained_on.including(train, learned)
@@ -93,7 +93,7 @@ def mark_repeats(model: EvaluatedModel, rows: Rows, findings: Findings) -> Rows:
 
 def _hold_out(splits: Mapping[str, Rows], seen: Mask, settings: Settings, findings: Findings) -> Holdout:
     if "val" not in splits:
-        return choose_holdout(splits["train"], seen, settings, findings)
+        return hold_out_of_people(splits["train"], seen, settings, findings)
     if settings.folds:
         findings.warn("folds is ignored, because the job has validation rows.")
     return Holdout(np.zeros(len(splits["train"]), bool))

@@ -15,7 +15,7 @@ from bertsmith.settings.schema import Settings
 @dataclass(frozen=True)
 class EarlierTarget:
     name: str  # in the starting model, which may have several targets where the job has one, or the reverse
-    manifest: Manifest
+    manifest: Manifest  # with the names that label_map gives its labels
 
 
 def saved_start(model: ModelSource | StartingModel) -> SavedModel | None:
@@ -31,7 +31,7 @@ def earlier_targets(model: ModelSource | StartingModel, settings: Settings) -> d
         return {}
     manifests, own = saved.manifest.by_target, settings.by_target
     return {
-        name: EarlierTarget(earlier, manifests[earlier])
+        name: EarlierTarget(earlier, manifests[earlier].relabelled(own[name].label_map))
         for name, earlier in saved.matching_targets(settings).items()
         if manifests[earlier].task == own[name].task
     }

@@ -17,6 +17,7 @@ from bertsmith.files import read_json_object
 from bertsmith.job import FOLDS, Job, Prepared
 from bertsmith.models.sentence_encoder import SentenceHead
 from bertsmith.settings.by_target import SOLE
+from bertsmith.settings.schema import Settings
 
 SETTINGS = {
     *("task", "optimizer_type", "lr_schedule", "weight_decay", "dropout", "head_init", "class_weights"),
@@ -28,17 +29,20 @@ DIGESTS = {
     "test": "the test rows",
     "folds": "the folds",
     "label_texts": "the label descriptions",
+    "unlabelled": "the unlabelled rows",
 }
 MODEL = "the starting model"
 LABELS = "the labels"
 
 
-def take_digests(prepared: Prepared, model_folder: Path) -> dict[str, str]:
+def take_digests(settings: Settings, prepared: Prepared, model_folder: Path) -> dict[str, str]:
     """Of contents, so that a job may be moved to another folder or another host."""
     digests = {DIGESTS[split]: Store(path).digest() for split, path in prepared.stores.items()}
     for name, path in prepared.extras.items():
         if key := DIGESTS.get(name.partition("-")[0]):  # several targets have a file each
             digests[key] = digests.get(key, "") + hashlib.sha256(path.read_bytes()).hexdigest()
+    if not settings.unlabelled_file:  # then nothing is learned from them
+        digests.pop(DIGESTS["unlabelled"], None)
     return {**digests, MODEL: _model_digest(model_folder, prepared.sentence_head)}
 
 

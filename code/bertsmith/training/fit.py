@@ -16,7 +16,7 @@ from bertsmith.models.lora import add_adapters
 from bertsmith.models.network import Network
 from bertsmith.tasks import TASKS
 from bertsmith.tasks.base import Evaluation, Task
-from bertsmith.tasks.supervised.targets import LABEL_TEXTS
+from bertsmith.tasks.supervised.targets import LABEL_TEXTS, UNLABELLED
 from bertsmith.training.checkpoints import find_resume_point
 from bertsmith.training.loop import TrainLoop
 from bertsmith.training.precision import HALF_TYPES, job_precision, without_cudnn_attention
@@ -48,6 +48,8 @@ def fit(job: Job, replica: Replica, stores: Mapping[str, Store] | None = None) -
     task = load_task(job, stores, replica)
     seen = [store for split, store in stores.items() if split != "test"]
     seen += [Store(path) for name, path in job.prepared.extras.items() if name.startswith(LABEL_TEXTS)]
+    if job.settings.unlabelled_file and UNLABELLED in job.prepared.extras:
+        seen.append(Store(job.prepared.extras[UNLABELLED]))
     with (
         showing_progress(schedule.steps, replica.is_leader, job.progress_bar, job.outputs.tensorboard) as progress,
         nullcontext() if task.ties_embeddings else lean_embeddings(job, task.loaded.model, seen),

@@ -10,7 +10,6 @@ from sklearn.metrics import f1_score
 
 from bertsmith.data.checks import detect_language
 from bertsmith.tasks.classification.label_texts import as_words
-from bertsmith.tasks.classification.next_steps import uncertain_and_diverse
 from support import planting
 from support.data import (
     CUES,
@@ -229,11 +228,6 @@ def test_wrong_labels_and_rows_to_label_are_listed_with_their_places(tmp_path, o
         ("63", "k61", "'=i"),
         ("62", "k60", "par"),
     ]
-
-
-def test_rows_to_label_are_unlike_each_other():
-    features = np.array([[1, 0.0], [1, 0.05], [-1, 1], [-1, -1]])
-    assert list(uncertain_and_diverse(np.array([0.9, 0.89, 0.5, 0.1]), features, 3)) == [0, 2, 3]
 
 
 @pytest.mark.parametrize("folds", [0, 2])

@@ -18,6 +18,7 @@ SPEC = SupervisedSpec(
         *ROW_SETTINGS,
         *("label_descriptions", "model_candidates", "label_smoothing", "multi_label", "label_separator", "label_file"),
         *("head_init", "class_weights", "target_precision", "min_label_precision", "target_recall", "quantize"),
+        *("unlabelled_file", "label_budget", "weak_file", "corrections_file", "label_map"),
     ),
     has_scores=True,
     empty_prediction=postprocessing.empty_prediction,

@@ -16,7 +16,7 @@ def majority_baseline(result: ClassResult, train: Store | None) -> Score:
     """The most common class; for multi-label, each label that most rows have."""
     label_set = result.target.labels
     labels = len(label_set.labels)
-    if train:
+    if train and train.labelled.any():
         shares = train.label_totals(labels) / train.labelled.sum()
     else:
         shares = result.truth[result.counted, :labels].mean(axis=0)

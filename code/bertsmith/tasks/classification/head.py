@@ -16,15 +16,15 @@ from bertsmith.models.centroids import Centroids, centroid_rows, fit_centroids
 from bertsmith.models.classifier import Classifier, compute_features, output_layer
 from bertsmith.models.layout import Layout
 from bertsmith.models.manifest import Manifest
+from bertsmith.settings.schema import LITTLE_DATA
 from bertsmith.tasks.classification.loss import ClassificationLoss
 from bertsmith.tasks.classification.postprocessing import to_scores
-from bertsmith.tasks.classification.probe import LinearProbe, probe_penalty
+from bertsmith.tasks.classification.probe import LinearProbe, probe_penalty, row_weights, trial_probe
 from bertsmith.tasks.classification.retraining import LabelChanges
 from bertsmith.tasks.supervised.features import FrozenFeatures
 from bertsmith.tasks.supervised.head import RANDOM_HEAD, Head, Log, StoredOutputs
 from bertsmith.tasks.supervised.health import COLLAPSED, is_flat, require_finite, require_moderate, spread
-from bertsmith.tasks.supervised.logistic import fit_and_predict
-from bertsmith.tasks.supervised.targets import LABEL_TEXTS
+from bertsmith.tasks.supervised.targets import LABEL_TEXTS, UNLABELLED
 
 PROBE_ROWS = 16_000
 SATURATED_LOGIT = 15
@@ -35,7 +35,7 @@ class ClassHead(Head):
         stored = super().stored_outputs(config)
         earlier = self.earlier_target.manifest if self.earlier_target and stored.by_name else None
         self._changes = LabelChanges.between(earlier.labels, self.outputs) if earlier else None
-        self._earlier = earlier if stored.usable else None
+        self._earlier = earlier if self._changes and self._changes.kept else None
         return stored
 
     @property
@@ -54,11 +54,8 @@ class ClassHead(Head):
     def probe(self, features: Tensor, rows: Indices, others: Tensor, is_embedding: bool) -> Matrix:
         targets = self._loss.targets(self.train, rows, features.device)
         penalty = probe_penalty(len(rows), self.target.labels, is_embedding, self.target.settings.conventions)
-
-        def loss_of(block: slice, logits: Tensor) -> Tensor:
-            return self._loss.sum(logits, targets[block])
-
-        return fit_and_predict(features, loss_of, len(self.outputs), penalty, others).numpy()
+        weights = row_weights(self.train.flag("weak")[rows], penalty)
+        return trial_probe(self._loss, penalty, features, targets, weights, others).numpy()
 
     def initialize(self, network: Classifier, log: Log, features: FrozenFeatures) -> None:
         prepared = self.job.prepared
@@ -69,7 +66,7 @@ class ClassHead(Head):
             log(str(self._changes or self.describe_start()))
         texts_file = prepared.extras.get(LABEL_TEXTS + self.target.suffix)
         label_texts = Store(texts_file) if texts_file else None
-        rows = np.sort(self.shuffled_rows()[:PROBE_ROWS])
+        rows = self._probe_rows()
         fine_tunes = bool(prepared.schedule.steps)
         probe = LinearProbe(
             network, self.span, self._loss, self.train, rows, self.replica, fine_tunes, features, log, label_texts
@@ -79,11 +76,26 @@ class ClassHead(Head):
         part = "The rest of the head" if self.kept else "The head"
         if new and self._uses_probe:
             log(f"{part} is new. Fitting it as a linear probe on the frozen encoder's features.")
-            described = ", and on the labels' names or descriptions" if label_texts else ""
-            probe.fit_outputs(new, self.target.settings.conventions)
-            log(f"Fitted the head on {plural(len(rows), 'row')}{described}.")
+            probe.fit_outputs(new, self.target.settings.conventions, self._pool(network))
+            sources = [plural(len(rows), "row")] if rows.size else []
+            sources += ["the labels' names or descriptions"] if label_texts else []
+            log(f"Fitted the head on {', and on '.join(sources)}.")
         elif new:
             log(f"{part} is new, and starts at random.")
+
+    def _probe_rows(self) -> Indices:
+        """The weak ones are the same in every fold, so that they are encoded only once."""
+        is_weak = self.train.flag("weak")
+        order = self.shuffled_rows()
+        weak = np.random.default_rng(0).permutation(np.flatnonzero(is_weak))
+        return np.sort(np.concatenate([order[~is_weak[order]][:PROBE_ROWS], weak[:PROBE_ROWS]]))
+
+    def _pool(self, network: Classifier) -> Store | None:
+        """The unlabelled rows, where they might help. Weak labels say more than any guess."""
+        path = self.job.prepared.extras.get(UNLABELLED)
+        is_wanted = not self.rows.size or (self.target.settings.unlabelled_file and 1 < len(self.rows) <= LITTLE_DATA)
+        is_plain = not (self.kept or network.columns or self.target.labels.multi_label or self.train.has("weak"))
+        return Store(path) if path and is_wanted and is_plain else None
 
     @cached_property
     def _loss(self) -> ClassificationLoss:
@@ -129,7 +141,7 @@ class ClassHead(Head):
         if not settings.conventions.class_axes:
             return Centroids(**old_centroids(self.train, len(self.outputs), features_of))
         rows = centroid_rows(self.train, len(self.outputs))
-        labels = np.concatenate(self.train.gather("label_ids", rows))
+        labels = self.train.targets(rows, len(self.outputs)).argmax(axis=1)
         return fit_centroids(features_of(rows), labels, len(self.outputs))
 
     def summary(self) -> dict[str, Any]:

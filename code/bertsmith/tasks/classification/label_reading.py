@@ -1,11 +1,14 @@
 """The steps from a table's label cells to its labels, for training and for `evaluate`."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 
 from bertsmith.data import limits
+from bertsmith.data.file_names import SPLIT_NAMES
 from bertsmith.data.label_files import LabelFile, read_label_file
+from bertsmith.data.labelling_files import WEAK
 from bertsmith.data.rows import LabelSet
 from bertsmith.data.sources import find_label_file
 from bertsmith.data.spelling import clean_label
@@ -14,60 +17,148 @@ from bertsmith.errors import Findings, UserError, names, quote
 from bertsmith.files import Inputs
 from bertsmith.settings.schema import Settings
 from bertsmith.tasks.base import EvaluatedModel
+from bertsmith.tasks.classification.corrections import corrected
 from bertsmith.tasks.classification.label_checks import check_empty_sets, check_joined, check_task
 from bertsmith.tasks.classification.label_forms import LabelForm, choose_form
+from bertsmith.tasks.classification.label_map import check_label_map, renamed, renamed_file, renamed_rows
 from bertsmith.tasks.classification.label_placeholders import without_placeholders
-from bertsmith.tasks.classification.label_set import class_names, make_label_set
+from bertsmith.tasks.classification.label_set import class_names, count_rows, make_label_set
 from bertsmith.tasks.classification.label_spelling import respell, unify_spellings
 from bertsmith.tasks.classification.label_strays import refuse_texts
 from bertsmith.tasks.classification.labels import ParsedLabels, parse_labels
+from bertsmith.tasks.classification.weak_labels import read_weak_labels
+from bertsmith.tasks.supervised.targets import Reading
+
+NO_LABELS = (
+    "No row has a label in {column}, and there is no label file. To train from the labels' names alone, write one on "
+    "each line of a file, and give that as label_file. Otherwise add the labels, or set label_col."
+)
 
 Parsed = dict[str, ParsedLabels]  # by split
 
 
-def read_labels(
-    tables: Mapping[str, Table],
-    settings: Settings,
-    inputs: Inputs,
-    findings: Findings,
-    model: EvaluatedModel | None = None,
-) -> tuple[LabelSet | None, Parsed]:
-    """None if the training file has no label column. With a model there is only a test table, and its labels hold."""
+def read_labels(reading: Reading, findings: Findings) -> tuple[LabelSet | None, Parsed]:
+    """None if the training file lacks a label column that it needs. With a model there is only a test table."""
+    settings, model = reading.settings, reading.model
     columns = settings.label_col
-    tables = {split: _with_class_names_of(columns, table) for split, table in tables.items() if table.has(columns)}
+    splits = {split: table for split, table in reading.tables.items() if split in SPLIT_NAMES}
+    tables = {split: _with_class_names_of(columns, table) for split, table in splits.items() if table.has(columns)}
     cells = {split: _different(table, columns[0]) for split, table in tables.items()}
     given = None
     if settings.label_file or not model:
-        given = _label_file(settings, inputs, set().union(*cells.values()), findings)
+        given = _label_file(settings, reading.inputs, set().union(*cells.values()), findings)
     leading = "test" if model else "train"  # the split that shows the form
-    if leading not in tables:
+    if leading not in tables and not (leading in splits and splits[leading].unlabelled):
         return None, {}
     label_file = _as_known_to(model, given) if model else given
     listed = label_file.labels if label_file else ()
 
-    form = choose_form(settings, cells[leading], listed)
+    form = choose_form(settings, next(iter(cells.values()), set()), listed)
     written = {split: parse_labels(table, columns, form, listed, findings) for split, table in tables.items()}
-    if not model:
+    if model:
+        return _for_model(model, written, form, tables, given, findings)
+    if "train" in tables:
         _check_form(form, cells["train"], written, listed, tables["train"], settings, findings)
+    else:
+        tables = {"train": splits["train"], **tables}
+        written = {"train": ParsedLabels.of_no_labels(len(splits["train"])), **written}
 
-    spellings = model.manifest.labels if model else listed or class_names(tables)
-    known = {*spellings, *listed}
-    parsed = written
-    if form.kind == "names":
-        parsed = respell(parsed, tables, label_file, findings)
-        refuse_texts(parsed, tables, known, settings.text_col, findings)
-        if not (known or model):
-            _check_guess(form, cells["train"], parsed["train"], tables["train"], settings, findings)
-    if form.kind in ("names", "scores"):
+    parsed = _with_names(written, form, tables, label_file, listed, settings, findings)
+    if form.kind == "names" and "train" in cells and not (listed or class_names(tables)):
+        _check_guess(form, cells["train"], parsed["train"], tables["train"], settings, findings)
+    if settings.label_map and WEAK not in reading.tables:
+        check_label_map(settings.label_map, {*listed, *count_rows(parsed.values())}, findings)
+    parsed = _as_meant(parsed, form, tables, listed or class_names(tables), listed, settings, findings)
+    return _with_sides(reading, parsed, form, tables, label_file, findings)
+
+
+def _with_names(
+    parsed: Parsed,
+    form: LabelForm,
+    tables: Mapping[str, Table],
+    label_file: LabelFile | None,
+    listed: Collection[str],
+    settings: Settings,
+    findings: Findings,
+) -> Parsed:
+    """In place of ids."""
+    if form.kind != "names":
+        return parsed
+    parsed = respell(parsed, tables, label_file, findings)
+    known = {*(listed or class_names(tables)), *(settings.label_map or ())}
+    refuse_texts(parsed, tables, known, settings.text_col, findings)
+    return parsed
+
+
+def _as_meant(
+    parsed: Parsed,
+    form: LabelForm,
+    tables: Mapping[str, Table],
+    spellings: Sequence[str],
+    listed: Sequence[str],
+    settings: Settings,
+    findings: Findings,
+) -> Parsed:
+    """With one spelling for each label, its new name, and no placeholders."""
+    has_names = form.kind in ("names", "scores")
+    known = [*spellings, *listed]
+    if has_names:
         parsed = unify_spellings(parsed, spellings, findings)
+    if label_map := settings.label_map:
+        parsed = {split: renamed_rows(each, label_map) for split, each in parsed.items()}
+        known = renamed(known, label_map)
+        parsed = unify_spellings(parsed, [*renamed(spellings, label_map), *label_map.values()], findings)
     if form.kind == "names":
-        mended = {leading: parsed[leading]} if settings.conventions.placeholders_in_val else parsed
+        leading = dict(islice(parsed.items(), 1))
+        mended = leading if settings.conventions.placeholders_in_val else parsed
         parsed = parsed | without_placeholders(mended, tables, known, findings)
+    return parsed
 
-    if not model:
-        return make_label_set(parsed, tables, form, label_file, findings), parsed
+
+def _with_sides(
+    reading: Reading,
+    parsed: Parsed,
+    form: LabelForm,
+    tables: Mapping[str, Table],
+    label_file: LabelFile | None,
+    findings: Findings,
+) -> tuple[LabelSet | None, Parsed]:
+    """A job's labels, once the corrections and the weak file have had their say."""
+    settings = reading.settings
+    label_map = settings.label_map or {}
+    final_file = label_file and renamed_file(label_file, label_map)
+    if reading.corrections:
+        parsed = corrected(parsed, reading.corrections, form, final_file, label_map, findings)
+    if weak := reading.tables.get(WEAK):
+        by_people = any(each.labelled.any() for each in parsed.values())
+        multi_label = form.multi_label if by_people else settings.multi_label
+        known = final_file.labels if final_file else sorted({name for each in parsed.values() for name in each.names})
+        parsed[WEAK], multi_label = read_weak_labels(weak, settings, multi_label, known, label_file, findings)
+        form = replace(form, multi_label=multi_label)
+    elif tables["train"].unlabelled and not final_file:
+        if not findings.errors:
+            findings.error(NO_LABELS.format(column=names(settings.label_col)), tables["train"].name)
+        return None, {}
+    return make_label_set(parsed, tables, form, final_file, label_map, findings), parsed
+
+
+def _for_model(
+    model: EvaluatedModel,
+    written: Parsed,
+    form: LabelForm,
+    tables: Mapping[str, Table],
+    given: LabelFile | None,
+    findings: Findings,
+) -> tuple[LabelSet, Parsed]:
+    """The model's own labels hold."""
+    settings, labels = model.settings, model.manifest.labels
+    label_file = _as_known_to(model, given)
+    parsed = _with_names(written, form, tables, label_file, (*labels, *label_file.labels), settings, findings)
+    if settings.label_map:
+        check_label_map(settings.label_map, {*labels, *parsed["test"].names}, findings)
+    parsed = _as_meant(parsed, form, tables, labels, label_file.labels, settings, findings)
     label_set = _model_label_set(model, parsed["test"], tables["test"], findings)
-    if given is None and model.manifest.label_ids is None and parsed["test"].names:
+    if given is None and model.manifest.label_ids is None and parsed["test"].names and not settings.label_map:
         _warn_of_guessed_ids(label_set, written["test"], tables["test"], findings)
     return label_set, parsed
 
@@ -133,7 +224,7 @@ def _check_guess(
 
 
 def _model_label_set(model: EvaluatedModel, parsed: ParsedLabels, table: Table, findings: Findings) -> LabelSet:
-    labels = model.manifest.labels
+    labels = tuple(dict.fromkeys(model.manifest.relabelled(model.settings.label_map).labels))
     if parsed.names and not findings.errors and set(parsed.names).isdisjoint(labels):
         message = (
             f"No label is one of the model's, which are {names(labels, 5)}. "

@@ -7,11 +7,13 @@ import numpy as np
 from scipy import sparse
 
 from bertsmith.data.label_files import LabelFile
+from bertsmith.data.labelling_files import WEAK
 from bertsmith.data.rows import LabelSet
 from bertsmith.data.spelling import clean_label
 from bertsmith.data.table import Indices, Table
 from bertsmith.errors import SHOWN, Findings, names, plural, quote, suggestion
 from bertsmith.tasks.classification.label_forms import LabelForm
+from bertsmith.tasks.classification.label_map import renamed
 from bertsmith.tasks.classification.labels import ParsedLabels
 
 
@@ -20,25 +22,30 @@ def make_label_set(
     tables: Mapping[str, Table],
     form: LabelForm,
     label_file: LabelFile | None,
+    label_map: Mapping[str, str],
     findings: Findings,
 ) -> LabelSet:
+    trained = {split: parsed[split] for split in ("train", WEAK) if split in parsed}
+    in_use = tuple(dict.fromkeys(name for each in trained.values() for name in each.names))
+    stored = renamed(class_names(tables), label_map)
     if label_file:
         labels = label_file.labels
         if form.kind == "indicators":
-            _compare_columns(parsed["train"].names, label_file, findings)
+            _compare_columns(parsed["train"].names or labels, label_file, findings)
         else:
-            for split in parsed:
+            for split in tables:
                 _refuse_unlisted(parsed[split], tables[split], label_file, findings)
     elif form.kind == "indicators":
-        labels = tuple(parsed["train"].names)
+        labels = in_use
     else:
-        order = {name: index for index, name in enumerate(class_names(tables))}
-        labels = tuple(
-            sorted(set(parsed["train"].names), key=lambda name: (order.get(name, len(order)), _numbers_first(name)))
-        )
+        order = {name: index for index, name in enumerate(stored)}
+        labels = tuple(sorted(in_use, key=lambda name: (order.get(name, len(order)), _numbers_first(name))))
     unseen = {name for split in parsed.values() for name in split.names} - set(labels)
-    ids = label_file.by_id if label_file else {str(index): name for index, name in enumerate(class_names(tables))}
+    ids = label_file.by_id if label_file else {str(index): name for index, name in enumerate(stored)}
     counts = count_rows([parsed["train"]])
+    if WEAK in parsed:  # its rows may hold probabilities
+        totals = parsed[WEAK].values.sum(axis=0).round().astype(int)
+        counts.update(dict(zip(parsed[WEAK].names, totals.tolist(), strict=True)))
     return LabelSet(labels, form.multi_label, tuple(sorted(unseen)), ids, tuple(counts[label] for label in labels))
 
 

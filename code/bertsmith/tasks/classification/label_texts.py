@@ -1,7 +1,7 @@
 """Texts that describe the labels, which the linear probe learns from beside the training rows."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -10,7 +10,7 @@ from scipy import sparse
 
 from bertsmith.data.formats import read_part
 from bertsmith.data.rows import LabelSet, Rows
-from bertsmith.data.sources import Part, find_file
+from bertsmith.data.sources import Part, find_file, find_label_file
 from bertsmith.data.spelling import clean_label
 from bertsmith.data.table import TEXT, RowLocations
 from bertsmith.errors import Findings, UserError, names, plural, quote, suggestion
@@ -25,7 +25,9 @@ GENERIC_WORDS = {
 _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z][a-z])")
 
 
-def read_label_texts(settings: Settings, inputs: Inputs, label_set: LabelSet, findings: Findings) -> Rows | None:
+def read_label_texts(
+    settings: Settings, inputs: Inputs, label_set: LabelSet, lacks_labels: bool, findings: Findings
+) -> Rows | None:
     """A label's descriptions, or else its name."""
     if not settings.conventions.label_names or settings.head_init == "random":
         return None
@@ -34,7 +36,9 @@ def read_label_texts(settings: Settings, inputs: Inputs, label_set: LabelSet, fi
             findings.warn("label_descriptions is ignored, because a row here is more than one text.")
         return None
     part, labels = find_file("label_descriptions", settings, inputs, findings), label_set.labels
-    pairs = _read_descriptions(part, labels, findings) if part else []
+    if not part and (lacks_labels or settings.unlabelled_file or settings.weak_file):
+        part = _label_file_with_descriptions(settings, inputs)
+    pairs = _read_descriptions(part, labels, settings.label_map or {}, findings) if part else []
     described = {label for label, _ in pairs}
     if len(labels) == 1 or len({re.sub(r"\d+", "", label) for label in labels}) > 1:  # not SKU_1, SKU_2 and so on
         pairs += [(label, words) for label in labels if label not in described and (words := as_words(label))]
@@ -62,8 +66,20 @@ def as_words(label: str) -> str:
     return " ".join(words).strip() if any(map(is_telling, words)) and not is_hexadecimal else ""
 
 
-def _read_descriptions(part: Part, labels: Sequence[str], findings: Findings) -> list[tuple[str, str]]:
-    pairs = [(clean_label(label), text.strip()) for label, text in _read_pairs(part, labels, findings)]
+def _label_file_with_descriptions(settings: Settings, inputs: Inputs) -> Part | None:
+    columns = Settings.model_validate({"text_col": "description"})
+    with suppress(UserError):
+        part = find_label_file(settings, inputs, Findings())
+        if part and read_part(part, "train", columns, Findings()).has(["label", "description"]):
+            return part
+    return None
+
+
+def _read_descriptions(
+    part: Part, labels: Sequence[str], label_map: Mapping[str, str], findings: Findings
+) -> list[tuple[str, str]]:
+    written = [(clean_label(label), text) for label, text in _read_pairs(part, [*labels, *label_map], findings)]
+    pairs = [(label_map.get(label, label), text.strip()) for label, text in written]
     if unknown := [label for label, _ in pairs if label not in labels]:
         raise UserError(
             f"Describes {names(unknown)}, which is not among the labels.{suggestion(unknown[0], labels)} "

@@ -37,6 +37,11 @@ class ParsedLabels:
     labelled: Mask  # the row has usable labels, if only an empty set
     blank: Mask  # it has none because a cell is empty, which is no error
 
+    @staticmethod
+    def of_no_labels(rows: int) -> "ParsedLabels":
+        values = sparse.csr_array((rows, 0), dtype=np.float32)
+        return ParsedLabels([], values, np.zeros(rows, bool), np.ones(rows, bool))
+
 
 def parse_labels(
     table: Table, columns: Sequence[str], form: LabelForm, listed: Sequence[str], findings: Findings

@@ -47,8 +47,12 @@ class ClassificationLoss:
     def targets(self, store: Store, rows: Indices, device: torch.device) -> Tensor:
         return to_device(store.targets(rows, len(self.label_set.labels)), device)
 
-    def sum(self, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+    def sum(self, logits: Tensor, targets: Tensor, smoothing: float = 0.0, row_weights: Tensor | None = None) -> Tensor:
         weights = None if self.class_weights is None else to_device(self.class_weights, logits.device).to(logits.dtype)
+        by_row = None if row_weights is None else row_weights[:, None]
         if self.label_set.multi_label:
-            return functional.binary_cross_entropy_with_logits(logits, targets, pos_weight=weights, reduction="sum")
+            return functional.binary_cross_entropy_with_logits(
+                logits, targets, by_row, pos_weight=weights, reduction="sum"
+            )
+        targets = targets if by_row is None else targets * by_row
         return functional.cross_entropy(logits, targets, weights, reduction="sum", label_smoothing=smoothing)

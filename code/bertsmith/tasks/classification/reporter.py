@@ -20,6 +20,7 @@ from bertsmith.tasks.classification.calibration import MIN_CALIBRATION_ROWS
 from bertsmith.tasks.classification.metrics import SIGNIFICANCE, label_metrics
 from bertsmith.tasks.classification.postprocessing import NEVER, THRESHOLD
 from bertsmith.tasks.classification.results import ClassResult, RecallOutcome
+from bertsmith.tasks.classification.teacher import NOT_COMPARED, TeacherComparison, compare_with_teacher
 from bertsmith.tasks.supervised.reporter import Explain, Reporter
 from bertsmith.tasks.supervised.verdict import Verdict, mostly_missed
 
@@ -45,7 +46,7 @@ class ClassReporter(Reporter[ClassResult]):
             f"{self._purpose()} {right} for {verdict.model.figures['accuracy']:.1%} of the rows. "
             f"Always giving the most common answer would be right for {majority:.1%}."
         )
-        paragraph = " ".join([paragraph, *self._recall_sentences()])
+        paragraph = " ".join([paragraph, *self._recall_sentences(), *self._teacher_sentences()])
         if not self.target.manifest.decisions.abstention:
             return paragraph
         metrics = self.scores.splits[verdict.split].metrics
@@ -73,6 +74,14 @@ class ClassReporter(Reporter[ClassResult]):
         if self.target.labels.multi_label:
             return f"The model beats the {baselines}."
         return f"The model is right on {verdict.model.figures['accuracy']:.1%} of the rows, and beats the {baselines}."
+
+    def way_to_a_score(self) -> str:
+        if not self.scores.unlabelled:
+            return super().way_to_a_score()
+        return (
+            "Fill in the column label of to_label.csv, and train on that file. That gives a better model, and a rough "
+            "score. For one to rely on, also label some 200 texts that are drawn at random, and give them as test_file."
+        )
 
     def advice(self, verdict: Verdict) -> str:
         start = " to_label.csv lists the unlabelled rows that would help most." if self.scores.unlabelled else ""
@@ -151,6 +160,7 @@ class ClassReporter(Reporter[ClassResult]):
                     f"Warning: No threshold reaches min_label_precision for {names(unreachable, 30)}, so the model "
                     f"never gives {'that label' if len(unreachable) == 1 else 'those labels'}. Add rows, or lower it."
                 )
+        yield from self._teacher_sentences()
         yield from self._recall_sentences()
         if short := self._short_of_recall:
             yield f"Warning: That is short of target_recall for {names(short, 30)}. Add rows, or lower it."
@@ -160,6 +170,14 @@ class ClassReporter(Reporter[ClassResult]):
             yield f"The model answers {metrics['answered']:.1%} of the rows, and is right in {precision:.1%} of those."
             if precision < rule.target_precision - NOTABLE_SHORTFALL:
                 yield f"Warning: That is short of target_precision, {rule.target_precision:g}. Add rows, or lower it."
+
+    def _teacher_sentences(self) -> Iterator[str]:
+        if self.target.settings.weak_file:
+            yield self._teacher.sentence if self._teacher else NOT_COMPARED
+
+    @cached_property
+    def _teacher(self) -> TeacherComparison | None:
+        return compare_with_teacher(self.scores.splits.values())
 
     def _recall_sentences(self) -> Iterator[str]:
         outcome = self._recall
@@ -196,6 +214,8 @@ class ClassReporter(Reporter[ClassResult]):
         summary = {"labels": label_set.labels, "multi_label": label_set.multi_label, "per_label": self._per_label}
         if self.target.manifest.decisions.min_label_precision:
             summary["unreachable_labels"] = self._unreachable_labels
+        if self.target.settings.weak_file:
+            summary["teacher"] = self._teacher and asdict(self._teacher)
         if self._recall:
             summary["target_recall"] = asdict(self._recall)
         return summary

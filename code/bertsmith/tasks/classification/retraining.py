@@ -1,5 +1,6 @@
 """A classifier beside the one that it started from: which labels changed, and how each one's score did."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -14,21 +15,23 @@ class LabelChanges:
     kept: tuple[str, ...]
     added: tuple[str, ...]
     removed: tuple[str, ...]
+    merged: tuple[str, ...]  # of those that are kept. Their outputs are fitted anew
 
     @classmethod
     def between(cls, earlier: Sequence[str], labels: Sequence[str]) -> "LabelChanges":
-        before, after = set(earlier), set(labels)
+        before, after = Counter(earlier), set(labels)
         return cls(
             kept=tuple(label for label in labels if label in before),
             added=tuple(label for label in labels if label not in before),
-            removed=tuple(label for label in earlier if label not in after),
+            removed=tuple(label for label in before if label not in after),
+            merged=tuple(label for label in labels if before[label] > 1),
         )
 
     def __str__(self) -> str:
-        changes = [
-            f" {verb}: {names(each, 50)}." for verb, each in (("Added", self.added), ("Removed", self.removed)) if each
-        ]
-        kept = plural(len(self.kept), "label") if self.kept else "no label"
+        by_verb = {"Added": self.added, "Removed": self.removed, "Merged": self.merged}
+        changes = [f" {verb}: {names(each, 50)}." for verb, each in by_verb.items() if each]
+        count = len(self.kept) - len(self.merged)
+        kept = plural(count, "label") if count else "no label"
         return f"The starting model's head is kept for {kept}.{''.join(changes)}"
 
 

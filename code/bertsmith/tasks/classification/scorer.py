@@ -21,6 +21,7 @@ from bertsmith.tasks.classification.calibration import (
     fit_thresholds,
     inherited_decisions,
 )
+from bertsmith.tasks.classification.label_map import merged_answers
 from bertsmith.tasks.classification.metrics import (
     MACRO_F1,
     decision_metrics,
@@ -122,12 +123,16 @@ class ClassScorer(Scorer[ClassResult]):
         return {"majority": majority_baseline(result, train)}
 
     def fitted_baselines(self, result: ClassResult, train: Store) -> dict[str, Score]:
-        score = tfidf_baseline(result, train)
+        score = tfidf_baseline(result, train) if train.labelled.any() else None
         return {"tfidf": score} if score else {}
+
+    def merged(self, answers: PredictionArrays, manifest: Manifest) -> PredictionArrays:
+        return merged_answers(answers, manifest.labels, manifest.multi_label)
 
     def grade_other(self, store: Store, answers: PredictionArrays, manifest: Manifest) -> ClassResult:
         target = self.target.knowing(manifest.labels)
-        position = {label: index for index, label in enumerate(manifest.labels)}
+        answers = self.merged(answers, manifest)
+        position = {label: index for index, label in enumerate(dict.fromkeys(manifest.labels))}
         columns = [position.get(label, -1) for label in target.labels.all_names]
 
         def aligned(values: Any) -> Any:

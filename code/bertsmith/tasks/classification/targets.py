@@ -7,9 +7,10 @@ from typing import Self
 import numpy as np
 from scipy import sparse
 
+from bertsmith.data.labelling_files import WEAK
 from bertsmith.data.rows import LabelSet, RowLabels, Rows
 from bertsmith.data.sources import find_label_file
-from bertsmith.errors import Findings, names, plural, quote, suggestion
+from bertsmith.errors import Findings, UserError, listing, names, plural, quote, suggestion
 from bertsmith.models.centroids import ROWS_PER_VECTOR
 from bertsmith.models.manifest import Manifest
 from bertsmith.settings.schema import Settings
@@ -19,7 +20,7 @@ from bertsmith.tasks.classification.label_reading import read_labels
 from bertsmith.tasks.classification.label_set import align, rows_with
 from bertsmith.tasks.classification.label_texts import read_label_texts
 from bertsmith.tasks.classification.recall import allowed_misses
-from bertsmith.tasks.supervised.targets import MAX_UNLABELLED, Reading, Targets
+from bertsmith.tasks.supervised.targets import Reading, Targets
 
 MIN_MISTAKES = 3  # that target_precision must allow among the validation rows
 
@@ -31,7 +32,7 @@ class ClassTargets(Targets):
     @classmethod
     def read(cls, reading: Reading, findings: Findings) -> tuple[Self, Mapping[str, RowLabels]] | None:
         settings, inputs = reading.settings, reading.inputs
-        label_set, parsed = read_labels(reading.tables, settings, inputs, findings, reading.model)
+        label_set, parsed = read_labels(reading, findings)
         if label_set is None:
             return None
         every_name = label_set.all_names
@@ -40,13 +41,17 @@ class ClassTargets(Targets):
         if reading.model:
             return cls(label_set), labels
         label_texts = None
+        lacks_labels = reading.tables["train"].unlabelled and WEAK not in reading.tables
         with findings.collecting():
-            label_texts = read_label_texts(settings, inputs, label_set, findings)
+            label_texts = read_label_texts(settings, inputs, label_set, lacks_labels, findings)
+            if lacks_labels:
+                _check_without_labels(settings, label_set, label_texts, findings)
         listed = label_set.labels if find_label_file(settings, inputs, Findings()) else None
         return cls(label_set, listed, label_texts), labels
 
     def check(self, splits: Mapping[str, Rows], settings: Settings, findings: Findings) -> None:
-        check_labels(splits, self.label_set, findings)
+        if "train" in splits and splits["train"].labelled.any():
+            check_labels(splits, self.label_set, findings)
         if settings.min_label_precision and not self.label_set.multi_label:
             findings.error("min_label_precision is for multi-label data. For single-label, set target_precision.")
         elif settings.min_label_precision and settings.target_recall:
@@ -61,14 +66,6 @@ class ClassTargets(Targets):
             cause = f"The model does not have the label {names(label_set.unseen, 5)}, which appears"
             findings.warnings.append(rows.locations.fault(unknown, cause, "It cannot answer these rows correctly."))
 
-    def unlabelled_rows(self, train: Rows) -> Rows:
-        """Evenly spread, if there are too many. A repeat of a labelled row needs no label."""
-        missing, kept = np.flatnonzero(~train.labelled), np.zeros(len(train), bool)
-        if missing.size:
-            missing = missing[~np.isin(train.fingerprints[missing], train.fingerprints[train.labelled])]
-        kept[missing[:: 1 + len(missing) // MAX_UNLABELLED]] = True
-        return train.keep(kept)
-
     def check_earlier(self, earlier: Manifest, findings: Findings) -> None:
         if self.label_set.multi_label and not earlier.multi_label:
             findings.note("The starting model is single-label, and the new one will be multi-label.")
@@ -78,7 +75,7 @@ class ClassTargets(Targets):
     def learns(self, settings: Settings, earlier: Manifest | None, findings: Findings) -> bool:
         if settings.epochs != 0 or settings.max_steps or settings.numeric_cols or settings.categorical_cols:
             return True
-        if earlier is None or not set(self.label_set.labels) <= set(earlier.labels):
+        if earlier is None or any(earlier.labels.count(label) != 1 for label in self.label_set.labels):
             return True
         findings.note("epochs is 0 and no label is new, so the weights stay as they are. Nothing is learned.")
         return False
@@ -96,6 +93,32 @@ class ClassTargets(Targets):
             return
         for label, target in (settings.target_recall or {}).items():
             _check_recall(label, target, self.label_set, val, findings)
+
+
+def _check_without_labels(
+    settings: Settings, label_set: LabelSet, label_texts: Rows | None, findings: Findings
+) -> None:
+    """Such a job has only what the labels' names say."""
+    asked = {
+        "epochs": settings.epochs,
+        "max_steps": settings.max_steps,
+        "head_init": settings.head_init == "random",
+        "multi_label": label_set.multi_label,
+        "target_precision": settings.target_precision,
+        "class_weights": settings.class_weights != "none",
+        **{key: getattr(settings, key) for key in ("text_pair_col", "numeric_cols", "categorical_cols")},
+    }
+    if keys := [key for key, value in asked.items() if value]:
+        raise UserError(f"No row has a label, and {listing(keys)} needs some. Leave that out, or label some rows.")
+    if len(label_set.labels) < 2:
+        raise UserError("No row has a label, and the label file lists only one. List every label to choose from.")
+    counts = label_texts.label_counts if label_texts else np.zeros(len(label_set.labels))
+    if bare := [label for label, count in zip(label_set.labels, counts, strict=False) if not count]:
+        raise UserError(
+            f"No row has a label, and the names {names(bare, 5)} do not say what their texts are about. Describe "
+            "those labels in label_descriptions, or give them names in words."
+        )
+    findings.note("No row has a label, so the model learns from the labels' names or descriptions, and the texts.")
 
 
 def _no_labels(rows: int, width: int) -> RowLabels:

@@ -30,7 +30,7 @@ SPEC = MultiTargetSpec(
     pipeline=f"{__name__}.pipeline:MultiTargetPipeline",
     training=f"{__name__}.task:MultiTargetTask",
     presentation=f"{__name__}.presentation:JointPresentation",
-    settings=tuple(key for key in _USED if key != "pair_encoding"),
+    settings=tuple(key for key in _USED if key not in ("pair_encoding", "weak_file")),
     has_scores=True,
     empty_prediction=cells.empty_prediction,
     file_cells=cells.file_cells,

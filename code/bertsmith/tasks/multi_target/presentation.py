@@ -82,7 +82,8 @@ class JointPresentation:
         if changed := having(CHANGED_ROWS):
             joint[CHANGED_ROWS] = tables.stacked(changed)
         if unlabelled := having(TO_LABEL):
-            joint[TO_LABEL] = tables.rows_to_label(unlabelled, self._targets)
+            budget = next(iter(self._targets.values())).settings.label_budget
+            joint[TO_LABEL] = tables.rows_to_label(unlabelled, self._targets, budget)
         if self._train and (having(SUSPECT_LABELS) or self._hierarchies()):
             breaking = tables.rows_breaking_hierarchies(self._targets, list(self._labelled_stores(self._train)))
             joint[SUSPECT_LABELS] = tables.suspects(having(SUSPECT_LABELS), breaking)

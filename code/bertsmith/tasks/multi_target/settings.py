@@ -14,7 +14,7 @@ from bertsmith.tasks import classification, regression
 TASK = "multi_target"
 MEMBERS = {"classification": classification.SPEC, "regression": regression.SPEC}
 # One value of these cannot be meant for two classifiers.
-OF_ONE_TARGET = ("label_file", "label_descriptions", "label_separator", "target_recall")
+OF_ONE_TARGET = ("label_file", "label_descriptions", "label_separator", "target_recall", "label_map")
 
 
 def with_targets(resolved: Resolved, findings: Findings) -> Resolved:

@@ -10,13 +10,13 @@ from bertsmith.data.store import Store
 from bertsmith.errors import quote
 from bertsmith.settings.by_target import qualified
 from bertsmith.tasks.base import Cells
-from bertsmith.tasks.classification.next_steps import TO_LABEL_ROWS
 from bertsmith.tasks.multi_target.hierarchy import breaking_rows
 from bertsmith.tasks.supervised.reporter import MAX_SUSPECTS, source_cells
 from bertsmith.tasks.supervised.scorer import SplitResult
 from bertsmith.tasks.supervised.spec import Target
 
 SOURCE = ("file", "row", "id", "text", "text_pair")
+ANSWER = ("predicted", "confidence", "label")  # in one target's to_label.csv
 
 
 def side_by_side(results: Mapping[str, SplitResult[Any]]) -> Iterator[Cells]:
@@ -61,11 +61,12 @@ def rows_breaking_hierarchies(targets: Mapping[str, Target], stores: Sequence[Ma
                 }
 
 
-def rows_to_label(tables: Mapping[str, Iterable[Cells]], targets: Collection[str]) -> Iterator[Cells]:
+def rows_to_label(tables: Mapping[str, Iterable[Cells]], targets: Collection[str], count: int) -> Iterator[Cells]:
     """The targets take turns to choose a row, and each has a column to fill in."""
     in_turns = filter(None, chain.from_iterable(zip_longest(*tables.values())))
-    for record in islice(_first_of_each(in_turns, ("file", "row")), TO_LABEL_ROWS):
-        source = {f"source {key}" if key in targets else key: cell for key, cell in _source(record).items()}
+    for record in islice(_first_of_each(in_turns, ("file", "row")), count):
+        inputs = {key: cell for key, cell in record.items() if key not in ANSWER}
+        source = {f"source {key}" if key in targets else key: cell for key, cell in inputs.items()}
         yield source | dict.fromkeys(targets, "")
 
 

@@ -69,7 +69,7 @@ PARTS = Parts(
 SPEC = RegressionSpec(
     model_class=sequence_classifier("regression model"),
     parts={"regression": PARTS},
-    settings=(*ROW_SETTINGS, "model_candidates", "head_init", "pair_encoding", "quantize"),
+    settings=(*ROW_SETTINGS, "model_candidates", "head_init", "pair_encoding", "quantize", "corrections_file"),
     conventions=Conventions(numeric_labels=True),
     empty_prediction=lambda _: {"value": None, "interval": None, "truncated": False},
     file_cells=lambda prediction, *_: to_cells(prediction) | {"truncated": prediction["truncated"]},

@@ -25,7 +25,7 @@ class ValueTargets(Targets):
         tables = {split: table for split, table in reading.tables.items() if table.has(settings.input_cols)}
         if not (reading.model or ("train" in tables and tables["train"].has(settings.label_col))):
             return None
-        return cls(), read_values(tables, settings, findings)
+        return cls(), read_values(tables, settings, reading.corrections, findings)
 
     def check(self, splits: Mapping[str, Rows], settings: Settings, findings: Findings) -> None:
         if splits["train"]:

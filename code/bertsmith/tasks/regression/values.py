@@ -15,30 +15,52 @@ from bertsmith.data.table import Matrix, Table, distinct
 from bertsmith.errors import Findings, plural, quote
 from bertsmith.report import format_number
 from bertsmith.settings.schema import Settings
+from bertsmith.tasks.supervised.corrections import LABEL, Corrections
 
 VALUE = "value"  # in Rows.lists and in the store: one for each row, NaN if it has no label
 MAX_VALUE = 1e30  # the model computes in float32
+ROUNDING = 1e-9  # Excel writes ten digits
 OUTLIER_RANGES = 10  # times the range of the middle nine tenths
 
 
-def read_values(tables: Mapping[str, Table], settings: Settings, findings: Findings) -> dict[str, RowLabels]:
-    column, labels = settings.label_col[0], {}
+def read_values(
+    tables: Mapping[str, Table], settings: Settings, corrections: Corrections | None, findings: Findings
+) -> dict[str, RowLabels]:
+    by_split = _read_numbers(tables, settings.label_col[0], findings)
+    if corrections:
+        _correct(by_split, corrections, findings)
+    labels = {}
+    for split, values in by_split.items():
+        lists = {VALUE: pa.ListArray.from_arrays(np.arange(len(values) + 1, dtype=np.int32), values)}
+        labels[split] = RowLabels(np.isfinite(values), np.isnan(values), sparse.csr_array((len(values), 0)), lists)
+    return labels
+
+
+def _read_numbers(tables: Mapping[str, Table], column: str, findings: Findings) -> dict[str, Matrix]:
+    by_split = {split: np.full(len(table), np.nan) for split, table in tables.items()}
     cells = {split: distinct(table.cells[column]) for split, table in tables.items() if column in table.cells}
     # One file may show what a comma means in another.
     thousands = _thousands([cell for each, _ in cells.values() for cell in each], next(iter(tables.values())), findings)
-    for split, table in tables.items():
-        values = np.full(len(table), np.nan)
-        if split in cells:
-            written, of_row = cells[split]
-            values = np.array([_number(cell, thousands) for cell in written])[of_row]
-            if (bad := np.flatnonzero(np.isinf(values))).size:
-                cause = "The label is not a number"
-                fix = "Correct it, or leave it empty. If the labels are classes, set task to classification."
-                excerpt = f"The first is {quote(written[of_row[bad[0]]])}."
-                findings.errors.append(table.locations.fault(bad, cause, fix, excerpt))
-        lists = {VALUE: pa.ListArray.from_arrays(np.arange(len(table) + 1, dtype=np.int32), values)}
-        labels[split] = RowLabels(np.isfinite(values), np.isnan(values), sparse.csr_array((len(table), 0)), lists)
-    return labels
+    for split, (written, of_row) in cells.items():
+        by_split[split] = np.array([_number(cell, thousands) for cell in written])[of_row]
+        if (bad := np.flatnonzero(np.isinf(by_split[split]))).size:
+            cause = "The label is not a number"
+            fix = "Correct it, or leave it empty. If the labels are classes, set task to classification."
+            excerpt = f"The first is {quote(written[of_row[bad[0]]])}."
+            findings.errors.append(tables[split].locations.fault(bad, cause, fix, excerpt))
+    return by_split
+
+
+def _correct(by_split: Mapping[str, Matrix], corrections: Corrections, findings: Findings) -> None:
+    """A value that a spreadsheet has only rounded stays as it was."""
+    (corrected,) = _read_numbers({"": corrections.table}, LABEL, findings).values()
+    changed = 0
+    for split, lines in corrections.lines.items():
+        for row, line in lines.items():
+            if not math.isclose(by_split[split][row], corrected[line], rel_tol=ROUNDING):
+                by_split[split][row] = corrected[line]
+                changed += 1
+    corrections.report(changed, findings)
 
 
 def _number(cell: str, thousands: str) -> float:

@@ -55,6 +55,13 @@ class Against:
         return self.interval[1] < 0
 
     @property
+    def rejection(self) -> str | None:
+        if not self.is_clearly_worse:
+            return None
+        ours, theirs = (self.metric.show(each[self.metric.key]) for each in (self.own_score, self.score))
+        return f"The model is clearly worse than {self.model}: its {self.metric.title} is {ours}, against {theirs}."
+
+    @property
     def sentence(self) -> str:
         return f"{self._outcome()} {self._lacks()}".rstrip()
 

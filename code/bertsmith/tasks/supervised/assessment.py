@@ -7,6 +7,7 @@ from pkgutil import resolve_name
 from typing import Any, Self
 
 from bertsmith.data.store import Store
+from bertsmith.errors import plural
 from bertsmith.report import format_number
 from bertsmith.tasks.supervised.against import Against
 from bertsmith.tasks.supervised.contest import Contest
@@ -16,6 +17,7 @@ from bertsmith.tasks.supervised.verdict import Verdict
 
 # With fewer, and more validation rows, the headline is on those. They chose the epoch, and so flatter the model.
 MIN_TEST_ROWS = 30
+MIN_CHOSEN_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ class Assessment:
     def score_lines(self) -> Iterator[str]:
         verdict = self.scores.verdict
         if verdict is None:
+            if self.scores.unlabelled:
+                yield f"The model has no score. {self.reporter.way_to_a_score()}"
             return
         yield from self.reporter.score_lines(self.scores.headline)
         yield f"{verdict.sentence} {verdict.standing}".strip()
@@ -96,6 +100,10 @@ def score_splits(
     if own_val and split == "val":
         own = scorer.metric.show(scorer.metric.value(own_val.score().tally))
         caveat += f" (It would be {own} without allowing for luck in choosing the model and its epoch.)"
+    chosen = int(result.store.flag("chosen")[result.scored].sum())
+    chosen = chosen if chosen >= MIN_CHOSEN_SHARE * result.scored.size else 0
+    if chosen:
+        caveat += f" But to_label.csv chose {plural(chosen, 'row')} of them, so new texts may score quite otherwise."
     verdict = Verdict(
         metric=scorer.metric,
         split=split,
@@ -103,5 +111,6 @@ def score_splits(
         model=score,
         interval=scorer.metric.interval(score.tally),
         caveat=caveat.strip(),
+        chosen_rows=chosen,
     )
     return Scores(splits, verdict.with_baselines(scorer.quick_baselines(result, train)), own_val=own_val)

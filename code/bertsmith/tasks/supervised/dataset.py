@@ -15,10 +15,13 @@ from scipy import sparse
 from bertsmith.data.checks import check_lengths, check_texts, detect_language, unreadable_texts
 from bertsmith.data.columns import fit_columns
 from bertsmith.data.featurizer import FeatureConfig
+from bertsmith.data.file_names import SPLIT_NAMES
+from bertsmith.data.labelling_files import POOL, WEAK, read_labelled, read_with_sides
 from bertsmith.data.missing import MISSING_TEXTS
 from bertsmith.data.numbers import check_numbers
 from bertsmith.data.rows import LabelSet, RowLabels, Rows
 from bertsmith.data.saved_plan import SavedPlan
+from bertsmith.data.sources import find_sides
 from bertsmith.data.splits import read_table, read_tables
 from bertsmith.data.store import Store, write_store
 from bertsmith.data.table import TEXT, FileFormat, Table, join_texts
@@ -34,6 +37,8 @@ from bertsmith.settings.schema import Settings
 from bertsmith.tasks.base import EvaluatedModel, Tokenized
 from bertsmith.tasks.partition import Partition, mark_repeats, partition_rows
 from bertsmith.tasks.retraining import check_labels_stay, earlier_manifests
+from bertsmith.tasks.supervised.corrections import match, read_corrections
+from bertsmith.tasks.supervised.side_rows import draw_pool, with_weak_rows
 from bertsmith.tasks.supervised.spec import SupervisedSpec
 from bertsmith.tasks.supervised.targets import LABEL_TEXTS, UNLABELLED, Reading, Targets
 
@@ -151,33 +156,64 @@ def read_dataset(
 ) -> LabelledDataset | None:
     """None if the training file's labels cannot be read at all."""
     _check_columns(settings, findings)
-    tables = read_tables(settings, inputs, findings, spec.read_part)
+    sides = find_sides(settings, inputs, Findings())  # the search for the splits reports what is missing
+    has_pool = "unlabelled_file" in spec.settings
+    if has_pool:
+        tables = read_with_sides(settings, inputs, sides, findings)
+    else:
+        tables = read_tables(settings, inputs, findings, spec.read_part)
     with findings.collecting():
-        if read := _read_rows(spec, Reading(tables, settings, inputs), findings):
+        corrections = read_corrections(sides["corrections"], settings, findings) if "corrections" in sides else None
+        if read := _read_rows(spec, Reading(tables, settings, inputs), findings, corrections):
             targets, every = read
-            splits = {split: rows if split == "test" else rows.keep(rows.labelled) for split, rows in every.items()}
+            splits, pool = _splits_and_pool(every, targets, findings) if has_pool else (_labelled(every), None)
             for name, own_settings in settings.by_target.items():
                 with about_target(name, findings) as own:
                     targets[name].check({split: rows.having(name) for split, rows in splits.items()}, own_settings, own)
             check_texts(splits, findings)
-            extra_rows = _extra_rows(list(targets.values()), every["train"]) if "train" in every else {}
+            extra_rows = {**_label_texts(list(targets.values())), UNLABELLED: pool}
             return spec.relate(LabelledDataset(spec, targets, splits, extra_rows, tables["train"].format), findings)
     return None
 
 
-def _extra_rows(targets: Sequence[Targets], train: Rows) -> dict[str, Rows | None]:
-    """To tokenize beside the splits, by their names in `Prepared.extras`. `train` has its unlabelled rows too."""
+def _labelled(every: Mapping[str, Rows]) -> dict[str, Rows]:
+    """Only test rows are of use without labels."""
+    splits = {split: every[split] for split in SPLIT_NAMES if split in every}
+    return {split: rows if split == "test" else rows.keep(rows.labelled) for split, rows in splits.items()}
+
+
+def _splits_and_pool(
+    every: Mapping[str, Rows], targets: Mapping[str, Targets], findings: Findings
+) -> tuple[dict[str, Rows], Rows | None]:
+    """With no labels at all, the pool stands in for the training rows."""
+    splits = _labelled(every)
+    if "train" not in splits:
+        return splits, None
+    blank = every["train"].keep(~every["train"].labelled)
+    sides = [every[side] for side in (POOL, WEAK) if side in every]
+    pool = draw_pool([blank, *sides], splits.values(), findings)
+    if WEAK in every:
+        label_set = targets[SOLE].label_set
+        splits = with_weak_rows(splits, every[WEAK], bool(label_set and label_set.multi_label), findings)
+    if pool and not (splits["train"] or findings.errors):
+        splits["train"] = pool
+    elif not (splits["train"] or findings.errors):
+        findings.error_of_all_rows("No row has a text to learn from that is not also scored.", splits["train"].name)
+    return splits, pool
+
+
+def _label_texts(targets: Sequence[Targets]) -> dict[str, Rows | None]:
+    """To tokenize beside the splits, by their names in `Prepared.extras`."""
     suffixes = file_suffixes(targets)
-    label_texts = {LABEL_TEXTS + suffix: each.label_texts for each, suffix in zip(targets, suffixes, strict=True)}
-    unlabelled = next(filter(None, (each.unlabelled_rows(train) for each in targets)), None)
-    return {**label_texts, UNLABELLED: unlabelled}
+    return {LABEL_TEXTS + suffix: each.label_texts for each, suffix in zip(targets, suffixes, strict=True)}
 
 
 def read_for_evaluation(
     spec: SupervisedSpec, model: EvaluatedModel, findings: Findings
 ) -> tuple[dict[str, LabelSet | None], Rows]:
     """As a job reads its test file, but with the model's labels."""
-    table = read_table(model.source, model.settings, findings, spec.read_part)
+    reader = read_labelled if "unlabelled_file" in spec.settings else spec.read_part
+    table = read_table(model.source, model.settings, findings, reader)
     findings.raise_errors()
     assert table is not None
     read = _read_rows(spec, Reading({"test": table}, model.settings, model.inputs, model), findings)
@@ -207,7 +243,7 @@ def _check_columns(settings: Settings, findings: Findings) -> None:
 
 
 def _read_rows(
-    spec: SupervisedSpec, reading: Reading, findings: Findings
+    spec: SupervisedSpec, reading: Reading, findings: Findings, corrections: Table | None = None
 ) -> tuple[dict[str, Targets], dict[str, Rows]] | None:
     """Of each table that has the inputs, whether or not its rows have labels."""
     settings = reading.settings
@@ -217,7 +253,11 @@ def _read_rows(
     labels: dict[str, Mapping[str, RowLabels]] = {}
     for name, own_settings in settings.by_target.items():
         with about_target(name, findings) as own:
-            if read := resolve_name(spec.parts[own_settings.task].targets).read(reading.of_target(name), own):
+            own_reading = reading.of_target(name)
+            if corrections:
+                by_people = {split: tables[split] for split in SPLIT_NAMES if split in tables}
+                own_reading = replace(own_reading, corrections=match(corrections, by_people, own_settings, own))
+            if read := resolve_name(spec.parts[own_settings.task].targets).read(own_reading, own):
                 targets[name], labels[name] = read
     if targets.keys() != settings.by_target.keys():
         return None
@@ -250,7 +290,7 @@ def _make_rows(
     check_numbers(table, settings.numeric_cols, findings)
     several = {} if SOLE in by_target else by_target
     labels = _side_by_side(list(several.values())) if several else by_target[SOLE]
-    if table.has(settings.label_col):
+    if table.has(settings.label_col) and split != WEAK:
         _report_blanks(table, split, labels, settings, findings)
         for name, own in several.items():
             _report_missing(table, split, name, own, findings)
@@ -267,6 +307,7 @@ def _make_rows(
         cells={name: table.cells[name] for name in (*settings.numeric_cols, *settings.categorical_cols)},
         groups=_groups(table, settings),
         lists=labels.lists,
+        chosen=table.locations.are_in(table.chosen_files) if table.chosen_files else None,
         by_target=several,
     )
 

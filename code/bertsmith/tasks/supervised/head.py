@@ -1,6 +1,7 @@
 """The part of a task that trains: its columns of the output layer, how they start, and their loss."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -62,7 +63,8 @@ class Head(ABC):
         names = type(self.target.answers)(earlier.manifest).outputs if earlier else ()
         if self.is_alone and not (names and are_names(names)):  # as many are then kept by position
             return StoredOutputs(self.outputs, self.outputs, by_name=False)
-        usable = tuple(name for name in self.outputs if name in names)
+        counts = Counter(names)
+        usable = tuple(name for name in self.outputs if counts[name] == 1)  # no one output stands for merged labels
         return StoredOutputs(names if usable else self.outputs, usable, by_name=True)
 
     @cached_property

@@ -15,8 +15,8 @@ def headline(report: ReportData, assessment: Assessment) -> Headline:
     reporter, scores = assessment.reporter, assessment.scores
     if scores.verdict is None:
         unknown = "No labelled rows were checked against it, so its quality is unknown."
-        fix = "Label some rows that it has not trained on, and score them with bertsmith evaluate."
-        return Headline("doubtful", "This model has not been scored.", [f"{reporter.describe()} {unknown}"], fix)
+        paragraph = f"{reporter.describe()} {unknown}"
+        return Headline("doubtful", "This model has not been scored.", [paragraph], reporter.way_to_a_score())
     paragraphs = [reporter.describe(), _evidence(report, scores.verdict, reporter.forecast(scores.verdict))]
     if assessment.against:
         paragraphs.append(assessment.against.sentence)
@@ -50,6 +50,9 @@ def _concerns(report: ReportData, assessment: Assessment, verdict: Verdict) -> I
     if report.rejection:
         sentence = f"{report.rejection} It was not saved." if report.is_training else report.rejection
         yield Concern("bad", sentence, reporter.advice(verdict))
+    if verdict.chosen_rows:
+        sentence = "The score cannot be relied on, because to_label.csv chose its rows."
+        yield Concern("doubtful", sentence, "Label some texts that are drawn at random, and give them as test_file.")
     if missed := reporter.missed():
         yield missed
     if verdict.unbeaten:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -21,7 +21,7 @@ from bertsmith.models.pooling import is_mean_pooled, set_pooling, set_sentence_h
 from bertsmith.models.saved import SavedModel
 from bertsmith.models.source import StartingModel
 from bertsmith.models.torch_engine import TorchEngine
-from bertsmith.settings.by_target import qualified
+from bertsmith.settings.by_target import SOLE
 from bertsmith.tasks.retraining import saved_start
 from bertsmith.tasks.supervised.answers import Answers, output_names, spans_of
 from bertsmith.tasks.supervised.pipeline import SupervisedPipeline
@@ -37,7 +37,7 @@ def load_for_training(
     """Each head keeps what it can use of the checkpoint's own output layer, and is told what that was."""
     config = load_config(start.folder, start.title, spec.model_class)
     stored = [head.stored_outputs(config) for head in heads]
-    names = _stored_names(start, heads, stored)
+    names, spans = _stored_layer(start, heads, stored)
     name_outputs(config, names)
     # For several targets, transformers must apply no softmax or sigmoid across their logits.
     config.problem_type = heads[0].problem_type if len(heads) == 1 else "regression"
@@ -51,20 +51,23 @@ def load_for_training(
         pools_as_before = spec.network_class(features).per_token or _choose_pooling(loaded.model, start)
         is_trained = pools_as_before and not loaded.untrained
     kept = [each.usable if is_trained else () for each in stored]
-    _rearrange(loaded.model, heads, names, stored, kept, start.title)
+    _rearrange(loaded.model, heads, names, spans, stored, kept, start.title)
     for head, own in zip(heads, kept, strict=True):
         head.attach(loaded.model, own)
     return loaded
 
 
-def _stored_names(start: StartingModel, heads: Sequence[Head], stored: Sequence[StoredOutputs]) -> tuple[str, ...]:
-    """Those with which to load the output layer. It may have targets that this job lacks, or in another order."""
+def _stored_layer(
+    start: StartingModel, heads: Sequence[Head], stored: Sequence[StoredOutputs]
+) -> tuple[tuple[str, ...], dict[str, slice]]:
+    """The names with which to load the output layer, and where each of the starting model's targets lies in it."""
     if len(heads) == 1 and heads[0].is_alone:
-        return stored[0].names
+        return stored[0].names, {SOLE: slice(0, None)}
     saved = saved_start(start)
-    if saved and (saved.manifest.targets or any(each.usable for each in stored)):
-        return output_names(spec_of(saved).answers_of(saved.manifest))
-    return output_names([head.target.answers for head in heads])
+    if not (saved and (saved.manifest.targets or any(each.usable for each in stored))):
+        return output_names([head.target.answers for head in heads]), {}
+    answers = spec_of(saved).answers_of(saved.manifest)
+    return output_names(answers), dict(zip(saved.manifest.by_target, spans_of(answers), strict=True))
 
 
 def _redraw_outputs(model: Any) -> None:
@@ -99,18 +102,19 @@ def _rearrange(
     model: Any,
     heads: Sequence[Head],
     names: tuple[str, ...],
+    spans: Mapping[str, slice],
     stored: Sequence[StoredOutputs],
     kept: Sequence[tuple[str, ...]],
     title: str,
 ) -> None:
     """Unless every output is in its place already. The layer was loaded with `names`."""
     wanted = output_names([head.target.answers for head in heads])
-    row_of = {name: row for row, name in enumerate(names)}
     earlier_rows = dict[int, int]()
     is_in_place = names == wanted
     for head, each, own in zip(heads, stored, kept, strict=True):
         for name in own:
-            earlier_rows[head.span.start + head.outputs.index(name)] = row_of[qualified(head.earlier_name, name)]
+            earlier_row = spans[head.earlier_name].start + each.names.index(name)
+            earlier_rows[head.span.start + head.outputs.index(name)] = earlier_row
         if each.by_name and own != head.outputs:
             is_in_place = False
     if not is_in_place:

@@ -41,11 +41,17 @@ def feature_scales(features: Tensor, centred: bool) -> Tensor:
 
 
 def fit_and_predict(
-    features: Tensor, loss_of: Callable[[slice, Tensor], Tensor], outputs: int, penalty: float, others: Tensor
+    features: Tensor,
+    loss_of: Callable[[slice, Tensor], Tensor],
+    outputs: int,
+    penalty: float,
+    others: Tensor,
+    mean_weight: float = 1.0,
 ) -> Tensor:
-    """The logits for the features `others`, of a probe that is only needed to compare encoders."""
+    """The logits for the features `others`, of a probe that is only needed for a comparison."""
     block_rows = max(1, BLOCK_CELLS // outputs)
-    problem = Problem(outputs, loss_of, typical_curvature(outputs), block_rows, lambda _: None, COMPARING_ITERATIONS)
+    curvature = typical_curvature(outputs) * mean_weight
+    problem = Problem(outputs, loss_of, curvature, block_rows, lambda _: None, COMPARING_ITERATIONS)
     scales = feature_scales(features, centred=True)
     weights = solve(problem, features, scales, torch.full_like(scales, penalty), with_bias=True)
     return others @ weights[:, :-1].T + weights[:, -1]

@@ -41,6 +41,10 @@ class Reporter(ABC, Generic[Result]):
         beaten = f", which beats the {baselines}" if verdict.baselines else ""
         return f"The model's {self.metric.title} is {verdict.value}{beaten}."
 
+    def way_to_a_score(self) -> str:
+        """For a model that has none."""
+        return "Label some rows that it has not trained on, and score them with bertsmith evaluate."
+
     def advice(self, verdict: Verdict) -> str:
         """How to make a sound model better."""
         return "Look through the mistakes below for wrong labels, and decide whether such mistakes are acceptable."

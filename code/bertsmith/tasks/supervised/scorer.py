@@ -42,6 +42,7 @@ class Unlabelled:
     rows: Indices
     logits: Matrix
     features: Matrix
+    labelled: int  # how many rows people have labelled so far
 
 
 @dataclass(frozen=True)
@@ -198,6 +199,10 @@ class Scorer(Generic[Result]):
     def fitted_baselines(self, result: Result, train: Store) -> dict[str, Score]:
         """Those that take time, and so wait until the model is saved."""
         return {}
+
+    def merged(self, answers: Any, manifest: Manifest) -> Any:
+        """The answers of a model for some of whose labels `label_map` has the same name."""
+        return answers
 
     def grade_other(self, store: Store, answers: Any, manifest: Manifest) -> Result:
         """The answers of another model, whose labels may be others or in another order."""

@@ -20,7 +20,7 @@ from bertsmith.models.manifest import Manifest
 from bertsmith.models.saved import SavedModel
 from bertsmith.models.source import ModelSource
 from bertsmith.settings.by_target import file_suffixes
-from bertsmith.settings.schema import Settings
+from bertsmith.settings.schema import DEFAULT_FOLDS, LITTLE_DATA, Settings
 from bertsmith.tasks.base import Dataset, Task, TaskSpec
 from bertsmith.tasks.retraining import check_starting_model
 from bertsmith.tasks.supervised.answers import Answers
@@ -143,6 +143,18 @@ class SupervisedSpec(TaskSpec):
         from bertsmith.tasks.supervised.dataset import read_dataset
 
         return read_dataset(self, settings, inputs, findings)
+
+    def data_defaults(self, settings: Settings, dataset: LabelledDataset) -> Mapping[str, object]:
+        """Where people labelled only some of the training rows, or none."""
+        train = dataset.splits.get("train")
+        if not train or train.by_people.all():
+            return {}
+        people = int(train.by_people.sum())
+        has_few = people <= LITTLE_DATA and "val" not in dataset.splits
+        # Fine-tuning would learn a teacher's mistakes too. To rule that out would take a whole fit for each fold.
+        only_probes = not train.labelled.any() or (has_few and len(train) > LITTLE_DATA)
+        defaults: dict[str, object] = {"epochs": 0} if only_probes and not settings.max_steps else {}
+        return defaults | ({"folds": DEFAULT_FOLDS} if has_few and people and settings.folds is None else {})
 
     def relate(self, dataset: LabelledDataset, findings: Findings) -> LabelledDataset:
         """With what the labels of one target say of another's."""

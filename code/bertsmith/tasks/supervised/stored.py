@@ -1,5 +1,6 @@
 """Scoring a saved model on new rows, alone or against another. None of its training data is needed."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,13 @@ from bertsmith.data.rows import Rows
 from bertsmith.data.store import Store, write_store
 from bertsmith.errors import Findings, UserError, merged, names
 from bertsmith.files import CHANGED_ROWS, write_csv
+from bertsmith.models.manifest import Decisions, Manifest
 from bertsmith.models.saved import SavedModel
 from bertsmith.process import log
 from bertsmith.report import ReportData, write_page
 from bertsmith.settings.by_target import SOLE, line_about
 from bertsmith.tasks.base import EvaluatedModel, Results
-from bertsmith.tasks.supervised.against import CHANGED_HEADER, compare
+from bertsmith.tasks.supervised.against import CHANGED_HEADER, Against, compare
 from bertsmith.tasks.supervised.assessment import Assessment, score_splits
 from bertsmith.tasks.supervised.dataset import read_for_evaluation
 from bertsmith.tasks.supervised.pipeline import SupervisedPipeline
@@ -27,9 +29,14 @@ class ScoredModel:
     pipeline: SupervisedPipeline
     store: Store
     presentation: Presenting
+    against: Mapping[str, Against]  # by target
+    has_own_labels: bool  # false if label_map has merged some, which then have no logit to explain
 
-    def summarize(self) -> Results:
+    def summarize(self, fail_if_worse: bool) -> Results:
         store, results = self.store, self.presentation.results(None)
+        losses = [line_about(name, each.rejection) for name, each in self.against.items() if each.rejection]
+        if fail_if_worse and losses:
+            results = replace(results, rejection=" ".join(filter(None, [results.rejection, *losses])))
         repeated = int((store.labelled & ~store.scored).sum())
         counts = {
             "rows": {"test": len(store)},
@@ -44,7 +51,8 @@ class ScoredModel:
             write_csv(folder / name, records, CHANGED_HEADER if name == CHANGED_ROWS else ())
 
     def write_report(self, path: Path, report: ReportData) -> None:
-        write_page(path, self.presentation.report(report, self.pipeline.explain))
+        explain = self.pipeline.explain if self.has_own_labels else lambda *_: []
+        write_page(path, self.presentation.report(report, explain))
 
 
 def score_saved(
@@ -58,8 +66,10 @@ def score_saved(
     pipeline, store, answers = _answer(spec, model, rows, scratch / "rows.arrow")
     assessments = {}
     for target in spec.targets_of(model.settings, label_sets, model.manifest):
-        scorer = scorer_of(target)
-        result = scorer.result_class(target, store.of_target(target.name), answers[target.name])
+        renamed = target.manifest.relabelled(target.settings.label_map)
+        scorer = scorer_of(replace(target, manifest=_with_distinct_labels(renamed)))
+        own = scorer.merged(answers[target.name], renamed)
+        result = scorer.result_class(scorer.target, store.of_target(target.name), own)
         scores = score_splits(scorer, {"test": result}, train=None)
         assessments[target.name] = Assessment(scorer, scores, facts={"against": None})
     if other and other_rows:
@@ -68,7 +78,21 @@ def score_saved(
             if assessments[name].scores.verdict or name == SOLE:
                 rival = other.of_target(theirs), other_store.of_target(theirs), other_answers[theirs]
                 assessments[name] = _compared(assessments[name], *rival)
-    return ScoredModel(pipeline, store, spec.present(list(assessments.values()), train=None))
+    against = {name: each.against for name, each in assessments.items() if each.against}
+    if other and not against:
+        raise UserError("No row has a label for a target that both models have, so they cannot be compared.")
+    label_count = sum(len(each.scorer.target.manifest.labels) for each in assessments.values())
+    presentation = spec.present(list(assessments.values()), train=None)
+    return ScoredModel(pipeline, store, presentation, against, label_count == model.manifest.label_count)
+
+
+def _with_distinct_labels(manifest: Manifest) -> Manifest:
+    """For scoring merged answers, which no one threshold has decided."""
+    labels = tuple(dict.fromkeys(manifest.labels))
+    if labels == manifest.labels:
+        return manifest
+    decisions = Decisions(**{key: getattr(manifest.decisions, key) for key in ("temperature", "abstention")})
+    return manifest.model_copy(update={"labels": labels, "decisions": decisions})
 
 
 def shared_targets(model: EvaluatedModel, rival: SavedModel) -> dict[str, str]:
@@ -110,5 +134,6 @@ def _answer(
 
 def _compared(assessment: Assessment, other: EvaluatedModel, store: Store, answers: Any) -> Assessment:
     ours = assessment.scores.splits["test"]
-    against = compare(assessment.scorer, ours, store, answers, other.manifest, other.title)
+    manifest = other.manifest.relabelled(other.settings.label_map)
+    against = compare(assessment.scorer, ours, store, answers, manifest, other.title)
     return replace(assessment, against=against, facts={"against": against.summary()})

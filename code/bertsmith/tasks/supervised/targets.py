@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from bertsmith.data.rows import LabelSet, RowLabels, Rows
@@ -13,25 +13,24 @@ from bertsmith.files import Inputs
 from bertsmith.models.manifest import Manifest
 from bertsmith.settings.schema import Settings
 from bertsmith.tasks.base import EvaluatedModel
+from bertsmith.tasks.supervised.corrections import Corrections
 
-# Among the extra rows: texts that describe the labels, and the training file's rows that have none.
+# Among the extra rows: texts that describe the labels, and the pool of rows that have none.
 LABEL_TEXTS, UNLABELLED = "label_texts", "unlabelled"
-MAX_UNLABELLED = 20_000
 
 
 @dataclass(frozen=True)
 class Reading:
     """What there is to read targets from. A job and `evaluate` differ only in this."""
 
-    tables: Mapping[str, Table]  # by split. One may lack a column, and then that has been reported if it is a fault
+    tables: Mapping[str, Table]  # by split or side. If one lacks a column that it needs, that has been reported
     settings: Settings
     inputs: Inputs
     model: EvaluatedModel | None = None  # its labels stand in for the training file's. There is only a test table
+    corrections: Corrections | None = None
 
     def of_target(self, name: str) -> "Reading":
-        return Reading(
-            self.tables, self.settings.by_target[name], self.inputs, self.model and self.model.of_target(name)
-        )
+        return replace(self, settings=self.settings.by_target[name], model=self.model and self.model.of_target(name))
 
 
 @dataclass(frozen=True)
@@ -52,10 +51,6 @@ class Targets(ABC):
 
     def check_evaluated(self, rows: Rows, findings: Findings) -> None:  # noqa: B027
         """The rows of `evaluate`, against the model's labels."""
-
-    def unlabelled_rows(self, train: Rows) -> Rows | None:
-        """Those of the training file that are worth predicting, to suggest some to label."""
-        return None
 
     def counts(self, rows: Rows) -> dict[str, int] | None:
         """How often each label occurs."""

@@ -30,8 +30,9 @@ from bertsmith.tasks.supervised.health import require_finite, sample_rows, sprea
 from bertsmith.tasks.supervised.loading import load_for_training
 from bertsmith.tasks.supervised.metrics import Metric, Score, Tally
 from bertsmith.tasks.supervised.scorer import Measured, Unlabelled, scorer_of
+from bertsmith.tasks.supervised.side_rows import MAX_POOL
 from bertsmith.tasks.supervised.spec import SupervisedSpec
-from bertsmith.tasks.supervised.targets import MAX_UNLABELLED, UNLABELLED
+from bertsmith.tasks.supervised.targets import UNLABELLED
 
 
 class SupervisedTask:
@@ -60,7 +61,7 @@ class SupervisedTask:
         return self._spec.network_class(config)(self.loaded.model, packed, config.column_features, pooling)
 
     def initialize(self, network: Classifier, log: Callable[[str], None], autocast: Autocast) -> None:
-        features = FrozenFeatures(network, self._train, self._replica, autocast)
+        features = FrozenFeatures(network, f"{self._job.run} {self._job.start}", self._train, self._replica, autocast)
         for head in self._heads:
             head.initialize(network, partial(_log_of, head.target.name, log), features)
 
@@ -206,15 +207,16 @@ class SupervisedTask:
 
     def _read_unlabelled(self, network: Classifier, store: Store) -> Unlabelled:
         rows = np.flatnonzero(~store.labelled)
-        rows = rows[:: 1 + len(rows) // MAX_UNLABELLED]
+        rows = rows[:: 1 + (len(rows) - 1) // MAX_POOL]
+        labelled = int(self._train.scored.sum())
         layer = output_layer(network.model)
         if layer is None:
             logits = compute_logits(network, store, rows, self._replica)
-            return Unlabelled(store, rows, logits, features=logits)
+            return Unlabelled(store, rows, logits, logits, labelled)
         width = layer.out_features + layer.in_features
         table = compute_features(network, store, rows, self._replica, lambda *both: torch.cat(both, 1), width)
         logits, features = np.split(table.cpu().numpy(), [layer.out_features], axis=1)
-        return Unlabelled(store, rows, logits, features)
+        return Unlabelled(store, rows, logits, features, labelled)
 
     def finish(self, network: Classifier, evaluations: Mapping[str, Evaluation], state: TrainState) -> SupervisedModel:
         heads = []

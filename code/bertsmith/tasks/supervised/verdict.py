@@ -22,6 +22,7 @@ class Verdict:
     baselines: Mapping[str, Score] = field(default_factory=dict)
     within_noise: tuple[str, ...] = ()  # the baselines that the model is not clearly ahead of, row for row
     caveat: str = ""  # a sentence on what the score leaves out
+    chosen_rows: int = 0  # those that to_label.csv picked, if they are enough to bias the score
 
     def with_baselines(self, baselines: Mapping[str, Score]) -> Self:
         ours = self.model.contender
@@ -49,6 +50,7 @@ class Verdict:
             "unbeaten": self.unbeaten,
             "within_noise": self.within_noise,
             "folds": self.folds,
+            "chosen_rows": self.chosen_rows,
         }
 
     @property
