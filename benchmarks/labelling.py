@@ -15,7 +15,7 @@ def banking77_loop(options, folder):
 
 
 def clothing_loop(options, folder):
-    """The pool is the set's validation file. Its teacher is a linear SVM on TF-IDF, as BANKING77's is."""
+    """Reviews' titles. The pool is the validation file, and the teacher a linear SVM on TF-IDF, as BANKING77's is."""
     from sklearn.feature_extraction.text import TfidfVectorizer
     from sklearn.pipeline import make_pipeline
     from sklearn.svm import LinearSVC
@@ -23,11 +23,11 @@ def clothing_loop(options, folder):
     def named(rows):
         return [(text, "positive" if label == "1" else "negative") for text, label in rows if text]
 
-    train = named(read_rows(options.data / "clothing-reviews/val.csv", "Review Text", "Recommended IND"))
-    others = named(read_rows(options.data / "clothing-reviews/test.csv", "Review Text", "Recommended IND"))
+    train = named(read_rows(options.data / "clothing-reviews/val.csv", "Title", "Recommended IND"))
+    others = named(read_rows(options.data / "clothing-reviews/test.csv", "Title", "Recommended IND"))
     teacher = make_pipeline(TfidfVectorizer(), LinearSVC(class_weight="balanced", random_state=0))
     teacher.fit(*zip(*others[:TEACHER_ROWS], strict=True))
-    texts, test = [text for text, _ in train], others[-700:]
+    texts, test = [text for text, _ in train], others[TEACHER_ROWS:]
     print(f"The teacher's test accuracy is {teacher.score(*zip(*test, strict=True)):.1%}.")
     _loop(train, test, list(zip(texts, teacher.predict(texts), strict=True)), folder)
 

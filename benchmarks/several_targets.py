@@ -44,14 +44,19 @@ def clinc_targets(options, folder):
         rows = [(text, intent, domain_of[intent]) for text, intent in splits[split]]
         with (folder / f"data/{split}.csv").open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([("text", "intent", "domain"), *rows])
-    _compare(folder / "data", dict.fromkeys(("intent", "domain"), "classification"), {"test_file": "test.csv"}, folder)
+    targets = dict.fromkeys(("intent", "domain"), "classification")
+    _compare(folder / "data", targets, {"test_file": "test.csv"}, folder, elsewhere={"intent": "`--runs clinc150`"})
 
 
-def _compare(data, targets, job, folder):
+def _compare(data, targets, job, folder, elsewhere=()):
+    """`elsewhere` names the run that trains a column alone, if there is one."""
     log = run_bertsmith(data, out=folder / "joint", targets=json.dumps(targets), **job)
     together = read_metrics(folder / "joint")["targets"]
     print_header("Target", f"Together: {log.model}", "Alone", "Its model")
     for number, (column, task) in enumerate(targets.items()):
+        if column in elsewhere:
+            print(f"| {column} | {_score(together[column])} | {elsewhere[column]} | |", flush=True)
+            continue
         out = folder / f"alone-{number}"
         log = run_bertsmith(data, out=out, task=task, label_col=column, **job)
         print(f"| {column} | {_score(together[column])} | {_score(read_metrics(out))} | {log.model} |", flush=True)

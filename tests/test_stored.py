@@ -4,6 +4,7 @@ import json
 import shutil
 import tarfile
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 
@@ -16,13 +17,23 @@ from support.running import predict, run
 ARCHIVES = sorted(Path(__file__).with_name("stored").glob("*.tar.xz"))
 
 
-def roughly(value):
+def roughly(value, tolerance=1e-3):
     """pytest.approx, at any depth."""
     if isinstance(value, dict):
-        return {key: roughly(each) for key, each in value.items()}
+        return {key: roughly(each, tolerance) for key, each in value.items()}
     if isinstance(value, list):
-        return [roughly(each) for each in value]
-    return pytest.approx(value, abs=1e-3) if isinstance(value, float) else value
+        return [roughly(each, tolerance) for each in value]
+    return pytest.approx(value, abs=tolerance) if isinstance(value, float) else value
+
+
+def refitted(answers, tolerance=4e-3):
+    """A job with folds fits its probe again. On another CPU that rounds otherwise, which can tip a tie."""
+
+    def is_tie(answer):
+        scores = sorted(answer.get("scores", {}).values())
+        return len(scores) > 1 and scores[-1] - scores[-2] < tolerance
+
+    return [roughly(answer, tolerance) | ({"labels": ANY} if is_tie(answer) else {}) for answer in answers]
 
 
 def test_the_current_formats_are_stored():
@@ -45,8 +56,12 @@ def test_a_stored_model_answers_as_it_did_and_a_stored_checkpoint_resumes_to_it(
     about = read_json(job / "about.json")
     resumed = run("train", job / "data", out=job / "stopped", model_name=job / "start", **about["settings"])
     assert "Resuming at update 4" in resumed.ok().stdout
-    for model in ("finished/model", "stopped/model"):
-        assert predict(job / model, job / about["rows"]) == roughly(about["answers"])
+    assert predict(job / "finished/model", job / about["rows"]) == roughly(about["answers"])
+    answers = predict(job / "stopped/model", job / about["rows"])
+    if about["settings"].get("folds"):
+        assert answers == refitted(about["answers"])
+    else:
+        assert answers == roughly(about["answers"])
 
 
 @pytest.mark.slow

@@ -204,7 +204,8 @@ def test_retraining_keeps_each_old_label_by_name(tmp_path, out, family, head):
     for name in (f"{head}.weight", f"{head}.bias"):
         assert torch.equal(after[name][1:], before[name][[2, 0]])
     metrics = read_json(out / "results/metrics.json")
-    assert metrics["label_changes"] == {"kept": ["billing", "login"], "added": ["api"], "removed": ["gone"]}
+    changes = {"kept": ["billing", "login"], "added": ["api"], "removed": ["gone"], "merged": []}
+    assert metrics["label_changes"] == changes
     truth = [labels[0] for _, labels in messages(30, 1)]
     answers = [each["labels"][0] for each in predict(earlier, data / "val.csv")]
     truth, answers = zip(*(pair for pair in zip(truth, answers, strict=True) if pair[0] != "delivery"), strict=True)

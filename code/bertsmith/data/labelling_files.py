@@ -14,12 +14,13 @@ from bertsmith.data.formats.dialects import DELIMITERS
 from bertsmith.data.sources import Part, Place, Source
 from bertsmith.data.splits import read_table, read_tables
 from bertsmith.data.table import TEXT, Table, normalize_name
-from bertsmith.errors import Findings, UserError
+from bertsmith.errors import Findings
 from bertsmith.files import Inputs, unescape_formula
 from bertsmith.settings.schema import Settings
 
 POOL, WEAK = "unlabelled", "weak"  # beside the splits
 ID_NAMES = {"id", "index", "", "unnamed: 0"}  # but not category_id, which may hold the labels
+MOST = 0.8
 SOURCE_COLUMNS = {"file", "row", "id", "text"}  # with which our own lists of rows begin
 
 
@@ -51,9 +52,11 @@ def _read_split(
     if part.place in elsewhere:
         read.add(part.place)
         return _read_unlabelled(part, split, settings, findings)
-    if lines := _lines_of_text(part, settings):
-        return lines
-    table = read_labelled(part, split, settings, findings)
+    attempt = Findings(is_sample=findings.is_sample)
+    table = read_labelled(part, split, settings, attempt)
+    if not table.cells and _is_bare_lines(part, settings):
+        return _read_unlabelled(part, split, settings, findings)
+    findings.extend(attempt)
     names = map(normalize_name, (*settings.input_cols, settings.id_col or ""))
     has_only_texts = table.has(settings.input_cols) and {*ID_NAMES, *names} >= set(map(normalize_name, table.header))
     return replace(table, unlabelled=has_only_texts and not table.has(settings.label_col))
@@ -90,20 +93,16 @@ def _names_in_our_file(table: Table, settings: Settings) -> dict[str, str]:
     return names | {settings.text_col[0]: "text"}
 
 
-def _lines_of_text(part: Part, settings: Settings) -> Table | None:
-    """A .txt file, unless all its lines have a delimiter, which may set off a label."""
+def _is_bare_lines(part: Part, settings: Settings) -> bool:
+    """A .txt file is, unless most of its lines have a delimiter, which may set off a label."""
     if part.suffix != ".txt" or part.documents:
-        return None
-    findings = Findings()
-    try:
-        table = _read_unlabelled(part, "train", settings, findings)
-    except UserError:
-        return None
-    if not (table.plain and len(table)) or findings.errors or findings.warnings:
-        return None
+        return False
+    table = _read_unlabelled(part, "train", settings, Findings())
+    if not table.plain:
+        return False
     lines = table.cells[settings.text_col[0]]
-    lines = lines.filter(pc.not_equal(lines, ""))
-    return None if any(pc.all(pc.match_substring(lines, mark)).as_py() for mark in DELIMITERS) else table
+    counts = (pc.sum(pc.match_substring(lines, mark)).as_py() or 0 for mark in DELIMITERS)
+    return bool(max(counts) < MOST * (pc.sum(pc.not_equal(lines, "")).as_py() or 0))
 
 
 def _read_unlabelled(part: Part, split: str, settings: Settings, findings: Findings) -> Table:

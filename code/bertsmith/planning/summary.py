@@ -22,6 +22,8 @@ def log_settings(resolved: Resolved) -> None:
     spec = TASKS[resolved.settings.task]
     hidden = {*resolved.faulty, *unused_settings(spec), "max_windows"}  # the plan says how much of a text is read
     hidden.add("model_name")  # and which model it is
+    if not resolved.settings.unlabelled_file:
+        hidden.add("label_budget")
     if spec.is_language_model:
         hidden.add("label_col")
     lines = ["Settings:"]

@@ -31,7 +31,7 @@ from bertsmith.tasks.supervised.targets import Reading
 
 NO_LABELS = (
     "No row has a label in {column}, and there is no label file. To train from the labels' names alone, write one on "
-    "each line of a file, and give that as label_file. Otherwise add the labels, or set label_col."
+    "each line of a file, and give that as label_file. If they are texts for a language model, set task to masked_lm."
 )
 
 Parsed = dict[str, ParsedLabels]  # by split

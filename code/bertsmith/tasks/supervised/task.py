@@ -1,6 +1,7 @@
 """Training a list of heads over one encoder. To weigh several against each other is a subclass's job."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pkgutil import resolve_name
@@ -61,9 +62,12 @@ class SupervisedTask:
         return self._spec.network_class(config)(self.loaded.model, packed, config.column_features, pooling)
 
     def initialize(self, network: Classifier, log: Callable[[str], None], autocast: Autocast) -> None:
-        features = FrozenFeatures(network, f"{self._job.run} {self._job.start}", self._train, self._replica, autocast)
+        features = self._frozen_features(network, autocast)
         for head in self._heads:
             head.initialize(network, partial(_log_of, head.target.name, log), features)
+
+    def _frozen_features(self, network: Classifier, autocast: Autocast) -> FrozenFeatures:
+        return FrozenFeatures(network, f"{self._job.run} {self._job.start}", self._train, self._replica, autocast)
 
     def weight(self, store: Store, rows: Indices) -> float:
         (head,) = self._heads
@@ -213,10 +217,15 @@ class SupervisedTask:
         if layer is None:
             logits = compute_logits(network, store, rows, self._replica)
             return Unlabelled(store, rows, logits, logits, labelled)
+        has_one_window = store.lengths.max() <= self._job.prepared.feature_config.max_seq_length
+        if has_one_window and not (self._job.prepared.schedule.steps or network.columns):
+            # The encoder is as the probe had it, so the rows need no second pass.
+            features = self._frozen_features(network, nullcontext).of_recurring(store, rows)
+            return Unlabelled(store, rows, layer(features).detach().cpu().numpy(), features.cpu().numpy(), labelled)
         width = layer.out_features + layer.in_features
         table = compute_features(network, store, rows, self._replica, lambda *both: torch.cat(both, 1), width)
-        logits, features = np.split(table.cpu().numpy(), [layer.out_features], axis=1)
-        return Unlabelled(store, rows, logits, features, labelled)
+        logits, inputs = np.split(table.cpu().numpy(), [layer.out_features], axis=1)
+        return Unlabelled(store, rows, logits, inputs, labelled)
 
     def finish(self, network: Classifier, evaluations: Mapping[str, Evaluation], state: TrainState) -> SupervisedModel:
         heads = []
