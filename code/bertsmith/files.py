@@ -20,6 +20,7 @@ REPORT = "report.html"
 VAL_PREDICTIONS = "val_predictions.csv"
 TEST_RESULT = "test_result.csv"
 SUSPECT_LABELS = "suspect_labels.csv"
+ORIGINAL_LABEL = "original_label"  # its column, by which an edited line is known
 TO_LABEL = "to_label.csv"
 PREDICTIONS = "predictions.csv"  # of `evaluate`
 CHANGED_ROWS = "changed_rows.csv"

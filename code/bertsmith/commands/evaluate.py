@@ -1,7 +1,6 @@
 """`bertsmith evaluate`."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -51,13 +50,17 @@ def evaluate(
     if out:
         _require_place(out)
     with stopping.interrupting(), scratch_folder() as scratch, ExitStack() as stack:
-        stored = stack.enter_context(_opened(model, resolved, inputs, findings))
-        other = None
+        saved = stack.enter_context(SavedModel.open(model))
+        rival = stack.enter_context(SavedModel.open(against)) if against else None
+        resolved = resolved.with_defaults({"label_map": _label_map(saved, rival)})
+        stored = _evaluated(model, saved, resolved, inputs, findings)
         if out:
             _require_apart(out, stored.source)
         spec = _spec_of(stored)
-        if against:
-            other = stack.enter_context(_opened(against, resolved, inputs, findings, rival_of=stored))
+        other = None
+        if against and rival:
+            shared = _with_labels_of(stored, rival, resolved)
+            other = _evaluated(against, rival, shared, inputs, findings, is_rival=True)
         scored = score_saved(spec, stored, other, scratch, findings)
         results, manifest = scored.summarize(fail_if_worse), stored.manifest
         summary = {"task": manifest.task, "model": stored.title, "finished": manifest.finished, **results.summary}
@@ -98,30 +101,33 @@ def _spec_of(model: EvaluatedModel) -> SupervisedSpec:
     return spec
 
 
-@contextmanager
-def _opened(
-    path: Path, resolved: Resolved, inputs: Inputs, findings: Findings, rival_of: EvaluatedModel | None = None
-) -> Iterator[EvaluatedModel]:
-    with SavedModel.open(path) as saved:
-        manifest, earlier = saved.manifest, saved.training_settings()
-        if not manifest.finished:
-            findings.warn(UNFINISHED, str(path))
-        if rival_of:
-            resolved = _with_labels_of(rival_of, saved, resolved)
-        own = resolved.with_defaults({"label_map": earlier.label_map}).with_values({"targets": earlier.targets})
-        settings = saved.settings_to_read(own.settings)
-        if not rival_of:
-            settings = _checked_by_target(settings, resolved, findings)
-        source = find_split("train", settings, inputs, False, findings) if inputs.train_file else None
-        source = source or find_named(str(inputs.folder), "FILE", [Path()])
-        source = saved.source_to_read(source, settings, "text_col" in resolved.origins)
-        changes = inherit(
-            earlier, settings, {*resolved.origins, "group_col"}, source.parts[0], "test", TASKS[manifest.task].read_part
-        )
-        settings = settings.model_copy(update=changes)
-        if manifest.text_pair_col and not settings.text_pair_col:
-            settings = settings.model_copy(update={"text_pair_col": "text_pair"})
-        yield EvaluatedModel(str(path), saved, settings, replace(inputs, train_file=source.name), source)
+def _label_map(saved: SavedModel, rival: SavedModel | None) -> object:
+    """That of the model's training, or else of the other's, so that both are judged by the newer labels."""
+    own = saved.training_settings().label_map
+    if own or not rival or rival.manifest.by_target.keys() != saved.manifest.by_target.keys():
+        return own
+    return rival.training_settings().label_map
+
+
+def _evaluated(
+    path: Path, saved: SavedModel, resolved: Resolved, inputs: Inputs, findings: Findings, is_rival: bool = False
+) -> EvaluatedModel:
+    manifest, earlier = saved.manifest, saved.training_settings()
+    if not manifest.finished:
+        findings.warn(UNFINISHED, str(path))
+    settings = saved.settings_to_read(resolved.settings.model_copy(update={"targets": earlier.targets}))
+    if not is_rival:
+        settings = _checked_by_target(settings, resolved, findings)
+    source = find_split("train", settings, inputs, False, findings) if inputs.train_file else None
+    source = source or find_named(str(inputs.folder), "FILE", [Path()])
+    source = saved.source_to_read(source, settings, "text_col" in resolved.origins)
+    changes = inherit(
+        earlier, settings, {*resolved.origins, "group_col"}, source.parts[0], "test", TASKS[manifest.task].read_part
+    )
+    settings = settings.model_copy(update=changes)
+    if manifest.text_pair_col and not settings.text_pair_col:
+        settings = settings.model_copy(update={"text_pair_col": "text_pair"})
+    return EvaluatedModel(str(path), saved, settings, replace(inputs, train_file=source.name), source)
 
 
 def _with_labels_of(model: EvaluatedModel, rival: SavedModel, given: Resolved) -> Resolved:

@@ -79,6 +79,7 @@ def find_sources(settings: Settings, inputs: Inputs, is_corpus: bool, findings: 
     if not (inputs.train_file or settings.train_file):
         sources = _beside(sources["train"], settings, inputs) | sources
     sources = _disjoint(sources, settings)
+    sources |= {side: _apart_from(sources["train"], sources[side]) for side in SIDES if side in sources}
     if not inputs.train_file:
         report_unused_files(_paths_read(sources.values()), settings, inputs, is_corpus, findings)
     return sources
@@ -93,6 +94,12 @@ def find_sides(settings: Settings, inputs: Inputs, findings: Findings) -> dict[s
             elif name := getattr(settings, key):
                 sources[side] = _find_setting(name, key, [inputs.folder], findings)
     return sources
+
+
+def _apart_from(train: Source, side: Source) -> Source:
+    """A side's glob does not take in the training file, unless it matches nothing else."""
+    taken = train.places
+    return replace(side, parts=tuple(part for part in side.parts if part.place not in taken) or side.parts)
 
 
 def _paths_read(sources: Iterable[Source]) -> Iterator[Path]:

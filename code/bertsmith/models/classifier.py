@@ -148,20 +148,20 @@ def name_outputs(config: Any, labels: tuple[str, ...]) -> None:
 
 
 @torch.no_grad()
-def rearrange_head(model: Any, labels: tuple[str, ...], earlier_rows: dict[int, int], title: str) -> None:
-    """Give the output layer a row for each label: the one that `earlier_rows` gives for its number, or a new one."""
+def rearrange_head(model: Any, labels: tuple[str, ...], earlier_rows: dict[int, list[int]], title: str) -> None:
+    """Give the output layer a row for each label: the mean of its `earlier_rows`, by number, or else a new one."""
     head = output_layer(model)
     if head is None:
         raise UserError(f"The head of {title} cannot take other labels. Start from the model it was trained from.")
-    ours = list(earlier_rows)
-    theirs = list(earlier_rows.values())
     weight = torch.randn(len(labels), head.in_features) * getattr(model.config, "initializer_range", 0.02)
-    weight[ours] = head.weight[theirs]
+    for row, earlier in earlier_rows.items():
+        weight[row] = head.weight[earlier].mean(0)
     head.weight = nn.Parameter(weight)
     head.out_features = len(labels)
     if head.bias is not None:
         bias = torch.zeros(len(labels))
-        bias[ours] = head.bias[theirs]
+        for row, earlier in earlier_rows.items():
+            bias[row] = head.bias[earlier].mean()
         head.bias = nn.Parameter(bias)
     name_outputs(model.config, labels)
     model.num_labels = len(labels)

@@ -122,10 +122,10 @@ def _require_scores(partition: Partition, settings: Settings, findings: Findings
 
 
 def _repeats(rows: Rows, train: Rows, learned: Mask, trained_on: TrainedRows) -> Mask:
-    return (trained_on.holds(rows) | _shares_a_group(rows, train, learned)) & rows.labelled
+    return (trained_on.holds(rows) | shares_a_group(rows, train, learned)) & rows.labelled
 
 
-def _shares_a_group(rows: Rows, train: Rows, learned: Mask) -> Mask:
+def shares_a_group(rows: Rows, train: Rows, learned: Mask) -> Mask:
     if rows.groups is None or train.groups is None:
         return np.zeros(len(rows), bool)
     is_learned = pc.is_in(rows.groups, train.groups.filter(learned).unique())

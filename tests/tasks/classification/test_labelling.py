@@ -188,4 +188,5 @@ def test_a_map_renames_and_merges_an_earlier_models_labels(tmp_path, encoder):
     expected = pytest.approx(f1_score(truth, answers, average="macro"))
     compared = bertsmith.evaluate(merged / "model", files[2], against=old / "model").metrics
     assert compared["test"]["f1_macro"] > 0.9 and compared["against"]["score"]["f1_macro"] == expected
-    assert bertsmith.evaluate(old / "model", files[2], label_map=merge).metrics["test"]["f1_macro"] == expected
+    for settings in ({"label_map": merge}, {"against": merged / "model"}):
+        assert bertsmith.evaluate(old / "model", files[2], **settings).metrics["test"]["f1_macro"] == expected

@@ -82,6 +82,22 @@ def test_lines_that_may_end_in_a_label_are_not_taken_for_bare_texts(folder):
     assert "No column" in read(folder / "a.txt", label_file="names.txt").errors
 
 
+def test_no_persons_label_is_lost_to_unlabelled_file(folder):
+    write_csv(folder / "part.csv", [("text", "label"), *ROWS, *((text, "") for text in NEW)])
+    for data, pool in (("part.csv", "part.csv"), ("rows.csv", "[rp]o*.csv")):
+        reading = read(folder / data, unlabelled_file=pool)
+        assert reading.texts() == TEXTS and pool_of(reading) == NEW
+
+
+def test_an_empty_cell_of_a_batch_is_not_an_empty_set_of_labels(folder):
+    cells = ["a|b", "a", "b", "[]", ""] * 3
+    lines = [("x.csv", 2, text, "a", cell) for text, cell in zip(NEW, cells, strict=False)]
+    write_csv(folder / "batch.csv", [("file", "row", "text", "predicted", "label"), *lines])
+    for separator in ("|", None):
+        reading = read(folder / "batch.csv", multi_label=True, label_separator=separator, group_col="user")
+        assert reading.classes() == ["a+b", "a", "b", ""] * 3 and len(pool_of(reading)) == 3
+
+
 def test_a_part_that_has_lost_its_labels_is_an_error(folder):
     write_csv(folder / "rows2.csv", [("text",), *((text,) for text in NEW)])
     assert "rows2.csv: No column 'label'" in read(folder / "rows*.csv").errors
@@ -179,6 +195,43 @@ def test_what_a_teacher_makes_up_is_left_out_and_not_logged(folder):
     assert "not in the label file" in read(folder / "rows.csv", weak_file="weak.csv", label_file="names.txt").errors
 
 
+@pytest.mark.parametrize(
+    ("cells", "learned"),
+    [
+        (["0.0", "1.0"], 18),
+        (["0", "1", "ABSTAIN"], 12),
+        (["0", "1", "Sorry, I can't tell."], 12),
+        (["yes", "no"], None),
+        (["1", "0.2", "0.9"], None),
+    ],
+)
+def test_a_teachers_other_words_do_not_become_classes(folder, cells, learned):
+    write_csv(folder / "rows.csv", [("text", "label"), *((text, at % 2) for at, text in enumerate(TEXTS))])
+    write_csv(folder / "weak.csv", [("text", "label"), *zip(NEW, cells * 9, strict=False)])
+    reading = read(folder / "rows.csv", weak_file="weak.csv")
+    if learned:
+        assert reading.labels == ["0", "1"] and reading.dataset.splits["train"].weak.sum() == learned
+    else:
+        assert "Its labels are not those that people gave" in reading.errors
+
+
+def test_a_row_whose_likeliest_label_is_left_out_teaches_nothing(folder):
+    cells = [(0.9, "", 0.1, 0.9), (0.02, 0.01, 0.97, 0.97), ("", 1, "", 1)] * 6
+    rows = ((text, *own) for text, own in zip(NEW, cells, strict=True))
+    write_csv(folder / "weak.csv", [("text", "billing", "login", "other", "confidence"), *rows])
+    reading = read(folder / "rows.csv", weak_file="weak.csv", label_file="names.txt")
+    assert reading.targets()[len(ROWS) :] == [{"billing": 1}, {"login": 1}] * 6
+    assert read(folder / "weak.csv", weak_file="weak.csv").labels == ["billing", "login", "other"]
+
+
+def test_a_weak_row_gives_way_to_a_group_that_people_labelled(folder):
+    write_csv(folder / "rows.csv", [("text", "label", "user"), *((*row, at) for at, row in enumerate(ROWS))])
+    write_csv(
+        folder / "weak.csv", [("text", "label", "user"), *((text, "login", 20 + at) for at, text in enumerate(NEW))]
+    )
+    assert read(folder / "rows.csv", weak_file="weak.csv", group_col="user").texts() == TEXTS + NEW[4:]
+
+
 def test_a_weak_file_may_be_all_that_there_is(folder):
     write_csv(
         folder / "only/weak.csv",
@@ -254,13 +307,15 @@ def test_rows_with_the_same_text_are_told_apart_by_their_ids_or_not_at_all(folde
     job = {"corrections_file": "fixes.csv"}
     assert read(folder / "rows.csv", id_col="key", **job).classes()[:2] == ["billing", "login"]
     assert read(folder / "rows.csv", **job).classes()[:2] == ["login", "login"]
+    write_csv(folder / "gone.csv", [("id", "text", "label"), ("k9", "same", "login")])
+    assert "under this id" in read(folder / "rows.csv", id_col="key", corrections_file="gone.csv").errors
     assert "not clear which is meant" in read(folder / "rows.csv", categorical_cols="key", **job).errors
 
 
 @pytest.mark.parametrize(
     ("text", "label", "phrase"),
     [
-        ("a private text", "login", "fixes.csv, row 3: No labelled row of the job has the text in 1 row"),
+        ("a private text", "login", "fixes.csv, row 3: No row of the job has the text"),
         (TEXTS[1], "logn", "Did you mean 'login'?"),
         (TEXTS[1], '["login", "billing"]', "exactly one label"),
     ],
@@ -271,6 +326,14 @@ def test_a_correction_that_cannot_be_applied_stops_the_job(folder, text, label, 
     assert phrase in reading.errors and "private" not in reading.logged
 
 
+def test_only_edited_lines_count_and_a_later_round_wins(folder):
+    header = ("text", "label", "original_label")
+    write_csv(folder / "fixes1.csv", [header, (TEXTS[0], "login", "login"), (TEXTS[1], "login", "delivery")])
+    write_csv(folder / "fixes2.csv", [header, (TEXTS[1], "billing", "login"), (TEXTS[2], "login", "login")])
+    assert read(folder / "rows.csv", corrections_file="fixes1.csv").classes()[:3] == ["billing", "login", "login"]
+    assert read(folder / "rows.csv", corrections_file="fixes?.csv").classes()[:3] == ["billing", "billing", "login"]
+
+
 def test_a_file_in_which_nothing_is_corrected_is_pointed_out(folder):
     write_suspects(folder, [(0, *ROWS[0])])
     assert "changes no label" in read(folder / "rows.csv", corrections_file="fixes.csv").warnings
@@ -279,7 +342,7 @@ def test_a_file_in_which_nothing_is_corrected_is_pointed_out(folder):
 
 # Renaming
 
-MERGE = {"Billing": "account", "login": "account"}
+MERGE = {"billing": "account", "login": "account"}
 
 
 @pytest.mark.parametrize("listed", [None, LABELS, ["account", "delivery"]])
@@ -306,6 +369,7 @@ def test_the_map_reaches_every_form_of_label_and_every_file(folder):
 def test_a_map_that_cannot_be_meant_is_refused(folder):
     assert "Did you mean 'billing'?" in read(folder / "rows.csv", label_map={"biling": "money"}).errors
     assert "Did you mean 'billing'?" in read(folder / "rows.csv", label_map={"biling": "login"}).warnings
+    assert "Did you mean 'billing'?" in read(folder / "rows.csv", label_map={"Billing": "login"}).errors
     assert not read(folder / "rows.csv", label_map={"gone": "login"}).warnings
     for label_map in ({"a": "b", "b": "c"}, {"a": ""}, {"a": ["b"]}, "a"):
         with pytest.raises(ValidationError):

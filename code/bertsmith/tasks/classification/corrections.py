@@ -1,7 +1,6 @@
 """Putting a classifier's corrected labels in place. They are names, however the data writes its own."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 from scipy import sparse
@@ -12,7 +11,7 @@ from bertsmith.errors import Findings, quote, suggestion
 from bertsmith.tasks.classification.label_forms import LabelForm
 from bertsmith.tasks.classification.label_map import renamed_rows
 from bertsmith.tasks.classification.label_set import align, count_rows, rows_with
-from bertsmith.tasks.classification.label_spelling import unify_spellings
+from bertsmith.tasks.classification.label_spelling import spelled_as
 from bertsmith.tasks.classification.labels import ParsedLabels, parse_labels
 from bertsmith.tasks.supervised.corrections import LABEL, Corrections
 
@@ -42,9 +41,8 @@ def _read(
     table, multi_label = corrections.table, form.multi_label
     separator = (form.separator or "|") if multi_label else None
     as_names = LabelForm("names", multi_label, "", separator, multi_label, frozenset(known), empty_is_missing=True)
-    parsed = renamed_rows(parse_labels(table, [LABEL], as_names, known, findings), label_map)
-    parsed = replace(parsed, names=[_unrounded(name, known) for name in parsed.names])
-    (parsed,) = unify_spellings({"": parsed}, known, findings).values()
+    parsed = parse_labels(table, [LABEL], as_names, known, findings)
+    parsed = renamed_rows(spelled_as(parsed, [*known, *label_map], findings), label_map)
     for index, name in enumerate(parsed.names):
         if name not in known and not findings.is_sample:
             cause = "The label is not one of the job's"
@@ -52,11 +50,6 @@ def _read(
             rows = rows_with(parsed.values, [index])
             findings.errors.append(table.locations.fault(rows, cause, fix, f"It is {quote(name)}."))
     return parsed
-
-
-def _unrounded(name: str, known: list[str]) -> str:
-    """A spreadsheet writes 1.0 as 1, and pandas 1 as 1.0."""
-    return next((each for each in (name, f"{name}.0", name.removesuffix(".0")) if each in known), name)
 
 
 def _replaced(

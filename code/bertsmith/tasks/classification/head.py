@@ -76,7 +76,8 @@ class ClassHead(Head):
         part = "The rest of the head" if self.kept else "The head"
         if new and self._uses_probe:
             log(f"{part} is new. Fitting it as a linear probe on the frozen encoder's features.")
-            probe.fit_outputs(new, self.target.settings.conventions, self._pool(network))
+            merged = list(map(self.outputs.index, self.merged))
+            probe.fit_outputs(new, merged, self.target.settings.conventions, self._pool(network))
             sources = [plural(len(rows), "row")] if rows.size else []
             sources += ["the labels' names or descriptions"] if label_texts else []
             log(f"Fitted the head on {', and on '.join(sources)}.")
@@ -94,8 +95,9 @@ class ClassHead(Head):
         """The unlabelled rows, where they might help. Weak labels say more than any guess."""
         path = self.job.prepared.extras.get(UNLABELLED)
         is_wanted = not self.rows.size or (self.target.settings.unlabelled_file and 1 < len(self.rows) <= LITTLE_DATA)
-        is_plain = not (self.kept or network.columns or self.target.labels.multi_label or self.train.has("weak"))
-        return Store(path) if path and is_wanted and is_plain else None
+        is_new = not (self.kept or self.merged)
+        is_plain = not (network.columns or self.target.labels.multi_label or self.train.has("weak"))
+        return Store(path) if path and is_wanted and is_new and is_plain else None
 
     @cached_property
     def _loss(self) -> ClassificationLoss:

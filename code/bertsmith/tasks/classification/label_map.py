@@ -15,9 +15,7 @@ MISSPELT = 0.85  # difflib's ratio
 
 
 def renamed(labels: Sequence[str], label_map: Mapping[str, str]) -> list[str]:
-    """An old name need not be spelled as the rows spell it, unless they have that spelling too."""
-    by_spelling = {folded(old): new for old, new in label_map.items() if old not in labels}
-    return [label_map.get(label) or by_spelling.get(folded(label), label) for label in labels]
+    return [label_map.get(label, label) for label in labels]
 
 
 def renamed_rows(parsed: ParsedLabels, label_map: Mapping[str, str]) -> ParsedLabels:
@@ -31,16 +29,18 @@ def renamed_file(label_file: LabelFile, label_map: Mapping[str, str]) -> LabelFi
 
 def check_label_map(label_map: Mapping[str, str], labels: Collection[str], findings: Findings) -> None:
     """An old name may be gone from the rows, and still be a label of an earlier model."""
-    spellings = set(map(folded, labels))
     others = set(labels) - {*label_map, *label_map.values()}
+    spellings = {folded(label): label for label in others}
     for old, new in label_map.items():
-        if folded(old) in spellings:
+        if old in labels:
             continue
         cause = f"label_map renames {quote(old)}, which is not a label here."
-        if folded(new) not in spellings:
+        if folded(old) in spellings or new not in labels:
             findings.error_of_all_rows(f"{cause}{suggestion(old, labels)} Correct it, or take it out.")
         elif meant := nearest(old, others, MISSPELT):
             findings.warn(f"{cause} Did you mean {quote(meant)}?")
+        else:
+            findings.note(cause)
 
 
 def merged_answers(answers: PredictionArrays, labels: Sequence[str], multi_label: bool) -> PredictionArrays:

@@ -5,6 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 
+import pyarrow.compute as pc
+
 from bertsmith.data import limits
 from bertsmith.data.file_names import SPLIT_NAMES
 from bertsmith.data.label_files import LabelFile, read_label_file
@@ -66,10 +68,24 @@ def read_labels(reading: Reading, findings: Findings) -> tuple[LabelSet | None, 
     parsed = _with_names(written, form, tables, label_file, listed, settings, findings)
     if form.kind == "names" and "train" in cells and not (listed or class_names(tables)):
         _check_guess(form, cells["train"], parsed["train"], tables["train"], settings, findings)
-    if settings.label_map and WEAK not in reading.tables:
-        check_label_map(settings.label_map, {*listed, *count_rows(parsed.values())}, findings)
+    if settings.label_map:
+        in_use = {*listed, *count_rows(parsed.values()), *_in_weak_file(reading)}
+        check_label_map(settings.label_map, in_use, findings)
     parsed = _as_meant(parsed, form, tables, listed or class_names(tables), listed, settings, findings)
     return _with_sides(reading, parsed, form, tables, label_file, findings)
+
+
+def _in_weak_file(reading: Reading) -> list[str]:
+    """The old names of label_map that occur there, in whatever form it has its labels."""
+    settings, weak = reading.settings, reading.tables.get(WEAK)
+    if weak is None:
+        return []
+    cells = weak.cells.get(settings.label_col[0])
+    return [
+        old
+        for old in settings.label_map or ()
+        if old in " ".join(weak.header) or (cells and pc.any(pc.match_substring(cells, old, ignore_case=True)).as_py())
+    ]
 
 
 def _with_names(

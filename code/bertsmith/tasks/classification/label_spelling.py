@@ -44,6 +44,13 @@ def unify_spellings(
     }
 
 
+def spelled_as(parsed: ParsedLabels, known: Collection[str], findings: Findings) -> ParsedLabels:
+    """For a file from elsewhere. A spreadsheet writes 1.0 as 1, and pandas 1 as 1.0."""
+    by_number = {_number(name): name for name in known if _number(name)}
+    respelled = [name if name in known else by_number.get(_number(name), name) for name in parsed.names]
+    return unify_spellings({"train": replace(parsed, names=respelled)}, known, findings)["train"]
+
+
 def _number(name: str) -> str | None:
     match = _WHOLE.fullmatch(name)
     return match[1] if match else None

@@ -37,7 +37,7 @@ def read_label_texts(
         return None
     part, labels = find_file("label_descriptions", settings, inputs, findings), label_set.labels
     if not part and (lacks_labels or settings.unlabelled_file or settings.weak_file):
-        part = _label_file_with_descriptions(settings, inputs)
+        part = _label_file_with_descriptions(settings, inputs, labels)
     pairs = _read_descriptions(part, labels, settings.label_map or {}, findings) if part else []
     described = {label for label, _ in pairs}
     if len(labels) == 1 or len({re.sub(r"\d+", "", label) for label in labels}) > 1:  # not SKU_1, SKU_2 and so on
@@ -66,12 +66,14 @@ def as_words(label: str) -> str:
     return " ".join(words).strip() if any(map(is_telling, words)) and not is_hexadecimal else ""
 
 
-def _label_file_with_descriptions(settings: Settings, inputs: Inputs) -> Part | None:
+def _label_file_with_descriptions(settings: Settings, inputs: Inputs, labels: Sequence[str]) -> Part | None:
+    """Beside numbers, its descriptions have been read as the labels' names."""
     columns = Settings.model_validate({"text_col": "description"})
     with suppress(UserError):
         part = find_label_file(settings, inputs, Findings())
-        if part and read_part(part, "train", columns, Findings()).has(["label", "description"]):
-            return part
+        table = read_part(part, "train", columns, Findings()) if part else None
+        if table and table.has(["label", "description"]):
+            return None if clean_label(table.cells["description"][0].as_py()) in labels else part
     return None
 
 

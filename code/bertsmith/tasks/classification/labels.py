@@ -76,12 +76,13 @@ def _parse_column(
         excerpt = f"It holds {names([cells[code] for code in bad], limit=3)}."
         places = np.flatnonzero(np.isin(codes, bad))
         findings.errors.append(table.locations.fault(places, "Cannot use the label cell", fix, excerpt))
-    if blank_means_none and blank[codes].any():
+    is_unfilled = blank[codes] & table.locations.are_in(table.chosen_files)  # in a to_label.csv
+    if blank_means_none and (empty := np.flatnonzero(blank[codes] & ~is_unfilled)).size:
         fix = "They count as rows to which no label applies; remove any that are just not labelled yet."
-        findings.warnings.append(table.locations.fault(np.flatnonzero(blank[codes]), "The label cell is empty", fix))
+        findings.warnings.append(table.locations.fault(empty, "The label cell is empty", fix))
 
     found, by_cell = _as_matrix(said, len(cells))
-    return ParsedLabels(found, by_cell[codes], usable[codes], (blank & ~usable)[codes])
+    return ParsedLabels(found, by_cell[codes], usable[codes] & ~is_unfilled, (blank & ~usable)[codes] | is_unfilled)
 
 
 def _as_matrix(said: dict[int, dict[str, float]], height: int) -> tuple[list[str], sparse.csr_array]:

@@ -7,6 +7,7 @@ from sklearn.cluster import KMeans
 from sklearn.preprocessing import normalize
 
 from bertsmith.data.table import Indices, Matrix
+from bertsmith.files import ORIGINAL_LABEL
 from bertsmith.tasks.base import Cells
 from bertsmith.tasks.classification.postprocessing import labels_cell, postprocess
 from bertsmith.tasks.classification.results import ClassResult
@@ -32,6 +33,7 @@ def suspect_labels(val: ClassResult) -> Iterator[Cells]:
             "label": val.cell_of(val.truth[index]),
             "predicted": val.cell_of(predictions.chosen[index]),
             "probability": np.float32(probability[index]),
+            ORIGINAL_LABEL: val.cell_of(val.truth[index]),
         }
 
 

@@ -83,8 +83,11 @@ class LinearProbe:
         ones = torch.ones_like(features[0])  # they all lie between 0 and 1, and a rare one must not be magnified
         self._fit(self._network.columns, list(range(self._labels)), features, ones, ones, others)
 
-    def fit_outputs(self, new: list[int], conventions: Conventions, pool: Store | None = None) -> None:
-        """A `pool` of unlabelled rows is for a single-label head that is all new, and has no columns beside it."""
+    def fit_outputs(self, new: list[int], merged: list[int], conventions: Conventions, pool: Store | None) -> None:
+        """Those of the `new` that are `merged` have weights already, to which the fit is added.
+
+        A `pool` of unlabelled rows is for a single-label head that is all new, and has no columns beside it.
+        """
         network = self._network
         head = output_layer(self._network.model)
         assert head
@@ -93,10 +96,10 @@ class LinearProbe:
             features = torch.cat([features, self._features.of(texts, np.arange(len(texts)))])
         with torch.no_grad():
             offsets = [network.columns(self._column_features())[:, self._span]] if network.columns else []
-            if len(new) < self._labels:
-                offsets.append(
-                    head(features)[:, self._span].index_fill(1, torch.tensor(new, device=features.device), 0.0)
-                )
+            drawn = torch.tensor(sorted({*new} - {*merged}), dtype=torch.int64, device=features.device)
+            if len(drawn) < self._labels:
+                offsets.append(head(features)[:, self._span].index_fill(1, drawn, 0.0))
+            starts = [each.data[self._span][merged].clone() for each in head.parameters()]
         is_embedding = is_sentence_encoder(network.model.config)
         penalty = probe_penalty(len(self._rows) or len(pool or ()), self._loss.label_set, is_embedding, conventions)
         weights = features.new_ones(len(features))
@@ -111,6 +114,8 @@ class LinearProbe:
         penalties = penalty + curvature * self._jitter * features.square().sum(0) / spread.square()
         others = torch.stack(offsets).sum(0) if offsets else None
         self._fit(head, new, features, spread, penalties, others, weights, guessed)
+        for each, start in zip(head.parameters(), starts, strict=True):
+            each.data[self._span][merged] += start
 
     def _guess(self, pool: Store, known: Tensor, penalty: float) -> Guessed | None:
         """Only the leader gets any, since only it fits."""

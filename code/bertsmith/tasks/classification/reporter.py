@@ -79,8 +79,9 @@ class ClassReporter(Reporter[ClassResult]):
         if not self.scores.unlabelled:
             return super().way_to_a_score()
         return (
-            "Fill in the column label of to_label.csv, and train on that file. That gives a better model, and a rough "
-            "score. For one to rely on, also label some 200 texts that are drawn at random, and give them as test_file."
+            "Fill in the column label of to_label.csv, and train on that file, with these rows as unlabelled_file or "
+            "weak_file. That gives a better model, and a rough score. "
+            "For one to rely on, also label some 200 texts that are drawn at random, and give them as test_file."
         )
 
     def advice(self, verdict: Verdict) -> str:

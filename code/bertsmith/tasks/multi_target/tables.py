@@ -8,6 +8,7 @@ import numpy as np
 
 from bertsmith.data.store import Store
 from bertsmith.errors import quote
+from bertsmith.files import ORIGINAL_LABEL
 from bertsmith.settings.by_target import qualified
 from bertsmith.tasks.base import Cells
 from bertsmith.tasks.multi_target.hierarchy import breaking_rows
@@ -57,6 +58,7 @@ def rows_breaking_hierarchies(targets: Mapping[str, Target], stores: Sequence[Ma
                     "label": parent_names[labels[row]],
                     "predicted": parent_names[parents[children[row]]],
                     "probability": 0.0,
+                    ORIGINAL_LABEL: parent_names[labels[row]],
                     "reason": f"Other rows whose {child} is {quote(child_names[children[row]])} have that {parent}.",
                 }
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bertsmith.errors import quote
-from bertsmith.files import SUSPECT_LABELS
+from bertsmith.files import ORIGINAL_LABEL, SUSPECT_LABELS
 from bertsmith.report import format_number, scatter_chart
 from bertsmith.tasks.base import Cells
 from bertsmith.tasks.regression.scorer import RMSE, ValueResult
@@ -65,4 +65,5 @@ def suspect_labels(val: ValueResult) -> Iterator[Cells]:
     order = np.argsort(-errors, kind="stable")[:MAX_SUSPECTS]
     for index, source in zip(order, val.store.records(val.scored[order]), strict=True):
         label, predicted = val.compared_cells(index, ())
-        yield source_cells(source) | {"label": label, "predicted": predicted, "probability": np.float32(shares[index])}
+        cells = {"label": label, "predicted": predicted, "probability": np.float32(shares[index])}
+        yield source_cells(source) | cells | {ORIGINAL_LABEL: label}

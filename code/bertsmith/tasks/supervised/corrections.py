@@ -15,6 +15,7 @@ from bertsmith.data.sources import Part, Source
 from bertsmith.data.splits import read_table
 from bertsmith.data.table import Table, describe_columns, join_texts
 from bertsmith.errors import Findings, UserError, names, plural
+from bertsmith.files import ORIGINAL_LABEL as ORIGINAL
 from bertsmith.settings.schema import Settings
 
 LABEL = "label"
@@ -38,12 +39,13 @@ class Corrections:
 
     table: Table  # its labels are under LABEL
     lines: Mapping[str, Mapping[int, int]]  # by split: for some of its rows, the one of `table` that has its label
+    is_alone: bool  # whether the job has no other target, which the file might be meant for
 
     def report(self, changed: int, findings: Findings) -> None:
-        say = findings.note if changed or findings.is_sample else findings.warn
-        outcome = f"changes the label of {plural(changed, 'row')}" if changed else "changes no label"
-        fix = "" if changed else f" Write each correction in the column {LABEL}."
-        say(f"Has {plural(len(self.table), 'row')}, and {outcome}.{fix}", self.table.name)
+        if changed or findings.is_sample or not self.is_alone:
+            findings.note(f"It changes the label of {plural(changed, 'row')}.", self.table.name)
+        else:
+            findings.warn(f"It changes no label. Write each correction in the column {LABEL}.", self.table.name)
 
 
 def read_corrections(source: Source, settings: Settings, findings: Findings) -> Table | None:
@@ -57,13 +59,13 @@ def read_corrections(source: Source, settings: Settings, findings: Findings) -> 
 
 
 def _read(part: Part, settings: Settings, findings: Findings) -> Table:
-    columns = ("text", LABEL, *OPTIONAL)
+    columns = ("text", LABEL, ORIGINAL, *OPTIONAL)
     table = whole_table(read_inputs(part, columns, Settings.model_validate({}), findings, settings.encoding))
     if not table.has(("text", LABEL)):
         sentence, excerpt = describe_columns(table)
         message = f"Needs the columns text and {LABEL}, as suspect_labels.csv has them. {sentence}"
         raise UserError(message, table.name, excerpt=excerpt)
-    cells = {name: unescaped(column) for name, column in table.with_empty(OPTIONAL).cells.items()}
+    cells = {name: unescaped(column) for name, column in table.with_empty((ORIGINAL, *OPTIONAL)).cells.items()}
     is_filled = [any(map(str.strip, row)) for row in zip(*(each.to_pylist() for each in cells.values()), strict=True)]
     return replace(table, cells=cells).keep(np.array(is_filled, bool))
 
@@ -71,23 +73,29 @@ def _read(part: Part, settings: Settings, findings: Findings) -> Table:
 def match(corrections: Table, tables: Mapping[str, Table], settings: Settings, findings: Findings) -> Corrections:
     """`settings` are those of one target."""
     targets = corrections.cells["target"].to_pylist()
-    corrections = corrections.keep(np.array([target in ("", *settings.label_col) for target in targets], bool))
+    is_own = np.array([target in ("", *settings.label_col) for target in targets], bool)
+    corrections = corrections.keep(is_own)
     records = pa.table(corrections.cells).to_pylist()
     keys = list(_keys(corrections.cells["text"], corrections.cells["text_pair"] if settings.text_pair_col else None))
     rows_of = _rows_with(set(keys), tables, settings)
 
     lines_of = defaultdict[tuple[Row, ...], list[int]](list)  # by the rows that a line may mean
     for line, (key, record) in enumerate(zip(keys, records, strict=True)):
-        with_id = [row for row in rows_of[key] if row.id and row.id == record["id"]]
-        lines_of[tuple(with_id or rows_of[key])].append(line)
+        lines_of[_with_id(rows_of[key], record["id"])].append(line)
     if lost := lines_of.pop((), None):
         fix = "Remove those lines, or restore their texts. A spreadsheet keeps every letter only in CSV UTF-8."
-        fault = corrections.locations.fault(np.array(lost), "No labelled row of the job has the text", fix)
+        cause = "No row of the job has the text, or has it under this id,"
+        fault = corrections.locations.fault(np.array(lost), cause, fix)
         (findings.warnings if findings.is_sample else findings.errors).append(fault)
 
     lines: dict[str, dict[int, int]] = {split: {} for split in tables}
     has_columns = bool(settings.numeric_cols or settings.categorical_cols)
-    for rows, own in lines_of.items():
+    files = corrections.locations.file_index
+    for rows, every in lines_of.items():
+        edited = [line for line in every if _is_edited(records[line])]
+        own = [line for line in edited if files[line] == files[edited[-1]]]  # a later file has the last word
+        if not own:
+            continue
         chosen = _assign(rows, {line: records[line] for line in own}, has_columns)
         if chosen is None:
             cause = "Several rows have this text, and it is not clear which is meant"
@@ -95,7 +103,20 @@ def match(corrections: Table, tables: Mapping[str, Table], settings: Settings, f
             findings.errors.append(corrections.locations.fault(np.array(own), cause, fix))
         for row, line in (chosen or {}).items():
             lines[row.split][row.index] = line
-    return Corrections(corrections, lines)
+    return Corrections(corrections, lines, bool(is_own.all()))
+
+
+def _is_edited(record: Mapping[str, str]) -> bool:
+    """A line that nobody has touched must not undo a later change to the data."""
+    return not record[ORIGINAL].strip() or record[LABEL].strip() != record[ORIGINAL].strip()
+
+
+def _with_id(rows: Sequence[Row], given: str) -> tuple[Row, ...]:
+    """Of rows that have the same text. A spreadsheet writes the id 0080 as 80."""
+    if len(rows) == 1 or not (given and any(row.id for row in rows)):
+        return tuple(rows)
+    same = [row for row in rows if row.id == given]
+    return tuple(same or [row for row in rows if row.id.lstrip("0") == given.removesuffix(".0").lstrip("0")])
 
 
 def _assign(rows: Sequence[Row], records: Mapping[int, Mapping[str, str]], has_columns: bool) -> dict[Row, int] | None:
@@ -103,8 +124,9 @@ def _assign(rows: Sequence[Row], records: Mapping[int, Mapping[str, str]], has_c
     agree = len({record[LABEL].strip() for record in records.values()}) == 1
     if agree and (len(rows) == 1 or not has_columns):
         return dict.fromkeys(rows, next(iter(records)))
-    if len(rows) == len(records) and not has_columns:
+    if len(rows) == len(records) and not has_columns:  # the rows are alike, so any order will do
         return dict(zip(rows, records, strict=True))
+    # Only their places are left to go by, if the data has not moved.
     by_place = {(record["file"], record["row"]): line for line, record in records.items()}
     in_place = {row: by_place[row.file, row.number] for row in rows if (row.file, row.number) in by_place}
     return in_place if len(in_place) == len(records) else None

@@ -21,7 +21,7 @@ from bertsmith.data.missing import MISSING_TEXTS
 from bertsmith.data.numbers import check_numbers
 from bertsmith.data.rows import LabelSet, RowLabels, Rows
 from bertsmith.data.saved_plan import SavedPlan
-from bertsmith.data.sources import find_sides
+from bertsmith.data.sources import find_sources
 from bertsmith.data.splits import read_table, read_tables
 from bertsmith.data.store import Store, write_store
 from bertsmith.data.table import TEXT, FileFormat, Table, join_texts
@@ -33,7 +33,7 @@ from bertsmith.models.layout import TRAINED_ROWS
 from bertsmith.models.manifest import Manifest
 from bertsmith.models.source import ModelSource
 from bertsmith.settings.by_target import SOLE, about_target, file_suffixes
-from bertsmith.settings.schema import Settings
+from bertsmith.settings.schema import SIDE_KEYS, Settings
 from bertsmith.tasks.base import EvaluatedModel, Tokenized
 from bertsmith.tasks.partition import Partition, mark_repeats, partition_rows
 from bertsmith.tasks.retraining import check_labels_stay, earlier_manifests
@@ -156,7 +156,8 @@ def read_dataset(
 ) -> LabelledDataset | None:
     """None if the training file's labels cannot be read at all."""
     _check_columns(settings, findings)
-    sides = find_sides(settings, inputs, Findings())  # the search for the splits reports what is missing
+    has_sides = any(getattr(settings, key) for key in SIDE_KEYS)
+    sides = find_sources(settings, inputs, False, Findings()) if has_sides else {}  # reading the splits reports faults
     has_pool = "unlabelled_file" in spec.settings
     if has_pool:
         tables = read_with_sides(settings, inputs, sides, findings)

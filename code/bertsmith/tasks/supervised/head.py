@@ -41,6 +41,7 @@ class StoredOutputs:
     names: tuple[str, ...]  # that layer is loaded with these outputs
     usable: tuple[str, ...]  # those of the head's own that it supplies, if it was trained
     by_name: bool  # if so, they are moved to their places and the others are drawn anew
+    merged: tuple[str, ...] = ()  # those of the head's own that label_map makes of several
 
 
 class Head(ABC):
@@ -55,6 +56,7 @@ class Head(ABC):
         self.span = span  # its columns among the model's logits
         self.outputs = target.answers.outputs
         self.kept: tuple[str, ...] = ()  # the outputs whose weights come from the starting model
+        self.merged: tuple[str, ...] = ()  # those that start from the mean of several of its outputs
 
     def stored_outputs(self, config: Any) -> StoredOutputs:
         earlier = self.earlier_target
@@ -64,8 +66,9 @@ class Head(ABC):
         if self.is_alone and not (names and are_names(names)):  # as many are then kept by position
             return StoredOutputs(self.outputs, self.outputs, by_name=False)
         counts = Counter(names)
-        usable = tuple(name for name in self.outputs if counts[name] == 1)  # no one output stands for merged labels
-        return StoredOutputs(names if usable else self.outputs, usable, by_name=True)
+        usable = tuple(name for name in self.outputs if counts[name] == 1)
+        merged = tuple(name for name in self.outputs if counts[name] > 1)
+        return StoredOutputs(names if usable or merged else self.outputs, usable, by_name=True, merged=merged)
 
     @cached_property
     def earlier_target(self) -> EarlierTarget | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -50,10 +51,11 @@ def load_for_training(
     else:
         pools_as_before = spec.network_class(features).per_token or _choose_pooling(loaded.model, start)
         is_trained = pools_as_before and not loaded.untrained
-    kept = [each.usable if is_trained else () for each in stored]
-    _rearrange(loaded.model, heads, names, spans, stored, kept, start.title)
-    for head, own in zip(heads, kept, strict=True):
-        head.attach(loaded.model, own)
+    stored = [each if is_trained else replace(each, usable=(), merged=()) for each in stored]
+    _rearrange(loaded.model, heads, names, spans, stored, start.title)
+    for head, each in zip(heads, stored, strict=True):
+        head.merged = each.merged
+        head.attach(loaded.model, each.usable)
     return loaded
 
 
@@ -64,7 +66,7 @@ def _stored_layer(
     if len(heads) == 1 and heads[0].is_alone:
         return stored[0].names, {SOLE: slice(0, None)}
     saved = saved_start(start)
-    if not (saved and (saved.manifest.targets or any(each.usable for each in stored))):
+    if not (saved and (saved.manifest.targets or any(each.usable or each.merged for each in stored))):
         return output_names([head.target.answers for head in heads]), {}
     answers = spec_of(saved).answers_of(saved.manifest)
     return output_names(answers), dict(zip(saved.manifest.by_target, spans_of(answers), strict=True))
@@ -104,18 +106,19 @@ def _rearrange(
     names: tuple[str, ...],
     spans: Mapping[str, slice],
     stored: Sequence[StoredOutputs],
-    kept: Sequence[tuple[str, ...]],
     title: str,
 ) -> None:
     """Unless every output is in its place already. The layer was loaded with `names`."""
     wanted = output_names([head.target.answers for head in heads])
-    earlier_rows = dict[int, int]()
+    earlier_rows = defaultdict[int, list[int]](list)
     is_in_place = names == wanted
-    for head, each, own in zip(heads, stored, kept, strict=True):
-        for name in own:
-            earlier_row = spans[head.earlier_name].start + each.names.index(name)
-            earlier_rows[head.span.start + head.outputs.index(name)] = earlier_row
-        if each.by_name and own != head.outputs:
+    for head, each in zip(heads, stored, strict=True):
+        supplied = {*each.usable, *each.merged}
+        rows = {name: row for row, name in enumerate(head.outputs, head.span.start) if name in supplied}
+        for place, name in enumerate(each.names):
+            if name in rows:
+                earlier_rows[rows[name]].append(spans[head.earlier_name].start + place)
+        if each.by_name and each.usable != head.outputs:
             is_in_place = False
     if not is_in_place:
         rearrange_head(model, wanted, earlier_rows, title)

@@ -13,6 +13,7 @@ from bertsmith.data.rows import POSITIVE, Rows
 from bertsmith.data.table import Indices
 from bertsmith.errors import Findings, plural
 from bertsmith.models.trained_rows import TrainedRows
+from bertsmith.tasks.partition import shares_a_group
 
 TEACHER = "teacher"  # in Rows.lists: the labels that the weak file gives a person's row, or NOT_ASKED
 NOT_ASKED = -1
@@ -21,12 +22,14 @@ MAX_POOL_CHARACTERS = 5_000_000  # unless that leaves fewer than MIN_POOL
 
 
 def with_weak_rows(splits: Mapping[str, Rows], weak: Rows, multi_label: bool, findings: Findings) -> dict[str, Rows]:
-    """A weak row gives way to a person's label for the same text, in any split, so that it leaks into no score."""
+    """A weak row gives way to a person's label for the same text or group, in any split, so as to inflate no score."""
     weak = weak.keep(weak.labelled)
     known = TrainedRows()
     for rows in splits.values():
         known = known.including(rows, rows.labelled)
     gives_way = known.holds(weak)
+    for rows in splits.values():
+        gives_way |= shares_a_group(weak, rows, rows.labelled)
     findings.note(
         f"{plural(int((~gives_way).sum()), 'row')} with weak labels will be trained on, and never scored. "
         f"A person's label takes the place of {plural(int(gives_way.sum()), 'other')}.",
