@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import pyarrow.compute as pc
@@ -65,14 +65,52 @@ def read_labels(reading: Reading, findings: Findings) -> tuple[LabelSet | None, 
         tables = {"train": splits["train"], **tables}
         written = {"train": ParsedLabels.of_no_labels(len(splits["train"])), **written}
 
-    parsed = _with_names(written, form, tables, label_file, listed, settings, findings)
-    if form.kind == "names" and "train" in cells and not (listed or class_names(tables)):
+    naming = _Naming(form, tables, label_file, listed or class_names(tables), settings, findings)
+    parsed = naming.without_ids(written)
+    if form.kind == "names" and "train" in cells and not naming.spellings:
         _check_guess(form, cells["train"], parsed["train"], tables["train"], settings, findings)
     if settings.label_map:
         in_use = {*listed, *count_rows(parsed.values()), *_in_weak_file(reading)}
         check_label_map(settings.label_map, in_use, findings)
-    parsed = _as_meant(parsed, form, tables, listed or class_names(tables), listed, settings, findings)
-    return _with_sides(reading, parsed, form, tables, label_file, findings)
+    return _with_sides(reading, naming.final(parsed), form, tables, label_file, findings)
+
+
+@dataclass(frozen=True)
+class _Naming:
+    """From what the cells say to the names of labels."""
+
+    form: LabelForm
+    tables: Mapping[str, Table]
+    label_file: LabelFile | None
+    spellings: Sequence[str]  # of the model's labels, or else the label file's or the data's own
+    settings: Settings
+    findings: Findings
+
+    @property
+    def _known(self) -> list[str]:
+        return [*self.spellings, *(self.label_file.labels if self.label_file else ())]
+
+    def without_ids(self, parsed: Parsed) -> Parsed:
+        if self.form.kind != "names":
+            return parsed
+        parsed = respell(parsed, self.tables, self.label_file, self.findings)
+        known = {*self._known, *(self.settings.label_map or ())}
+        refuse_texts(parsed, self.tables, known, self.settings.text_col, self.findings)
+        return parsed
+
+    def final(self, parsed: Parsed) -> Parsed:
+        """With one spelling for each label, its new name, and no placeholders."""
+        label_map = self.settings.label_map or {}
+        if self.form.kind in ("names", "scores"):
+            parsed = unify_spellings(parsed, self.spellings, self.findings)
+        if label_map:
+            parsed = {split: renamed_rows(each, label_map) for split, each in parsed.items()}
+            parsed = unify_spellings(parsed, [*renamed(self.spellings, label_map), *label_map.values()], self.findings)
+        if self.form.kind != "names":
+            return parsed
+        leading = dict(islice(parsed.items(), 1))
+        mended = leading if self.settings.conventions.placeholders_in_val else parsed
+        return parsed | without_placeholders(mended, self.tables, renamed(self._known, label_map), self.findings)
 
 
 def _in_weak_file(reading: Reading) -> list[str]:
@@ -86,49 +124,6 @@ def _in_weak_file(reading: Reading) -> list[str]:
         for old in settings.label_map or ()
         if old in " ".join(weak.header) or (cells and pc.any(pc.match_substring(cells, old, ignore_case=True)).as_py())
     ]
-
-
-def _with_names(
-    parsed: Parsed,
-    form: LabelForm,
-    tables: Mapping[str, Table],
-    label_file: LabelFile | None,
-    listed: Collection[str],
-    settings: Settings,
-    findings: Findings,
-) -> Parsed:
-    """In place of ids."""
-    if form.kind != "names":
-        return parsed
-    parsed = respell(parsed, tables, label_file, findings)
-    known = {*(listed or class_names(tables)), *(settings.label_map or ())}
-    refuse_texts(parsed, tables, known, settings.text_col, findings)
-    return parsed
-
-
-def _as_meant(
-    parsed: Parsed,
-    form: LabelForm,
-    tables: Mapping[str, Table],
-    spellings: Sequence[str],
-    listed: Sequence[str],
-    settings: Settings,
-    findings: Findings,
-) -> Parsed:
-    """With one spelling for each label, its new name, and no placeholders."""
-    has_names = form.kind in ("names", "scores")
-    known = [*spellings, *listed]
-    if has_names:
-        parsed = unify_spellings(parsed, spellings, findings)
-    if label_map := settings.label_map:
-        parsed = {split: renamed_rows(each, label_map) for split, each in parsed.items()}
-        known = renamed(known, label_map)
-        parsed = unify_spellings(parsed, [*renamed(spellings, label_map), *label_map.values()], findings)
-    if form.kind == "names":
-        leading = dict(islice(parsed.items(), 1))
-        mended = leading if settings.conventions.placeholders_in_val else parsed
-        parsed = parsed | without_placeholders(mended, tables, known, findings)
-    return parsed
 
 
 def _with_sides(
@@ -168,11 +163,11 @@ def _for_model(
 ) -> tuple[LabelSet, Parsed]:
     """The model's own labels hold."""
     settings, labels = model.settings, model.manifest.labels
-    label_file = _as_known_to(model, given)
-    parsed = _with_names(written, form, tables, label_file, (*labels, *label_file.labels), settings, findings)
+    naming = _Naming(form, tables, _as_known_to(model, given), labels, settings, findings)
+    parsed = naming.without_ids(written)
     if settings.label_map:
         check_label_map(settings.label_map, {*labels, *parsed["test"].names}, findings)
-    parsed = _as_meant(parsed, form, tables, labels, label_file.labels, settings, findings)
+    parsed = naming.final(parsed)
     label_set = _model_label_set(model, parsed["test"], tables["test"], findings)
     if given is None and model.manifest.label_ids is None and parsed["test"].names and not settings.label_map:
         _warn_of_guessed_ids(label_set, written["test"], tables["test"], findings)

@@ -9,6 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
+from bertsmith.data.file_names import SPLIT_NAMES
+from bertsmith.data.labelling_files import POOL, WEAK
 from bertsmith.data.rows import POSITIVE, Rows
 from bertsmith.data.table import Indices
 from bertsmith.errors import Findings, plural
@@ -21,7 +23,32 @@ MIN_POOL, MAX_POOL = 2000, 20_000
 MAX_POOL_CHARACTERS = 5_000_000  # unless that leaves fewer than MIN_POOL
 
 
-def with_weak_rows(splits: Mapping[str, Rows], weak: Rows, multi_label: bool, findings: Findings) -> dict[str, Rows]:
+def labelled_splits(every: Mapping[str, Rows]) -> dict[str, Rows]:
+    """Only test rows are of use without labels."""
+    splits = {split: every[split] for split in SPLIT_NAMES if split in every}
+    return {split: rows if split == "test" else rows.keep(rows.labelled) for split, rows in splits.items()}
+
+
+def splits_and_pool(
+    every: Mapping[str, Rows], multi_label: bool, findings: Findings
+) -> tuple[dict[str, Rows], Rows | None]:
+    """With no labels at all, the pool stands in for the training rows."""
+    splits = labelled_splits(every)
+    if "train" not in splits:
+        return splits, None
+    blank = every["train"].keep(~every["train"].labelled)
+    sides = [every[side] for side in (POOL, WEAK) if side in every]
+    pool = _draw_pool([blank, *sides], splits.values(), findings)
+    if WEAK in every:
+        splits = _with_weak_rows(splits, every[WEAK], multi_label, findings)
+    if pool and not (splits["train"] or findings.errors):
+        splits["train"] = pool
+    elif not (splits["train"] or findings.errors):
+        findings.error_of_all_rows("No row has a text to learn from that is not also scored.", splits["train"].name)
+    return splits, pool
+
+
+def _with_weak_rows(splits: Mapping[str, Rows], weak: Rows, multi_label: bool, findings: Findings) -> dict[str, Rows]:
     """A weak row gives way to a person's label for the same text or group, in any split, so as to inflate no score."""
     weak = weak.keep(weak.labelled)
     known = TrainedRows()
@@ -56,7 +83,7 @@ def _with_teacher(rows: Rows, weak: Rows, multi_label: bool) -> Rows:
     return replace(rows, lists={TEACHER: answers})
 
 
-def draw_pool(parts: Iterable[Rows], labelled: Iterable[Rows], findings: Findings) -> Rows | None:
+def _draw_pool(parts: Iterable[Rows], labelled: Iterable[Rows], findings: Findings) -> Rows | None:
     """A sample of these rows, without repeats, and without the texts that people have labelled."""
     present = [_without_labels(rows) for rows in parts if rows]
     if not present:
