@@ -13,7 +13,7 @@ BIN := .venv/bin
 COMMA := ,
 PIP := $(BIN)/pip --disable-pip-version-check
 
-.PHONY: demo install install-sdk3 lint test test-slow test-container test-gpu test-gpu-simulated soak bench bench-accuracy bench-serving \
+.PHONY: demo install install-sdk3 lint test test-slow test-long test-container test-gpu test-gpu-simulated soak bench bench-accuracy bench-serving \
 	bench-tasks bench-scale image image-serving smoke push docs pin
 
 demo: .venv/runtime
@@ -55,7 +55,10 @@ test: lint
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 test-slow: install
-	$(BIN)/pytest -m slow --numprocesses 2 --dist worksteal
+	$(BIN)/pytest -m "slow and not long" --numprocesses 2 --dist worksteal
+
+test-long: install
+	$(BIN)/pytest -m long --numprocesses 2 --dist worksteal
 
 # Needs `make install install-sdk3 image image-serving` first, and then no network.
 test-container: install install-sdk3

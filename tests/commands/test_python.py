@@ -210,6 +210,7 @@ def kernel(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_in_a_kernel_two_replicas_are_interrupted_and_resume(tmp_path, bert):
     frame_of(60).to_csv(tmp_path / "rows.csv", index=False)
     settings = {"model_name": str(bert), "processes": 2, "epochs": 40, "global_batch_size": 8, "folds": 0}
@@ -248,6 +249,7 @@ def test_a_job_saves_and_stops_when_its_caller_is_killed(tmp_path, data, out, be
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_quickstart_notebook_runs(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "0")
     (tmp_path / "local_test").symlink_to(ROOT / "local_test")

@@ -13,7 +13,7 @@ from support.running import run_cold
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_an_installed_package_trains(tmp_path, data, out, bert, source):
     if source == "wheel":
         subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path / "dist", ROOT], check=True)

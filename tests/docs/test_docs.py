@@ -55,6 +55,7 @@ def test_the_folders_match_the_picture_of_the_flow():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -65,8 +66,9 @@ def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path):
     script = "\n".join(f"{command}\n{wait}" if command.endswith("&") else command for command in commands)
     (tmp_path / "local_test").symlink_to(ROOT / "local_test")
     env = os.environ | {"HF_HUB_OFFLINE": "0", "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    patience = 4 * PATIENCE  # it trains real models, on one thread
     output = subprocess.check_output(
-        ["bash", "-c", f"{script}\nwait"], cwd=tmp_path, env=env, stderr=subprocess.STDOUT, text=True, timeout=PATIENCE
+        ["bash", "-c", f"{script}\nwait"], cwd=tmp_path, env=env, stderr=subprocess.STDOUT, text=True, timeout=patience
     )
     # Figures differ a little between CPUs, and the words must not.
     printed = iter(NUMBER.sub("N", output).splitlines())

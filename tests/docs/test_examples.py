@@ -87,6 +87,7 @@ def blocks(language, *first):
     return [block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
 
 
+@pytest.mark.long
 def test_the_manuals_sdk_code_runs(aws, tmp_path):
     code = [block for block in blocks("python", "sagemaker.md") if re.search("sagemaker|estimator|boto3", block)]
     images = {"image_uri": f"{REPOSITORY}:0123abc-torch2.13.0-cu126", "serving_uri": f"{REPOSITORY}:0123abc-serving"}

@@ -152,6 +152,7 @@ def test_a_faulty_fast_pass_gives_way_to_the_stock_one(data, tmp_path, sabotage,
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_compile_without_a_compiler_warns_and_trains(data, out, bert, tmp_path):
     env = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache"}
     result = run_cold("train", data, out=out, model_name=bert, epochs=1, compile=True, env=env).ok()
@@ -190,6 +191,7 @@ def test_compile_lasts_through_a_job_in_half_precision_or_says_that_it_did_not(d
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["bert", "modernbert"])
+@pytest.mark.long
 def test_the_compiled_pass_agrees_and_needs_no_graph_for_a_new_shape(family):
     model = build(family).eval()
     compiled = Classifier(model, PackedOptions(compile=True))

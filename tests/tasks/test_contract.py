@@ -205,7 +205,15 @@ def test_a_stopped_job_resumes_bit_for_bit(train, tmp_path):
     assert_same_files(tmp_path / "a", tmp_path / "b")
 
 
+USUAL_KINDS = ("masked", "windows", "regression", "targets", "entities")
+
+
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "train",
+    [pytest.param(kind, marks=() if kind in USUAL_KINDS else pytest.mark.long) for kind in KINDS],
+    indirect=True,
+)
 def test_replicas_and_accumulation_give_the_same_update(train, tmp_path):
     config = {"optimizer_type": "sgd", "lr": 0.1, "dropout": 0}
     train("start", epochs=0, **config).ok()

@@ -452,6 +452,7 @@ def test_a_target_may_have_no_validation_rows_or_next_to_none(tmp_path, out, enc
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_frame_with_gaps_trains_as_its_file_does(tmp_path, encoder):
     rows = tickets(60, missing=0.2)
     frame = pd.DataFrame(rows).replace("", None).astype({"price": float, "team": "category"})

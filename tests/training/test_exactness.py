@@ -43,7 +43,7 @@ def test_any_accumulation(tmp_path, multi_label, spread, accumulation):
 
 
 @both_tasks
-@pytest.mark.parametrize(("replicas", "accumulation"), [(2, 2), pytest.param(3, 1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("replicas", "accumulation"), [(2, 2), pytest.param(3, 1, marks=pytest.mark.long)])
 @pytest.mark.slow
 def test_replicas_with_a_last_batch_of_one_row(tmp_path, multi_label, replicas, accumulation):
     layout = {"processes": replicas, "grad_accumulation_steps": accumulation}

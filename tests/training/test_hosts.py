@@ -123,7 +123,7 @@ def test_a_host_that_never_comes_fails_the_job(bases):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("lost", [0, 1])
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.long)])
 def test_a_lost_host_fails_the_job_with_its_name(bases, lost, number):
     with hosts(bases, env={"BERTSMITH_SILENCE_SECONDS": 10}, epochs=100_000) as jobs:
         jobs[0].wait_for("step=2;")

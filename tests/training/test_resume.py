@@ -289,6 +289,7 @@ def test_fewer_replicas_keep_the_size_of_an_update(rows, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_three_replicas_resume_bit_for_bit_from_a_copy_made_while_they_ran(train, tmp_path):
     done, seen = threading.Event(), []
 

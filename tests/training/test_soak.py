@@ -6,5 +6,6 @@ from soak import BLOWS, soak
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_every_blow_ends_on_identical_weights(tmp_path):
     assert [identical for _, identical in soak(tmp_path, len(BLOWS))] == [True] * len(BLOWS)

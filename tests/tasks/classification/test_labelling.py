@@ -141,6 +141,7 @@ def test_the_sides_give_the_same_model_on_two_replicas_and_from_frames(tmp_path,
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_weak_labels_alone_give_no_score_and_with_people_they_choose_a_model(tmp_path, out, encoder, bert):
     frame = pd.DataFrame(noisy(rows_of(150)))
     result = bertsmith.train(frame, out, weak_file=frame, model_name=encoder, epochs=0)

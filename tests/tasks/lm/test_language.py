@@ -253,6 +253,7 @@ def peak_mb(*arguments, **settings):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_memory_stays_level_as_the_validation_set_grows(tmp_path):
     start = save_language_model(tmp_path / "start", "gpt2", vocab_size=30_000)
     write_lines(tmp_path / "train.txt", 2)
@@ -267,6 +268,7 @@ def test_memory_stays_level_as_the_validation_set_grows(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_memory_stays_level_as_the_corpus_grows(tmp_path, gpt2):
     def peak(megabytes):
         (path := tmp_path / "train.txt").write_text("why is my parcel late today, I ask you?\n" * 25_000 * megabytes)
