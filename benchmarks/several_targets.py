@@ -29,7 +29,10 @@ def clothing_targets(options, folder):
     # The same encoder, since the jobs may have chosen different ones.
     chosen = json.loads((folder / "joint/model/model_config.json").read_text(encoding="utf-8"))
     one = {"model_name": chosen["model_name"], "layers": chosen["layers"], "epochs": 0, "label_col": "Class Name"}
-    run_bertsmith(data / "val.csv", out=folder / "timed", text_col=json.dumps(TEXT), **one)
+    few = [[row[column] for column in (*TEXT, "Class Name")] for row in _records(data / "val.csv")[:100]]
+    with (folder / "few.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([(*TEXT, "Class Name"), *few])
+    run_bertsmith(folder / "few.csv", out=folder / "timed", text_col=json.dumps(TEXT), folds=0, **one)
     joint, alone = _seconds([folder / "joint", folder / "timed"], _records(data / "test.csv")[:TIMED_ROWS])
     print(f"Predicting three targets takes {joint / alone:.2f} times as long as one.", flush=True)
 
@@ -51,15 +54,28 @@ def clinc_targets(options, folder):
 def _compare(data, targets, job, folder, elsewhere=()):
     """`elsewhere` names the run that trains a column alone, if there is one."""
     log = run_bertsmith(data, out=folder / "joint", targets=json.dumps(targets), **job)
-    together = read_metrics(folder / "joint")["targets"]
+    metrics = read_metrics(folder / "joint")
+    together = metrics["targets"]
     print_header("Target", f"Together: {log.model}", "Alone", "Its model")
     for number, (column, task) in enumerate(targets.items()):
         if column in elsewhere:
             print(f"| {column} | {_score(together[column])} | {elsewhere[column]} | |", flush=True)
             continue
         out = folder / f"alone-{number}"
-        log = run_bertsmith(data, out=out, task=task, label_col=column, **job)
-        print(f"| {column} | {_score(together[column])} | {_score(read_metrics(out))} | {log.model} |", flush=True)
+        model = _best_for(column, task, metrics["candidates"])
+        run_bertsmith(data, out=out, task=task, label_col=column, **model, **job)
+        alone = f"{model['model_name']}, {model['layers']} layers"
+        print(f"| {column} | {_score(together[column])} | {_score(read_metrics(out))} | {alone} |", flush=True)
+
+
+def _best_for(column, task, candidates):
+    """The settings of the candidate whose probe suited this column best, so that it need not be chosen again."""
+    from bertsmith.planning.shortlist import TRAINED_LAYERS
+
+    key, sign = (f"{column}/rmse", -1) if task == "regression" else (f"{column}/f1_macro", 1)
+    best = max(candidates, key=lambda each: sign * each["val"][key])
+    frozen = max(0, best["layers"] - TRAINED_LAYERS)
+    return {"model_name": best["model"], "layers": best["layers"], "frozen_layers": frozen}
 
 
 def _score(metrics):

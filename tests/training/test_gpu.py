@@ -13,11 +13,14 @@ from safetensors.torch import save_file
 from bertsmith.hardware import has_gpu_device
 from support import planting
 from support.data import (
+    CUES,
     LABELS,
     ROOT,
     messages,
+    read_csv,
     read_json,
     val_scores,
+    write_csv,
     write_entities,
     write_folder,
     write_imdb_job,
@@ -96,6 +99,18 @@ def test_each_family_learns_in_the_default_precision(tmp_path, out, family, opti
     assert read_json(out / "model/model_config.json")["precision"] == ("bf16" if native_bf16 else "fp16")
     for figure in ("tokens_per_second", "peak_gpu_mb"):
         assert len(result.values(figure)) == 12
+
+
+def test_the_probe_learns_from_a_pool_from_weak_rows_and_from_merged_labels(tmp_path, out, encoder):
+    pool = write_messages(tmp_path / "pool.csv", [(text, [""]) for text, _ in messages(90, 1)])
+    labels = write_csv(tmp_path / "labels.csv", [("label", "description"), *CUES.items()])
+    job = {"model_name": encoder, "label_file": labels, "epochs": 0, "folds": 0, "label_budget": 9, "processes": 1}
+    people, weak = (write_messages(tmp_path / f"{seed}.csv", messages(30, seed)) for seed in (2, 3))
+    for data, more in ((pool, {}), (people, {"unlabelled_file": pool}), (people, {"weak_file": weak})):
+        train(data, out=out, **job, **more).ok()
+        assert len(read_csv(out / "results/to_label.csv")) == 9
+    job |= {"model_name": out / "model", "label_map": {"login": "billing"}}
+    assert "Merged: 'billing'" in train(people, out=tmp_path / "merged", **job).ok().stdout
 
 
 def test_folds_and_candidates_with_mean_pooling(tmp_path, out, bert, replicas):

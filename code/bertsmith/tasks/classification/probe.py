@@ -102,8 +102,8 @@ class LinearProbe:
             starts = [each.data[self._span][merged].clone() for each in head.parameters()]
         is_embedding = is_sentence_encoder(network.model.config)
         penalty = probe_penalty(len(self._rows) or len(pool or ()), self._loss.label_set, is_embedding, conventions)
-        weights = features.new_ones(len(features))
-        weights[: len(self._rows)] = row_weights(self._store.flag("weak")[self._rows], penalty)
+        is_weak = np.pad(self._store.flag("weak")[self._rows], (0, len(features) - len(self._rows)))
+        weights = row_weights(is_weak, penalty).to(features.device)
         guessed = self._guess(pool, features, penalty) if pool else None
         if guessed:
             features = torch.cat([features, guessed.features])
