@@ -57,13 +57,15 @@ test: lint
 test-slow: install
 	$(BIN)/pytest -m "slow and not long" --numprocesses 2 --dist worksteal
 
-test-long: install
-	$(BIN)/pytest -m long --numprocesses 2 --dist worksteal
+# Like test-container, it needs the images first.
+test-long: install install-sdk3
+	BERTSMITH_IMAGE=$(IMAGE) BERTSMITH_SERVING_IMAGE=$(SERVING_IMAGE) \
+		$(BIN)/pytest -m long --numprocesses 2 --dist worksteal
 
 # Needs `make install install-sdk3 image image-serving` first, and then no network.
 test-container: install install-sdk3
 	BERTSMITH_IMAGE=$(IMAGE) BERTSMITH_SERVING_IMAGE=$(SERVING_IMAGE) \
-		$(BIN)/pytest -m container --numprocesses 2 --dist loadfile
+		$(BIN)/pytest -m "container and not long" --numprocesses 2 --dist loadfile
 
 soak: install
 	$(BIN)/python tests/soak.py

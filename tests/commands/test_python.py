@@ -158,6 +158,7 @@ def test_every_setting_is_offered_for_completion():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_check_and_evaluate_give_what_the_commands_do(tmp_path, trained, bert):
     assert bertsmith.check(trained / "data", model_name=bert)["rows"] == {"train": 90, "val": 45}
     run("evaluate", trained / "model", trained / "data/val.csv", out=tmp_path / "command").ok()

@@ -78,6 +78,7 @@ def rehearse(aws, tmp_path, passes=True, **variables):
     return subprocess.run([spec["env"]["shell"], "-c", script], cwd=ROOT, env=env, **pipes)
 
 
+@pytest.mark.long
 def test_only_a_build_that_passes_is_pushed(aws, registry, tmp_path):
     failed = rehearse(aws, tmp_path, passes=False)
     assert failed.returncode and "1 failed" in failed.stdout, failed.stdout

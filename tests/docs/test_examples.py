@@ -31,6 +31,7 @@ def run_example(name, aws, python=sys.executable, more=(), image=None):
     return run_cold(*arguments, *more, command=[python, "-c", HURRIED], env=aws.env).ok()
 
 
+@pytest.mark.long
 def test_the_estimator_trains_on_spot_and_deploys(aws):
     aws.answers["InvokeEndpoint"] = lambda _: {"answered": True}
     assert "{'answered': True}" in run_example("estimator.py", aws).stdout
@@ -120,6 +121,7 @@ def run_aws_cli(aws, arguments):
 
 @pytest.mark.filterwarnings("ignore:Tried to parse AWS")
 @pytest.mark.skipif(not shutil.which("aws"), reason="needs the AWS CLI")
+@pytest.mark.long
 def test_the_manuals_commands_run(aws, hosting, data, bert, tmp_path):
     def train(request):
         tiny = request | {"HyperParameters": request["HyperParameters"] | {"model_name": str(bert), "epochs": "0"}}

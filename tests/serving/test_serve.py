@@ -331,6 +331,7 @@ def slow_down():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_transform_answers_whatever_it_invites(tmp_path):
     model = save_model(tmp_path / "model", labels=[f"label {number}" for number in range(1000)])
     with serving(model, batch=True) as endpoint:

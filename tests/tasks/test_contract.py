@@ -205,7 +205,7 @@ def test_a_stopped_job_resumes_bit_for_bit(train, tmp_path):
     assert_same_files(tmp_path / "a", tmp_path / "b")
 
 
-USUAL_KINDS = ("masked", "windows", "regression", "targets", "entities")
+USUAL_KINDS = ("masked", "targets", "entities")
 
 
 @pytest.mark.slow

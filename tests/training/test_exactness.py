@@ -52,6 +52,7 @@ def test_replicas_with_a_last_batch_of_one_row(tmp_path, multi_label, replicas, 
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_seven_rows_on_two_replicas_train_and_validate_as_on_one(tmp_path):
     assert_matches_plain_pytorch(tmp_path / "two", 7, 8, processes=2, train_batch_size=2, grad_accumulation_steps=2)
     assert_matches_plain_pytorch(tmp_path / "one", 7, 8)

@@ -66,6 +66,7 @@ def test_a_language_model_from_scratch_is_the_same_on_two_hosts(bases, tmp_path,
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_stop_on_one_host_stops_both_and_either_may_hold_the_checkpoint(bases, start, out):
     first, second = bases
     stopped = results(bases, second=plant(planting.signal_in_update, 7, in_workers=True))

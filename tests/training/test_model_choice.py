@@ -132,6 +132,7 @@ def test_the_encoder_and_the_depth_that_can_see_the_labels_are_chosen(tmp_path, 
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_among_equals_the_cheapest_is_chosen_on_any_number_of_replicas(tmp_path):
     env, path = bake(tmp_path, {MINILM: None, E5: None}), write_rows(tmp_path / "rows.csv", 45)
     job = {"folds": 2, "epochs": 1, "dropout": 0, "optimizer_type": "sgd", "env": env}

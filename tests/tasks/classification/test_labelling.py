@@ -126,7 +126,7 @@ def test_weak_rows_are_trained_on_and_never_scored_and_their_teacher_is_compared
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("side", ["weak_file", "unlabelled_file"])
+@pytest.mark.parametrize("side", ["weak_file", pytest.param("unlabelled_file", marks=pytest.mark.long)])
 def test_the_sides_give_the_same_model_on_two_replicas_and_from_frames(tmp_path, encoder, side):
     rows = rows_of(150)
     people = write_records(tmp_path / "people.csv", rows[:12] if side == "weak_file" else [{"text": rows[0]["text"]}])
