@@ -72,7 +72,7 @@ class OnnxEngine:
         options.intra_op_num_threads = max(1, usable_cores() // workers)
         options.log_severity_level = 4  # its errors are raised too
         options.enable_mem_pattern = False  # it would keep a plan for every shape that it sees
-        options.add_session_config_entry("session.force_spinning_stop", "1")  # leave the cores to the HTTP server
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # leave the cores to the HTTP server
         self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         self._inputs = {each.name for each in self._session.get_inputs()}
         padding = self._session.get_modelmeta().custom_metadata_map
