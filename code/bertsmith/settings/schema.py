@@ -93,7 +93,7 @@ class Conventions(BaseModel):
     whole_sentence_encoder: bool = True  # whether all that sentence-transformers records counts, or only a mean
     shifts_prior: bool = True  # whether a single-label decision may lean toward the rare classes
     class_axes: bool = True  # whether an out-of-scope score allows for how a class's own rows vary
-    saves_effort: bool = True  # whether validation may freeze more layers, and end the folds' fine-tuning early
+    saves_effort: bool = True  # whether validation may freeze more layers, and end fine-tuning early
 
 
 class Settings(BaseModel):

@@ -18,6 +18,7 @@ from bertsmith.job import FOLDS, Job, Prepared
 from bertsmith.models.sentence_encoder import SentenceHead
 from bertsmith.settings.by_target import SOLE
 from bertsmith.settings.schema import MODEL_KEYS, Settings
+from bertsmith.training.levelling import stops_when_level
 
 SETTINGS = {
     *("task", "optimizer_type", "lr_schedule", "weight_decay", "dropout", "head_init", "class_weights"),
@@ -73,6 +74,7 @@ def fingerprint_of(job: Job) -> dict[str, Any]:
         "pair_encoding": job.prepared.feature_config.encodes_apart and "apart",
         "label_smoothing": _those_set({name: job.label_smoothing(name) for name in job.label_sets}),
         "lora_rank": job.settings.lora_rank,
+        "stops_when_level": stops_when_level(job),
         # A fold's weights are gone once it is done, so its out-of-scope scores cannot be added later.
         "abstaining": _those_set(abstaining),
     }
@@ -176,8 +178,12 @@ def with_only_top_layers(job: Job) -> Job:
     return job.model_copy(update={"settings": settings, "start": replace(job.start, frozen_layers=frozen)})
 
 
+def with_epochs(job: Job, epochs: int) -> Job:
+    return _rescheduled(job, replace(job.prepared.schedule, max_epochs=epochs))
+
+
 def without_updates(job: Job) -> Job:
-    return _rescheduled(job, replace(job.prepared.schedule, max_epochs=0))
+    return with_epochs(job, 0)
 
 
 def _rescheduled(job: Job, schedule: BatchSchedule) -> Job:

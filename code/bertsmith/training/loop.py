@@ -16,6 +16,7 @@ from bertsmith.models.packed.kernels import uncompiled_parts
 from bertsmith.process import log
 from bertsmith.tasks.base import Evaluation, Task, best_epoch
 from bertsmith.training.checkpoints import BEST, OPTIMIZER, STATE, WEIGHTS, Checkpointer, ResumePoint, SaveError
+from bertsmith.training.levelling import LEVEL_EPOCHS, has_levelled, stops_when_level
 from bertsmith.training.optimizers import rate_factor, restore_state, state_tensors
 from bertsmith.training.precision import LossScale, Overflows
 from bertsmith.training.progress import Progress
@@ -104,12 +105,11 @@ class TrainLoop:
     def run(self) -> None:
         """Leaves the best epoch's weights in the network. After a Stop, `save` and `load_best` still work."""
         state = self.state
-        patience = self.settings.early_stopping_patience
         if self.finished:
             return
         while len(state.history) < self.schedule.epochs:
-            if patience and self._epochs_without_gain() >= patience:
-                self.progress.line(f"Stopping early: no gain for {plural(patience, 'epoch')}.")
+            if reason := self._reason_to_stop():
+                self.progress.line(f"Stopping early: {reason}.")
                 break
             start = time.perf_counter()
             tokens = self._train_epoch(len(state.history))
@@ -142,6 +142,17 @@ class TrainLoop:
         if self.job.plan.conventions.keeps_top_epoch:
             return self._top_epoch() == len(self.state.history)
         return self.task.keeps_latest(self.evaluations, val)
+
+    def _reason_to_stop(self) -> str | None:
+        patience = self.settings.early_stopping_patience
+        if patience and self._epochs_without_gain() >= patience:
+            return f"no gain for {plural(patience, 'epoch')}"
+        if self.val and stops_when_level(self.job):
+            scores = [self.task.selection_key(each.val)[0] for each in self.state.history]
+            losses = [each.val.get("loss") or 0.0 for each in self.state.history]
+            if has_levelled(scores, losses, self.schedule.epochs):
+                return f"the validation score has been level for {LEVEL_EPOCHS} epochs. To run them all, set epochs"
+        return None
 
     def _epochs_without_gain(self) -> int:
         """Always 0 where the epochs do not compete."""

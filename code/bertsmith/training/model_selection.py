@@ -6,6 +6,7 @@ The folds' rows both choose and score: they choose the model, and whether to fin
 nested. Each fold is scored by what the other folds would have chosen.
 
 If fine-tuning is clearly behind the probe after some folds, the others get only the probe. They had no say in that.
+Where folds stop once they have levelled, the last fit has as many epochs as the longest of them.
 """
 
 from collections.abc import Mapping
@@ -22,9 +23,10 @@ from bertsmith.job import FOLDS, Epoch, Job, TrainState, describe_model
 from bertsmith.process import log, log_metrics
 from bertsmith.tasks.base import Evaluation, Task
 from bertsmith.tasks.supervised.task import SupervisedTask
-from bertsmith.training.fingerprint import as_trial, with_batch_size, without_updates
+from bertsmith.training.fingerprint import as_trial, with_batch_size, with_epochs, without_updates
 from bertsmith.training.fit import Fitted, fit
 from bertsmith.training.frozen import release_activations
+from bertsmith.training.levelling import stops_when_level
 from bertsmith.training.model_choice import Choice, choose_model
 from bertsmith.training.progress import Chart, metric_line
 
@@ -46,7 +48,7 @@ class Trial:
         return self.by_epoch[max(self.by_epoch)]
 
     def at(self, epoch: int) -> Evaluation:
-        """max_steps may end a fold earlier."""
+        """A fold may end earlier, at max_steps or because it has levelled."""
         return self.by_epoch.get(epoch, self.last)
 
     def saved(self, fine_tunes: bool) -> Evaluation:
@@ -94,6 +96,7 @@ def _cross_validate_and_fit(options: list[Job], choice: Choice, replica: Replica
             log_metrics(f"{opening}: epoch={each}; {metric_line('val', by_epoch[each].metrics)}")
     nested = _nested_parts(options, choice, validation, replica)
 
+    job = with_epochs(job, max(by_epoch))
     epoch = max(by_epoch) if validation.fine_tunes else 0
     rows = plural(job.prepared.schedule.rows, "row")
     _say(replica, f"The last fit uses all {rows}, {'with' if epoch else 'without'} fine-tuning.")
@@ -124,6 +127,8 @@ def _validate(job: Job, replica: Replica) -> Validation:
             del task  # or two models would be in memory
 
     last = job.prepared.schedule.epochs  # with max_steps, that depends on the batch size
+    if stops_when_level(job):
+        last = max(len(trial.state.history) for trial in trials)
     by_fold = dict(enumerate(trials[:tuned]))
     by_epoch = {
         epoch: _pool(job, task, {fold: trial.at(epoch) for fold, trial in by_fold.items()})

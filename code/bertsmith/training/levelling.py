@@ -1,0 +1,29 @@
+"""Ending a fit whose validation score has levelled, where the plan chose many epochs only to be safe.
+
+The rule waits for a run of epochs with no gain, so it does not stop at a lucky one.
+"""
+
+from collections.abc import Sequence
+
+from bertsmith.job import Job
+from bertsmith.settings.schema import DEFAULT_EPOCHS
+
+LEVEL_EPOCHS = 4
+MIN_GAIN = 0.01  # in F1
+
+
+def stops_when_level(job: Job) -> bool:
+    """Never if the user has said how long to train."""
+    is_given = job.plan.given.keys() & {"epochs", "max_steps", "early_stopping_patience"}
+    return job.plan.conventions.saves_effort and not is_given and (job.settings.epochs or 0) > DEFAULT_EPOCHS
+
+
+def has_levelled(scores: Sequence[float], losses: Sequence[float], planned_epochs: int) -> bool:
+    """From the validation score and loss of each epoch so far."""
+    if len(scores) <= LEVEL_EPOCHS or len(scores) < planned_epochs / 2:  # at a high rate, scores also dip by chance
+        return False
+    best_before = max(scores[:-LEVEL_EPOCHS])
+    has_gained = max(scores[-LEVEL_EPOCHS:]) > best_before + MIN_GAIN
+    # On a few rows the score moves in steps, and only the loss shows that the model still learns.
+    loss_falls = min(losses[-LEVEL_EPOCHS:]) < min(losses[:-LEVEL_EPOCHS])
+    return best_before > 0 and not has_gained and not loss_falls
