@@ -8,7 +8,6 @@ from statistics import fmean
 
 from running import MINILM, print_header, read_rows, run, run_bertsmith, run_trainer, write_rows
 
-TARGET = 0.9
 PLANTED = 0.05  # the share of labels that are made wrong
 
 
@@ -46,24 +45,32 @@ def wrong_labels(options, folder):
 
 
 def full(options, folder):
-    """Also the time to 90%, beside the tuned Trainer."""
-    print_header("Run", "Test accuracy", "Training seconds", "With start-up")
+    """Also the time to the tuned Trainer's final accuracy. Each time runs from the start of the process."""
+    print_header("Run", "Test accuracy", "Seconds")
     train, test = (_whole_file(options, folder, name) for name in ("train.csv", "test.csv"))
-    ours, theirs = [], []
-    for name, settings, end in (("`epochs` 0", {"epochs": 0}, "Fitted"), ("every default", {}, "Saved epoch")):
+    ours = {}
+    for name, settings in (("`epochs` 0", {"epochs": 0}), ("every default", {})):
         log = run_bertsmith(train, test_file=test, **settings)
-        accuracy = log.values("test_accuracy")[-1]
-        ours += _report(f"bertsmith, {name}: {log.model}", accuracy, log.when("Probing"), log.when(end))
+        ours[name] = accuracy, seconds = log.values("test_accuracy")[-1], log.seconds
+        print(f"| bertsmith, {name}: {log.model} | {accuracy:.2%} | {seconds:.0f} |", flush=True)
+    finishes = []
     for rate in options.rates:
-        log = run_trainer(train, test=test, model=MINILM, lr=rate, target=TARGET)
-        end = max(seconds for seconds, line in log.lines if line.startswith("step=")) - log.values("testing")[-1]
-        name = f"Trainer, rate {rate:g}, {log.values('step')[-1]:.0f} updates"
-        theirs += _report(name, log.values("accuracy")[-1], log.when("started"), end)
-    if ours and theirs:
-        training, whole = (slow / quick for slow, quick in zip(min(theirs), min(ours), strict=True))
-        print(f"\nbertsmith reached {TARGET:.0%} {training:.1f}x sooner, or {whole:.1f}x with start-up.")
-    elif options.rates:
-        print(f"\n{'The Trainer' if ours else 'bertsmith'} did not reach {TARGET:.0%}.")
+        accuracy, seconds = _finish(run_trainer(train, test=test, model=MINILM, lr=rate))
+        finishes.append((accuracy, seconds))
+        print(f"| Trainer, rate {rate:g} | {accuracy:.2%} | {seconds:.0f} |", flush=True)
+    if finishes:
+        target, their_seconds = max(finishes)
+        for name, (accuracy, seconds) in ours.items():
+            outcome = "reaches" if accuracy >= target else "misses"
+            print(f"With {name}, bertsmith {outcome} {target:.2%}, in {seconds / their_seconds:.2f} of the time.")
+
+
+def _finish(log):
+    """The Trainer's final accuracy, and when it first had that much, less its time on testing."""
+    accuracies = log.values("accuracy")
+    times = [seconds for seconds, line in log.lines if line.startswith("step=")]
+    first = next(index for index, each in enumerate(accuracies) if each >= accuracies[-1])
+    return accuracies[-1], times[first] - log.values("testing")[first]
 
 
 def _few_shot_file(options, shots):
@@ -72,9 +79,3 @@ def _few_shot_file(options, shots):
 
 def _whole_file(options, folder, name):
     return write_rows(folder / name, read_rows(options.data / "banking77" / name, "text", "category"))
-
-
-def _report(name, accuracy, start, end):
-    """Returns the times, if the run reached the target."""
-    print(f"| {name} | {accuracy:.1%} | {end - start:.0f} | {end:.0f} |", flush=True)
-    return [(end - start, end)] if accuracy >= TARGET else []

@@ -10,8 +10,11 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+ROOT = Path(__file__).parents[1]
+RELEASE = "10af28e"
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,18 @@ class Log:
 def run_bertsmith(data, **settings):
     with tempfile.TemporaryDirectory() as out:
         return run(["-m", "bertsmith", "train", data], {"out": out, **settings})
+
+
+def code_at(commit, folder):
+    """It needs a git checkout."""
+    subprocess.run(["git", "archive", "-o", folder / "code.tar", commit, "code"], cwd=ROOT, check=True)
+    subprocess.run(["tar", "-xf", "code.tar"], cwd=folder, check=True)
+    return folder / "code"
+
+
+def using(code):
+    """Processes that start in this context import bertsmith from that folder."""
+    return mock.patch.dict(os.environ, PYTHONPATH=str(code))
 
 
 def read_metrics(out):

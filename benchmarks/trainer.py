@@ -14,6 +14,7 @@ from scipy.stats import spearmanr
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
 GROUPED_BATCHES = 50  # what the Trainer sorts at a time on a full data set; on a sample it would choose fewer
+TEST_STEPS = 100
 
 
 def encode_records(path, tokenizer, tags, options):
@@ -86,18 +87,15 @@ class Marks(transformers.TrainerCallback):
 
 
 class Race(transformers.TrainerCallback):
-    """Stops at a test accuracy, and prints the time spent on testing so that it can be taken off."""
+    """Prints the test accuracy in the last epoch, and the time spent on testing so that it can be taken off."""
 
-    def __init__(self, rows, collator, target):
+    def __init__(self, rows, collator):
         rows = sorted(rows, key=lambda row: len(row["input_ids"]))
         self.batches = [collator(rows[start : start + 64]) for start in range(0, len(rows), 64)]
-        self.rows, self.target, self.testing_seconds = len(rows), target, 0.0
-
-    def on_train_begin(self, *_, **__):
-        print("started", flush=True)
+        self.rows, self.testing_seconds = len(rows), 0.0
 
     def on_step_end(self, args, state, control, model, **_):
-        if state.global_step % 40 or state.epoch < 1:
+        if (state.max_steps - state.global_step) % TEST_STEPS or state.epoch < args.num_train_epochs - 1:
             return
         start = time.perf_counter()
         with torch.no_grad():
@@ -105,7 +103,6 @@ class Race(transformers.TrainerCallback):
             right = sum(int((model.eval()(**batch).logits.argmax(1) == batch["labels"]).sum()) for batch in batches)
         self.testing_seconds += time.perf_counter() - start
         print(f"step={state.global_step}; accuracy={right / self.rows}; testing={self.testing_seconds};", flush=True)
-        control.should_training_stop = right / self.rows >= self.target
 
 
 def main():
@@ -120,8 +117,7 @@ def main():
     parser.add_argument("--padding", choices=["grouped", "batch", "max"], default="grouped")
     parser.add_argument("--lr", type=float, default=5e-5)
     parser.add_argument("--warm-updates", type=int, default=2)
-    parser.add_argument("--test", type=Path, help="with it: three epochs, or until --target")
-    parser.add_argument("--target", type=float, default=0.9)
+    parser.add_argument("--test", type=Path, help="with it: three epochs")
     options = parser.parse_args()
 
     transformers.set_seed(42)
@@ -158,7 +154,7 @@ def main():
         if is_scored:
             trainer = transformers.Trainer(model, arguments, collator, rows)
         elif options.test:
-            race = Race(encode(options.test, tokenizer, labels, options), collator, options.target)
+            race = Race(encode(options.test, tokenizer, labels, options), collator)
             trainer = transformers.Trainer(model, arguments, collator, rows, callbacks=[race])
         else:
             trainer = Timed(model, arguments, collator, rows, callbacks=[Marks(options.warm_updates)])

@@ -1,16 +1,12 @@
 """How long a default job takes, beside an earlier commit's. It needs a git checkout."""
 
 import argparse
-import os
-import subprocess
 import tempfile
 from pathlib import Path
 from statistics import median
-from unittest import mock
 
-from running import print_header, read_metrics, read_rows, run_bertsmith, write_rows
+from running import RELEASE, ROOT, code_at, print_header, read_metrics, read_rows, run_bertsmith, using, write_rows
 
-ROOT = Path(__file__).parents[1]
 JOBS = ("few_shot", "clothing", "banking77", "wnut17")
 
 
@@ -32,7 +28,7 @@ def job_of(name, data, folder):
 
 
 def run_job(code, train, settings, key):
-    with tempfile.TemporaryDirectory() as out, mock.patch.dict(os.environ, PYTHONPATH=str(code)):
+    with tempfile.TemporaryDirectory() as out, using(code):
         log = run_bertsmith(train, out=out, **settings)
         return log.seconds, read_metrics(Path(out))["test"][key], log.model
 
@@ -40,15 +36,13 @@ def run_job(code, train, settings, key):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=lambda path: Path(path).resolve(), required=True, help="holds the public sets")
-    parser.add_argument("--commit", default="10af28e")
+    parser.add_argument("--commit", default=RELEASE)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        subprocess.run(["git", "archive", "-o", folder / "code.tar", options.commit, "code"], cwd=ROOT, check=True)
-        subprocess.run(["tar", "-xf", "code.tar"], cwd=folder, check=True)
-        versions = {options.commit: folder / "code", "this checkout": ROOT / "code"}
+        versions = {options.commit: code_at(options.commit, folder), "this checkout": ROOT / "code"}
         print_header("Job", "Version", "Model", "Test score", "Seconds")
         for name in options.jobs:
             job = job_of(name, options.data, folder)
