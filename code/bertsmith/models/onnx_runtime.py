@@ -72,14 +72,16 @@ class OnnxEngine:
         options.intra_op_num_threads = max(1, usable_cores() // workers)
         options.log_severity_level = 4  # its errors are raised too
         options.enable_mem_pattern = False  # it would keep a plan for every shape that it sees
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # leave the cores to the HTTP server
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # leave the cores to the HTTP server
+        self._is_int8 = path.name == GRAPHS["int8"]
+        # Idle threads sleep between steps, but int8's steps are so short that to wake them would cost more.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "1" if self._is_int8 else "0")
         self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         self._inputs = {each.name for each in self._session.get_inputs()}
         padding = self._session.get_modelmeta().custom_metadata_map
         self._pad_id = int(padding["pad_token_id"])
         self._pads_left = padding["padding_side"] == "left"
         self._max_length = max_length
-        self._is_int8 = path.name == GRAPHS["int8"]
 
     def __call__(self, tokens: Tokens) -> ModelOutputs:
         logits, *features = self._outputs(tokens.each_window())
