@@ -151,6 +151,32 @@ def test_random_spans_come_back_in_every_convention(tmp_path, layout):
         assert read_entities(reading) == expected_of(rows), (unit, ends, reading.errors)
 
 
+def chinese_rows(endings, before=0, after=0):
+    """Random characters, with a name before one of these endings."""
+    chance = random.Random(0)
+
+    def characters(least, most):
+        return "".join(chr(0x4E00 + chance.randrange(2000)) for _ in range(chance.randint(least, most)))
+
+    for _ in range(100):
+        opening, name = characters(0, 4), characters(2, 3)
+        ending = chance.choice(endings).format(characters(2, 6))
+        span = [len(opening) + before, len(opening + name) + after, "PER"]
+        yield {"text": opening + name + ending, "label": [span]}
+
+
+@pytest.mark.parametrize(("ends", "fix"), [("inclusive", "Add 1 to each end"), ("from 1", "Take 1 from each start")])
+def test_without_spaces_the_punctuation_shows_spans_that_are_off_by_one(tmp_path, ends, fix):
+    path = write_jsonl(tmp_path / "rows.jsonl", chinese_rows(["\u3002", "\uff0c{}", "{}\u3002", "{}"], *ENDS[ends]))
+    assert fix in read(path, task="ner").errors
+    assert not read(path, task="ner", offset_unit="code_points").errors
+
+
+@pytest.mark.parametrize("endings", [["\u3002", "{}\u3002"], ["\u5417\uff1f", "\u5427\u3002", "\u4e86", "{}"]])
+def test_right_spans_without_spaces_pass_even_if_only_particles_follow_them(tmp_path, endings):
+    assert not read(write_jsonl(tmp_path / "rows.jsonl", chinese_rows(endings)), task="ner").errors
+
+
 def word_rows(rows, first_only=False, tag=str):
     return [
         ("" if first_only and at else f"Sentence: {number}", word, "NN", tag(own))

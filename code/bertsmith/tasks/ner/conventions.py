@@ -35,6 +35,8 @@ NOWHERE = (-1, -1)
 # What a span costs a convention: a cut word or an odd edge costs 1.
 OUTSIDE, OTHER_TEXT = 3, 10
 CLEARLY = 4  # how many times better a rare convention must fit, so that a few sloppy spans cannot choose it
+BREAKS = frozenset("\u3002\uff0c\u3001\uff01\uff1f\uff1b\uff1a,!?;: \n")  # at which a clause ends
+MIN_STRANDED = 8  # different characters, which is more than a language's few particles would give
 
 
 class Convention(NamedTuple):
@@ -98,6 +100,8 @@ def in_code_points(table: Table, texts: Sequence[str], spans: Spans, settings: S
     elif chosen != usual:
         changed = plural(sum(result[row] != each for row, each in marked.items()), "row")
         findings.note(f"The offsets {chosen}. They are converted in {changed}.", table.name)
+    if chosen == usual and settings.offset_unit == "auto":
+        _check_edges(table, texts, result, findings)
     return {**spans, **result}
 
 
@@ -111,6 +115,24 @@ def _report_tie(table: Table, one: Spans, other: Spans, findings: Findings) -> N
         fault = table.locations.fault(np.array(differing), cause, "Set offset_unit to code_points or utf-16.")
         # The rows outside a sample may settle it.
         (findings.warnings if findings.is_sample else findings.errors).append(fault)
+
+
+def _check_edges(table: Table, texts: Sequence[str], spans: Spans, findings: Findings) -> None:
+    """Without spaces, any span looks like a whole word. But entities often touch a break, unless they are cut."""
+    bare = [(texts[row], span) for row, each in spans.items() for span in each if span.text is None]
+    after = [text[span.end : span.end + 2] for text, span in bare]
+    before = [text[max(0, span.start - 2) : span.start][::-1] for text, span in bare]
+    for beside, edge, fix in ((after, "last", "Add 1 to each end"), (before, "first", "Take 1 from each start")):
+        touching = sum(map(_is_break, beside))
+        stranded = [each[0] for each in beside if not _is_break(each) and _is_break(each[1:])]
+        if len(set(stranded)) >= MIN_STRANDED and len(stranded) >= 10 * touching:
+            cause = f"{len(stranded)} are one short of punctuation or the text's edge, and {touching} touch it"
+            advice = f"{fix}. If the spans are right, set offset_unit to code_points."
+            findings.error_of_all_rows(f"The spans seem to lack their {edge} character: {cause}. {advice}", table.name)
+
+
+def _is_break(text: str) -> bool:
+    return not text or text[0] in BREAKS
 
 
 def _misfit(text: str, span: Span) -> int:
