@@ -43,6 +43,7 @@ JOBS = {
     "targets": {"targets": json.dumps(TARGETS), "target_precision": 0.9},
     "rare": {"target_recall": '{"login": 0.9}', "pooling": "mean"},
     "apart": {"task": "regression", "text_pair_col": "reply", "pair_encoding": "apart"},
+    "frozen": {"layers": 3, "frozen_layers": 2, "pooling": "mean"},
     "lora": {"lora_rank": 2},
     "pairs": {"text_pair_col": "reply", "folds": 0, "train_size": 0.7},
     "grouped": {"group_col": "user", "folds": 2},
@@ -59,7 +60,8 @@ def prepare(name, job):
         save(job / "data/train.txt", (job / "data/train.txt").read_text().replace("why", "[SEP] <|endoftext|>", 3))
         (job / "rows.txt").write_text("my [MASK] is late\nwhy [SEP] is <|endoftext|> the [MASK] wrong\n")
         return job / "rows.txt"
-    save_model(job / "start", "roberta" if name == "typed" else "bert", **SMALL)
+    shape = SMALL | {"num_hidden_layers": 4} if name == "frozen" else SMALL
+    save_model(job / "start", "roberta" if name == "typed" else "bert", **shape)
     if name == "hub":  # with near repeats and special tokens, and no validation file
         rows = [(f"@user{n} {text} [SEP]", LABELS.index(label)) for n, (text, (label,)) in enumerate(messages(26) * 2)]
         return save(job / "data/train.parquet", hub_parquet(*map(list, zip(*rows, strict=True)), LABELS))
