@@ -134,7 +134,7 @@ def require_columns(
         return
     hints = "".join(_hint(name, table, name in settings.label_col) for name in absent[:2])
     fixes = " ".join(_fixes(table, missing, has_hints=bool(hints), is_ner=settings.task == "ner"))
-    if is_training and missing.get("label_col") and settings.task == "classification":
+    if is_training and missing.get("label_col") and not hints and settings.task == "classification":
         fixes += " If the rows have no labels, name this file as unlabelled_file too."
     columns, excerpt = describe_columns(table)
     findings.error(f"No column {names(absent)}.{hints} {columns} {fixes}", table.name, excerpt=excerpt)

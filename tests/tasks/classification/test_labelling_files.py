@@ -77,6 +77,12 @@ def test_a_job_without_labels_says_what_it_lacks(folder, content, names, setting
     assert phrase in read(folder / "a.csv", label_file=names and "names.txt", **settings).errors
 
 
+def test_a_misspelt_label_column_is_not_taken_for_a_file_without_labels(folder):
+    (folder / "a.csv").write_text("text,labl\none,billing\n")
+    errors = read(folder / "a.csv").errors
+    assert "Did you mean 'labl'?" in errors and "unlabelled_file" not in errors
+
+
 def test_lines_that_may_end_in_a_label_are_not_taken_for_bare_texts(folder):
     (folder / "a.txt").write_text("my invoice,billing\nmy parcel,delivery\n")
     assert "No column" in read(folder / "a.txt", label_file="names.txt").errors
