@@ -46,10 +46,11 @@ def train(tmp_path):
 @pytest.mark.slow
 def test_a_job_stops_unless_its_epochs_are_given(train):
     log, stopped = train("out", train_size=0.7)
-    assert "over 20 epochs" in log and "has been level" in log and 10 <= len(stopped["history"]) < 20
+    assert "over 20 epochs" in log and "Stop sooner" in log
+    assert "has been level" in log and 10 <= len(stopped["history"]) < 20
 
     log, whole = train("out", train_size=0.7, epochs=20)  # the finished checkpoint must not stand in for it
-    assert "has been level" not in log and len(whole["history"]) == 20
+    assert "Stop sooner" not in log and "has been level" not in log and len(whole["history"]) == 20
     assert whole["history"][: len(stopped["history"])] == stopped["history"]
 
 

@@ -1,6 +1,6 @@
 """Showing a job's settings and its plan, as lines for the log or as JSON."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from bertsmith.errors import Fault, listing, merged, plural, quote
@@ -12,6 +12,7 @@ from bertsmith.process import log
 from bertsmith.settings.by_target import SOLE, nested
 from bertsmith.settings.resolve import Resolved, describe_values
 from bertsmith.tasks import TASKS
+from bertsmith.training.levelling import stops_when_level
 
 LABELS_SHOWN = 12
 DEFAULTS_PER_LINE = 4
@@ -50,7 +51,7 @@ def log_plan(plan: Plan, show: Callable[[Fault], str] = str) -> None:
     if findings.notes:
         lines += ["Notes:", *(f"  {show(note)}" for note in merged(findings.notes))]
     if plan.data and plan.candidates:
-        lines += ["Plan:", *_choice_lines(plan), *_training_lines(plan.candidates[0], plan.data)]
+        lines += ["Plan:", *_choice_lines(plan), *_training_lines(plan.candidates[0], plan.data, plan.origins)]
     lines += [f"Warning: {show(warning)}" for warning in merged(findings.warnings)]
     for line in lines:
         log(line)
@@ -78,7 +79,7 @@ def _choice_lines(plan: Plan) -> list[str]:
     ]
 
 
-def _training_lines(model: PreparedModel, data: DataSummary) -> list[str]:
+def _training_lines(model: PreparedModel, data: DataSummary, given: Collection[str]) -> list[str]:
     prepared = model.prepared
     config = prepared.feature_config
     if config.long_text == "windows":
@@ -90,6 +91,8 @@ def _training_lines(model: PreparedModel, data: DataSummary) -> list[str]:
         f"({plural(prepared.tokens, 'token')}), reading up to {config.max_seq_length} tokens {unit}.",
         f"  {_describe_updates(prepared)}",
     ]
+    if stops_when_level(model.settings, given) and (prepared.folds or "val" in prepared.stores):
+        lines.append("  Stop sooner if the validation score levels.")
     if prepared.folds:
         lines.append(f"  Before that, cross-validate in {prepared.folds} folds.")
     return lines

@@ -74,7 +74,7 @@ def fingerprint_of(job: Job) -> dict[str, Any]:
         "pair_encoding": job.prepared.feature_config.encodes_apart and "apart",
         "label_smoothing": _those_set({name: job.label_smoothing(name) for name in job.label_sets}),
         "lora_rank": job.settings.lora_rank,
-        "stops_when_level": stops_when_level(job),
+        "stops_when_level": stops_when_level(job.settings, job.plan.given),
         # A fold's weights are gone once it is done, so its out-of-scope scores cannot be added later.
         "abstaining": _those_set(abstaining),
     }

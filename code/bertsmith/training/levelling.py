@@ -3,19 +3,18 @@
 The rule waits for a run of epochs with no gain, so it does not stop at a lucky one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from bertsmith.job import Job
-from bertsmith.settings.schema import DEFAULT_EPOCHS
+from bertsmith.settings.schema import DEFAULT_EPOCHS, Settings
 
 LEVEL_EPOCHS = 4
 MIN_GAIN = 0.01  # in F1
 
 
-def stops_when_level(job: Job) -> bool:
+def stops_when_level(settings: Settings, given: Collection[str]) -> bool:
     """Never if the user has said how long to train."""
-    is_given = job.plan.given.keys() & {"epochs", "max_steps", "early_stopping_patience"}
-    return job.plan.conventions.saves_effort and not is_given and (job.settings.epochs or 0) > DEFAULT_EPOCHS
+    is_given = any(key in given for key in ("epochs", "max_steps", "early_stopping_patience"))
+    return settings.conventions.saves_effort and not is_given and (settings.epochs or 0) > DEFAULT_EPOCHS
 
 
 def has_levelled(scores: Sequence[float], losses: Sequence[float], planned_epochs: int) -> bool:

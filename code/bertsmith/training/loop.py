@@ -147,7 +147,7 @@ class TrainLoop:
         patience = self.settings.early_stopping_patience
         if patience and self._epochs_without_gain() >= patience:
             return f"no gain for {plural(patience, 'epoch')}"
-        if self.val and stops_when_level(self.job):
+        if self.val and stops_when_level(self.settings, self.job.plan.given):
             scores = [self.task.selection_key(each.val)[0] for each in self.state.history]
             losses = [each.val.get("loss") or 0.0 for each in self.state.history]
             if has_levelled(scores, losses, self.schedule.epochs):

@@ -127,7 +127,7 @@ def _validate(job: Job, replica: Replica) -> Validation:
             del task  # or two models would be in memory
 
     last = job.prepared.schedule.epochs  # with max_steps, that depends on the batch size
-    if stops_when_level(job):
+    if stops_when_level(job.settings, job.plan.given):
         last = max(len(trial.state.history) for trial in trials)
     by_fold = dict(enumerate(trials[:tuned]))
     by_epoch = {
