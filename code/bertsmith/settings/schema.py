@@ -148,7 +148,7 @@ class Settings(BaseModel):
     """The character between several labels in one cell. Default: detected."""
     offset_unit: Annotated[Literal["auto", "code_points", "utf-16"], Choice] = "auto"
     """What the [offsets of entities](tasks.md#offsets) count. The two differ only after an emoji or the like.
-    Either also says that spans in a script without spaces are not off by one."""
+    Either also says that they start from 0, and leave out their end."""
 
     unlabelled_file: Text | None = None
     """Texts with [no labels](labelling.md). `to_label.csv` is chosen from them, and the model learns from them where

@@ -57,7 +57,7 @@ UNITS = {
     "CR LF as one": lambda text: len(text.replace("\r\n", "\n")),
     "UTF-16, CR LF as one": lambda text: len(text.replace("\r\n", "\n").encode("utf-16-le")) // 2,
 }
-ENDS = {"exclusive": (0, 0), "inclusive": (0, -1), "from 1": (1, 0)}
+ENDS = {"exclusive": (0, 0), "inclusive": (0, -1), "from 1": (1, 0), "from 1, exclusive": (1, 1)}
 # From a text and its spans, each with its own text last.
 RECORDS = {
     "lists": lambda text, spans: {"text": text, "label": [span[:3] for span in spans]},
@@ -165,16 +165,43 @@ def chinese_rows(endings, before=0, after=0):
         yield {"text": opening + name + ending, "label": [span]}
 
 
-@pytest.mark.parametrize(("ends", "fix"), [("inclusive", "Add 1 to each end"), ("from 1", "Take 1 from each start")])
-def test_without_spaces_the_punctuation_shows_spans_that_are_off_by_one(tmp_path, ends, fix):
+@pytest.mark.parametrize(("ends", "edge"), [("inclusive", "last"), ("from 1", "first")])
+def test_without_spaces_the_punctuation_shows_spans_that_are_off_by_one(tmp_path, ends, edge):
     path = write_jsonl(tmp_path / "rows.jsonl", chinese_rows(["\u3002", "\uff0c{}", "{}\u3002", "{}"], *ENDS[ends]))
-    assert fix in read(path, task="ner").errors
+    assert f"lack their {edge} character" in read(path, task="ner").errors
     assert not read(path, task="ner", offset_unit="code_points").errors
 
 
 @pytest.mark.parametrize("endings", [["\u3002", "{}\u3002"], ["\u5417\uff1f", "\u5427\u3002", "\u4e86", "{}"]])
 def test_right_spans_without_spaces_pass_even_if_only_particles_follow_them(tmp_path, endings):
     assert not read(write_jsonl(tmp_path / "rows.jsonl", chinese_rows(endings)), task="ner").errors
+
+
+def test_spans_without_spaces_that_count_from_1_are_converted(tmp_path):
+    endings = ["\u3002", "\uff0c{}", "{}\u3002", ""]
+    right, shifted = (write_jsonl(tmp_path / f"{by}.jsonl", chinese_rows(endings, by, by)) for by in (0, 1))
+    assert read_entities(read(shifted, task="ner")) == read_entities(read(right, task="ner"))
+
+
+def test_entities_that_are_marked_inside_a_text_are_never_off_by_one(tmp_path):
+    texts = [f"{chr(0x4E00 + row)}[\u5317\u4eac](CITY)\u7684\u5929\u6c14" for row in range(20)]
+    reading = read(write_jsonl(tmp_path / "rows.jsonl", ({"text": text} for text in texts)), task="ner")
+    assert [entities for _, entities in read_entities(reading)] == [[("\u5317\u4eac", "CITY")]] * 20
+
+
+def doses(folder, value):
+    rows = [{"text": f"Take {value}{unit} now", "label": [[5, 5 + len(value), "DOSE"]]} for unit in "gAVKWmls"]
+    return write_jsonl(folder / "rows.jsonl", rows)
+
+
+def test_a_number_before_a_unit_of_one_letter_is_not_taken_to_include_it(tmp_path):
+    assert "set offset_unit to code_points" in read(doses(tmp_path, "25"), task="ner").errors
+
+
+@pytest.mark.parametrize("value", ["25", "kilo"])
+def test_with_offset_unit_no_span_is_moved_by_one(tmp_path, value):
+    reading = read(doses(tmp_path, value), task="ner", offset_unit="code_points")
+    assert [entities for _, entities in read_entities(reading)] == [[(value, "DOSE")]] * 8
 
 
 def word_rows(rows, first_only=False, tag=str):

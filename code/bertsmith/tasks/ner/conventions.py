@@ -30,13 +30,17 @@ LINE_ENDS = {
     1: (re.compile("\r\n"), "count CR LF as one character"),
     2: (re.compile("(?<!\r)\n"), "count a line's end as two characters"),
 }
-SHIFTS = {(0, 1): "include their end", (-1, 0): "count from 1, and include their end"}
+SHIFTS = {(0, 1): "include their end", (-1, 0): "count from 1, and include their end", (-1, -1): "count from 1"}
 NOWHERE = (-1, -1)
 # What a span costs a convention: a cut word or an odd edge costs 1.
 OUTSIDE, OTHER_TEXT = 3, 10
 CLEARLY = 4  # how many times better a rare convention must fit, so that a few sloppy spans cannot choose it
 BREAKS = frozenset("\u3002\uff0c\u3001\uff01\uff1f\uff1b\uff1a,!?;: \n")  # at which a clause ends
-MIN_STRANDED = 8  # different characters, which is more than a language's few particles would give
+MIN_STRANDED = 8  # different characters, since right spans may have one of a few particles beside them
+CHECK_A_SPAN = (
+    "Look at text[start:end] in a few rows. If that is the whole entity, set offset_unit to code_points. "
+    "If not, correct the offsets so that it is."
+)
 
 
 class Convention(NamedTuple):
@@ -83,16 +87,18 @@ def in_code_points(table: Table, texts: Sequence[str], spans: Spans, settings: S
     def cost(convention: Convention) -> int:
         return sum(_misfit(texts[row], span) for row, each in converted(convention).items() for span in each)
 
-    units = _occurring(UNITS, texts, marked) if settings.offset_unit == "auto" else []
+    is_auto = settings.offset_unit == "auto"
+    units = _occurring(UNITS, texts, marked) if is_auto else []
+    shifts = [(0, 0), *SHIFTS] if is_auto else [(0, 0)]
     common = [usual, *(Convention(unit) for unit in units if unit == "utf-16")]
     costs = {each: cost(each) for each in common}
     chosen = min(costs, key=costs.__getitem__)
     if costs[chosen] >= OUTSIDE:
         units += WORDS if all(span.text for each in marked.values() for span in each) else ()
-        every = product([usual.unit, *units], [None, *_occurring(LINE_ENDS, texts, marked)], [(0, 0), *SHIFTS])
+        every = product([usual.unit, *units], [None, *_occurring(LINE_ENDS, texts, marked)], shifts)
         rare = {each: cost(each) for each in map(Convention._make, every) if each not in costs}
-        best = min(rare, key=rare.__getitem__)
-        chosen = best if CLEARLY * rare[best] <= costs[chosen] else chosen
+        clearly_better = [each for each in rare if CLEARLY * rare[each] <= costs[chosen]]
+        chosen = min(clearly_better, key=rare.__getitem__, default=chosen)
 
     result = converted(chosen)
     if chosen == usual and len(set(costs.values())) < len(costs):
@@ -100,7 +106,7 @@ def in_code_points(table: Table, texts: Sequence[str], spans: Spans, settings: S
     elif chosen != usual:
         changed = plural(sum(result[row] != each for row, each in marked.items()), "row")
         findings.note(f"The offsets {chosen}. They are converted in {changed}.", table.name)
-    if chosen == usual and settings.offset_unit == "auto":
+    if chosen == usual and is_auto:
         _check_edges(table, texts, result, findings)
     return {**spans, **result}
 
@@ -122,13 +128,14 @@ def _check_edges(table: Table, texts: Sequence[str], spans: Spans, findings: Fin
     bare = [(texts[row], span) for row, each in spans.items() for span in each if span.text is None]
     after = [text[span.end : span.end + 2] for text, span in bare]
     before = [text[max(0, span.start - 2) : span.start][::-1] for text, span in bare]
-    for beside, edge, fix in ((after, "last", "Add 1 to each end"), (before, "first", "Take 1 from each start")):
+    for beside, edge in ((after, "last"), (before, "first")):
         touching = sum(map(_is_break, beside))
         stranded = [each[0] for each in beside if not _is_break(each) and _is_break(each[1:])]
         if len(set(stranded)) >= MIN_STRANDED and len(stranded) >= 10 * touching:
             cause = f"{len(stranded)} are one short of punctuation or the text's edge, and {touching} touch it"
-            advice = f"{fix}. If the spans are right, set offset_unit to code_points."
-            findings.error_of_all_rows(f"The spans seem to lack their {edge} character: {cause}. {advice}", table.name)
+            findings.error_of_all_rows(
+                f"The spans may lack their {edge} character: {cause}. {CHECK_A_SPAN}", table.name
+            )
 
 
 def _is_break(text: str) -> bool:
@@ -142,4 +149,9 @@ def _misfit(text: str, span: Span) -> int:
         return 0 if is_inside and span.fits(found) else OTHER_TEXT
     if not is_inside:
         return OUTSIDE
-    return sum(is_inside_word(text, at) for at in span[:2]) + sum(not edge.isalnum() for edge in (found[0], found[-1]))
+    return sum(_cuts_word(text, at) for at in span[:2]) + sum(not edge.isalnum() for edge in (found[0], found[-1]))
+
+
+def _cuts_word(text: str, offset: int) -> bool:
+    """A span may well end between a number and its unit, as in 25g."""
+    return is_inside_word(text, offset) and not (text[offset - 1].isdigit() and text[offset].isalpha())

@@ -5,7 +5,7 @@ Each function gives the table with them under text_col or `tokens`, and label_co
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -92,7 +92,7 @@ def from_pieces(table: Table, text_col: str, label_col: str, findings: Findings)
         if holds_lists(column) and _are_pieces(list(map(parsed, sample(column)))):
             findings.note(f"The pieces in {quote(name)} are joined into texts.", table.name)
             texts, spans = zip(*(_joined(parsed(cell)) for cell in column.to_pylist()), strict=True)
-            return with_columns(table.without([name]), {text_col: texts, label_col: map(json.dumps, spans)})
+            return with_columns(table.without([name]), {text_col: texts, label_col: map(_exact_spans, texts, spans)})
     return None
 
 
@@ -126,8 +126,15 @@ def from_markup(table: Table, text_col: str, label_col: str, findings: Findings)
             if left := [row for row, text in enumerate(texts) if markup.has_any(text)]:
                 cause, fix = "Entities are nested, or marked in another way,", "Mark them all alike, one to a word."
                 findings.errors.append(table.locations.fault(np.array(left), cause, fix))
-            return with_columns(table, {text_col: texts, label_col: map(json.dumps, spans)})
+            return with_columns(table, {text_col: texts, label_col: map(_exact_spans, texts, spans)})
     return None
+
+
+def _exact_spans(text: str, spans: Iterable[tuple[int, int, str]]) -> str:
+    """As a cell. Each has its own text, so that no other way to count offsets can fit."""
+    return json.dumps(
+        [{"start": start, "end": end, "label": label, "text": text[start:end]} for start, end, label in spans]
+    )
 
 
 def with_tags_for_spans(table: Table, tokens: str, label_col: str) -> Table:
