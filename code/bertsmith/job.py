@@ -151,6 +151,12 @@ class TrainState(BaseModel):
     best_epoch: int | None = None
     counters: dict[str, list[float]] = {}  # what lives on the device between checkpoints
     candidates: list[Candidate] = []
+    given_up_after: int | None = None  # folds. `start` and `history` are then of those alone
+
+    @property
+    def scope(self) -> str:
+        """For a sentence that compares `start` with `history`."""
+        return f" in the first {self.given_up_after} folds" if self.given_up_after else ""
 
     @property
     def saved_metrics(self) -> Metrics:

@@ -44,13 +44,15 @@ def train(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_job_stops_unless_its_epochs_are_given(train):
+def test_a_job_stops_unless_its_epochs_are_given(train, tmp_path):
     log, stopped = train("out", train_size=0.7)
     assert "over 20 epochs" in log and "Stop sooner" in log
     assert "has been level" in log and 10 <= len(stopped["history"]) < 20
+    assert f"after {len(stopped['history'])} of 20 epochs" in (tmp_path / "out/results/report.html").read_text()
 
     log, whole = train("out", train_size=0.7, epochs=20)  # the finished checkpoint must not stand in for it
     assert "Stop sooner" not in log and "has been level" not in log and len(whole["history"]) == 20
+    assert "of 20 epochs" not in (tmp_path / "out/results/report.html").read_text()
     assert whole["history"][: len(stopped["history"])] == stopped["history"]
 
 

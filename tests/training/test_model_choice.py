@@ -251,6 +251,8 @@ def test_folds_stop_fine_tuning_that_clearly_loses_and_the_probe_is_scored_on_al
     assert "After 2 folds, fine-tuning is clearly behind" in log and log.count("epoch=2; step") == 2
     assert "without fine-tuning" in log and len(read_csv(out / "results/val_predictions.csv")) == 120
     assert metrics(out)["val"]["accuracy"] > 0.9 > metrics(out)["history"][-1]["val"]["accuracy"]
+    assert "in the first 2 folds, and the linear probe" in log and metrics(out)["given_up_after"] == 2
+    assert "of the first 2 folds" in (out / "results/report.html").read_text()
     first = metrics(out)["val"]
     assert "After 2 folds" in run("train", path, out=out, **job).ok().stdout and metrics(out)["val"] == first
 

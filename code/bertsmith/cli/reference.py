@@ -78,7 +78,7 @@ def _model_files() -> Meanings:
         layout.checkpoint: "The transformers checkpoint, with its tokenizer.",
         layout.card: "The model card, which you may edit.",
         layout.manifest_file: "How a row is read and answered, and a checksum of each file that decides an answer.",
-        layout.settings_file: "The settings that the job ran with.",
+        layout.settings_file: "The settings that the job ran with. It may have stopped before its `epochs`.",
         layout.label_file: "A classifier's labels, in the order of its outputs.",
         layout.tag_file: "An entity model's tags, in the order of its outputs.",
         layout.column_weights: "The weights of numeric and categorical columns, if the model reads any.",

@@ -53,9 +53,11 @@ def choose_engine(
     if precision not in get_args(PrecisionName):
         raise UserError(f"precision is {quote(precision)}, but must be one of {names(get_args(PrecisionName))}.")
     choice = _choose_runner(saved, asked, device)
-    is_possible = choice.on_gpu and not TASKS[saved.manifest.task].is_language_model
+    is_language_model = TASKS[saved.manifest.task].is_language_model
+    is_possible = choice.on_gpu and not is_language_model
     if precision == "fp16" and not is_possible:
-        raise UserError("precision is fp16, which needs torch on a GPU, and not a language model. Leave it out.")
+        cause = "but a language model runs only in fp32" if is_language_model else "which needs torch on a GPU"
+        raise UserError(f"precision is fp16, {cause}. Set it to auto, or leave it out.")
     is_new = saved.is_ours and not is_older(saved.manifest)
     return replace(choice, in_fp16=precision == "fp16" or (precision == "auto" and is_possible and is_new))
 

@@ -34,8 +34,8 @@ from bertsmith.training.fingerprint import (
     fingerprint_of,
     rows_per_replica,
     run_name,
-    with_batch_size,
 )
+from bertsmith.training.variants import with_batch_size
 
 MANIFEST = "manifest.json"
 STATE, WEIGHTS, OPTIMIZER, BEST = "state.json", "weights.safetensors", "optimizer.safetensors", "best.safetensors"

@@ -32,6 +32,8 @@ def describe_job(fitted: Fitted, results: Results, finished: bool, exports: Mapp
         "history": [epoch.model_dump() for epoch in state.history],
         **exports,
     }
+    if state.given_up_after:
+        summary["given_up_after"] = state.given_up_after
     return ReportData(
         title=job.settings.run_text or job.data_title,
         base_model=job.start.title,

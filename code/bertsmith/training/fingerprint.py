@@ -4,21 +4,20 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bertsmith.data.sampler import BatchSchedule
 from bertsmith.data.store import Store
 from bertsmith.errors import UserError
 from bertsmith.files import read_json_object
 from bertsmith.job import FOLDS, Job, Prepared
 from bertsmith.models.sentence_encoder import SentenceHead
 from bertsmith.settings.by_target import SOLE
-from bertsmith.settings.schema import MODEL_KEYS, Settings
+from bertsmith.settings.schema import Settings
 from bertsmith.training.levelling import stops_when_level
+from bertsmith.training.variants import as_trial, with_batch_size, with_only_top_layers
 
 SETTINGS = {
     *("task", "optimizer_type", "lr_schedule", "weight_decay", "dropout", "head_init", "class_weights"),
@@ -34,7 +33,6 @@ DIGESTS = {
 }
 MODEL = "the starting model"
 LABELS = "the labels"
-TOP_LAYERS = 2
 
 
 def take_digests(settings: Settings, prepared: Prepared, model_folder: Path) -> dict[str, str]:
@@ -74,7 +72,7 @@ def fingerprint_of(job: Job) -> dict[str, Any]:
         "pair_encoding": job.prepared.feature_config.encodes_apart and "apart",
         "label_smoothing": _those_set({name: job.label_smoothing(name) for name in job.label_sets}),
         "lora_rank": job.settings.lora_rank,
-        "stops_when_level": stops_when_level(job.settings, job.plan.given),
+        "early stopping": stops_when_level(job.settings, job.plan.given) and "once level",
         # A fold's weights are gone once it is done, so its out-of-scope scores cannot be added later.
         "abstaining": _those_set(abstaining),
     }
@@ -156,35 +154,3 @@ def rows_per_replica(job: Job) -> int | None:
     if settings.global_batch_size or not settings.train_batch_size:
         return None
     return settings.train_batch_size * settings.grad_accumulation_steps
-
-
-def with_batch_size(job: Job, batch_size: int) -> Job:
-    return _rescheduled(job, replace(job.prepared.schedule, batch_size=batch_size))
-
-
-def as_trial(job: Job, batch_size: int, rows: int) -> Job:
-    """A fit on so many rows, whose weights are not kept."""
-    trial = _rescheduled(job, replace(job.prepared.schedule, batch_size=batch_size, rows=rows))
-    return trial.model_copy(update={"validates_only": True})
-
-
-def with_only_top_layers(job: Job) -> Job:
-    """Unchanged if the user has named the model or its frozen layers."""
-    is_given = job.plan.given.keys() & {*MODEL_KEYS, "model_candidates", "frozen_layers", "lora_rank"}
-    if is_given or not (job.settings.layers and job.plan.conventions.saves_effort):
-        return job
-    frozen = max(0, job.settings.layers - TOP_LAYERS)
-    settings = job.settings.model_copy(update={"frozen_layers": frozen})
-    return job.model_copy(update={"settings": settings, "start": replace(job.start, frozen_layers=frozen)})
-
-
-def with_epochs(job: Job, epochs: int) -> Job:
-    return _rescheduled(job, replace(job.prepared.schedule, max_epochs=epochs))
-
-
-def without_updates(job: Job) -> Job:
-    return with_epochs(job, 0)
-
-
-def _rescheduled(job: Job, schedule: BatchSchedule) -> Job:
-    return job.model_copy(update={"prepared": replace(job.prepared, schedule=schedule)})

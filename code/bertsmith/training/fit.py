@@ -63,7 +63,7 @@ def fit(job: Job, replica: Replica, stores: Mapping[str, Store] | None = None, t
             if not resume_point:
                 task.initialize(network, progress.line, partial(job_precision, job))
         except stopping.Stop:
-            raise stopping.Stopped() from None
+            raise _stopped_before_training(job) from None
         loop = TrainLoop(job, task, network, stores, replica, progress, resume_point)
         fault = _train(loop)
     fitted = Fitted(
@@ -102,13 +102,19 @@ def _train(loop: TrainLoop) -> str | None:
         loop.run()
     except stopping.Stop:
         if loop.task.starts_at_random and not loop.state.steps:
-            raise stopping.Stopped() from None
+            raise _stopped_before_training(loop.job) from None
         loop.save_if_possible()
         try:
             loop.load_best()
         except UserError as error:
             return error.fault.message
     return None
+
+
+def _stopped_before_training(job: Job) -> stopping.Stopped:
+    if job.prepared.folds and job.outputs.checkpoints:
+        return stopping.Stopped("No model is saved yet. Run the same job again to go on after the folds that are done.")
+    return stopping.Stopped()
 
 
 def stopped(fitted: Fitted, outcome: str) -> stopping.Stopped:

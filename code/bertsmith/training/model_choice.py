@@ -25,17 +25,12 @@ from bertsmith.tasks.supervised.features import features_key
 from bertsmith.tasks.supervised.health import require_finite
 from bertsmith.tasks.supervised.metrics import Metric, Score, Tally
 from bertsmith.tasks.supervised.task import SupervisedTask
-from bertsmith.training.fingerprint import (
-    TOP_LAYERS,
-    checkpoint_manifests,
-    is_checkpoint_of,
-    is_fit_of,
-    with_only_top_layers,
-)
+from bertsmith.training.fingerprint import checkpoint_manifests, is_checkpoint_of, is_fit_of
 from bertsmith.training.fit import load_task
 from bertsmith.training.precision import without_cudnn_attention
 from bertsmith.training.progress import Progress
 from bertsmith.training.speed import choose_network
+from bertsmith.training.variants import TOP_LAYERS, with_only_top_layers
 
 ALL_LAYERS = -1
 STRONG_PROBE = 0.8  # macro F1. benchmarks/README.md has the runs behind training only the top layers

@@ -23,12 +23,12 @@ from bertsmith.job import FOLDS, Epoch, Job, TrainState, describe_model
 from bertsmith.process import log, log_metrics
 from bertsmith.tasks.base import Evaluation, Task
 from bertsmith.tasks.supervised.task import SupervisedTask
-from bertsmith.training.fingerprint import as_trial, with_batch_size, with_epochs, without_updates
 from bertsmith.training.fit import Fitted, fit
 from bertsmith.training.frozen import release_activations
 from bertsmith.training.levelling import stops_when_level
 from bertsmith.training.model_choice import Choice, choose_model
 from bertsmith.training.progress import Chart, metric_line
+from bertsmith.training.variants import as_trial, with_batch_size, with_epochs, without_updates
 
 MIN_JUDGES = 2  # folds, so that each has another to be judged by
 
@@ -216,6 +216,8 @@ def _with_validation(state: TrainState, validation: Validation, epoch: int) -> T
     history = [_mean_epoch(each, states, by_epoch[each]) for each in range(1, max(by_epoch) + 1)]
     start = by_epoch[0].metrics if 0 in by_epoch else {}
     state = state.model_copy(update={"start": start, "best_epoch": epoch})
+    if validation.tuned < len(validation.trials):
+        state.given_up_after = validation.tuned
     if epoch:
         pairs = zip(state.history, history, strict=True)
         state.history = [own.model_copy(update={"val": pooled.val}) for own, pooled in pairs]

@@ -17,8 +17,9 @@ from bertsmith.job import Job, Metrics, TrainState
 from bertsmith.process import log
 from bertsmith.report import ReportData
 from bertsmith.training.description import public_settings
-from bertsmith.training.fingerprint import model_run_name, rows_per_replica, with_batch_size
+from bertsmith.training.fingerprint import model_run_name, rows_per_replica
 from bertsmith.training.mlflow_run import MlflowRun, Point
+from bertsmith.training.variants import with_batch_size
 
 RECORD = "mlflow.json"
 INTERVAL_SECONDS = 5

@@ -138,8 +138,8 @@ class ClassReporter(Reporter[ClassResult]):
         if state.history and state.best_epoch == 0:
             tuned = state.history[-1].val.get("f1_macro") or 0.0
             yield (
-                f"Fine-tuning gave macro F1 {tuned:.3f}, and the linear probe {before:.3f}. Once both are calibrated "
-                "the probe is no worse, so the model is saved without fine-tuning."
+                f"Fine-tuning gave macro F1 {tuned:.3f}{state.scope}, and the linear probe {before:.3f}. "
+                "Once both are calibrated the probe is no worse, so the model is saved without fine-tuning."
             )
         elif before > after + NOTABLE_LOSS:
             fix = "Lower lr, or set epochs to 0."

@@ -170,6 +170,6 @@ def _epoch_lines(state: TrainState) -> Iterator[str]:
     if state.history and state.best_epoch == 0:
         tuned, probes = state.history[-1].val[SCORE], state.start[SCORE]
         yield (
-            f"Fine-tuning gave a mean score of {tuned:.3f}, and the linear probes {probes:.3f}, "
+            f"Fine-tuning gave a mean score of {tuned:.3f}{state.scope}, and the linear probes {probes:.3f}, "
             "so the model is saved without fine-tuning."
         )
