@@ -105,6 +105,12 @@ def test_a_stop_during_start_up_saves_nothing(train, out, fault):
     assert not out.exists()
 
 
+def test_a_stop_before_a_fold_says_how_to_go_on(tmp_path, out, bert):
+    path = write_messages(tmp_path / "rows.csv", messages(40))
+    result = run("train", path, out=out, model_name=bert, folds=2, **plant(planting.signal_in_probe))
+    assert result.status == 143 and "Run the same job again" in result.stderr
+
+
 def test_a_stop_while_scoring_the_test_rows_loses_no_training(train, out, unbroken):
     assert train(out, **plant(planting.signal_in_evaluation, 5)).status == 143
     assert "step=" not in train(out).ok().stdout
